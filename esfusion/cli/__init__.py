@@ -1,0 +1,42 @@
+"""The command line: arguments and printing.
+
+Each command is a module with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported,
+which keeps `--help` quick.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from esfusion.errors import EsfusionError
+
+COMMANDS = {
+    "serve": "run the proxy in front of a cluster",
+    "demo": "start a local engine, load real documents and show fused results",
+    "engine": "run a local OpenSearch or Elasticsearch, without Docker",
+    "load": "index a BEIR folder, JSON Lines or CSV",
+    "search": "print each leg beside the fused list",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="esfusion", description="Hybrid search for Elasticsearch and OpenSearch."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, summary in COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if words[:1] == [name]:
+                module = importlib.import_module(f"esfusion.cli.{name}")
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(words)
+        return int(args.run(args))
+    except EsfusionError as error:
+        print(f"esfusion: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
