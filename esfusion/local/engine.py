@@ -1,0 +1,167 @@
+"""Runs a real engine on loopback, without Docker."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NoReturn
+
+import urllib3
+
+from esfusion.errors import EsfusionError, choices
+from esfusion.local import supervisor
+from esfusion.local.install import install
+from esfusion.local.recipes import ENGINES, Recipe
+from esfusion.local.workspace import Workspace, prepare
+
+__all__ = ["ENGINES", "Engine", "run_engine", "start_engine"]
+
+HOST = "127.0.0.1"
+START_SECONDS = 300  # A start takes seconds on an idle machine. This allows for a crowded one.
+LOG_TAIL_LINES = 20
+
+
+@dataclass
+class Engine:
+    """A running engine."""
+
+    recipe: Recipe
+    process: "subprocess.Popen[bytes]"  # The supervisor, which ends when the engine does.
+    log: IO[bytes]  # Held open, so that it can be read after the supervisor has removed it.
+    url: str = ""
+
+    def wait(self) -> NoReturn:
+        """Blocks while the engine runs, and raises if it stops."""
+        raise self.failure(f"stopped with status {self.process.wait()}")
+
+    def failure(self, what: str) -> EsfusionError:
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").splitlines()
+        # Stack frames would push the cause out of view.
+        tail = [line for line in lines if line.strip() and not line.startswith(("\tat ", "\t..."))]
+        shown = "\n".join(f"  {line[:400]}" for line in tail[-LOG_TAIL_LINES:])
+        return EsfusionError(f"{self.recipe.title} {what}. Its log ends:\n{shown}")
+
+
+@contextmanager
+def run_engine(
+    name: str,
+    port: int | None = None,
+    data: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Iterator[str]:
+    """Yields the URL of a new engine, which stops when the block or this process ends.
+
+    Without `port` it takes a free one. With `data` its indices are kept in `data/name`, and without it they
+    are deleted. `settings` are the engine's own, as given to `-E`.
+    """
+    with start_engine(name, port, data, settings) as engine:
+        yield engine.url
+
+
+@contextmanager
+def start_engine(
+    name: str,
+    port: int | None = None,
+    data: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Iterator[Engine]:
+    """`run_engine`, for a caller that also wants the engine's log or to wait on it."""
+    if name not in ENGINES:
+        raise EsfusionError(f"unknown engine {name!r}; {choices(name, ENGINES)}")
+    recipe = ENGINES[name]
+    if port:
+        _require_free(port)
+    installed = install(recipe)
+    with ExitStack() as stack:
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="esfusion-engine-"))
+            # From here on the supervisor owns the folder, and removes it whatever becomes of this process.
+            engine = stack.enter_context(_supervised(recipe, folder))
+            # A folder for each engine: one version would upgrade or reject another's files.
+            space = prepare(folder, installed, None if data is None else Path(data).absolute() / name)
+        except OSError as error:
+            raise EsfusionError(f"could not set up the folders of {recipe.title}: {error}") from error
+        _launch(engine, space, {**_settings(recipe, space, port), **(settings or {})})
+        engine.url = _wait_until_ready(engine, space)
+        yield engine
+
+
+def _require_free(port: int) -> None:
+    """Fails now, not after a download and half a start."""
+    try:
+        socket.create_server((HOST, port)).close()
+    except (OSError, OverflowError) as error:
+        reason = os.strerror(error.errno or 0) if isinstance(error, OSError) else "Ports run from 1 to 65535"
+        raise EsfusionError(f"cannot listen on {HOST}:{port}: {reason}. Choose another port") from error
+
+
+def _settings(recipe: Recipe, space: Workspace, port: int | None) -> dict[str, object]:
+    return {
+        "cluster.name": "esfusion-local",
+        "node.name": "local",
+        "discovery.type": "single-node",  # It neither looks for other nodes nor lets them join.
+        "network.host": HOST,
+        # The engine picks free ports itself and writes them down, so nothing can take one in between.
+        "http.port": port or 0,
+        "transport.port": 0,
+        "node.portsfile": True,
+        "path.data": space.data,
+        "path.logs": space.work / "logs",
+        # A nearly full disk would turn the indices read-only.
+        "cluster.routing.allocation.disk.threshold_enabled": False,
+        **({} if recipe.is_opensearch else {"xpack.security.enabled": False}),
+    }
+
+
+@contextmanager
+def _supervised(recipe: Recipe, folder: Path) -> Iterator[Engine]:
+    with (folder / "engine.log").open("a+b") as log:
+        # In its own session, a terminal's Ctrl-C or a kill of our process group cannot stop it half-way.
+        process = subprocess.Popen(
+            [sys.executable, "-I", supervisor.__file__, folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        assert process.stdin
+        try:
+            yield Engine(recipe, process, log)
+        finally:
+            process.stdin.close()
+            process.terminate()  # A fork of this process may still hold the pipe open.
+            process.wait()
+
+
+def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) -> None:
+    command, environment = engine.recipe.launch(space.install, space.work)
+    command += [f"-E{key}={json.dumps(v) if isinstance(v, bool) else v}" for key, v in settings.items()]
+    order = {"args": command, "env": environment, "cwd": str(space.work), **space.account}
+    assert engine.process.stdin
+    engine.process.stdin.write(json.dumps(order).encode() + b"\n")
+
+
+def _wait_until_ready(engine: Engine, space: Workspace) -> str:
+    deadline = time.monotonic() + START_SECONDS
+    ports = space.work / "logs/http.ports"
+    with urllib3.PoolManager(retries=False, timeout=5) as http:
+        while engine.process.poll() is None:
+            if time.monotonic() > deadline:
+                raise engine.failure(f"was not ready after {START_SECONDS} s")
+            with suppress(FileNotFoundError, urllib3.exceptions.HTTPError):
+                url = f"http://{ports.read_text().split()[0]}"
+                # Yellow: kept indices can be searched. 401: `settings` turned security on.
+                health = http.request("GET", f"{url}/_cluster/health?wait_for_status=yellow&timeout=1s")
+                if health.status in (200, 401):
+                    return url
+            time.sleep(0.05)
+    raise engine.failure(f"failed to start, with status {engine.process.returncode}")
