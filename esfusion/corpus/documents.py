@@ -1,0 +1,213 @@
+"""A file's records as documents: which column is the id, the title, the text and the vector."""
+
+import math
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from esfusion.corpus.records import Record, bad_line, read_records
+from esfusion.errors import EsfusionError, choices, needs_extra
+
+# The usual names of each kind of column, the likeliest first.
+ID_NAMES = ("_id", "id", "doc_id", "docid", "docno")
+TITLE_NAMES = ("title", "name", "headline", "subject")
+TEXT_NAMES = ("text", "body", "content", "contents", "passage", "abstract", "description", "summary")
+VECTOR_NAMES = ("embedding", "vector", "embeddings", "emb")
+
+VECTOR_FIELD = "embedding"
+MAX_ID_BYTES = 512  # the engines' limit
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that play a part. What is left unset is found by its usual names."""
+
+    id: str | None = None
+    title: str | None = None
+    text: tuple[str, ...] = ()
+    vector: str | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    line: int
+    id: str
+    source: dict[str, Any]  # the record, without its vector
+    text: str  # what an embedder reads
+    vector: Any  # a list or a NumPy array, or None
+
+
+class Corpus:
+    """The documents of a BEIR folder or a file, as a stream that can be read again.
+
+    Opening it checks every record, so a mistake on the last line shows before the slow work starts.
+    """
+
+    def __init__(self, path: Path, columns: Columns | None = None) -> None:
+        if not path.exists():
+            raise EsfusionError(f"{path}: no such file or folder")
+        self.path = _beir_corpus(path) if path.is_dir() else path
+        self._matrix = _beir_vectors(path) if path.is_dir() else None
+        wanted = columns or Columns()
+        named = filter(None, (wanted.id, wanted.title, *wanted.text, wanted.vector))
+        self._known = (*ID_NAMES, *TITLE_NAMES, *TEXT_NAMES, *VECTOR_NAMES, *named)
+
+        self.count = 0
+        self.fractional: set[str] = set()  # the keys that hold a fraction in some record
+        names: dict[str, None] = {}
+        for record in read_records(self.path, self._known):
+            self.count += 1
+            names.update(dict.fromkeys(record.values))
+            self.fractional.update(name for name, value in record.values.items() if isinstance(value, float))
+        if not self.count:
+            raise EsfusionError(f"{self.path} holds no documents")
+        if self._matrix is not None and len(self._matrix) != self.count:
+            raise EsfusionError(
+                f"{self._matrix.filename} holds {len(self._matrix)} vectors, but {self.path} holds "
+                f"{self.count} documents. It needs one row for each, in the same order"
+            )
+        self.columns = self._choose_columns(wanted, list(names))
+        self.dimensions: int | None = None
+        self.without_vector = 0
+        self.without_text = 0
+        self.first_without_text = 0  # a line
+        self._check()
+
+    def __iter__(self) -> Iterator[Document]:
+        for row, record in enumerate(read_records(self.path, self._known)):
+            try:
+                yield self._document(row, record)
+            except ValueError as error:
+                raise bad_line(self.path, record.line, str(error)) from error
+
+    def _choose_columns(self, wanted: Columns, names: list[str]) -> Columns:
+        named = [name for name in (wanted.id, wanted.title, *wanted.text, wanted.vector) if name]
+        for name in named:
+            if name not in names:
+                raise EsfusionError(f"{self.path} has no column {name!r}; {choices(name, names)}")
+
+        def usual(candidates: Sequence[str]) -> list[str]:
+            return [name for name in candidates if name in names and name not in named]
+
+        title = wanted.title or next(iter(usual(TITLE_NAMES)), None)
+        text = wanted.text or tuple(usual(TEXT_NAMES))
+        if not text:
+            raise EsfusionError(
+                f"{self.path}: no column is named text, body, content or the like. Name the ones to search "
+                f"with --text-field. The columns are: {', '.join(repr(name[:40]) for name in names[:30])}"
+            )
+        vector = wanted.vector or next(iter(usual(VECTOR_NAMES)), None)
+        columns = Columns(wanted.id or next(iter(usual(ID_NAMES)), None), title, text, vector)
+        for reserved, column in (("_id", columns.id), (VECTOR_FIELD, columns.vector)):
+            if reserved in names and column != reserved:
+                raise EsfusionError(f"{self.path}: the index needs the name {reserved!r}. Rename that column")
+        if vector and self._matrix is not None:
+            raise EsfusionError(
+                f"both {self._matrix.filename} and the key {vector!r} in {self.path} hold vectors. Remove "
+                "one, or load the file rather than its folder"
+            )
+        return columns
+
+    def _document(self, row: int, record: Record) -> Document:
+        source, columns = record.values, self.columns
+        id_ = _id(columns.id, source.get(columns.id)) if columns.id else str(row + 1)
+        source.pop("_id", None)
+        given = source.pop(columns.vector, None) if columns.vector else None
+        vector = _vector(given if self._matrix is None else self._matrix[row].tolist())
+        parts = [_text(name, source.get(name)) for name in (columns.title, *columns.text) if name]
+        return Document(record.line, id_, source, " ".join(filter(None, parts)), vector)
+
+    def _check(self) -> None:
+        """Finds duplicate ids and uneven vectors. A nameless SQLite database spills to disk as it grows."""
+        first_vector = 0
+        with closing(sqlite3.connect("")) as seen:
+            seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+            for document in self:
+                try:
+                    seen.execute("INSERT INTO ids VALUES (?, ?)", (document.id, document.line))
+                except sqlite3.IntegrityError:
+                    [line] = seen.execute("SELECT line FROM ids WHERE id = ?", (document.id,)).fetchone()
+                    problem = f"duplicate id {document.id!r}, first used on line {line}"
+                    raise bad_line(self.path, document.line, problem) from None
+                if not document.text.strip():
+                    self.without_text += 1
+                    self.first_without_text = self.first_without_text or document.line
+                if document.vector is None:
+                    self.without_vector += 1
+                elif self.dimensions is None:
+                    self.dimensions, first_vector = len(document.vector), document.line
+                elif len(document.vector) != self.dimensions:
+                    raise bad_line(
+                        self.path,
+                        document.line,
+                        f"the vector has {len(document.vector)} dimensions, but the one on line "
+                        f"{first_vector} has {self.dimensions}",
+                    )
+
+
+def _id(column: str, value: object) -> str:
+    text = "" if value is None else str(value)
+    if not text.strip():
+        raise ValueError(f"no id in {column!r}")
+    if type(value) not in (str, int):
+        raise ValueError(f"the id {text[:40]} is neither text nor a whole number. Put it in quotes")
+    if len(text.encode()) > MAX_ID_BYTES:
+        raise ValueError(f"the id is longer than {MAX_ID_BYTES} bytes, which the engines refuse")
+    return text
+
+
+def _text(column: str, value: object) -> str:
+    if isinstance(value, dict):
+        raise ValueError(f"{column!r} holds an object, where text belongs")
+    if isinstance(value, list):
+        return " ".join(_text(column, item) for item in value)
+    return "" if value is None else str(value)
+
+
+def _vector(value: Any) -> list[float] | None:
+    if value is None or value == "":
+        return None
+    try:
+        # In a table, a vector is a JSON list in one cell.
+        numbers = orjson.loads(value) if isinstance(value, str) else value
+        length = math.hypot(*numbers) if isinstance(numbers, list) else math.nan
+    except (TypeError, orjson.JSONDecodeError):
+        length = math.nan
+    if not math.isfinite(length):
+        raise ValueError(f"the vector must be a list of numbers such as [0.1, 0.2], not {str(value)[:40]!r}")
+    # Zeros often stand in for an empty document. They have no cosine, so the engines refuse them.
+    return list(numbers) if length else None
+
+
+def _beir_corpus(folder: Path) -> Path:
+    for name in ("corpus.jsonl", "corpus.jsonl.gz"):
+        if (folder / name).exists():
+            return folder / name
+    raise EsfusionError(
+        f"{folder} is not a BEIR folder: it has no corpus.jsonl or corpus.jsonl.gz. To load a file, name it"
+    )
+
+
+def _beir_vectors(folder: Path) -> Any:
+    """The folder's vectors, mapped into memory rather than read, or None."""
+    files = sorted(folder.glob("corpus*.npy"))
+    if not files:
+        return None
+    if len(files) > 1:
+        raise EsfusionError(
+            f"{folder} has several vector files: {', '.join(f.name for f in files)}. Keep one"
+        )
+    with needs_extra("embed"):
+        import numpy as np
+    try:
+        matrix = np.lib.format.open_memmap(files[0], mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise EsfusionError(f"cannot read {files[0]} as a NumPy array: {error}") from error
+    if matrix.ndim != 2:
+        raise EsfusionError(f"{files[0]} has the shape {matrix.shape}. It needs one row for each document")
+    return matrix

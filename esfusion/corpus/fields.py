@@ -1,0 +1,135 @@
+"""What an index's mapping says about searching it, and the search bodies that follow from that."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from esfusion.clients.cluster import Cluster, index_path
+from esfusion.errors import EsfusionError, choices
+
+if TYPE_CHECKING:
+    from esfusion.models.embedder import Embedder
+
+TEXT_TYPES = ("text", "match_only_text")
+VECTOR_TYPES = ("dense_vector", "knn_vector")
+
+
+@dataclass(frozen=True)
+class IndexFields:
+    """The fields of an index's two legs. Either engine takes these bodies through a `Cluster`."""
+
+    text: tuple[str, ...]
+    vector: str
+    dimensions: int | None
+    embedder: str | None  # as `load` recorded it
+    copied: tuple[str, ...] = ()  # fields such as a title, which are searched as part of a text field
+
+    def load_embedder(self, model: str | None = None) -> "Embedder":
+        """The model for this index's queries: the one named, else the one recorded."""
+        model = model or self.embedder
+        if not model:
+            raise EsfusionError(
+                f"the index does not record which model made the vectors in {self.vector}. Name it with "
+                "--embedder, for example --embedder Xenova/all-MiniLM-L6-v2"
+            )
+        from esfusion.models.embedder import Embedder
+
+        return Embedder(model)
+
+    def match(self, text: str) -> dict[str, Any]:
+        if len(self.text) == 1:
+            return {"match": {self.text[0]: text}}
+        return {"multi_match": {"query": text, "fields": list(self.text)}}
+
+    def knn(self, vector: Sequence[float], k: int) -> dict[str, Any]:
+        if self.dimensions not in (None, len(vector)):
+            raise EsfusionError(
+                f"the query vector has {len(vector)} dimensions, but the field {self.vector} has "
+                f"{self.dimensions}. Use the embedder that made the index's vectors"
+            )
+        return {"field": self.vector, "query_vector": [float(x) for x in vector], "k": k}
+
+    def hybrid_body(self, text: str, vector: Sequence[float], size: int, fusion: Any) -> dict[str, Any]:
+        """Both legs, fused by `fusion`: a profile's name or an object of settings."""
+        return {"query": self.match(text), "knn": self.knn(vector, size), "size": size, "fusion": fusion}
+
+    def lexical_body(self, text: str, size: int) -> dict[str, Any]:
+        return {"query": self.match(text), "size": size}
+
+    def vector_body(self, vector: Sequence[float], size: int) -> dict[str, Any]:
+        """The kNN leg alone. Fusing one leg keeps its order and scores, and suits either engine."""
+        return {
+            "retriever": {"rrf": {"retrievers": [{"knn": self.knn(vector, size)}]}},
+            "size": size,
+            "fusion": {"method": "combsum", "normalize": "none"},
+        }
+
+    def text_of(self, source: dict[str, Any]) -> str:
+        """The words that the lexical leg searched in a hit's `_source`, the title first."""
+        return " ".join(word for name in (*self.copied, *self.text) for word in _values(source, name) if word)
+
+
+def read_fields(
+    cluster: Cluster, index: str, *, text: Sequence[str] = (), vector: str | None = None
+) -> IndexFields:
+    """All the text fields and the one vector field of an index, alias or pattern, unless they are named."""
+    mappings = [found["mappings"] for found in cluster.call("GET", index_path(index, "_mapping")).values()]
+    if not mappings:
+        raise EsfusionError(f"no index matches {index}", status=404, kind="index_not_found_exception")
+    fields = {name: field for mapping in mappings for name, field in _searchable(mapping)}
+
+    for name in text:
+        if name not in fields:
+            raise EsfusionError(f"{index} has no field {name!r} to search; {choices(name, fields)}")
+    texts = tuple(text or (name for name, field in fields.items() if field.get("type") in TEXT_TYPES))
+    if not texts:
+        raise EsfusionError(f"{index} has no field of type text. Name a field to match with --text-field")
+
+    vectors = [name for name, field in fields.items() if field.get("type") in VECTOR_TYPES]
+    if not vectors:
+        raise EsfusionError(
+            f"{index} has no vector field (an indexed dense_vector or knn_vector, not nested). "
+            "esfusion load makes one when given --embedder"
+        )
+    if vector is None and len(vectors) > 1:
+        raise EsfusionError(
+            f"{index} has several vector fields: {', '.join(vectors)}. Choose one with --vector-field"
+        )
+    if vector is not None and vector not in vectors:
+        raise EsfusionError(f"{index} has no vector field {vector!r}; {choices(vector, vectors)}")
+    vector = vector or vectors[0]
+
+    embedders = {mapping.get("_meta", {}).get("esfusion", {}).get("embedder") for mapping in mappings}
+    return IndexFields(
+        text=texts,
+        vector=vector,
+        dimensions=fields[vector].get("dims", fields[vector].get("dimension")),
+        embedder=embedders.pop() if len(embedders) == 1 else None,
+        copied=tuple(
+            name
+            for name, field in fields.items()
+            if name not in texts and set(field.get("copy_to", ())) & set(texts)
+        ),
+    )
+
+
+def _searchable(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Fields by their dotted names. Nested ones are left out, because a plain query cannot reach them."""
+    for name, field in (mapping.get("properties") or mapping.get("fields") or {}).items():
+        if field.get("type") != "nested":
+            if "properties" not in field and field.get("index", True):
+                yield prefix + name, field
+            yield from _searchable(field, f"{prefix}{name}.")
+
+
+def _values(value: Any, path: str) -> Iterator[str]:
+    """The values at a dotted path, which `_source` may spell as one key or as objects inside objects."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _values(item, path)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if f"{path}.".startswith(f"{key}."):
+                yield from _values(item, path[len(key) + 1 :])
+    elif value is not None and not path:
+        yield str(value)

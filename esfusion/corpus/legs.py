@@ -1,0 +1,49 @@
+"""One query answered three ways: by each leg alone, and fused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from esfusion.clients.cluster import Cluster
+from esfusion.corpus.fields import IndexFields
+from esfusion.errors import EsfusionError
+
+
+@dataclass(frozen=True)
+class Hit:
+    id: str
+    score: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Rankings:
+    lexical: list[Hit]
+    vector: list[Hit]
+    fused: list[Hit]
+
+
+def rank_three_ways(
+    cluster: Cluster,
+    index: str,
+    fields: IndexFields,
+    text: str,
+    vector: Sequence[float],
+    *,
+    size: int,
+    profile: str,
+) -> Rankings:
+    def hits(body: dict[str, object]) -> list[Hit]:
+        response = cluster.search(index, body | {"_source": {"excludes": [fields.vector]}})
+        # A list that lacks a shard or a leg would pass for a poor ranking.
+        if response["_shards"]["failed"] or response["timed_out"]:
+            raise EsfusionError(f"{index} answered only in part: {response['_shards']}", status=502)
+        return [
+            Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {})))
+            for hit in response["hits"]["hits"]
+        ]
+
+    return Rankings(
+        fused=hits(fields.hybrid_body(text, vector, size, profile)),
+        lexical=hits(fields.lexical_body(text, size)),
+        vector=hits(fields.vector_body(vector, size)),
+    )

@@ -1,0 +1,137 @@
+import json
+import math
+import uuid
+from collections import defaultdict
+from contextlib import suppress
+
+import pytest
+
+from esfusion.cli import main
+from esfusion.clients.cluster import Cluster
+from esfusion.corpus.fields import read_fields
+from esfusion.corpus.load import load
+from esfusion.errors import EsfusionError
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
+TEA = {"id": "007", "title": "Tea", "text": "hot", "vector": [1, 0], "price": 2, "kind": "soft drink"}
+JUICE = {"id": 8, "title": "Juice", "text": "cold", "vector": [0, 1], "price": 2.5}
+
+
+@pytest.fixture
+def cluster(engine):
+    return Cluster(engine.url)
+
+
+@pytest.fixture
+def index(cluster):
+    name = f"load-{uuid.uuid4().hex[:8]}"
+    yield name
+    with suppress(EsfusionError):
+        cluster.call("DELETE", f"/{name}")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*records):
+        path = tmp_path / "docs.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return path
+
+    return write
+
+
+def ids(cluster, index, **body):
+    return [hit["_id"] for hit in cluster.search(index, body)["hits"]["hits"]]
+
+
+def indices(cluster, index):
+    return list(cluster.call("GET", f"/{index}*"))
+
+
+def test_documents_can_be_searched_filtered_and_added_to_at_once(cluster, index, write):
+    load(cluster, index, write(TEA, JUICE), shards=2)
+    fields = read_fields(cluster, index)
+    assert (fields.text, fields.vector) == (("text",), "embedding")
+    assert ids(cluster, index, **fields.lexical_body("tea", 5)) == ["007"]
+    assert ids(cluster, index, **fields.vector_body([0.1, 1], 5)) == ["8", "007"]
+    assert ids(cluster, index, query={"range": {"price": {"gt": 2.2}}}) == ["8"]
+    assert ids(cluster, index, query={"term": {"kind": "soft drink"}}) == ["007"]
+    assert cluster.call("GET", f"/{index}/_doc/007")["_source"]["text"] == "hot"
+    assert cluster.call("PUT", f"/{index}/_doc/9", {"text": "new"})["result"] == "created"
+    health = cluster.call("GET", f"/_cluster/health/{index}")
+    assert (health["status"], health["active_primary_shards"]) == ("green", 2)
+    assert indices(cluster, index) == [index]
+
+
+def test_an_index_is_replaced_only_when_asked_and_keeps_its_aliases(cluster, index, write):
+    load(cluster, index, write(TEA))
+    cluster.call("PUT", f"/{index}/_alias/{index}-alias")
+    with pytest.raises(EsfusionError, match="--replace"):
+        load(cluster, index, write(JUICE))
+    with pytest.raises(EsfusionError, match="is an alias"):
+        load(cluster, f"{index}-alias", write(JUICE), replace=True)
+    with pytest.raises(EsfusionError, match="not an index name"):
+        load(cluster, f"{index}*", write(JUICE), replace=True)
+    assert ids(cluster, index) == ["007"]
+    load(cluster, index, write(JUICE), replace=True)
+    assert ids(cluster, f"{index}-alias") == ["8"]
+
+
+def test_a_refused_document_names_its_line_and_changes_nothing(cluster, index, write):
+    bad = (TEA | {"year": 2020}, JUICE | {"year": "unknown"})
+    with pytest.raises(EsfusionError, match=r"line 2 \(id '8'\).*year"):
+        load(cluster, index, write(*bad))
+    assert indices(cluster, index) == []
+    load(cluster, index, write(JUICE))
+    with pytest.raises(EsfusionError, match="refused"):
+        load(cluster, index, write(*bad), replace=True)
+    assert (indices(cluster, index), ids(cluster, index)) == ([index], ["8"])
+
+
+def test_an_interrupted_load_leaves_nothing(cluster, index, write):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(cluster, index, write(TEA), progress=interrupt)
+    assert indices(cluster, index) == []
+
+
+def test_vectors_from_another_model_are_noticed(cluster, index, write):
+    with pytest.raises(EsfusionError, match=r"have 2 dimensions, but .* makes 384"):
+        load(cluster, index, write(TEA), embedder=MODEL)
+    loaded = load(
+        cluster, index, write(TEA | {"vector": [1] * 384}, JUICE | {"vector": None}), embedder=MODEL
+    )
+    assert "do not look like" in loaded.warnings[0]
+    assert len(ids(cluster, index, **read_fields(cluster, index).vector_body([1] * 384, 5))) == 2
+
+
+def test_the_command_says_when_there_are_no_vectors(engine, index, write, capsys):
+    assert main(["load", str(write({"text": "tea"})), "--url", engine.url, "--index", index]) == 0
+    out, err = capsys.readouterr()
+    assert f"Loaded 1 document into {index}" in out
+    assert "lexical search only" in err
+
+
+def test_scifact_gives_the_reference_bm25_quality(engines, data):
+    cluster, index = Cluster(engines("opensearch")), f"load-{uuid.uuid4().hex[:8]}"
+    folder = data / "datasets" / "scifact"
+    relevant = defaultdict(set)
+    for row in (folder / "qrels" / "test.tsv").read_text().splitlines()[1:]:
+        query, document, _ = row.split("\t")
+        relevant[query].add(document)
+    texts = {
+        q["_id"]: q["text"] for q in map(json.loads, (folder / "queries.jsonl").read_text().splitlines())
+    }
+    assert load(cluster, index, folder).documents == 5183
+    try:
+        total = 0
+        for query, wanted in relevant.items():
+            found = ids(cluster, index, query={"match": {"text": texts[query]}}, _source=False)
+            gain = sum(1 / math.log2(rank + 2) for rank, id_ in enumerate(found) if id_ in wanted)
+            total += gain / sum(1 / math.log2(rank + 2) for rank in range(min(len(wanted), 10)))
+    finally:
+        cluster.call("DELETE", f"/{index}")
+    assert total / len(relevant) == pytest.approx(0.6826, abs=0.002)
