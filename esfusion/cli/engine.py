@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recipe = ENGINES[args.name]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A script's background job starts with SIGINT ignored.
+        signal.signal(number, signal.default_int_handler)
     print(f"Starting {recipe.title}", flush=True)
     with start_engine(args.name, args.port, args.data) as engine, suppress(KeyboardInterrupt):
         print(f"{recipe.title} is ready at {engine.url}")

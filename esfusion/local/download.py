@@ -30,7 +30,8 @@ def fetch_packages(specs: Sequence[str], prefix: Path, cache: Path) -> None:
         )
         sizes = {record.name.normalized: record.size or 0 for record in records}
         with _progress(label, sum(sizes.values())) as advance:
-            await rattler.install(records, prefix, cache / "packages", reporter=_Reporter(sizes, advance))
+            reporter = _Reporter(sizes, advance)  # type: ignore[abstract]  # rattler's defaults are empty
+            await rattler.install(records, prefix, cache / "packages", reporter=reporter)
 
     label = ", ".join(specs)
     with _downloading(f"{label} from conda-forge"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -76,6 +77,8 @@ def start_engine(
     """`run_engine`, for a caller that also wants the engine's log or to wait on it."""
     if name not in ENGINES:
         raise EsfusionError(f"unknown engine {name!r}; {choices(name, ENGINES)}")
+    if os.name != "posix":
+        raise EsfusionError("local engines do not run on Windows: use WSL, or a cluster of your own")
     recipe = ENGINES[name]
     if port:
         _require_free(port)
@@ -140,6 +143,7 @@ def _supervised(recipe: Recipe, folder: Path) -> Iterator[Engine]:
             process.stdin.close()
             process.terminate()  # A fork of this process may still hold the pipe open.
             process.wait()
+            shutil.rmtree(folder, ignore_errors=True)  # If the signal came before the supervisor was up.
 
 
 def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) -> None:
@@ -153,15 +157,16 @@ def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) ->
 def _wait_until_ready(engine: Engine, space: Workspace) -> str:
     deadline = time.monotonic() + START_SECONDS
     ports = space.work / "logs/http.ports"
-    with urllib3.PoolManager(retries=False, timeout=5) as http:
+    with urllib3.PoolManager(retries=False, timeout=40) as http:
         while engine.process.poll() is None:
             if time.monotonic() > deadline:
                 raise engine.failure(f"was not ready after {START_SECONDS} s")
             with suppress(FileNotFoundError, urllib3.exceptions.HTTPError):
                 url = f"http://{ports.read_text().split()[0]}"
-                # Yellow: kept indices can be searched. 401: `settings` turned security on.
-                health = http.request("GET", f"{url}/_cluster/health?wait_for_status=yellow&timeout=1s")
-                if health.status in (200, 401):
+                # Yellow: kept indices can be searched.
+                health = http.request("GET", f"{url}/_cluster/health?wait_for_status=yellow&timeout=30s")
+                # 401: `settings` turned security on. 408: an index stays red, which the user may mend.
+                if health.status in (200, 401, 408):
                     return url
             time.sleep(0.05)
     raise engine.failure(f"failed to start, with status {engine.process.returncode}")

@@ -61,7 +61,7 @@ class Recipe:
 _JVM = (
     "-Xms1g",
     "-Xmx1g",
-    # These two shorten the start and leave compiled code as it is. The jars were checksummed.
+    # These shorten the start and leave compiled code as it is. The jars were checksummed.
     "-XX:-AlwaysPreTouch",
     "-XX:+UnlockDiagnosticVMOptions",
     "-XX:-BytecodeVerificationRemote",

@@ -1,7 +1,6 @@
 """Lays out the folder that one engine runs in. The engines refuse to run as root, so root's is `nobody`'s."""
 
 import os
-import pwd
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -27,6 +26,8 @@ def prepare(folder: Path, install: Path, data: Path | None) -> Workspace:
         (work / name).mkdir()
     if os.geteuid() != 0:
         return Workspace(install, work, data or work / "data", {})
+
+    import pwd  # Not on Windows, where `demo --url` still imports this module.
 
     nobody = pwd.getpwnam("nobody")
     account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}

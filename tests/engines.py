@@ -1,0 +1,105 @@
+"""Real engines for tests: at a URL from the environment, else in Docker, else local ones."""
+
+import os
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import pytest
+import urllib3
+
+from esfusion.local.engine import ENGINES, run_engine
+
+
+@dataclass(frozen=True)
+class LiveEngine:
+    name: str
+    url: str
+    is_opensearch: bool
+
+
+@pytest.fixture(scope="session")
+def engines():
+    """A function from an engine's name to its URL. Each engine starts on first use, and at most once."""
+    with engine_pool() as url_of:
+        yield url_of
+
+
+@pytest.fixture(scope="session", params=list(ENGINES))
+def engine(request, engines):
+    """Each engine in turn."""
+    return LiveEngine(request.param, engines(request.param), ENGINES[request.param].is_opensearch)
+
+
+def unavailable(reason):
+    """Skips the test. In CI it fails, because a skipped suite would pass for a green one."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@contextmanager
+def engine_pool():
+    urls, failures = {}, {}
+
+    def url_of(name):
+        recipe = ENGINES[name]  # A wrong name is the test's bug, and must not become a skip.
+        if name not in urls and name not in failures:
+            try:
+                urls[name] = _given(name) or stack.enter_context(_start(name))
+            except Exception as error:
+                failures[name] = f"{recipe.title} is not available: {error}"
+        if name in failures:
+            unavailable(failures[name])
+        return urls[name]
+
+    with ExitStack() as stack:
+        yield url_of
+
+
+def _given(name):
+    variable = f"ESFUSION_TEST_{name.upper().replace('-', '_')}_URL"
+    url = os.environ.get(variable, "").rstrip("/")
+    if url:
+        try:
+            status = urllib3.request("GET", f"{url}/_cluster/health", retries=False, timeout=30).status
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"{variable} does not answer: {error}") from error
+        if status != 200:
+            raise ConnectionError(f"{variable} answers with status {status}")
+    return url
+
+
+def _start(name):
+    return _container(ENGINES[name]) if _docker_answers() else run_engine(name)
+
+
+def _docker_answers():
+    import docker
+
+    try:
+        with closing(docker.from_env(timeout=5)) as client:
+            return client.ping()
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+@contextmanager
+def _container(recipe):
+    from testcontainers.core.container import DockerContainer
+    from testcontainers.core.wait_strategies import HttpWaitStrategy
+
+    heap = "-Xms1g -Xmx1g"
+    env = {"discovery.type": "single-node", "cluster.routing.allocation.disk.threshold_enabled": "false"}
+    if recipe.is_opensearch:
+        image = "opensearchproject/opensearch"
+        env |= {
+            "DISABLE_SECURITY_PLUGIN": "true",
+            "DISABLE_INSTALL_DEMO_CONFIG": "true",
+            "OPENSEARCH_JAVA_OPTS": heap,
+        }
+    else:
+        image = "elasticsearch"
+        env |= {"xpack.security.enabled": "false", "ES_JAVA_OPTS": heap}
+    container = DockerContainer(f"{image}:{recipe.version}", env=env, ports=[9200])
+    with container.waiting_for(HttpWaitStrategy(9200, "/_cluster/health").with_startup_timeout(300)):
+        yield f"http://{container.get_container_host_ip()}:{container.get_exposed_port(9200)}"
