@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,9 @@ def fetch_packages(specs: Sequence[str], prefix: Path, cache: Path) -> None:
             reporter = _Reporter(sizes, advance)  # type: ignore[abstract]  # rattler's defaults are empty
             await rattler.install(records, prefix, cache / "packages", reporter=reporter)
 
+    # Interrupted downloads, which rattler neither uses nor removes. The caller holds the cache's lock.
+    for partial in (cache / "packages").glob(".*/"):
+        shutil.rmtree(partial, ignore_errors=True)
     label = ", ".join(specs)
     with _downloading(f"{label} from conda-forge"):
         asyncio.run(fetch())

@@ -1,5 +1,6 @@
 """The life of an engine's process, with a shell script for the engine."""
 
+import errno
 import os
 import signal
 import socket
@@ -169,3 +170,13 @@ def test_root_is_told_when_nobody_cannot_reach_the_data(stand_in, tmp_path):
         run_engine("elasticsearch", data=tmp_path / "data").__enter__()
     assert not (tmp_path / "data").exists()
     assert list(stand_in.temp.iterdir()) == []
+
+
+@as_root
+def test_root_can_run_from_a_cache_on_another_file_system(stand_in, monkeypatch):
+    def link(source, target):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(os, "link", link)
+    with run_engine("elasticsearch") as url:
+        assert url == stand_in.url
