@@ -28,6 +28,13 @@ class SettingError(EsfusionError, ValueError):
         self.problem = problem
 
 
+class Unsupported(EsfusionError):
+    """A valid search that cannot be fused. If it worked without esfusion, it may be forwarded instead."""
+
+    def __init__(self, feature: str, why: str = "") -> None:
+        super().__init__(f"[{feature}] is not supported in a fused search" + (f": {why}" if why else ""))
+
+
 class MissingExtra(EsfusionError, ImportError):
     """A feature's optional packages are not installed."""
 

@@ -1,0 +1,21 @@
+# esfusion serve --config config.yaml
+# Every key is optional. ${NAME} and ${NAME:-default} take a value from the environment.
+version: 1
+
+# The cluster. Each caller's own credentials are sent to it.
+upstream: ${ESFUSION_UPSTREAM:-http://127.0.0.1:9200}
+
+listen: ${ESFUSION_LISTEN:-127.0.0.1:9201}
+
+# Ways to fuse, beside the built-in auto, compat, native, rrf, combsum and combmnz.
+# A request picks one with "fusion": "mostly-semantic".
+profiles:
+  mostly-semantic:
+    method: combsum
+    normalize: minmax
+    weights: [0.3, 0.7] # one for each leg: query, then knn
+
+# The profile for a search that picks none. The first rule that matches wins.
+rules:
+  - index: articles-*
+    profile: mostly-semantic

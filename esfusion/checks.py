@@ -1,0 +1,63 @@
+"""Checks of single settings. Each returns the value, or raises an error that names the key and the fix."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from esfusion.errors import SettingError, choices
+
+Path = tuple[str | int, ...]
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def number(value: Any, path: Path, low: float = 0, high: float = 1e30) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
+        span = "" if low <= -1e30 else f" of at least {low:g}" if high >= 1e30 else f" from {low:g} to {high:g}"
+        raise SettingError(path, f"must be a finite number{span}, not {shown(value)}")
+    return float(value)
+
+
+def whole(value: Any, path: Path, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise SettingError(path, f"must be a whole number {span}, not {shown(value)}")
+    return int(value)
+
+
+def flag(value: Any, path: Path) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(path, f"must be true or false, not {shown(value)}")
+    return value
+
+
+def text(value: Any, path: Path) -> str:
+    if not isinstance(value, str) or not value:
+        raise SettingError(path, f"must be text, not {shown(value)}")
+    return value
+
+
+def one_of(value: Any, path: Path, valid: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in valid:
+        raise SettingError(path, f"unknown value {shown(value)}; {choices(value, valid)}")
+    return value
+
+
+def listed(value: Any, path: Path) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+        raise SettingError(path, f"must be a list, not {shown(value)}")
+    return list(value)
+
+
+def mapping(value: Any, path: Path, keys: Collection[str] | None = None) -> Mapping[str, Any]:
+    """An object. With `keys`, it may hold no others."""
+    if not isinstance(value, Mapping):
+        raise SettingError(path, f"must be an object of keys and values, not {shown(value)}")
+    for key in value if keys is not None else ():
+        if keys is not None and key not in keys:
+            raise SettingError((*path, key), f"unknown setting; {choices(key, keys)}")
+    return value

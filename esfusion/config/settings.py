@@ -1,0 +1,110 @@
+"""Everything that `config.yaml` can say."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import urlsplit
+
+from esfusion import checks
+from esfusion.config.pipeline import read_pipeline
+from esfusion.config.profile import BUILT_IN, Profile, read_profile
+from esfusion.errors import SettingError
+
+FORMAT_VERSION = 1
+KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines")
+
+
+@dataclass(frozen=True, slots=True)
+class IndexRule:
+    patterns: tuple[str, ...]
+    profile: str | None = None
+    pipeline: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    upstream: str = "http://127.0.0.1:9200"
+    host: str = "127.0.0.1"
+    port: int = 9201
+    profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
+    rules: tuple[IndexRule, ...] = ()
+    pipelines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_upstream(self.upstream)
+        checks.whole(self.port, ("port",), 0, 65535)
+
+    def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
+        """The first rule that covers every index, alias or pattern that a request names."""
+        for rule in self.rules:
+            if all(any(fnmatchcase(index, pattern) for pattern in rule.patterns) for index in indices):
+                return rule
+        return None
+
+
+def _check_upstream(value: Any) -> None:
+    # The value is never shown, since it may hold a password.
+    try:
+        url = urlsplit(value if isinstance(value, str) else "")
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.query
+    except ValueError:
+        usable = False
+    if not usable:
+        raise SettingError(("upstream",), "must be a URL such as http://127.0.0.1:9200")
+    if url.username is not None:
+        raise SettingError(("upstream",), "must not hold credentials: the proxy sends each caller's own to the cluster")
+
+
+def read_config(document: Any) -> Config:
+    given = {key: value for key, value in checks.mapping(document, (), KEYS).items() if value is not None}
+    if checks.whole(given.get("version", FORMAT_VERSION), ("version",), 1) > FORMAT_VERSION:
+        raise SettingError(("version",), f"this esfusion reads version {FORMAT_VERSION}; upgrade it")
+    profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)))
+    pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
+    for name, definition in pipelines.items():
+        read_pipeline(definition, path=("pipelines", checks.text(name, ("pipelines", name))))
+    rules = checks.listed(given.get("rules", []), ("rules",))
+    config = Config(
+        profiles=profiles,
+        pipelines=pipelines,
+        rules=tuple(_rule(rule, profiles, pipelines, ("rules", place)) for place, rule in enumerate(rules)),
+    )
+    if "listen" in given:
+        host, _, port = str(given["listen"]).rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            problem = f"must be HOST:PORT, such as 127.0.0.1:9201, not {checks.shown(given['listen'])}"
+            raise SettingError(("listen",), problem)
+        config = replace(config, host=host.strip("[]"), port=int(port))
+    return replace(config, upstream=given.get("upstream", config.upstream))
+
+
+def _profiles(given: Mapping[str, Any]) -> dict[str, Profile]:
+    profiles = dict(BUILT_IN)
+
+    def add(name: str, trail: tuple[str, ...]) -> None:
+        path, choice = ("profiles", name), given[name]
+        base = choice.get("profile") if isinstance(choice, Mapping) else choice
+        if base in (*trail, name):
+            raise SettingError(path, f"starts from itself: {' -> '.join((*trail, name, str(base)))}")
+        if isinstance(base, str) and base in given and base not in profiles:
+            add(base, (*trail, name))
+        profiles[name] = replace(read_profile(choice, profiles, BUILT_IN["auto"], path), name=name)
+
+    for name in given:
+        if checks.text(name, ("profiles", name)) in BUILT_IN:
+            raise SettingError(("profiles", name), f"is built in; pick another name, with `profile: {name}` in it")
+        add(name, ())
+    return profiles
+
+
+def _rule(given: Any, profiles: Mapping[str, Any], pipelines: Mapping[str, Any], path: checks.Path) -> IndexRule:
+    rule = checks.mapping(given, path, ("index", "profile", "pipeline"))
+    if "index" not in rule or len(rule) == 1:
+        raise SettingError(path, "needs an `index` pattern, and a `profile` or a `pipeline`")
+    patterns = rule["index"] if isinstance(rule["index"], list) else [rule["index"]]
+    return IndexRule(
+        tuple(part.strip() for each in patterns for part in checks.text(each, (*path, "index")).split(",")),
+        checks.one_of(rule["profile"], (*path, "profile"), profiles) if "profile" in rule else None,
+        checks.one_of(rule["pipeline"], (*path, "pipeline"), pipelines) if "pipeline" in rule else None,
+    )

@@ -1,0 +1,24 @@
+"""The engines compute in IEEE single precision."""
+
+import math
+from ctypes import c_float
+
+# The least positive float32, as Java prints it.
+SMALLEST = 1.4e-45
+
+
+def f32(value: float) -> float:
+    return c_float(value).value
+
+
+def above(value: float) -> float:
+    """The next float32 after one that is not negative."""
+    return f32(value + max(math.ulp(value) * 2**29, SMALLEST))
+
+
+def printed(value: float) -> float:
+    """A float32 with the fewest digits that identify it, which is how the engines print one."""
+    exact = f32(value)
+    if exact == f32(SMALLEST):
+        return SMALLEST
+    return next((short for digits in (6, 7, 8, 9) if f32(short := float(f"{exact:.{digits}g}")) == exact), exact)
