@@ -1,0 +1,126 @@
+"""A kNN clause in each engine's dialect: how to deepen it, filter it and translate it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from esfusion.errors import Unsupported
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, rewrite
+from esfusion.syntax.tree import as_int, as_list, as_number, as_object, malformed
+from esfusion.wire import Json
+
+MOST_CANDIDATES = 10_000
+
+# Elasticsearch's `similarity` is a raw measure. This is the score that it stands for in each OpenSearch space.
+_SCORE_AT: dict[str, Callable[[float], float]] = {
+    "l2": lambda distance: 1 / (1 + distance * distance),
+    "cosinesimil": lambda cosine: (1 + cosine) / 2,
+    "innerproduct": lambda dot: dot + 1 if dot > 0 else 1 / (1 - dot),
+}
+
+
+def is_elastic(spec: Json) -> bool:
+    """Elasticsearch names the field in `field`. OpenSearch makes it the clause's only key."""
+    return isinstance(spec.get("field"), str)
+
+
+def _edit(query: Any, edit: Callable[[Json], Json]) -> Any:
+    """Edits the settings of every vector clause, wherever its dialect keeps them."""
+
+    def change(kind: str, spec: Json) -> Json | None:
+        if kind not in VECTOR_QUERIES:
+            return None
+        if is_elastic(spec):
+            return {kind: edit(spec)}
+        field, settings = clause(spec)
+        return {kind: {field: edit(settings)}} if field else None
+
+    return rewrite(query, change)
+
+
+def deepened(query: Any, depth: int) -> tuple[Any, int]:
+    """The query with `k` raised to the depth, and its largest `k`."""
+    largest = depth
+
+    def deepen(settings: Json) -> Json:
+        nonlocal largest
+        if "min_score" in settings or "max_distance" in settings:  # a radial search has no k
+            return settings
+        k = max(depth, as_int(settings.get("k", 0), "k"))
+        largest = max(largest, k)
+        if "num_candidates" in settings:
+            return settings | {
+                "k": k,
+                "num_candidates": max(k, as_int(settings["num_candidates"], "num_candidates")),
+            }
+        return settings | {"k": k}
+
+    return _edit(query, deepen), largest
+
+
+def prefiltered(query: Any, filters: Sequence[Any]) -> Any:
+    """The query with the filters applied during the vector search, so that it still finds k neighbours."""
+    return _edit(query, lambda settings: settings | {"filter": all_of(*as_list(settings.get("filter")), *filters)})
+
+
+def translated(query: Any, to_opensearch: bool, spaces: Mapping[str, str]) -> Any:
+    """The query in the cluster's dialect. `spaces` has the space type of each field that has a `similarity`."""
+
+    def change(kind: str, spec: Json) -> Json | None:
+        if kind != "knn" or is_elastic(spec) != to_opensearch:
+            return None
+        return _for_opensearch(spec, spaces) if to_opensearch else _for_elasticsearch(spec)
+
+    return rewrite(query, change)
+
+
+def _refuse_rest(settings: Json, engine: str) -> None:
+    for key in settings:
+        raise Unsupported(f"knn.{key}", f"{engine} has no such setting")
+
+
+def _for_opensearch(spec: Json, spaces: Mapping[str, str]) -> Json:
+    rest = dict(spec)
+    field, candidates, similarity = (
+        rest.pop("field"),
+        rest.pop("num_candidates", None),
+        rest.pop("similarity", None),
+    )
+    settings = {"vector": rest.pop("query_vector", None), "k": rest.pop("k", candidates or 10)}
+    settings |= {key: rest.pop(key) for key in ("boost", "_name") if key in rest}
+    if filters := as_list(rest.pop("filter", None)):
+        settings["filter"] = all_of(*filters)
+    if candidates:
+        settings["method_parameters"] = {"ef_search": candidates}
+    if oversample := as_object(rest.pop("rescore_vector", {}), "rescore_vector").get("oversample"):
+        settings["rescore"] = {"oversample_factor": oversample}
+    _refuse_rest(rest, "OpenSearch")
+    if settings["vector"] is None:
+        raise malformed("[knn] requires [query_vector]")
+    query = {"knn": {field: settings}}
+    if similarity is None:
+        return query
+    if spaces[field] not in _SCORE_AT:
+        raise Unsupported("knn.similarity", f"Elasticsearch has nothing like the space type of [{field}]")
+    # OpenSearch's own thresholds cannot be used with k.
+    least = _SCORE_AT[spaces[field]](as_number(similarity, "similarity"))
+    return {"function_score": {"query": query, "min_score": least * as_number(spec.get("boost", 1), "boost")}}
+
+
+def _for_elasticsearch(spec: Json) -> Json | None:
+    field, given = clause(spec)
+    if not field:
+        return None
+    rest = {key: value for key, value in given.items() if key != "ignore_unmapped" and value is not False}
+    settings = {"field": field, "query_vector": rest.pop("vector", None)}
+    settings |= {key: rest.pop(key) for key in ("k", "filter", "boost", "_name") if key in rest}
+    method = dict(as_object(rest.pop("method_parameters", {}), "method_parameters"))
+    if "ef_search" in method:
+        beam = max(as_int(method.pop("ef_search"), "ef_search"), as_int(settings.get("k", 0), "k"))
+        settings["num_candidates"] = min(beam, MOST_CANDIDATES)
+    if rescore := rest.pop("rescore", None):
+        oversample = 1 if rescore is True else as_object(rescore, "rescore").get("oversample_factor", 1)
+        settings["rescore_vector"] = {"oversample": oversample}
+    _refuse_rest(rest | method, "Elasticsearch")
+    if "k" not in settings:
+        raise malformed("[knn] requires [k]")
+    return {"knn": settings}

@@ -1,0 +1,81 @@
+"""The few things that a search must read from an index's mapping."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from esfusion.engines.facts import Engine, path_to
+from esfusion.errors import Unsupported
+from esfusion.syntax.tree import as_list
+from esfusion.wire import Json, Plan, Reply, Request, ask, dumps
+
+INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
+
+
+def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> Request:
+    """A request about the indices that a search with these parameters covers."""
+    return Request(
+        "GET", path_to(target, endpoint), {key: params[key] for key in INDEX_OPTIONS if key in params} | more
+    )
+
+
+def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
+    for name, spec in (mapping.get("properties", {}) | mapping.get("fields", {})).items():
+        yield prefix + name, spec
+        yield from _fields(spec, f"{prefix}{name}.")
+
+
+def _mapped(target: str, params: Mapping[str, str], feature: str) -> Plan[list[tuple[str, Json]]]:
+    reply = yield from ask(read(target, "_mapping", params), 403)
+    if not reply.ok:
+        raise Unsupported(feature, "it needs the index's mapping, which this caller may not read")
+    return [field for index in reply.body.values() for field in _fields(index["mappings"])]
+
+
+def nested_path(target: str, params: Mapping[str, str], field: str) -> Plan[str | None]:
+    """The innermost `nested` object that holds a field. The right to search is enough to ask."""
+    parents = [field[:end] for end, letter in enumerate(field) if letter == "."]
+    reply = yield from ask(read(target, "_field_caps", params, fields=field))
+    return next((name for name in parents[::-1] if "nested" in reply.body["fields"].get(name, {})), None)
+
+
+def space_type(target: str, params: Mapping[str, str], field: str) -> Plan[str]:
+    """How an OpenSearch vector field measures distance."""
+    mapped = yield from _mapped(target, params, "knn.similarity")
+    spaces = {
+        spec.get("space_type") or spec.get("method", {}).get("space_type") or ("" if "model_id" in spec else "l2")
+        for name, spec in mapped
+        if name == field
+    }
+    if len(spaces) > 1:
+        raise Unsupported("knn.similarity", f"the indices give [{field}] different space types")
+    return str(spaces.pop()) if spaces else "l2"
+
+
+def semantic_fields(target: str, params: Mapping[str, str], engine: Engine) -> Plan[tuple[list[str], list[str]]]:
+    """Elasticsearch's `semantic_text` fields, and the fields that a query searches if it names none."""
+    mapped = [] if engine.is_opensearch else (yield from _mapped(target, params, "query with fields"))
+    semantic = list(dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text"))
+    defaults = yield from index_settings(target, params, "index.query.default_field")
+    return semantic, as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
+
+
+def index_settings(target: str, params: Mapping[str, str], name: str) -> Plan[list[Any] | Reply]:
+    """A setting's value in each index that has one, or the refusal if the caller may not read it."""
+    reply = yield from ask(read(target, f"_settings/{name}", params, flat_settings="true"), 403, 404)
+    if reply.status == 403:
+        return reply
+    indices = reply.body.values() if reply.ok else ()
+    return [index["settings"][name] for index in indices if name in index["settings"]]
+
+
+def index_names(target: str, params: Mapping[str, str]) -> Plan[list[str]]:
+    """The indices behind a target. The right to search is enough to ask."""
+    reply = yield from ask(read(target, "_field_caps", params, fields="_index"))
+    return sorted(reply.body["indices"])
+
+
+def indices_in_pit(pit: Any) -> Plan[list[str]]:
+    """The indices of a point in time that hold any document."""
+    aggs = {"indices": {"terms": {"field": "_index", "size": 1000}}}
+    reply = yield from ask(Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs})))
+    return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])

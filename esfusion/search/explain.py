@@ -1,0 +1,115 @@
+"""Says how a hit got its score: esfusion's `_fusion` block, and the engines' `_explanation` trees."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from esfusion.fusion.float32 import f32, printed
+from esfusion.fusion.opensearch import Processor
+from esfusion.search.legs import Part
+from esfusion.syntax.tree import Compound, Leg
+from esfusion.wire import Json
+
+
+def fusion_blocks(parts: Sequence[Part]) -> Callable[[Hashable, float], Json]:
+    """Makes each hit's `_fusion`. The adjustment is whatever the method did beyond adding the legs up."""
+    ranks = [{key: rank for rank, key in enumerate(part.ranked.scores, start=1)} for part in parts]
+
+    def block(key: Hashable, score: float) -> Json:
+        legs: list[Json] = [
+            {
+                "name": part.ranked.name,
+                "rank": rank.get(key),
+                "score": part.ranked.scores.get(key),
+                "contribution": part.weight * part.values[key] if key in part.values else None,
+            }
+            for part, rank in zip(parts, ranks, strict=True)
+        ]
+        return {"legs": legs, "adjustment": score - sum(leg["contribution"] or 0.0 for leg in legs)}
+
+    return block
+
+
+def node(value: float, description: str, details: Sequence[Json] = ()) -> Json:
+    return {"value": value, "description": description, "details": list(details)}
+
+
+def _rank(part: Part, key: Hashable) -> int:
+    return next((rank for rank, each in enumerate(part.ranked.scores, start=1) if each == key), 0)
+
+
+def own(method: str, parts: Sequence[Part], score: float, key: Hashable) -> Json:
+    details = []
+    for part in parts:
+        name, rank = part.ranked.name, _rank(part, key)
+        if key in part.values:
+            where = f"rank [{rank}] in [{name}]" if rank else f"[{name}]"
+            description = f"weight [{part.weight}] times [{part.values[key]}] for {where}, from:"
+            details.append(
+                node(part.weight * part.values[key], description, [part.ranked.explain(key)] if rank else [])
+            )
+        else:
+            details.append(node(0.0, f"not found by [{name}]"))
+    return node(score, f"{method} fusion of:", details)
+
+
+def _java(value: float) -> str:
+    """A float32 as Java prints it."""
+    short = printed(value)
+    if short == 0 or 1e-3 <= abs(short) < 1e7:
+        return repr(short)
+    digits, exponent = f"{short:.8e}".split("e")
+    return f"{float(digits)!r}E{int(exponent)}"
+
+
+def retriever(compound: Compound, parts: Sequence[Part], score: float, key: Hashable) -> Json:
+    """Elasticsearch's words for `rrf` and `linear`."""
+    details, constant, rrf = [], compound.constant, compound.kind == "rrf"
+    for place, (child, part) in enumerate(zip(compound.children, parts, strict=True)):
+        where = f"at index [{place}]" + (f" [{child.name}]" if child.name else "")
+        value, rank = part.values.get(key, 0.0), _rank(part, key)
+        if not value:
+            details.append(node(0.0, f"{'rrf' if rrf else 'weighted'} score: [0], result not found in query {where}"))
+            continue
+        inner = part.ranked.explain(key)
+        if isinstance(child, Leg) and child.section:
+            raw = _java(part.ranked.scores[key])
+            text = f"doc with an original score of [{raw}] is at rank [{rank}] from the following source queries."
+            inner = node(rank, text, [inner])
+        if rrf:
+            text = f"rrf score: [{_java(value)}], for rank [{rank}] in query {where} computed as "
+            details.append(node(rank, f"{text}[1 / ({rank} + {constant})], for matching query with score", [inner]))
+        else:
+            weighted = f32(part.weight * value)
+            text = (
+                f"weighted score: [{_java(weighted)}] in query {where} computed as "
+                f"[{_java(part.weight)} * {_java(value)}] using score normalizer "
+                f"[{compound.normalizers[place]}] for original matching query with score:"
+            )
+            details.append(node(printed(weighted), text, [inner]))
+    if rrf:
+        text = (
+            f"rrf score: [{_java(score)}] computed for initial ranks {[_rank(part, key) for part in parts]} "
+            f"with rankConstant: [{constant}] as sum of [1 / (rank + rankConstant)] for each query"
+        )
+    else:
+        normalized = ", ".join(_java(part.values.get(key, 0.0)) for part in parts)
+        weights = ", ".join(_java(part.weight) for part in parts)
+        text = (
+            f"weighted linear combination score: [{_java(score)}] computed for normalized scores [{normalized}] "
+            f"and weights [{weights}] as sum of (weight[i] * score[i]) for each query."
+        )
+    return node(printed(score), text, details)
+
+
+def hybrid(processor: Processor, parts: Sequence[Part], score: float, key: Hashable) -> Json:
+    """OpenSearch's words, from its `hybrid_score_explanation` processor."""
+    normalization, combination = processor.normalization, processor.combination
+    if normalization == "rrf":
+        normalization += f", rank_constant [{processor.rank_constant}]"
+    if processor.weights:
+        combination += f", weights [{', '.join(map(_java, processor.weights))}]"
+    details = [
+        node(printed(part.values[key]), f"{normalization} normalization of:", [part.ranked.explain(key)])
+        for part in parts
+        if key in part.values
+    ]
+    return node(printed(score), f"{combination} combination of:", details)

@@ -1,0 +1,103 @@
+"""`_msearch`: fuses the hybrid items, and lets the cluster answer the others."""
+
+import re
+import time
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from esfusion.engines.facts import path_to
+from esfusion.errors import EsfusionError
+from esfusion.search.route import MEANT_FOR_FUSION, Call, Forward, answer_with, failure, plan_search
+from esfusion.search.run import PRESENTATION
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, together
+
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    header: bytes
+    body: bytes
+    plan: Plan[Reply | Forward] | None
+
+
+def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
+    lines = raw.rstrip().split(b"\n")
+    if len(lines) % 2 and not lines[0].strip():  # a blank first line is a header only if the pairs need it
+        del lines[0]
+    if len(lines) % 2:
+        if not MEANT_FOR_FUSION.search(raw) and "fusion" not in call.params:
+            return None
+        reason = f"an _msearch body is pairs of a header line and a search line, but this has {len(lines)} lines"
+        return answer_with(failure(EsfusionError(reason)))
+    items = [_item(call, header, body) for header, body in zip(lines[::2], lines[1::2], strict=True)]
+    if not any(item.plan for item in items) and "fusion" not in call.params:
+        return None
+    return _answer(call, items)
+
+
+def _item(call: Call, line: bytes, body: bytes) -> _Item:
+    try:
+        header = loads(line) if line.strip() else {}
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        return _Item(line, body, None)
+    params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
+    params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
+    index = params.pop("index", None) or params.pop("indices", None)
+    target = quote(index, safe=",*", errors="replace") if index else call.target
+    plan = plan_search(replace(call, target=target, params=params), body)
+    line = dumps({key: value for key, value in header.items() if key != "fusion"})
+    return _Item(line, body, plan)
+
+
+def _snake_case(key: str) -> str:
+    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
+def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forward]:
+    started = time.monotonic()
+    plain = [item for item in items if not item.plan]
+    plans = [_forward(call, plain), *(_fuse(call, item, item.plan) for item in items if item.plan)]
+    try:
+        forwarded, *fused = yield from together(plans, _AT_ONCE)
+    except Refused as error:
+        return error.reply
+    responses = [fused.pop(0)[0] if item.plan else forwarded.pop(0) for item in items]
+    return Reply(200, {"took": round((time.monotonic() - started) * 1000), "responses": responses})
+
+
+def _response(reply: Reply) -> Json:
+    if reply.status == 401:  # about the caller, not the item
+        raise Refused(reply)
+    body = reply.body if isinstance(reply.body, dict) else {"error": reply.cause}
+    return body | {"status": reply.status}
+
+
+def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forward]) -> Plan[list[Json]]:
+    answer = yield from plan
+    if isinstance(answer, Forward):
+        return (yield from _forward(call, [replace(item, body=answer.body)]))
+    return [_response(answer)]
+
+
+def _forward(call: Call, items: list[_Item]) -> Plan[list[Json]]:
+    if not items:
+        return []
+    params = {key: value for key, value in call.params.items() if key not in (*PRESENTATION, "fusion")}
+    body = b"".join(b"%s\n%s\n" % (item.header.strip() or b"{}", item.body) for item in items)
+    (reply,) = yield [Request("POST", path_to(call.target, "_msearch"), params, body, opaque_sources=True)]
+    if reply.ok:
+        return list(reply.body["responses"])
+    if reply.status == 400 and len(items) > 1:
+        # One item that does not parse fails them all. Alone, it fails only itself.
+        alone = yield from together([_forward(call, [item]) for item in items], _AT_ONCE)
+        return [response for (response,) in alone]
+    return [_response(reply)] * len(items)

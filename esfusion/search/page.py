@@ -1,0 +1,184 @@
+"""The last round trip: fetches the page, counts the match set, and builds the response."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from esfusion.engines.documents import ById, BySequence, with_scores
+from esfusion.fusion.float32 import above, f32
+from esfusion.search import explain
+from esfusion.search.legs import Ranked, decorates
+from esfusion.search.run import Run, Search, Stale
+from esfusion.syntax.queries import all_of, any_of
+from esfusion.syntax.tree import as_list
+from esfusion.wire import Json, Plan, dumps
+
+# Parts of the caller's body. Whatever is in none of these says how to show a hit, or is the cluster's to judge.
+EVERY_SEARCH = ("pit", "runtime_mappings", "derived", "timeout", "stats", "profile")
+_COUNTS = ("track_total_hits", "aggs", "suggest")
+_SPENT = ("from", "size", "min_score", "sort", "rescore", "indices_boost", "track_scores")
+_READ_SCORES = (b'"top_hits"', b"_score", b'sampler"')
+
+
+@dataclass(slots=True)
+class Final:
+    """What a fusion wants of the last trip."""
+
+    fused: Ranked
+    page: Sequence[Hashable]  # of the fused list
+    matches: list[Json]  # clauses whose union is the match set
+    within: Json | None = None  # narrows the match set
+    aggs_query: Json | None = None  # if aggregations cover something else, or read scores
+    # A search that the cluster pages by itself, for hits that follow the page: its query, `from` and `size`.
+    beyond: Json | None = None
+    collapse: bool = False
+    members: Mapping[Hashable, float] | None = None  # of the page's collapsed groups, best first
+    show: Callable[[float], float] = float
+    beyond_score: float | None = None  # in place of the cluster's
+    about: Json = field(default_factory=dict)
+
+
+def aggs_read_scores(run: Run) -> bool:
+    return "aggs" in run.search.body and any(word in dumps(run.search.body["aggs"]) for word in _READ_SCORES)
+
+
+def scored(run: Run, scores: Mapping[Hashable, float], *filters: Json) -> Json:
+    """Matches what the filters match. These documents get these scores, and the others 0."""
+    return {"bool": {"should": with_scores(run.naming, scores), "filter": list(filters)}}
+
+
+def descending(scores: Mapping[Hashable, float]) -> dict[Hashable, float]:
+    """The scores as float32, nudged so that each is above the next and the cluster keeps their order."""
+    nudged, floor = {}, 0.0
+    for key in list(scores)[::-1]:
+        nudged[key] = floor = max(f32(scores[key]), above(floor))
+    return nudged
+
+
+def group_of(run: Run, key: Hashable) -> Hashable:
+    """A candidate's value of the `collapse` field. Documents without one form a group, as in the engines."""
+    values = run.candidates[key].get("fields", {}).get(run.search.body["collapse"]["field"])
+    return values[0] if values else None
+
+
+def collapsed(run: Run, final: Final, start: int, size: int) -> int:
+    """Makes the page one of groups, each shown by its best hit. Returns the number of groups."""
+    heads: dict[Hashable, Hashable] = {}
+    for key in final.fused.scores:
+        heads.setdefault(group_of(run, key), key)
+    groups = list(heads)[start : start + size]
+    final.page, final.collapse = [heads[group] for group in groups], True
+    if run.search.body["collapse"].get("inner_hits"):
+        shown = set(groups)
+        final.members = {key: score for key, score in final.fused.scores.items() if group_of(run, key) in shown}
+    return len(heads)
+
+
+def _searches(run: Run, final: Final) -> dict[str, Search]:
+    body, naming = run.search.body, run.naming
+    shown = {key: value for key, value in body.items() if key not in _COUNTS and key not in _SPENT}
+    if not final.collapse and "collapse" in shown:
+        field_name = shown.pop("collapse")["field"]
+        shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), field_name]
+    shown |= {"track_total_hits": False, naming.stamp_key: True}
+    if naming is ById and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
+        shown |= {"stored_fields": [], "_source": False}
+
+    counts = run.inherit(*_COUNTS)
+    counts.setdefault("track_total_hits", True if run.total_as_int else 10_000)
+    matching = [any_of(final.matches), *([final.within] if final.within else [])]
+    # These name documents by id, so they would only push others out of the cluster's request cache.
+    unique = {"request_cache": run.params.get("request_cache", "false")}
+    searches: dict[str, Search] = {}
+    if final.aggs_query and "aggs" in counts:
+        aggs = {"query": final.aggs_query, "size": 0, "aggs": counts.pop("aggs"), "track_total_hits": False}
+        searches["aggs"] = Search(run.inherit(*EVERY_SEARCH) | aggs, unique)
+    if counts == {"track_total_hits": False}:
+        counts = {}
+
+    if final.page:
+        if counts or final.members:
+            query = scored(
+                run, descending(final.members) if final.members else dict.fromkeys(final.page, 1.0), *matching
+            )
+        elif run.careful or "highlight" in body or decorates(final.matches):
+            query = all_of(naming.select(final.page), *matching)
+        else:
+            query = all_of(naming.select(final.page))
+        searches["page"], counts = (
+            Search(shown | counts | {"query": query, "size": len(final.page)}, {}, True),
+            {},
+        )
+    if final.beyond:
+        searches["beyond"], counts = Search(shown | counts | final.beyond, {}, True), {}
+    if counts:
+        counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
+        searches["counts"] = Search(counts, unique)
+    if naming is BySequence and searches and run.candidates:
+        check = {"query": naming.select(run.candidates), "size": 0, "track_total_hits": True}
+        searches["check"] = Search(check, {"request_cache": "false"})
+    return searches
+
+
+def finish(run: Run, final: Final) -> Plan[Json]:
+    searches = _searches(run, final)
+    replies = yield from run.send(list(searches.values()))
+    responses = {name: run.accept(reply) for name, reply in zip(searches, replies, strict=True)}
+    if check := responses.pop("check", None):
+        found = check["hits"]["total"]["value"]
+        if found > len(run.candidates):  # shrinking an index puts several shards' numbers into one
+            raise run.distrust_sequence_numbers()
+        if found < len(run.candidates):
+            raise Stale
+    hits = _hits(run, final, responses)
+
+    response: Json = {}
+    for each in responses.values():
+        response |= each
+    total = next((each["hits"]["total"] for each in responses.values() if "total" in each["hits"]), None)
+    best = final.show(next(iter(final.fused.scores.values()), 0.0))
+    if final.beyond and final.beyond_score is None:
+        best = responses["beyond"]["hits"]["max_score"]
+    response["hits"] = ({"total": total} if total else {}) | {
+        "max_score": best if hits else None,
+        "hits": hits,
+    }
+    about = None
+    if run.profile.explain:
+        legs = [{"name": part.ranked.name, "hits": len(part.ranked.scores)} for part in final.fused.parts]
+        about = {"profile": run.profile.name, "legs": legs, "fused": len(final.fused.scores)} | final.about
+        about |= {"matched": total["value"]} if total else {}
+    return run.seal(response, about)
+
+
+def _hits(run: Run, final: Final, responses: Mapping[str, Json]) -> list[Json]:
+    naming, body, scores = run.naming, run.search.body, final.fused.scores
+    found = {
+        name: {naming.key(hit): hit for hit in responses[name]["hits"]["hits"]} if name in responses else {}
+        for name in ("page", "beyond")
+    }
+    hits = {key: found["page"][key] for key in final.page if key in found["page"]}
+    whole = len(hits) == len(final.page) or responses["page"]["_shards"]["failed"] or responses["page"]["timed_out"]
+    for key, hit in hits.items():
+        hit["_score"] = final.show(scores[key])
+    for key, hit in found["beyond"].items():
+        if final.beyond_score is None:
+            hits[key] = hit
+        elif key not in scores:
+            hits[key] = hit | {"_score": final.beyond_score}
+    changed = any(hit.get(naming.stamp) != run.candidates.get(key, hit).get(naming.stamp) for key, hit in hits.items())
+    if (changed or not whole) and not run.careful:
+        raise Stale
+
+    unasked = [] if body.get(naming.stamp_key) else list(naming.stamp_fields)
+    if as_list(body.get("stored_fields")) == ["_none_"]:
+        unasked += ["_id", "_routing"]
+    block = explain.fusion_blocks(final.fused.parts) if run.profile.explain else None
+    for key, hit in hits.items():
+        for name in unasked:
+            hit.pop(name, None)
+        if body.get("explain"):
+            outside = explain.node(0.0, "a match that is not in the fused list")
+            hit["_explanation"] = final.fused.explain(key) if key in scores else outside
+        if block:
+            hit["_fusion"] = block(key, hit["_score"])
+    return list(hits.values())

@@ -1,0 +1,100 @@
+"""One fused search, from its parsed request to its response."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from urllib.parse import unquote
+
+from esfusion.config import Profile
+from esfusion.config.pipeline import NEWEST, read_pipeline
+from esfusion.engines.facts import INDEX_LIFE
+from esfusion.engines.mappings import semantic_fields
+from esfusion.errors import Unsupported
+from esfusion.search.like_elasticsearch import like_retrievers, like_summed
+from esfusion.search.like_opensearch import like_hybrid
+from esfusion.search.own import own_fusion
+from esfusion.search.pipelines import Source
+from esfusion.search.run import Cluster, Run, Stale
+from esfusion.syntax.retrievers import expand
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
+from esfusion.syntax.validation import check_version, validate
+from esfusion.wire import Json, Plan
+
+_NEWEST_ELASTICSEARCH = (9, 2)
+_QUICK_ATTEMPTS = 2
+
+
+def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, source: Source) -> Plan[Json]:
+    kind, compat = search.root.kind, profile.mode == "compat"
+    if ":" in unquote(cluster.target).partition("<")[0]:  # date math has colons too
+        raise Unsupported("cross-cluster search")
+    if search.params.get("format", "json") != "json":
+        raise Unsupported("format", "the response is JSON")
+    opensearch_version = _version(cluster, profile, opensearch=True)
+    pipeline = read_pipeline(source.definition, opensearch_version)
+    for name in pipeline.others:
+        raise Unsupported(name, "esfusion cannot apply this processor of the search pipeline")
+
+    strategy: Callable[[Run], Plan[Json]] = own_fusion
+    if kind == "hybrid":
+        if compat:
+            strategy = like_hybrid
+            check_version(search, "OpenSearch", opensearch_version)
+    elif kind == "sum":
+        strategy = like_summed if compat else own_fusion
+    elif compat:
+        strategy, version = like_retrievers, _version(cluster, profile, opensearch=False)
+        search = replace(search, root=_adjusted(search.root, profile))
+        check_version(search, "Elasticsearch", version)
+        validate(search, version)
+    else:
+        validate(search, None)
+
+    root: Node = search.root
+    if any(isinstance(node, Compound) and node.shorthand for node in nodes(root)):
+        key = ("semantic", cluster.caller, cluster.target)
+        lookup = semantic_fields(cluster.target, search.params, cluster.engine)
+        root = expand(root, *(yield from cluster.facts.recall(key, INDEX_LIFE, lookup)))
+    if pipeline.filters:
+        root = _filtered(root, pipeline.filters)
+    assert isinstance(root, Compound)
+    search = replace(search, root=root)
+    if source.unread_name:  # the cluster applies it to every search, so its filters hold
+        search = replace(search, params={**search.params, "search_pipeline": source.unread_name})
+
+    def attempt(careful: bool) -> Plan[Json]:
+        return strategy(Run(cluster, search, profile, pipeline, source.replaces_default, opensearch_version, careful))
+
+    for _ in range(_QUICK_ATTEMPTS):
+        try:
+            return (yield from attempt(careful=False))
+        except Stale:
+            continue
+    return (yield from attempt(careful=True))
+
+
+def _version(cluster: Cluster, profile: Profile, opensearch: bool) -> tuple[int, int]:
+    """The version to copy, of the engine whose syntax is in use."""
+    if profile.compat_version and (profile.compat_version < (8, 0)) == opensearch:
+        return profile.compat_version
+    if cluster.engine.version and cluster.engine.is_opensearch == opensearch:
+        return cluster.engine.version
+    return NEWEST if opensearch else _NEWEST_ELASTICSEARCH
+
+
+def _adjusted(node: Compound, profile: Profile) -> Compound:
+    """The outermost fusion, with the `k` and `depth` of a profile that starts from compat."""
+    if node.kind == "rescorer" and isinstance(child := node.children[0], Compound):
+        return replace(node, children=(_adjusted(child, profile),))
+    stated = profile.stated
+    return replace(
+        node,
+        constant=stated.get("k", node.constant),
+        window=stated.get("depth", node.window),
+        weights=profile.rule.weights or node.weights,
+    )
+
+
+def _filtered(node: Node, filters: tuple[object, ...]) -> Node:
+    if isinstance(node, Leg):
+        return replace(node, filters=(*node.filters, *filters))
+    return replace(node, children=tuple(_filtered(child, filters) for child in node.children))

@@ -1,0 +1,209 @@
+"""One attempt at a fused search: sends its searches, and keeps account of how the shards did."""
+
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from esfusion.config import Profile
+from esfusion.config.pipeline import Pipeline
+from esfusion.engines.documents import ById, BySequence, Naming
+from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
+from esfusion.engines.mappings import INDEX_OPTIONS
+from esfusion.errors import Unsupported
+from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.url import flag
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps
+
+# These shape the caller's response, not a search.
+PRESENTATION = ("filter_path", "pretty", "format")
+# Where `_msearch` takes the URL parameters of `_search`. A search with any other goes alone.
+_IN_HEADER = frozenset(
+    {
+        *INDEX_OPTIONS,
+        *("routing", "preference", "search_type", "request_cache", "allow_partial_search_results"),
+        *("ignore_throttled", "ccs_minimize_roundtrips", "cancel_after_time_interval", "phase_took"),
+    }
+)
+_IN_URL = frozenset({"typed_keys", "pre_filter_shard_size", "max_concurrent_shard_requests", "human", "error_trace"})
+
+
+class Stale(Exception):
+    """The index changed between two trips, or is not as remembered. The search starts again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """A cluster as one search sees it."""
+
+    engine: Engine
+    facts: Facts
+    caller: Hashable
+    target: str
+
+
+class Search(NamedTuple):
+    body: Json
+    params: Mapping[str, str | None] = {}  # on top of the caller's; None takes one away
+    for_caller: bool = False  # its hits go into the response
+
+
+@dataclass(slots=True)
+class Run:
+    cluster: Cluster
+    search: HybridSearch
+    profile: Profile
+    pipeline: Pipeline
+    replaces_default_pipeline: bool
+    opensearch_version: tuple[int, int]
+    # The last attempt relies on nothing remembered, and has the cluster check each hit against the legs again.
+    careful: bool
+
+    one_shard: bool = field(init=False)
+    naming: Naming = field(init=False)
+    params: dict[str, str] = field(init=False)
+    candidates: dict[Hashable, Json] = field(default_factory=dict)  # a leg's hit for each document
+    positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
+    failed_legs: dict[str, Json] = field(default_factory=dict)
+    partial_legs: list[str] = field(default_factory=list)
+    shards: int = 0
+    _failed: int = 0
+    _failures: dict[Hashable, Json] = field(default_factory=dict)
+    _timed_out: bool = False
+    _profiles: list[Json] = field(default_factory=list)
+    _pit_id: str | None = None
+
+    def __post_init__(self) -> None:
+        facts, body = self.cluster.facts, self.search.body
+        self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
+        self.naming = BySequence if self.one_shard and not facts.get(self._about("by id")) else ById
+        dropped = (*PRESENTATION, "rest_total_hits_as_int")
+        self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
+        if "pit" not in body and "preference" not in self.params:
+            # Every trip and every page of one query go to the same copies, which may have refreshed apart.
+            queries = dumps([leg.query for leg in legs_of(self.search.root)])
+            self.params["preference"] = f"esfusion-{zlib.crc32(queries)}"
+
+    @property
+    def total_as_int(self) -> bool:
+        return flag(self.search.params.get("rest_total_hits_as_int"), "rest_total_hits_as_int")
+
+    def refuse(self, *features: str) -> None:
+        for feature in features:
+            if feature in self.search.body or feature in self.search.params:
+                raise Unsupported(feature)
+
+    def inherit(self, *keys: str) -> Json:
+        """These parts of the caller's body."""
+        return {key: self.search.body[key] for key in keys if key in self.search.body}
+
+    def _about(self, what: str) -> Hashable:
+        return what, self.cluster.target, "routing" in self.search.params
+
+    def saw_shards(self, total: int) -> None:
+        """Remembers how many shards this target has, and checks what this attempt assumed."""
+        if "pit" not in self.search.body:
+            self.cluster.facts.put(self._about("shards"), total, ENGINE_LIFE)
+        if self.one_shard and total > 1:
+            raise Stale
+
+    def distrust_sequence_numbers(self) -> Stale:
+        self.cluster.facts.put(self._about("by id"), True, ENGINE_LIFE)
+        return Stale()
+
+    def send(self, searches: Sequence[Search], apart: bool = False) -> Plan[list[Reply]]:
+        """Runs searches concurrently. With `apart`, one that does not parse fails only itself."""
+        cluster = self.cluster
+        bodies = [self._with_pipeline(search) for search in searches]
+        params = [
+            {key: value for key, value in {**self.params, **search.params}.items() if value is not None}
+            for search in searches
+        ]
+        no_msearch = ("no msearch", cluster.caller)
+        packable = all(key in _IN_HEADER or key in _IN_URL for key in self.params)
+        if len(searches) > 1 and packable and not cluster.facts.get(no_msearch):
+            lines = []
+            for body, each in zip(bodies, params, strict=True):
+                lines += [{key: value for key, value in each.items() if key in _IN_HEADER}, body]
+            url = {key: value for key, value in self.params.items() if key in _IN_URL}
+            opaque = any(search.for_caller for search in searches)
+            (reply,) = yield [Request("POST", path_to(cluster.target, "_msearch"), url, dump_lines(lines), opaque)]
+            if reply.ok:
+                return [
+                    Reply(item.pop("status", 500 if "error" in item else 200), item) for item in reply.body["responses"]
+                ]
+            if reply.status == 403:  # OpenSearch's security plugin makes `_msearch` a right of its own
+                cluster.facts.put(no_msearch, True, 60)
+            elif not (apart and reply.status == 400):
+                raise Refused(reply)
+        path = path_to(cluster.target, "_search")
+        requests = [
+            Request("POST", path, each, dumps(body), search.for_caller)
+            for search, body, each in zip(searches, bodies, params, strict=True)
+        ]
+        return (yield requests) if requests else []
+
+    def _with_pipeline(self, search: Search) -> Json:
+        stages = {
+            "request_processors": self.pipeline.on_queries,
+            "response_processors": self.pipeline.on_hits if search.for_caller else [],
+        }
+        if not self.replaces_default_pipeline and not any(stages.values()):
+            return search.body
+        if not self.cluster.engine.is_opensearch:
+            name = next(iter((self.pipeline.on_queries + self.pipeline.on_hits)[0]))
+            raise Unsupported(name, "only OpenSearch can run this processor of the search pipeline")
+        return search.body | {"search_pipeline": stages}
+
+    def accept(self, reply: Reply, leg: str | None = None) -> Json:
+        """A search's response, once its failed shards and time-outs are on record."""
+        if not reply.ok:
+            raise Refused(error_reply(reply))
+        response: Json = reply.body
+        shards = response["_shards"]
+        self.shards = max(self.shards, shards["total"])
+        self._timed_out |= response["timed_out"]
+        self._pit_id = response.get("pit_id", self._pit_id)
+        self._profiles += response.get("profile", {}).get("shards", [])
+        if shards["failed"] or response["timed_out"]:
+            self.shards_failed(shards["failed"], shards.get("failures", []), leg)
+        return response
+
+    def shards_failed(self, count: int, failures: list[Json], leg: str | None) -> None:
+        for failure in failures:
+            self._failures.setdefault((failure.get("index"), failure.get("shard")), failure)
+        self._failed = max(self._failed, count, len(self._failures))
+        if leg and leg not in self.partial_legs:
+            self.partial_legs.append(leg)
+
+    def seal(self, response: Json, about: Json | None = None) -> Json:
+        """The response, telling of every search that went into it."""
+        failed = min(self._failed, self.shards)
+        skipped = min(response.get("_shards", {}).get("skipped", 0), self.shards - failed)
+        shards: Json = {
+            "total": self.shards,
+            "successful": self.shards - failed,
+            "skipped": skipped,
+            "failed": failed,
+        }
+        if self._failures:
+            shards["failures"] = list(self._failures.values())
+        sealed: Json = {"took": 0, "timed_out": False, "_shards": shards} | response
+        sealed |= {"timed_out": self._timed_out, "_shards": shards}
+        if self._pit_id:
+            sealed["pit_id"] = self._pit_id
+        if self._profiles:
+            sealed["profile"] = {"shards": self._profiles}
+        if self.total_as_int:
+            sealed["hits"]["total"] = sealed["hits"].get("total", {"value": -1})["value"]
+        about = dict(about or {})
+        if self.failed_legs:
+            about |= {"failed_legs": list(self.failed_legs), "errors": self.failed_legs}
+        if self.partial_legs:
+            about["partial_legs"] = self.partial_legs
+        return sealed | {"fusion": about} if about else sealed
+
+
+def error_reply(reply: Reply) -> Reply:
+    """A failed `_msearch` item, as the error that `_search` would have given."""
+    return Reply(reply.status, reply.body | {"status": reply.status}) if isinstance(reply.body, dict) else reply

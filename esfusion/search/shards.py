@@ -1,0 +1,136 @@
+"""Runs each leg on each shard by itself, which is how OpenSearch's `hybrid` query takes its candidates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from esfusion.engines.facts import ENGINE_LIFE
+from esfusion.engines.mappings import index_names, indices_in_pit
+from esfusion.errors import EsfusionError, Unsupported
+from esfusion.fusion.opensearch import Candidate, Pools
+from esfusion.search.legs import Retrieval, give_up, read_hits
+from esfusion.search.run import Run, Search, Stale
+from esfusion.syntax.queries import all_of
+from esfusion.syntax.url import flag
+from esfusion.wire import Json, Plan, Reply
+
+_NOTHING = {"size": 0, "query": {"match_none": {}}, "track_total_hits": False}
+_UNCACHED = {"request_cache": "false"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Shard:
+    number: int
+    index: str | None = None  # if several indices have a shard of this number
+
+
+def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
+    """Fills in each leg's hits, and returns them by shard."""
+    layout = [_Shard(0)] if run.one_shard else (yield from _layout(run))
+    if len(layout) > 1 and run.params.get("search_type", "").startswith("dfs"):
+        raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
+    searches = [_search(run, leg.body, shard, len(layout)) for shard in layout for leg in legs]
+    # A remembered layout is checked on the same trip.
+    probe = [Search(_NOTHING, {"routing": None, "preference": None} | _UNCACHED)] if _remembered(run, layout) else []
+    replies = yield from run.send([*searches, *probe], apart=run.profile.degrade)
+    if probe:
+        counted = _total(run, replies.pop())
+        if counted != len(layout) or any(reply.ok and reply.body["_shards"]["total"] > 1 for reply in replies):
+            run.cluster.facts.put(("layout", run.cluster.target), None, 0)
+            raise Stale
+    by_shard = [replies[start : start + len(legs)] for start in range(0, len(replies), len(legs))]
+    failed = [
+        (leg, by_shard[0][place]) for place, leg in enumerate(legs) if _all_failed([row[place] for row in by_shard])
+    ]
+    give_up(run, failed, len(legs))
+
+    pools = []
+    for shard, row in zip(layout, by_shard, strict=True):
+        live = [(leg, reply) for leg, reply in zip(legs, row, strict=True) if leg.name not in run.failed_legs]
+        # In the engine the legs are one query, so a shard that fails one has failed all.
+        broken = [(leg, reply) for leg, reply in live if not reply.ok]
+        for leg, reply in broken:
+            if not flag(run.params.get("allow_partial_search_results", True), "allow_partial_search_results"):
+                give_up(run, [(leg, reply)], 1)
+            failure = {"shard": shard.number, "index": shard.index, "reason": reply.cause}
+            run.shards_failed(1, reply.body["error"].get("failed_shards") or [failure], leg.name)
+        found = {} if broken else {leg: _candidates(run, leg, reply, len(layout)) for leg, reply in live}
+        pools.append([found.get(leg, []) for leg in legs])
+    if len(layout) > 1 and "routing" not in run.params:
+        run.shards = max(run.shards, len(layout))
+    return pools
+
+
+def _all_failed(replies: list[Reply]) -> bool:
+    """Whether a leg failed on every shard that it reached."""
+    return any(not reply.ok for reply in replies) and not any(
+        reply.ok and reply.body["_shards"]["total"] for reply in replies
+    )
+
+
+def _remembered(run: Run, layout: list[_Shard]) -> bool:
+    return len(layout) > 1 and not run.careful and "pit" not in run.search.body and layout[0].index is None
+
+
+def _candidates(run: Run, leg: Retrieval, reply: Reply, shards: int) -> list[Candidate]:
+    response = run.accept(reply, leg.name)
+    if shards == 1:
+        run.saw_shards(response["_shards"]["total"])
+        if response["_shards"]["total"] > 1 and not run.careful:
+            raise Stale
+    # To the engine, a score of 0 is no match. A rescored leg cannot be sorted, so it has no Lucene numbers.
+    hits = {key: hit for key, hit in read_hits(run, response).items() if hit["_score"]}
+    leg.hits |= hits
+    return [Candidate(key, float(hit["_score"]), hit.get("sort", [0])[-1]) for key, hit in hits.items()]
+
+
+def _search(run: Run, body: Json, shard: _Shard, shards: int) -> Search:
+    if shards == 1:
+        return Search(body)
+    if "pit" in body:
+        return Search(body | {"slice": {"id": shard.number, "max": shards}})
+    if shard.index:
+        filters = [
+            {"term": {"_index": shard.index}},
+            *([body["post_filter"]] if "post_filter" in body else []),
+        ]
+        body = body | {"post_filter": all_of(*filters)}
+    # Only the named kinds of preference can follow a list of shards.
+    wanted = run.params["preference"]
+    if wanted.startswith("_shards:"):
+        listed, _, wanted = wanted.removeprefix("_shards:").partition("|")
+        if str(shard.number) not in listed.split(","):
+            body = body | _NOTHING
+    return Search(body, {"preference": f"_shards:{shard.number}" + (f"|{wanted}" if wanted.startswith("_") else "")})
+
+
+def _layout(run: Run) -> Plan[list[_Shard]]:
+    """The target's shards in the engine's order: by number, then by index. Searching is the only right needed."""
+    cluster, key = run.cluster, ("layout", run.cluster.target)
+    pit = run.inherit("pit")
+    known: list[_Shard] | None = None if pit or run.careful else cluster.facts.get(key)
+    if known:
+        return known
+    unrouted = {"routing": None, "preference": None} | _UNCACHED
+    (reply,) = yield from run.send([Search(_NOTHING | pit, unrouted)])
+    total = _total(run, reply)
+    if total <= 1:
+        return [_Shard(0)]
+    if pit:
+        if not cluster.engine.is_opensearch or len((yield from indices_in_pit(pit["pit"]))) > 1:
+            raise Unsupported("pit", "compat can address the shards of a point in time only on one OpenSearch index")
+        return [_Shard(number) for number in range(total)]
+    indices = yield from index_names(cluster.target, run.search.params)
+    if len(indices) == 1:
+        layout = [_Shard(number) for number in range(total)]
+        cluster.facts.put(key, layout, ENGINE_LIFE)
+        return layout
+    # Which indices an alias or pattern stands for can change unnoticed, so this is never remembered.
+    numbers = range(total - len(indices) + 1)
+    probes = yield from run.send([Search(_NOTHING, unrouted | {"preference": f"_shards:{n}"}) for n in numbers])
+    return [
+        _Shard(n, index) for n, reply in zip(numbers, probes, strict=True) if _total(run, reply) for index in indices
+    ]
+
+
+def _total(run: Run, reply: Reply) -> int:
+    return int((reply.body if reply.ok else run.accept(reply))["_shards"]["total"])

@@ -1,0 +1,77 @@
+"""Looks inside query clauses without changing them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from esfusion.syntax.tree import as_list
+from esfusion.wire import Json
+
+# Where each compound query keeps its inner queries.
+_INNER = {
+    "bool": ("must", "should", "filter", "must_not"),
+    "boosting": ("positive", "negative"),
+    "constant_score": ("filter",),
+    "dis_max": ("queries",),
+    "function_score": ("query",),
+    "has_child": ("query",),
+    "has_parent": ("query",),
+    "nested": ("query",),
+    "pinned": ("organic",),
+    "script_score": ("query",),
+}
+VECTOR_QUERIES = ("knn", "neural")
+
+
+def clause(query: Any) -> tuple[str, Json]:
+    """A query's type and settings. The type is empty if it is malformed, which the cluster will report."""
+    if isinstance(query, dict) and len(query) == 1:
+        ((kind, spec),) = query.items()
+        if isinstance(spec, dict):
+            return kind, spec
+    return "", {}
+
+
+def rewrite(query: Any, change: Callable[[str, Json], Json | None]) -> Any:
+    """A copy in which `change` has replaced clauses, innermost first. It returns None to keep one."""
+    if isinstance(query, list):
+        return [rewrite(each, change) for each in query]
+    kind, spec = clause(query)
+    if not kind:
+        return query
+    if kind in _INNER:
+        spec = spec | {key: rewrite(spec[key], change) for key in _INNER[kind] if key in spec}
+    return change(kind, spec) or {kind: spec}
+
+
+def find(query: Any, wanted: str) -> list[Json]:
+    """The settings of every clause of one type."""
+    found: list[Json] = []
+    rewrite(query, lambda kind, spec: found.append(spec) if kind == wanted else None)
+    return found
+
+
+def is_vector(query: Any) -> bool:
+    """Whether it matches nothing but a vector's nearest neighbours."""
+    kind, spec = clause(query)
+    if kind == "bool":
+        required = as_list(spec.get("must")) or ([] if spec.get("filter") else as_list(spec.get("should")))
+        return len(required) == 1 and is_vector(required[0])
+    return kind in VECTOR_QUERIES or (kind in ("nested", "function_score") and is_vector(spec.get("query")))
+
+
+def without_inner_hits(query: Any) -> Any:
+    def strip(kind: str, spec: Json) -> Json | None:
+        if kind in ("nested", "has_child", "has_parent") and "inner_hits" in spec:
+            return {kind: {key: value for key, value in spec.items() if key != "inner_hits"}}
+        return None
+
+    return rewrite(query, strip)
+
+
+def all_of(*queries: Any) -> Json:
+    return {"bool": {"filter": list(queries)}}
+
+
+def any_of(queries: list[Any]) -> Json:
+    # An empty `bool` would match everything.
+    return {"bool": {"should": queries}} if queries else {"match_none": {}}

@@ -1,0 +1,82 @@
+"""Elasticsearch's checks of a parsed retriever, in its order and its words."""
+
+from collections.abc import Iterator
+
+from esfusion.errors import EsfusionError
+from esfusion.syntax.tree import Compound, HybridSearch, legs_of
+
+_CONFLICTS = ("query", "knn", "search_after", "terminate_after", "sort", "rescore")
+
+
+def invalid(*failures: str) -> EsfusionError:
+    listed = "".join(f"{number}: {failure};" for number, failure in enumerate(failures, start=1))
+    return EsfusionError(f"Validation Failed: {listed}", kind="action_request_validation_exception")
+
+
+def validate(search: HybridSearch, version: tuple[int, int] | None) -> None:
+    """With a version, all that it would check. Without one, only what no profile can make sense of."""
+    if version:
+        _check_knn(search, version)
+    failures = list(_failures(search.root, search, strict=version is not None))
+    keys = _CONFLICTS if version else _CONFLICTS[:2]
+    if conflicts := [key for key in keys if key in search.body]:
+        failures.append(f"cannot specify [retriever] and [{', '.join(conflicts)}]")
+    if failures:
+        raise invalid(*failures)
+
+
+def check_version(search: HybridSearch, engine: str, version: tuple[int, int]) -> None:
+    for feature, since in search.newer.items():
+        if version < since or (since == (8, 19) and version == (9, 0)):  # 8.19 came out with 9.1
+            raise EsfusionError(
+                f"[{feature}] is not supported by {engine} {version[0]}.{version[1]}, which compat copies; "
+                f'set fusion.compat_version to "{since[0]}.{since[1]}" or later to use it'
+            )
+
+
+def _check_knn(search: HybridSearch, version: tuple[int, int]) -> None:
+    required = () if not search.retriever else ("k", "num_candidates") if version < (9, 5) else ("k",)
+    for spec in (leg.query["knn"] for leg in legs_of(search.root) if leg.section):
+        if missing := [key for key in required if key not in spec]:
+            raise EsfusionError(f"Required [{', '.join(missing)}]")
+        if spec["k"] < 1:
+            raise EsfusionError("[k] must be greater than 0")
+        if spec.get("num_candidates", 10_000) < spec["k"]:
+            raise EsfusionError("[num_candidates] cannot be less than [k]")
+        if spec.get("num_candidates", 0) > 10_000:
+            raise EsfusionError("[num_candidates] cannot exceed [10000]")
+
+
+def _window(node: Compound) -> str:
+    return f"[{'window_size' if node.kind == 'rescorer' else 'rank_window_size'}: {node.window}]"
+
+
+def _failures(node: Compound, search: HybridSearch, strict: bool) -> Iterator[str]:
+    kind, window = node.kind, node.window or 0
+    if strict and "size" in search.body and search.size() > window:
+        yield f"[{kind}] requires {_window(node)} be greater than or equal to [size: {search.size()}]"
+    if strict and "scroll" in search.params:
+        yield f"cannot specify [{kind}] and [scroll]"
+    if window < 0:
+        yield f"[rank_window_size] parameter cannot be negative, found [{window}]"
+    for child in node.children:
+        if isinstance(child, Compound):
+            yield from _failures(child, search, strict)
+            if strict and window > (child.window or 0):
+                yield (
+                    f"[{kind}] requires {_window(node)} to be smaller than or equal to "
+                    f"its sub retriever's {child.kind} {_window(child)}"
+                )
+    text, fields, normalizer, _ = node.shorthand or (None, None, None, None)
+    if text is None and fields is not None:
+        yield f"[{kind}] [query] must be provided when [fields] is specified"
+    if text == "":
+        yield f"[{kind}] [query] cannot be empty"
+    if fields == []:
+        yield f"[{kind}] [fields] cannot be empty"
+    if node.shorthand and node.children:
+        yield f"[{kind}] cannot combine [retrievers] and [query]"
+    if not node.shorthand and not node.children:
+        yield f"[{kind}] must provide [retrievers] or [query]"
+    if kind == "linear" and text is not None and not normalizer:
+        yield "[linear] [normalizer] must be provided when [query] is specified"

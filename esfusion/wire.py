@@ -1,0 +1,152 @@
+"""What passes between a plan and its driver.
+
+A plan is a generator without I/O. It yields a batch of requests and is sent one reply for each, in order.
+A driver (a client, the proxy) sends the batch concurrently.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from esfusion.errors import EsfusionError
+
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
+
+JSON = "application/json"
+NDJSON = "application/x-ndjson"
+PROFILE_HEADER = "x-esfusion-profile"
+# Any other header may tell the cluster who is asking.
+_NOT_CREDENTIALS = (
+    *("accept", "content-", "user-agent", "x-elastic-client-meta", PROFILE_HEADER),
+    *(
+        "x-opaque-id",
+        "x-request-id",
+        "trace",
+        "baggage",
+        "x-b3-",
+        "x-amzn-trace-id",
+        "x-envoy-",
+        "x-datadog-",
+    ),
+)
+
+
+# JSON can hold half of a surrogate pair, as text cut inside an emoji does. The engines store and return it,
+# and only the standard library reads and writes it.
+
+
+def loads(data: bytes | msgspec.Raw) -> Any:
+    """Raises ValueError if `data` is not JSON."""
+    try:
+        return msgspec.json.decode(data)
+    except ValueError:
+        return json.loads(bytes(data), parse_constant=msgspec.json.decode)
+
+
+def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
+    """`convert` turns an object that JSON lacks into one that it has."""
+    try:
+        return msgspec.json.Encoder(enc_hook=convert, decimal_format="number").encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, default=convert or loads, separators=(",", ":")).encode()
+
+
+def dump_lines(lines: Sequence[Any]) -> bytes:
+    return b"\n".join([*map(dumps, lines), b""])
+
+
+def caller_of(headers: Mapping[str, Any]) -> bytes:
+    """Stands for whoever these lower-case headers may identify, without keeping their secrets."""
+    telling = [(name, value) for name, value in headers.items() if not name.startswith(_NOT_CREDENTIALS)]
+    return hashlib.blake2b(repr(telling).encode(), digest_size=16).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str  # percent-encoded
+    params: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | None = None
+    # The plan hands this reply's documents on unread, so a driver may leave them as bytes.
+    opaque_sources: bool = False
+
+    @property
+    def media_type(self) -> str:
+        return NDJSON if self.path.rstrip("/").endswith(("/_msearch", "/_bulk")) else JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: Any  # parsed JSON, or text if it was not JSON
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 300
+
+    @property
+    def cause(self) -> Json:
+        """The `type` and `reason` that explain a failure best."""
+        error = self.body.get("error", self.body) if isinstance(self.body, dict) else self.body
+        if not isinstance(error, dict):
+            return {"type": "exception", "reason": str(error)}
+        root = (error.get("root_cause") or [error])[0]
+        reason = root.get("reason") or f"status {self.status}"
+        while isinstance(error.get("caused_by"), dict):
+            error = error["caused_by"]
+        if error.get("reason") and error["reason"] not in reason and error["reason"] != "all shards failed":
+            reason = f"{reason}: {error['reason']}"
+        return {"type": root.get("type", "exception"), "reason": reason}
+
+
+def read_reply(status: int, data: bytes, origin: str, parse: Callable[[bytes], Any] = loads) -> Reply:
+    try:
+        return Reply(status, parse(data) if data else {})
+    except ValueError as error:
+        if status >= 400:  # from a gateway, or the security layer
+            return Reply(status, data.decode(errors="replace"))
+        reason = f"{origin} answered {status} with something other than JSON; is it a cluster's URL?"
+        raise EsfusionError(reason, status=502, kind="connection_exception") from error
+
+
+class Refused(Exception):
+    """The cluster answered with an error, which becomes the caller's answer."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
+Plan: TypeAlias = Generator[list[Request], list[Reply], T]
+
+
+def ask(request: Request, *tolerated: int) -> Plan[Reply]:
+    """One request. An error status that is not tolerated ends the plan."""
+    (reply,) = yield [request]
+    if not reply.ok and reply.status not in tolerated:
+        raise Refused(reply)
+    return reply
+
+
+def together(plans: Sequence[Plan[T]], at_once: int) -> Plan[list[T]]:
+    """Runs plans side by side, so that they share their round trips."""
+    results: dict[int, T] = {}
+    waiting = list(enumerate(plans))[::-1]
+    due: list[tuple[int, Plan[T], Any]] = []
+    while due or waiting:
+        while waiting and len(due) < at_once:
+            due.append((*waiting.pop(), None))
+        asked = []
+        for position, plan, replies in due:
+            try:
+                asked.append((position, plan, plan.send(replies)))
+            except StopIteration as end:
+                results[position] = end.value
+        batch = [request for _, _, requests in asked for request in requests]
+        answers = iter((yield batch) if batch else ())
+        due = [(position, plan, [next(answers) for _ in requests]) for position, plan, requests in asked]
+    return [results[position] for position in range(len(plans))]
