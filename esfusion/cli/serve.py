@@ -1,0 +1,26 @@
+"""`esfusion serve`."""
+
+import argparse
+from dataclasses import replace
+
+from esfusion import checks
+from esfusion.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a config file; the options below override it")
+    parser.add_argument("--upstream", metavar="URL", help="the cluster (default: http://127.0.0.1:9200)")
+    parser.add_argument("--host", metavar="H", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", metavar="N", type=int, help="the port to listen on (default: 9201)")
+    parser.add_argument("--workers", metavar="N", type=int, default=1, help="processes (default: 1)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from esfusion.config.file import load_config
+    from esfusion.proxy.server import serve
+
+    given = {key: value for key in ("upstream", "host", "port") if (value := getattr(args, key)) is not None}
+    config = replace(load_config(args.config) if args.config else Config(), **given)
+    workers = checks.whole(args.workers, ("--workers",), 1, 256)
+    serve(config, workers, lambda url: print(f"esfusion is listening on {url}, for {config.upstream}", flush=True))
+    return 0

@@ -1,0 +1,82 @@
+"""What the clients share: a Python call's arguments, in the form that the search plan takes."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import parse_qsl
+
+from esfusion.config import Config
+from esfusion.search import Forward, Fuser, search_endpoint
+from esfusion.wire import PROFILE_HEADER, Plan, Reply, caller_of, dumps
+
+ConfigSource = Config | str | os.PathLike[str] | None
+
+
+def make_fuser(fusion: Any, config: ConfigSource) -> Fuser:
+    if config is not None and not isinstance(config, Config):
+        from esfusion.config.file import load_config
+
+        config = load_config(config)
+    return Fuser(config or Config(), fusion)
+
+
+def plan_call(
+    fuser: Fuser,
+    method: str,
+    url: str,
+    params: Mapping[str, Any] | None,
+    headers: Mapping[str, Any],
+    body: Any,
+    convert: Callable[[Any], Any],
+) -> Plan[Reply | Forward] | None:
+    """`convert` is the client's own way to write a value that JSON lacks, such as a NumPy array."""
+    path, _, query = url.partition("?")
+    endpoint = search_endpoint(method, path)
+    if not endpoint:
+        return None
+    texts = dict(parse_qsl(query, keep_blank_values=True))
+    texts |= {key: _text(value) for key, value in (params or {}).items() if value is not None}
+    several = endpoint[1] == "_msearch" and not isinstance(body, str | bytes | None)
+    try:
+        raw = (
+            b"".join(_encode(line, convert).rstrip(b"\n") + b"\n" for line in body)
+            if several
+            else _encode(body, convert)
+        )
+    except (TypeError, ValueError):
+        return None  # the official client reports it in its own way
+    lowered = {str(name).lower(): value for name, value in headers.items()}
+    return fuser.plan(endpoint, texts, raw, lowered.get(PROFILE_HEADER), caller_of(lowered))
+
+
+def without_profile(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (headers or {}).items() if str(name).lower() != PROFILE_HEADER}
+
+
+@functools.cache
+def with_mixin(mixin: Any, base: Any) -> type:
+    """The class for a wrapped copy of a client, which may be the application's own subclass."""
+    return base if issubclass(base, mixin) else type(base.__name__, (mixin, base), {"__module__": mixin.__module__})
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_text, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _encode(body: Any, convert: Callable[[Any], Any]) -> bytes:
+    if body is None or isinstance(body, bytes):
+        return body or b""
+    if isinstance(body, str):
+        return body.encode("utf-8", "surrogatepass")
+
+    def plain(value: Any) -> Any:
+        # The encoder takes no subclass of these, and the official clients do.
+        kind = next((kind for kind in (str, float, int) if isinstance(value, kind)), None)
+        return kind(value) if kind else convert(value)
+
+    return dumps(body, plain)

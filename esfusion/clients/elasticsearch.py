@@ -1,0 +1,154 @@
+"""Drop-in subclasses of the official Elasticsearch clients."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from esfusion.clients.calls import ConfigSource, make_fuser, plan_call, with_mixin, without_profile
+from esfusion.drive import drive, drive_async
+from esfusion.errors import needs_extra
+from esfusion.search import Forward, Fuser
+from esfusion.wire import JSON, PROFILE_HEADER, Plan, Reply, Request
+
+with needs_extra("elasticsearch"):
+    import elasticsearch as official
+    from elastic_transport import ApiResponseMeta, HttpHeaders, ObjectApiResponse
+    from elasticsearch.exceptions import HTTP_EXCEPTIONS
+
+OFFICIAL = (official.Elasticsearch, official.AsyncElasticsearch)
+
+
+class _Call:
+    """One call of `perform_request`, and the translation of its sub-requests and its answer."""
+
+    def __init__(self, client: Any, method: str, path: str, options: dict[str, Any]) -> None:
+        self.client, self.method, self.path, self.options = client, method, path, options
+        self.meta: ApiResponseMeta | None = None
+        headers = options.get("headers") or {}
+        if path.endswith("_msearch") and not isinstance(options.get("body"), str | bytes | list | None):
+            options["body"] = list(options["body"])  # a generator can be read only once
+        self.plan: Plan[Reply | Forward] | None = plan_call(
+            client._fuser,
+            method,
+            path,
+            options.get("params"),
+            {**client._headers, **headers},
+            options.get("body"),
+            lambda value: client.transport.serializers.get_serializer(JSON).default(value),
+        )
+        if headers:
+            options["headers"] = without_profile(headers)
+        if PROFILE_HEADER in client._headers:
+            self.client = copy.copy(client)
+            self.client._headers = HttpHeaders(without_profile(client._headers))
+
+    def sub_request(self, request: Request) -> dict[str, Any]:
+        headers = HttpHeaders(self.options.get("headers"))
+        headers.update({"accept": JSON, "content-type": request.media_type})
+        return {
+            "method": request.method,
+            "path": request.path,
+            "params": request.params,
+            "headers": headers,
+            "body": request.body,
+        }
+
+    def reply(self, outcome: Any) -> Reply:
+        """From a response or an `ApiError`."""
+        self.meta = outcome.meta
+        return Reply(outcome.meta.status, outcome.body)
+
+    def forwarded(self, answer: Forward | None) -> dict[str, Any]:
+        options: dict[str, Any] = self.options | {"method": self.method, "path": self.path}
+        if answer:
+            options |= {
+                "path": self.path.partition("?")[0],
+                "params": answer.params,
+                "body": answer.body or None,
+            }
+            if answer.body:
+                options["headers"] = {"content-type": JSON, **options.get("headers", {})}
+        return options
+
+    def respond(self, answer: Reply) -> ObjectApiResponse[Any]:
+        if self.meta:
+            meta = replace(self.meta, status=answer.status)
+        else:
+            node = next(iter(self.client.transport.node_pool.all())).config
+            meta = ApiResponseMeta(answer.status, "1.1", HttpHeaders({"content-type": JSON}), 0.0, node)
+        ignored = self.client._ignore_status
+        if answer.ok or (isinstance(ignored, tuple | list | set | frozenset) and answer.status in ignored):
+            return ObjectApiResponse(body=answer.body, meta=meta)
+        error = answer.body.get("error") if isinstance(answer.body, Mapping) else answer.body
+        message = error.get("type") if isinstance(error, Mapping) else error
+        raise HTTP_EXCEPTIONS.get(answer.status, official.ApiError)(str(message), meta, answer.body)
+
+
+class _Fusing:
+    _fuser: Fuser
+
+    def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
+        self._fuser = make_fuser(fusion, fusion_config)
+        super().__init__(*args, **kwargs)
+
+    def options(self, *, fusion: Any = None, **kwargs: Any) -> Self:
+        """The official method, which also takes `fusion`."""
+        clone: Self = super().options(**kwargs)  # type: ignore[misc]
+        clone._fuser = self._fuser if fusion is None else replace(self._fuser, choice=fusion)
+        return clone
+
+
+class _Sync(_Fusing):
+    def perform_request(self, method: str, path: str, **options: Any) -> Any:
+        call = _Call(self, method, path, options)
+        perform = super(_Sync, call.client).perform_request  # type: ignore[misc]
+
+        def send(request: Request) -> Reply:
+            try:
+                return call.reply(perform(**call.sub_request(request)))
+            except official.UnsupportedProductError:
+                raise
+            except official.ApiError as error:
+                return call.reply(error)
+
+        answer = drive(call.plan, send) if call.plan else None
+        return call.respond(answer) if isinstance(answer, Reply) else perform(**call.forwarded(answer))
+
+
+class _Async(_Fusing):
+    async def perform_request(self, method: str, path: str, **options: Any) -> Any:
+        call = _Call(self, method, path, options)
+        perform = super(_Async, call.client).perform_request  # type: ignore[misc]
+
+        async def send(request: Request) -> Reply:
+            try:
+                return call.reply(await perform(**call.sub_request(request)))
+            except official.UnsupportedProductError:
+                raise
+            except official.ApiError as error:
+                return call.reply(error)
+
+        answer = await drive_async(call.plan, send) if call.plan else None
+        return call.respond(answer) if isinstance(answer, Reply) else await perform(**call.forwarded(answer))
+
+
+class Elasticsearch(_Sync, official.Elasticsearch):
+    """The official client, which also fuses hybrid searches.
+
+    `fusion` is a profile's name or an object of settings. `fusion_config` is the path of a config file.
+    """
+
+
+class AsyncElasticsearch(_Async, official.AsyncElasticsearch):
+    """The official async client, which also fuses hybrid searches. See `Elasticsearch`."""
+
+
+def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
+    is_async = isinstance(client, official.AsyncElasticsearch)
+    ready = {official.Elasticsearch: Elasticsearch, official.AsyncElasticsearch: AsyncElasticsearch}
+    clone = client.options()
+    clone.__class__ = ready.get(client.__class__) or with_mixin(_Async if is_async else _Sync, client.__class__)
+    clone.__dict__ = vars(client) | vars(clone)  # with what the application added
+    clone._fuser = make_fuser(fusion, config)
+    return clone

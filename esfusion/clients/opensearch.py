@@ -1,0 +1,202 @@
+"""Drop-in subclasses of the official OpenSearch clients.
+
+Fusion happens in the transport, because every API method, the DSL and some frameworks call it directly.
+"""
+
+import copy
+from typing import Any
+
+from esfusion.clients.calls import ConfigSource, make_fuser, plan_call, with_mixin, without_profile
+from esfusion.drive import drive, drive_async
+from esfusion.errors import needs_extra
+from esfusion.search import Forward, Fuser
+from esfusion.wire import PROFILE_HEADER, Plan, Reply, Request
+
+with needs_extra("opensearch"):
+    import opensearchpy as official
+    from opensearchpy.exceptions import HTTP_EXCEPTIONS
+
+OFFICIAL = (official.OpenSearch, official.AsyncOpenSearch)
+
+
+class _Call:
+    """One call of `perform_request`, and the translation of its sub-requests and its answer."""
+
+    def __init__(
+        self,
+        transport: "_Transport",
+        method: str,
+        url: str,
+        params: Any,
+        body: Any,
+        timeout: Any,
+        ignore: Any,
+        headers: Any,
+    ) -> None:
+        self.original = {"method": method, "url": url, "params": params, "body": body, "timeout": timeout}
+        self.original |= {"ignore": ignore, "headers": headers and without_profile(headers)}
+        # The official transport takes its own options out of the parameters, in this order.
+        params = dict(params or {})
+        self.timeout = timeout or params.pop("request_timeout", None) or params.pop("timeout", None)
+        ignore = ignore or params.pop("ignore", ())
+        self.ignore = (ignore,) if isinstance(ignore, int) else ignore
+        headers = transport.profile_header | (headers or {})
+        self.plan: Plan[Reply | Forward] | None = plan_call(
+            transport.fuser,
+            method,
+            url,
+            params,
+            headers,
+            body,
+            lambda value: transport.serializer.default(value),
+        )
+
+    def sub_request(self, request: Request) -> dict[str, Any]:
+        given = (self.original["headers"] or {}).items()
+        headers = {name: value for name, value in given if name.lower() not in ("accept", "content-type")}
+        return {
+            "method": request.method,
+            "url": request.path,
+            "params": dict(request.params),
+            "body": request.body,
+            "timeout": self.timeout,
+            "headers": headers | {"content-type": request.media_type},
+        }
+
+    def forwarded(self, answer: Forward | None) -> dict[str, Any]:
+        if not answer:
+            return self.original
+        url = self.original["url"].partition("?")[0]
+        changed = {"url": url, "params": dict(answer.params), "body": answer.body or None}
+        return self.original | changed | {"timeout": self.timeout, "ignore": self.ignore}
+
+    def respond(self, answer: Reply) -> Any:
+        if answer.ok or answer.status in self.ignore:
+            return answer.body
+        error = answer.body.get("error") if isinstance(answer.body, dict) else answer.body
+        message = error.get("type") if isinstance(error, dict) else error
+        raise HTTP_EXCEPTIONS.get(answer.status, official.TransportError)(answer.status, message, answer.body)
+
+
+def _refusal(error: official.TransportError) -> Reply:
+    if not isinstance(error.status_code, int):  # no answer came
+        raise error
+    return Reply(error.status_code, error.info or error.error)
+
+
+class _Transport:
+    """Stands in for the client's own transport, which keeps all of its state."""
+
+    inner: Any
+    fuser: Fuser
+    profile_header: dict[str, str]
+
+    def __init__(self, inner: Any, fuser: Fuser, profile_header: dict[str, str]) -> None:
+        if isinstance(inner, _Transport):
+            inner, profile_header = inner.inner, inner.profile_header
+        vars(self).update(inner=inner, fuser=fuser, profile_header=profile_header)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.inner)  # for isinstance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Tracing libraries and mocks replace `perform_request`, and expect to see the caller's own calls.
+        if name == "perform_request":
+            vars(self)[name] = value
+        else:
+            setattr(self.inner, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self), (self.inner, self.fuser, self.profile_header)
+
+
+class _SyncTransport(_Transport):
+    def perform_request(
+        self,
+        method: str,
+        url: str,
+        params: Any = None,
+        body: Any = None,
+        timeout: Any = None,
+        ignore: Any = (),
+        headers: Any = None,
+    ) -> Any:
+        call = _Call(self, method, url, params, body, timeout, ignore, headers)
+
+        def send(request: Request) -> Reply:
+            try:
+                return Reply(200, self.inner.perform_request(**call.sub_request(request)))
+            except official.TransportError as error:
+                return _refusal(error)
+
+        answer = drive(call.plan, send) if call.plan else None
+        if isinstance(answer, Reply):
+            return call.respond(answer)
+        return self.inner.perform_request(**call.forwarded(answer))
+
+
+class _AsyncTransport(_Transport):
+    async def perform_request(
+        self,
+        method: str,
+        url: str,
+        params: Any = None,
+        body: Any = None,
+        timeout: Any = None,
+        ignore: Any = (),
+        headers: Any = None,
+    ) -> Any:
+        call = _Call(self, method, url, params, body, timeout, ignore, headers)
+
+        async def send(request: Request) -> Reply:
+            try:
+                return Reply(200, await self.inner.perform_request(**call.sub_request(request)))
+            except official.TransportError as error:
+                return _refusal(error)
+
+        answer = await drive_async(call.plan, send) if call.plan else None
+        if isinstance(answer, Reply):
+            return call.respond(answer)
+        return await self.inner.perform_request(**call.forwarded(answer))
+
+
+def _install(client: Any, fuser: Fuser, profile_header: dict[str, str]) -> None:
+    kind = _AsyncTransport if isinstance(client, official.AsyncOpenSearch) else _SyncTransport
+    client.transport = kind(client.transport, fuser, profile_header)
+
+
+class _Fusing:
+    def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
+        fuser = make_fuser(fusion, fusion_config)
+        # The constructor's headers go to the connections, below the transport, so this one is kept back.
+        given = kwargs.get("headers") or {}
+        header = {name: value for name, value in given.items() if name.lower() == PROFILE_HEADER}
+        super().__init__(*args, **kwargs | ({"headers": without_profile(given)} if header else {}))
+        _install(self, fuser, header)
+
+
+class OpenSearch(_Fusing, official.OpenSearch):
+    """The official client, which also fuses hybrid searches.
+
+    `fusion` is a profile's name or an object of settings. `fusion_config` is the path of a config file.
+    """
+
+
+class AsyncOpenSearch(_Fusing, official.AsyncOpenSearch):
+    """The official async client, which also fuses hybrid searches. See `OpenSearch`."""
+
+
+def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
+    ready = {official.OpenSearch: OpenSearch, official.AsyncOpenSearch: AsyncOpenSearch}
+    clone = copy.copy(client)
+    clone.__class__ = ready.get(client.__class__) or with_mixin(_Fusing, client.__class__)
+    _install(clone, make_fuser(fusion, config), {})
+    for name, member in vars(client).items():
+        if getattr(member, "client", None) is client:  # `client.http` can search too
+            setattr(clone, name, copy.copy(member))
+            getattr(clone, name).client = clone
+    return clone

@@ -1,0 +1,45 @@
+"""Parses a search response, but leaves each hit's `_source` as bytes.
+
+The caller then gets its documents digit for digit, and the proxy does not spend its time on their vectors.
+"""
+
+from typing import Any, TypedDict
+
+from msgspec import Raw
+from msgspec.json import Decoder
+
+from esfusion.wire import Json, loads
+
+
+class _Hits(TypedDict, total=False):
+    total: Any
+    max_score: Any
+    hits: list[dict[str, Raw]]
+
+
+class _Many(TypedDict, total=False):
+    responses: list[dict[str, Raw]]
+
+
+_hits, _one, _many = Decoder(_Hits).decode, Decoder(dict[str, Raw]).decode, Decoder(_Many).decode
+
+
+def _response(parts: dict[str, Raw]) -> Json:
+    response = {key: _hits(raw) if key == "hits" else loads(raw) for key, raw in parts.items()}
+    for hit in response.get("hits", {}).get("hits", ()):
+        hit.update({key: loads(raw) for key, raw in hit.items() if key not in ("_source", "inner_hits")})
+    return response
+
+
+def loads_search(data: bytes) -> Any:
+    try:
+        return _response(_one(data))
+    except ValueError:
+        return loads(data)
+
+
+def loads_msearch(data: bytes) -> Any:
+    try:
+        return {"responses": [_response(parts) for parts in _many(data)["responses"]]}
+    except (ValueError, KeyError):
+        return loads(data)
