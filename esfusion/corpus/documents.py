@@ -199,9 +199,7 @@ def _beir_vectors(folder: Path) -> Any:
     if not files:
         return None
     if len(files) > 1:
-        raise EsfusionError(
-            f"{folder} has several vector files: {', '.join(f.name for f in files)}. Keep one"
-        )
+        raise EsfusionError(f"{folder} has several vector files: {', '.join(f.name for f in files)}. Keep one")
     with needs_extra("embed"):
         import numpy as np
     try:

@@ -69,9 +69,7 @@ class IndexFields:
         return " ".join(word for name in (*self.copied, *self.text) for word in _values(source, name) if word)
 
 
-def read_fields(
-    cluster: Cluster, index: str, *, text: Sequence[str] = (), vector: str | None = None
-) -> IndexFields:
+def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vector: str | None = None) -> IndexFields:
     """All the text fields and the one vector field of an index, alias or pattern, unless they are named."""
     mappings = [found["mappings"] for found in cluster.call("GET", index_path(index, "_mapping")).values()]
     if not mappings:
@@ -92,9 +90,7 @@ def read_fields(
             "esfusion load makes one when given --embedder"
         )
     if vector is None and len(vectors) > 1:
-        raise EsfusionError(
-            f"{index} has several vector fields: {', '.join(vectors)}. Choose one with --vector-field"
-        )
+        raise EsfusionError(f"{index} has several vector fields: {', '.join(vectors)}. Choose one with --vector-field")
     if vector is not None and vector not in vectors:
         raise EsfusionError(f"{index} has no vector field {vector!r}; {choices(vector, vectors)}")
     vector = vector or vectors[0]
@@ -106,9 +102,7 @@ def read_fields(
         dimensions=fields[vector].get("dims", fields[vector].get("dimension")),
         embedder=embedders.pop() if len(embedders) == 1 else None,
         copied=tuple(
-            name
-            for name, field in fields.items()
-            if name not in texts and set(field.get("copy_to", ())) & set(texts)
+            name for name, field in fields.items() if name not in texts and set(field.get("copy_to", ())) & set(texts)
         ),
     )
 

@@ -32,14 +32,19 @@ def rank_three_ways(
     size: int,
     profile: str,
 ) -> Rankings:
+    if profile == "native" and cluster.engine.is_opensearch:
+        raise EsfusionError(
+            "the profile native forwards the search as it is, and OpenSearch cannot fuse a top-level query "
+            "and knn. Choose another profile, such as auto or rrf"
+        )
+
     def hits(body: dict[str, object]) -> list[Hit]:
         response = cluster.search(index, body | {"_source": {"excludes": [fields.vector]}})
         # A list that lacks a shard or a leg would pass for a poor ranking.
         if response["_shards"]["failed"] or response["timed_out"]:
             raise EsfusionError(f"{index} answered only in part: {response['_shards']}", status=502)
         return [
-            Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {})))
-            for hit in response["hits"]["hits"]
+            Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {}))) for hit in response["hits"]["hits"]
         ]
 
     return Rankings(

@@ -166,9 +166,7 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _send(
-    cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None"
-) -> None:
+def _send(cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None") -> None:
     made = iter(embedder.embed([d.text for d in batch if d.vector is None]) if embedder else ())
     lines: list[dict[str, Any]] = []
     for document in batch:

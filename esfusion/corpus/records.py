@@ -74,9 +74,7 @@ def _table(path: Path, file: TextIO, spellings: dict[str, str]) -> Iterator[Reco
     csv.field_size_limit(2**31 - 1)  # a document can be longer than the default of 128 KB
     separator, first = _find_header(list(islice(file, HEADER_WITHIN)), spellings)
     file.seek(0)
-    reader = csv.reader(
-        islice(file, first - 1, None), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader(islice(file, first - 1, None), delimiter=separator, skipinitialspace=True, strict=True)
     line = first
     try:
         header = [cell.strip() for cell in next(reader, [])]

@@ -23,10 +23,11 @@ class Embedder:
 
     def __init__(self, model: str) -> None:
         folder = Path(model).expanduser()
+        is_folder = folder.is_dir() or folder.is_absolute() or model.startswith(".")
         # The name is recorded in indices, so it must not depend on the working directory.
-        self.name = str(folder.resolve()) if folder.is_dir() else model
+        self.name = str(folder.resolve()) if is_folder else model
         try:
-            tokenizer, weights = _in_folder(folder) if folder.is_dir() else _from_hub(model)
+            tokenizer, weights = _in_folder(folder) if is_folder else _from_hub(model)
             settings = Tokenizer.from_file(tokenizer)
             settings.padding, settings.truncation = None, Truncation(MAX_TOKENS)
             self._tokenizer = settings.compile()

@@ -101,9 +101,7 @@ def test_an_interrupted_load_leaves_nothing(cluster, index, write):
 def test_vectors_from_another_model_are_noticed(cluster, index, write):
     with pytest.raises(EsfusionError, match=r"have 2 dimensions, but .* makes 384"):
         load(cluster, index, write(TEA), embedder=MODEL)
-    loaded = load(
-        cluster, index, write(TEA | {"vector": [1] * 384}, JUICE | {"vector": None}), embedder=MODEL
-    )
+    loaded = load(cluster, index, write(TEA | {"vector": [1] * 384}, JUICE | {"vector": None}), embedder=MODEL)
     assert "do not look like" in loaded.warnings[0]
     assert len(ids(cluster, index, **read_fields(cluster, index).vector_body([1] * 384, 5))) == 2
 
@@ -122,9 +120,7 @@ def test_scifact_gives_the_reference_bm25_quality(engines, data):
     for row in (folder / "qrels" / "test.tsv").read_text().splitlines()[1:]:
         query, document, _ = row.split("\t")
         relevant[query].add(document)
-    texts = {
-        q["_id"]: q["text"] for q in map(json.loads, (folder / "queries.jsonl").read_text().splitlines())
-    }
+    texts = {q["_id"]: q["text"] for q in map(json.loads, (folder / "queries.jsonl").read_text().splitlines())}
     assert load(cluster, index, folder).documents == 5183
     try:
         total = 0

@@ -81,9 +81,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
 
 
 values = st.text(st.sampled_from([*',;|\t"\n \\07é', "\u2028", "a"])).map(str.strip)
-records = st.lists(
-    st.fixed_dictionaries({"id": values.filter(bool), "text": values, "Other": values}), min_size=1
-)
+records = st.lists(st.fixed_dictionaries({"id": values.filter(bool), "text": values, "Other": values}), min_size=1)
 
 
 @seed(1)

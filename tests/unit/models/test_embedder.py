@@ -56,6 +56,4 @@ def test_a_folder_without_a_model_names_the_missing_file(tmp_path):
 
 def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['onnxruntime'] = None; import esfusion.models.embedder"
-    assert (
-        "[embed] extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
+    assert "[embed] extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -1,0 +1,62 @@
+"""esfusion load"""
+
+import argparse
+import signal
+import sys
+
+from esfusion.cli.arguments import add_index_arguments, positive
+from esfusion.cli.printing import printable, progress_bar
+from esfusion.clients.cluster import Cluster
+from esfusion.corpus.documents import VECTOR_FIELD, Columns
+from esfusion.corpus.load import load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a BEIR folder, or a .jsonl, .csv or .tsv file (or .gz)")
+    add_index_arguments(parser)
+    parser.add_argument(
+        "--embedder",
+        metavar="MODEL",
+        help="embeds the documents that have no vector, and later the queries: a folder or a hub name "
+        "such as Xenova/all-MiniLM-L6-v2",
+    )
+    parser.add_argument("--shards", type=positive, default=1, metavar="N", help="primary shards (default 1)")
+    parser.add_argument("--replace", action="store_true", help="replace the index, once the new one is whole")
+    columns = parser.add_argument_group("columns", "for data that does not use the usual names")
+    columns.add_argument("--id-field", metavar="NAME", help="usually _id or id")
+    columns.add_argument("--title-field", metavar="NAME", help="usually title or name")
+    columns.add_argument(
+        "--text-field", metavar="NAME", action="append", help="usually text, body or content; can be repeated"
+    )
+    columns.add_argument("--vector-field", metavar="NAME", help="usually embedding or vector")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Stopping by either signal removes the unfinished index.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_bar("Loading") as progress:
+            loaded = load(
+                Cluster(args.url, args.config),
+                args.index,
+                args.data,
+                embedder=args.embedder,
+                shards=args.shards,
+                replace=args.replace,
+                columns=Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field),
+                progress=progress,
+            )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    columns = loaded.columns
+    searched = " + ".join(filter(None, (columns.title, *columns.text)))
+    print(f"Loaded {loaded.documents:,} document{'s' * (loaded.documents != 1)} into {args.index}")
+    print(f"  ids       {printable(columns.id or 'numbered from 1, as the data has no id column')}")
+    print(f"  text      {printable(searched)}, with the {loaded.analyzer} analyzer")
+    if loaded.dimensions:
+        print(f"  vectors   {VECTOR_FIELD}, {loaded.dimensions} dimensions")
+        print(f"  embedder  {loaded.embedder or 'not named, so esfusion search will need --embedder'}")
+    for warning in loaded.warnings:
+        print(f"esfusion: warning: {warning}", file=sys.stderr)
+    return 0

@@ -1,0 +1,111 @@
+"""What load, search and demo print. Text from documents is never read as markup or terminal codes."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from esfusion.corpus.legs import Hit, Rankings
+
+GUTTERS = 9  # the rank, and the gaps between columns
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of (done, total). It draws a bar on a terminal, and logs each tenth elsewhere."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task(label, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    logged = 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if 10 * done // total > logged:
+            logged = 10 * done // total
+            console.out(f"{label} {done:,} of {total:,}", highlight=False)
+
+    yield log
+
+
+def print_rankings(rankings: Rankings, profile: str) -> None:
+    """The three lists side by side: each hit's id and score, and under them its first words."""
+    console = _stdout()
+    columns = []
+    for hits in (rankings.lexical, rankings.vector, rankings.fused):
+        width = _column_width(console)
+        if not console.is_terminal:
+            # A program that reads the output needs each id in one piece.
+            width = max([width, *(cell_len(printable(hit.id)) for hit in hits)])
+        columns.append((width, [_cell(hit, width) for hit in hits]))
+    _print_columns(console, profile, columns)
+    if not rankings.lexical:
+        console.out("\nNo document holds the query's words.")
+
+
+def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) -> None:
+    """The first ids of the three lists side by side, with a star at the wanted one."""
+    console = _stdout()
+    width = _column_width(console)
+
+    def cell(hit: Hit) -> Text:
+        name = Text(f"* {hit.id}", "bold green") if hit.id == wanted else Text(hit.id)
+        name.truncate(width, overflow="ellipsis")
+        return name
+
+    lists = (rankings.lexical, rankings.vector, rankings.fused)
+    _print_columns(console, profile, [(width, [cell(hit) for hit in hits[:count]]) for hits in lists])
+
+
+def print_fused_text(rankings: Rankings) -> None:
+    """The fused hits at the full width, since a column has room for only a few words."""
+    console = _stdout()
+    console.out("\nThe fused hits:")
+    for rank, hit in enumerate(rankings.fused, start=1):
+        line = Text(f"{rank:>3}  {printable(hit.text[:1000])}")
+        console.print(line, no_wrap=True, overflow="ellipsis")
+
+
+def _stdout() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a document can hold letters that the locale lacks
+    return Console(highlight=False)
+
+
+def _column_width(console: Console) -> int:
+    return max(8, (console.width - GUTTERS) // 3)
+
+
+def _cell(hit: Hit, width: int) -> Text:
+    name, score, words = printable(hit.id), f"{hit.score:.4g}", printable(hit.text[:400])
+    room = width - cell_len(name)
+    beside = score.rjust(room) if room > len(score) else ""
+    below = Text(words if beside else f"{score} {words}")
+    below.truncate(width, overflow="ellipsis")
+    return Text.assemble((name, "bold"), (beside, "dim"), "\n", below)
+
+
+def _print_columns(console: Console, profile: str, columns: list[tuple[int, list[Text]]]) -> None:
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
+    table.add_column(justify="right", width=3)
+    for heading, (width, _) in zip(("Lexical", "Vector", f"Fused ({profile})"), columns, strict=True):
+        table.add_column(Text(heading), width=width, overflow="fold")
+    for rank, row in enumerate(zip_longest(*(cells for _, cells in columns)), start=1):
+        table.add_row(str(rank), *row)
+    console.width = GUTTERS + sum(width for width, _ in columns)
+    console.print(table)
