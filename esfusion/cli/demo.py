@@ -1,0 +1,82 @@
+"""`esfusion demo`: shows what fusion adds to each leg, then serves the proxy."""
+
+import argparse
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import orjson
+
+from esfusion.cli.printing import print_top_ids, progress_bar
+from esfusion.config import Config
+from esfusion.local.demo import INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
+from esfusion.local.demo_corpus import MODEL
+
+SHOWN = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help=f"use this cluster, where it makes the index {INDEX}")
+    parser.add_argument("--exit", action="store_true", help="stop after the results, without serving")
+
+
+def run(args: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print("Indexing docstrings of Python's standard library" + ("" if args.url else " in a local OpenSearch"))
+    print(f"The first run downloads {'' if args.url else 'the engine and '}{MODEL}", flush=True)
+    with ExitStack() as stack:
+        with progress_bar("Embedding") as progress:
+            demo = stack.enter_context(open_demo(args.url, progress))
+        print(f"Loaded {demo.documents:,} documents into {INDEX}")
+        outcomes = list(demo.outcomes())
+        for outcome in outcomes:
+            _print_outcome(outcome)
+        _print_summary(outcomes)
+        if args.url:
+            print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
+        if not args.exit:
+            _serve(demo)
+    return 0
+
+
+def _print_outcome(outcome: Outcome) -> None:
+    print(f'\n"{outcome.query}" should find {outcome.wanted} (*)')
+    print_top_ids(outcome.rankings, PROFILE, count=SHOWN, wanted=outcome.wanted)
+
+
+def _print_summary(outcomes: list[Outcome]) -> None:
+    def row(label: str, cells: list[object]) -> None:
+        print(f"{label:<50}" + "".join(f"{cell!s:>9}" for cell in cells))
+
+    print()
+    row(f"Rank of the right answer (- if not in the top {PAGE})", ["Lexical", "Vector", "Fused"])
+    for outcome in outcomes:
+        row(f"  {outcome.query}", [rank or "-" for rank in outcome.ranks()])
+    lists = zip(*(outcome.ranks() for outcome in outcomes), strict=True)
+    found = [sum(rank is not None and rank <= SHOWN for rank in ranks) for ranks in lists]
+    row(f"Right answer in the top {SHOWN}", [f"{count} of {len(outcomes)}" for count in found])
+    print("These queries were picked to show how each leg fails. They are not a benchmark.")
+
+
+def _serve(demo: Demo) -> None:
+    from esfusion.proxy.server import serve
+
+    port = free_port(9201)
+    proxy = f"http://127.0.0.1:{port}"
+    # Under `make demo` the command is in an environment that the user's shell has not activated.
+    command = "esfusion" if shutil.which("esfusion") else shlex.quote(sys.argv[0])
+    with tempfile.TemporaryDirectory(prefix="esfusion-demo-") as folder:
+        request = Path(folder, "search.json")
+        request.write_bytes(orjson.dumps(demo.request()))
+        print(
+            f"\nServing the proxy on {proxy} until Ctrl-C. In another terminal, try:\n\n"
+            f'  {command} search "biggest n items" --url {proxy} --index {INDEX}\n\n'
+            f"  curl '{proxy}/{INDEX}/_search?pretty' \\\n"
+            f"    -H 'Content-Type: application/json' -d @{shlex.quote(str(request))}\n",
+            flush=True,
+        )
+        serve(Config(upstream=demo.url, port=port))

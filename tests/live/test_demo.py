@@ -1,0 +1,64 @@
+import re
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import urllib3
+
+from esfusion.cli import main
+from esfusion.clients.cluster import Cluster
+from esfusion.errors import EsfusionError
+from esfusion.local.demo import EXAMPLES, INDEX, free_port, open_demo
+
+
+@pytest.fixture
+def url(engines):
+    url = engines("opensearch")
+    with suppress(EsfusionError):
+        Cluster(url).call("DELETE", f"/{INDEX}")
+    yield url
+    Cluster(url).call("DELETE", f"/{INDEX}")
+
+
+def test_each_leg_misses_answers_that_fusion_finds(engine):
+    with open_demo(engine.url, lambda done, total: None) as demo:
+        ranks = [outcome.ranks() for outcome in demo.outcomes()]
+        demo.cluster.call("DELETE", f"/{INDEX}")
+    lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))
+    assert all(fused), ranks
+    assert not all(lexical), ranks
+    assert not all(vector), ranks
+
+
+def test_an_index_that_the_demo_did_not_make_is_left_alone(url, capsys):
+    Cluster(url).call("PUT", f"/{INDEX}/_doc/1", {"text": "mine"})
+    assert main(["demo", "--url", url, "--exit"]) == 2
+    assert "did not make" in capsys.readouterr().err
+    assert Cluster(url).call("GET", f"/{INDEX}/_doc/1")["_source"] == {"text": "mine"}
+
+
+def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsys):
+    assert main(["demo", "--url", url, "--exit"]) == 0
+    assert "Right answer in the top 3" in capsys.readouterr().out
+    command = [Path(sys.executable).with_name("esfusion"), "demo", "--url", url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            target = next(match[1] for line in demo.stdout if (match := re.search(r"curl '(.*)'", line)))
+            body = Path(demo.stdout.readline().partition("@")[2].strip()).read_bytes()
+            retries = urllib3.Retry(connect=10, backoff_factor=0.05)
+            headers = {"Content-Type": "application/json"}
+            hits = urllib3.request("POST", target, body=body, headers=headers, retries=retries).json()["hits"]
+        finally:
+            demo.terminate()
+        assert demo.wait() == 0
+    assert next(iter(EXAMPLES.values())) in [hit["_id"] for hit in hits["hits"]]
+
+
+def test_a_busy_port_gives_way_to_a_free_one():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert free_port(port) != port
+    assert free_port(port) == port
