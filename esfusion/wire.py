@@ -23,16 +23,7 @@ PROFILE_HEADER = "x-esfusion-profile"
 # Any other header may tell the cluster who is asking.
 _NOT_CREDENTIALS = (
     *("accept", "content-", "user-agent", "x-elastic-client-meta", PROFILE_HEADER),
-    *(
-        "x-opaque-id",
-        "x-request-id",
-        "trace",
-        "baggage",
-        "x-b3-",
-        "x-amzn-trace-id",
-        "x-envoy-",
-        "x-datadog-",
-    ),
+    *("x-opaque-id", "x-request-id", "trace", "baggage", "x-b3-", "x-amzn-trace-id", "x-envoy-", "x-datadog-"),
 )
 
 

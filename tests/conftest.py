@@ -16,3 +16,7 @@ def data():
     if not os.environ.get("ESFUSION_TEST_DATA"):
         pytest.skip("set ESFUSION_TEST_DATA to a folder with datasets/ and spec/ (see CONTRIBUTING.md)")
     return Path(os.environ["ESFUSION_TEST_DATA"])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the sampled live checks on all of their cases")

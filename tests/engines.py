@@ -70,10 +70,11 @@ def _given(name):
 
 
 def _start(name):
-    return _container(ENGINES[name]) if _docker_answers() else run_engine(name)
+    recipe = ENGINES[name]
+    return container(recipe.version, recipe.is_opensearch) if docker_answers() else run_engine(name)
 
 
-def _docker_answers():
+def docker_answers():
     import docker
 
     try:
@@ -84,22 +85,19 @@ def _docker_answers():
 
 
 @contextmanager
-def _container(recipe):
+def container(version, is_opensearch, env=None):
+    """The official image, without security."""
     from testcontainers.core.container import DockerContainer
     from testcontainers.core.wait_strategies import HttpWaitStrategy
 
     heap = "-Xms1g -Xmx1g"
-    env = {"discovery.type": "single-node", "cluster.routing.allocation.disk.threshold_enabled": "false"}
-    if recipe.is_opensearch:
+    env = (env or {}) | {"discovery.type": "single-node", "cluster.routing.allocation.disk.threshold_enabled": "false"}
+    if is_opensearch:
         image = "opensearchproject/opensearch"
-        env |= {
-            "DISABLE_SECURITY_PLUGIN": "true",
-            "DISABLE_INSTALL_DEMO_CONFIG": "true",
-            "OPENSEARCH_JAVA_OPTS": heap,
-        }
+        env |= {"DISABLE_SECURITY_PLUGIN": "true", "DISABLE_INSTALL_DEMO_CONFIG": "true", "OPENSEARCH_JAVA_OPTS": heap}
     else:
         image = "elasticsearch"
         env |= {"xpack.security.enabled": "false", "ES_JAVA_OPTS": heap}
-    container = DockerContainer(f"{image}:{recipe.version}", env=env, ports=[9200])
-    with container.waiting_for(HttpWaitStrategy(9200, "/_cluster/health").with_startup_timeout(300)):
-        yield f"http://{container.get_container_host_ip()}:{container.get_exposed_port(9200)}"
+    engine = DockerContainer(f"{image}:{version}", env=env, ports=[9200])
+    with engine.waiting_for(HttpWaitStrategy(9200, "/_cluster/health").with_startup_timeout(300)):
+        yield f"http://{engine.get_container_host_ip()}:{engine.get_exposed_port(9200)}"

@@ -2,6 +2,7 @@
 
 import random
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
@@ -126,6 +127,24 @@ def pipeline(normalization="min_max", combination="arithmetic_mean", weights=Non
     combining = {"technique": combination} | ({"parameters": {"weights": weights}} if weights else {})
     processor = {"normalization": {"technique": normalization}, "combination": combining}
     return {"phase_results_processors": [{"normalization-processor": processor}]}
+
+
+def hits(response):
+    return response["hits"]["hits"]
+
+
+def by_id(response):
+    return {hit["_id"]: hit for hit in hits(response)}
+
+
+@contextmanager
+def point_in_time(engine, index):
+    path, key = ("_search/point_in_time", "pit_id") if engine.is_opensearch else ("_pit", "id")
+    pit = http(engine.url, "POST", f"/{index}/{path}", params={"keep_alive": "1m"})[key]
+    try:
+        yield {"id": pit, "keep_alive": "1m"}
+    finally:
+        http(engine.url, "DELETE", f"/{path}", {key: [pit] if engine.is_opensearch else pit})
 
 
 def ids(response):

@@ -31,8 +31,8 @@ class Seen:
 class Tap(ThreadingHTTPServer):
     """`before(seen)` may return (status, body) in place of the engine. `after(seen, answer)` may edit its JSON."""
 
-    def __init__(self, upstream):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, upstream, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.upstream, self.pool = upstream, urllib3.PoolManager(maxsize=16, retries=False)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.reset()
@@ -82,8 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def tapping(upstream):
-    with Tap(upstream) as tap:
+def tapping(upstream, port=0):
+    with Tap(upstream, port) as tap:
         threading.Thread(target=tap.serve_forever, args=(0.02,), daemon=True).start()
         yield tap
         tap.shutdown()

@@ -6,6 +6,7 @@ which keeps `--help` quick.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,14 +18,13 @@ COMMANDS = {
     "engine": "run a local OpenSearch or Elasticsearch, without Docker",
     "load": "index a BEIR folder, JSON Lines or CSV",
     "search": "print each leg beside the fused list",
+    "verify": "check compat against the cluster's own fusion",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="esfusion", description="Hybrid search for Elasticsearch and OpenSearch."
-    )
+    parser = argparse.ArgumentParser(prog="esfusion", description="Hybrid search for Elasticsearch and OpenSearch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, summary in COMMANDS.items():
@@ -38,5 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except EsfusionError as error:
         print(f"esfusion: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

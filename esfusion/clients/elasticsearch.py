@@ -62,11 +62,7 @@ class _Call:
     def forwarded(self, answer: Forward | None) -> dict[str, Any]:
         options: dict[str, Any] = self.options | {"method": self.method, "path": self.path}
         if answer:
-            options |= {
-                "path": self.path.partition("?")[0],
-                "params": answer.params,
-                "body": answer.body or None,
-            }
+            options |= {"path": self.path.partition("?")[0], "params": answer.params, "body": answer.body or None}
             if answer.body:
                 options["headers"] = {"content-type": JSON, **options.get("headers", {})}
         return options

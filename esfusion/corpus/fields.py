@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
 
 TEXT_TYPES = ("text", "match_only_text")
+EXACT_TYPES = ("keyword", "integer", "long")
 VECTOR_TYPES = ("dense_vector", "knn_vector")
 
 
@@ -23,6 +24,7 @@ class IndexFields:
     dimensions: int | None
     embedder: str | None  # as `load` recorded it
     copied: tuple[str, ...] = ()  # fields such as a title, which are searched as part of a text field
+    exact: tuple[str, ...] = ()  # fields to filter and aggregate on
 
     def load_embedder(self, model: str | None = None) -> "Embedder":
         """The model for this index's queries: the one named, else the one recorded."""
@@ -66,7 +68,7 @@ class IndexFields:
 
     def text_of(self, source: dict[str, Any]) -> str:
         """The words that the lexical leg searched in a hit's `_source`, the title first."""
-        return " ".join(word for name in (*self.copied, *self.text) for word in _values(source, name) if word)
+        return " ".join(word for name in (*self.copied, *self.text) for word in values_at(source, name) if word)
 
 
 def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vector: str | None = None) -> IndexFields:
@@ -104,6 +106,7 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
         copied=tuple(
             name for name, field in fields.items() if name not in texts and set(field.get("copy_to", ())) & set(texts)
         ),
+        exact=tuple(name for name, field in fields.items() if field.get("type") in EXACT_TYPES),
     )
 
 
@@ -116,14 +119,14 @@ def _searchable(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from _searchable(field, f"{prefix}{name}.")
 
 
-def _values(value: Any, path: str) -> Iterator[str]:
+def values_at(value: Any, path: str) -> Iterator[str]:
     """The values at a dotted path, which `_source` may spell as one key or as objects inside objects."""
     if isinstance(value, list):
         for item in value:
-            yield from _values(item, path)
+            yield from values_at(item, path)
     elif isinstance(value, dict):
         for key, item in value.items():
             if f"{path}.".startswith(f"{key}."):
-                yield from _values(item, path[len(key) + 1 :])
+                yield from values_at(item, path[len(key) + 1 :])
     elif value is not None and not path:
         yield str(value)

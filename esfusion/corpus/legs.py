@@ -23,14 +23,7 @@ class Rankings:
 
 
 def rank_three_ways(
-    cluster: Cluster,
-    index: str,
-    fields: IndexFields,
-    text: str,
-    vector: Sequence[float],
-    *,
-    size: int,
-    profile: str,
+    cluster: Cluster, index: str, fields: IndexFields, text: str, vector: Sequence[float], *, size: int, profile: str
 ) -> Rankings:
     if profile == "native" and cluster.engine.is_opensearch:
         raise EsfusionError(

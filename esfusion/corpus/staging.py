@@ -57,10 +57,7 @@ def staged_index(cluster: Cluster, index: str, definition: dict[str, Any], *, re
         raise
 
     # The engines cannot rename an index. A clone links its files, which is as quick.
-    clone = {
-        "settings": REPLICAS | {"index.blocks.write": None},
-        "aliases": existing["aliases"] if existing else {},
-    }
+    clone = {"settings": REPLICAS | {"index.blocks.write": None}, "aliases": existing["aliases"] if existing else {}}
     try:
         if existing:
             cluster.call("DELETE", index_path(index))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from esfusion.errors import Unsupported
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, rewrite
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, find, rewrite
 from esfusion.syntax.tree import as_int, as_list, as_number, as_object, malformed
-from esfusion.wire import Json
+from esfusion.wire import Json, dumps
 
 MOST_CANDIDATES = 10_000
 
@@ -48,10 +48,7 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
         k = max(depth, as_int(settings.get("k", 0), "k"))
         largest = max(largest, k)
         if "num_candidates" in settings:
-            return settings | {
-                "k": k,
-                "num_candidates": max(k, as_int(settings["num_candidates"], "num_candidates")),
-            }
+            return settings | {"k": k, "num_candidates": max(k, as_int(settings["num_candidates"], "num_candidates"))}
         return settings | {"k": k}
 
     return _edit(query, deepen), largest
@@ -59,7 +56,20 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
 
 def prefiltered(query: Any, filters: Sequence[Any]) -> Any:
     """The query with the filters applied during the vector search, so that it still finds k neighbours."""
-    return _edit(query, lambda settings: settings | {"filter": all_of(*as_list(settings.get("filter")), *filters)})
+    paths = [nested.get("path") for nested in find(query, "nested")]
+
+    def add(settings: Json) -> Json:
+        own = as_list(settings.get("filter"))
+        if is_elastic(settings):
+            return settings | {"filter": [*own, *filters]}
+        # OpenSearch takes a filter on chunks or one on parents, but finds nothing if they are mixed. The caller
+        # also puts the filters around a nested query, so they hold all the same.
+        unnested = dumps(rewrite(own, lambda kind, _: {"match_all": {}} if kind == "nested" else None))
+        if any(dumps(f"{path}.")[:-1] in unnested for path in paths):
+            return settings
+        return settings | {"filter": all_of(*own, *filters)}
+
+    return _edit(query, add)
 
 
 def translated(query: Any, to_opensearch: bool, spaces: Mapping[str, str]) -> Any:
@@ -80,11 +90,7 @@ def _refuse_rest(settings: Json, engine: str) -> None:
 
 def _for_opensearch(spec: Json, spaces: Mapping[str, str]) -> Json:
     rest = dict(spec)
-    field, candidates, similarity = (
-        rest.pop("field"),
-        rest.pop("num_candidates", None),
-        rest.pop("similarity", None),
-    )
+    field, candidates, similarity = (rest.pop("field"), rest.pop("num_candidates", None), rest.pop("similarity", None))
     settings = {"vector": rest.pop("query_vector", None), "k": rest.pop("k", candidates or 10)}
     settings |= {key: rest.pop(key) for key in ("boost", "_name") if key in rest}
     if filters := as_list(rest.pop("filter", None)):

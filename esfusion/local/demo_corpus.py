@@ -52,10 +52,7 @@ def _documented(name: str, parent: ast.Module | ast.ClassDef) -> Iterator[tuple[
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and node.name[0] != "_":
             text = " ".join((ast.get_docstring(node) or "").split())
             if len(text) >= SHORTEST:
-                yield (
-                    f"{name}.{node.name}",
-                    text if len(text) <= LONGEST else text[:LONGEST].rpartition(" ")[0],
-                )
+                yield (f"{name}.{node.name}", text if len(text) <= LONGEST else text[:LONGEST].rpartition(" ")[0])
             if isinstance(node, ast.ClassDef):
                 yield from _documented(f"{name}.{node.name}", node)
 

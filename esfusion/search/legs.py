@@ -10,15 +10,7 @@ from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
 from esfusion.fusion.rule import Ranking
 from esfusion.search.run import Run, Search, error_reply
-from esfusion.syntax.queries import (
-    VECTOR_QUERIES,
-    all_of,
-    any_of,
-    clause,
-    find,
-    is_vector,
-    without_inner_hits,
-)
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find, is_vector, without_inner_hits
 from esfusion.syntax.tree import Compound, Leg, Node, as_list, as_object, nodes
 from esfusion.wire import Json, Plan, Refused, Reply, dumps
 
@@ -68,7 +60,7 @@ class Retrieval:
             if not run.careful and not self.leg.name and not decorates(query):
                 return [found]
             query = checked if run.careful else {"bool": {"should": [found, checked]}}
-        elif "min_score" in self.body:
+        elif "min_score" in self.body and run.profile.mode != "compat":  # there, the fused list is all that shows
             query = {"function_score": {"query": query, "min_score": self.body["min_score"]}}
         return [{"bool": {"must": query, "_name": self.leg.name}} if self.leg.name else query]
 
@@ -85,6 +77,11 @@ def match_set(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
     if name := run.search.root.name:
         return [{"bool": {"must": any_of(clauses), "_name": name}}]
     return clauses
+
+
+def lexical_queries(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
+    working = (leg.query for leg in legs if leg.name not in run.failed_legs)
+    return [without_inner_hits(query) for query in working if not is_vector(query)]
 
 
 def ask_for_groups(run: Run, leg: Retrieval) -> None:
@@ -108,14 +105,7 @@ def names_in(root: Node) -> dict[Node, str]:
 
 
 def prepare(
-    run: Run,
-    leg: Leg,
-    name: str,
-    size: int,
-    *,
-    deepen: bool = False,
-    prefilter: bool = False,
-    post_filter: Any = None,
+    run: Run, leg: Leg, name: str, size: int, *, deepen: bool = False, prefilter: bool = False, post_filter: Any = None
 ) -> Plan[Retrieval]:
     """`deepen` raises a vector leg's k to `size`. `prefilter` puts its filters inside the vector search."""
     query, filters = leg.query, list(leg.filters)
@@ -169,9 +159,7 @@ def _translate(run: Run, query: Json) -> Plan[Json]:
 
 
 def retrieve(
-    run: Run,
-    retrievals: Sequence[Retrieval],
-    wrap: Callable[[list[tuple[Retrieval, Reply]]], Reply] | None = None,
+    run: Run, retrievals: Sequence[Retrieval], wrap: Callable[[list[tuple[Retrieval, Reply]]], Reply] | None = None
 ) -> Plan[None]:
     """Fills in each leg's hits. `wrap` words the error for the legs that failed."""
     # Elasticsearch refuses a `search_type` beside a `knn` section.

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from esfusion.engines.documents import ById
 from esfusion.fusion.float32 import SMALLEST, f32, printed
-from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrieve
+from esfusion.search.legs import Retrieval, lexical_queries, match_set, names_in, prepare, retrieve
 from esfusion.search.page import Final, aggs_read_scores, finish, scored
 from esfusion.search.retrievers import evaluate, prepare_below
 from esfusion.search.run import Run, Search, error_reply
@@ -28,29 +28,27 @@ def like_retrievers(run: Run) -> Plan[Json]:
         for node in nodes(root)
     )
     least = SMALLEST if shrinks else body.get("min_score")
-    # The cluster must see the whole list where later steps move hits up the page.
-    server_pages = "post_filter" in body or "collapse" in body
+    # The cluster must be given the whole list if a later step reads its scores, or moves hits up the page.
+    server_pages = least or "post_filter" in body or "collapse" in body or aggs_read_scores(run)
     start, size = search.start, search.size(root.window or 0)
-    simple = not (server_pages or least or "aggs" in body)
-    fused = yield from evaluate(run, root, legs, names, needed=start + size if simple else None)
+    fused = yield from evaluate(run, root, legs, names, needed=None if server_pages else start + size)
     # A fused 0 is lifted above the matches that were not ranked.
     fused.scores = {key: score or f32(SMALLEST) for key, score in fused.scores.items()}
     size = max(0, min(size, len(fused.scores) - start))
 
-    final = Final(fused, [], match_set(run, legs.values()), show=printed)
+    final = Final(fused, [], match_set(run, legs.values()), lexical_queries(run, legs.values()), show=printed)
     final.about = {"method": root.kind, "depth": root.window, "reachable": len(fused.scores)}
     # Unless something needs the other matches, Elasticsearch searches the fused list alone.
     track = body.get("track_total_hits", True)
     counts_all = (
         track is True or track > len(fused.scores) or any(body.get(key) for key in ("aggs", "explain", "profile"))
     )
-    if least is not None and least > 0:
-        fused.scores = {key: score for key, score in fused.scores.items() if score >= f32(least)}
-    if not counts_all or (least is not None and least > 0):
+    if not counts_all:
         final.within = run.naming.select(fused.scores)
-    if server_pages or aggs_read_scores(run):
+    if server_pages:
         query = scored(run, fused.scores, any_of(final.matches), *([final.within] if final.within else []))
         final.beyond, final.collapse = {"query": query, "from": start if size else 0, "size": size}, True
+        final.beyond |= {"min_score": least} if least else {}
     else:
         final.page = list(fused.scores)[start : start + size]
     return (yield from finish(run, final))

@@ -6,9 +6,9 @@ from typing import Any
 
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.float32 import f32, printed
-from esfusion.fusion.opensearch import Candidate, Processor, fuse_pools, pooled
+from esfusion.fusion.opensearch import Candidate, Pools, Processor, fuse_pools, pooled
 from esfusion.search import explain
-from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, match_set, names_in, prepare
+from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, lexical_queries, match_set, names_in, prepare
 from esfusion.search.own import BY_SCORE
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, finish
 from esfusion.search.run import Run
@@ -34,7 +34,7 @@ def like_hybrid(run: Run) -> Plan[Json]:
     for each in legs if filters else ():
         each.body["post_filter"] = {"bool": {"filter": filters}}
 
-    pools = yield from retrieve_by_shard(run, legs)
+    pools = yield from (_rescored_pools(run, legs, depth) if "rescore" in body else retrieve_by_shard(run, legs))
     scores, values = fuse_pools(pools, processor, len(legs))
     if start > len(scores):
         raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
@@ -52,7 +52,8 @@ def like_hybrid(run: Run) -> Plan[Json]:
 
     # Another copy of a shard may find other neighbours, so those that were found are named too.
     found = [run.naming.select(each.hits) for each in legs if is_vector(each.query) and not run.careful]
-    final = Final(fused, list(scores)[start : start + size], [*match_set(run, legs), *found], show=printed)
+    page = list(scores)[start : start + size]
+    final = Final(fused, page, [*match_set(run, legs), *found], lexical_queries(run, legs), show=printed)
     final.about = {"method": processor.combination, "depth": depth, "reachable": len(scores)}
     if "collapse" in body and version >= (3, 1):
         final.about["reachable"] = collapsed(run, final, start, size)
@@ -107,17 +108,27 @@ def _prepare(run: Run, depth: int) -> Plan[list[Retrieval]]:
         each = yield from prepare(run, leg, names[leg], depth, prefilter=clause(leg.query)[0] in VECTOR_QUERIES)
         if run.opensearch_version < (3, 0):  # a hybrid query had no inner hits yet
             each.query = without_inner_hits(each.query)
-        each.body |= run.inherit(*EVERY_SEARCH, "indices_boost")
-        if "rescore" in run.search.body:  # the engine rescores no more than it collected
-            each.body["rescore"] = [_within(stage, depth) for stage in as_list(run.search.body["rescore"])]
-        else:
-            each.body |= {"sort": ["_score", "_doc"], "track_scores": True}
+        each.body |= run.inherit(*EVERY_SEARCH, "indices_boost") | {"sort": ["_score", "_doc"], "track_scores": True}
         ask_for_groups(run, each)
         legs.append(each)
     return legs
 
 
+def _rescored_pools(run: Run, legs: list[Retrieval], depth: int) -> Plan[Pools]:
+    """A rescored search cannot be sorted. The same search, sorted and not rescored, tells its Lucene numbers."""
+    numbering = [replace(leg, hits={}) for leg in legs]
+    stages = [_within(stage, depth) for stage in as_list(run.search.body["rescore"])]
+    for leg in legs:
+        leg.body = {key: value for key, value in leg.body.items() if key != "sort"} | {"rescore": stages}
+    pools = yield from retrieve_by_shard(run, [*legs, *numbering])
+    docs = {hit.key: hit.doc for shard in pools for hits in shard[len(legs) :] for hit in hits}
+    return [
+        [[hit._replace(doc=docs.get(hit.key, 0)) for hit in hits] for hits in shard[: len(legs)]] for shard in pools
+    ]
+
+
 def _within(stage: Any, depth: int) -> Json:
+    """The engine rescores no more than it collected."""
     window = as_int(as_object(stage, "rescore").get("window_size", 10), "window_size")
     return dict(stage, window_size=min(window, depth))
 

@@ -12,6 +12,7 @@ from esfusion.search.legs import (
     Ranked,
     Retrieval,
     ask_for_groups,
+    lexical_queries,
     match_set,
     names_in,
     prepare,
@@ -20,7 +21,7 @@ from esfusion.search.legs import (
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, descending, finish, scored
 from esfusion.search.retrievers import cut_to, evaluate, prepare_below, rescored
 from esfusion.search.run import Run
-from esfusion.syntax.queries import all_of, any_of, is_vector, without_inner_hits
+from esfusion.syntax.queries import all_of, any_of
 from esfusion.syntax.tree import Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan
 
@@ -103,7 +104,8 @@ def _final(
     """`ends` means that a threshold ends the results with the fused list."""
     search, rule = run.search, run.profile.rule
     start, size = search.start, search.size()
-    final = Final(fused, list(fused.scores)[start : start + size], match_set(run, legs.values()))
+    page = list(fused.scores)[start : start + size]
+    final = Final(fused, page, match_set(run, legs.values()), lexical_queries(run, legs.values()))
     listed = collapsed(run, final, start, size) if "collapse" in search.body else len(fused.scores)
     final.about = {"method": rule.method, "depth": run.profile.depth}
     final.about |= {"normalize": rule.normalize} if rule.reads_scores else {"k": rule.k}
@@ -117,13 +119,8 @@ def _final(
     if size and start + size > listed and not ends:
         # The other matches follow by their lexical scores. The fused list is lifted above them and not left
         # out, so that the cluster's `from`, `collapse` and `max_result_window` all count it.
-        lexical = [
-            without_inner_hits(each.query)
-            for each in legs.values()
-            if not is_vector(each.query) and each.name not in run.failed_legs
-        ]
         lifted = {"constant_score": {"filter": run.naming.select(fused.scores), "boost": _ABOVE_ALL}}
-        query = {"bool": {"should": [lifted, *lexical], "filter": any_of(final.matches)}}
+        query = {"bool": {"should": [lifted, *final.lexical], "filter": any_of(final.matches)}}
         first = max(start, listed)
         final.beyond, final.beyond_score = {"query": query, "from": first, "size": start + size - first}, 0.0
     return final

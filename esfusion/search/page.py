@@ -1,5 +1,6 @@
 """The last round trip: fetches the page, counts the match set, and builds the response."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from esfusion.wire import Json, Plan, dumps
 EVERY_SEARCH = ("pit", "runtime_mappings", "derived", "timeout", "stats", "profile")
 _COUNTS = ("track_total_hits", "aggs", "suggest")
 _SPENT = ("from", "size", "min_score", "sort", "rescore", "indices_boost", "track_scores")
-_READ_SCORES = (b'"top_hits"', b"_score", b'sampler"')
+_READS_SCORES = re.compile(rb'"top_hits"|\b_score\b|sampler"')
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Final:
     fused: Ranked
     page: Sequence[Hashable]  # of the fused list
     matches: list[Json]  # clauses whose union is the match set
+    lexical: list[Json]  # the queries of the legs that match words
     within: Json | None = None  # narrows the match set
     aggs_query: Json | None = None  # if aggregations cover something else, or read scores
     # A search that the cluster pages by itself, for hits that follow the page: its query, `from` and `size`.
@@ -38,7 +40,7 @@ class Final:
 
 
 def aggs_read_scores(run: Run) -> bool:
-    return "aggs" in run.search.body and any(word in dumps(run.search.body["aggs"]) for word in _READ_SCORES)
+    return "aggs" in run.search.body and bool(_READS_SCORES.search(dumps(run.search.body["aggs"])))
 
 
 def scored(run: Run, scores: Mapping[Hashable, float], *filters: Json) -> Json:
@@ -73,7 +75,8 @@ def collapsed(run: Run, final: Final, start: int, size: int) -> int:
     return len(heads)
 
 
-def _searches(run: Run, final: Final) -> dict[str, Search]:
+def _showing(run: Run, final: Final) -> Json:
+    """The part of a search that says how to show a hit."""
     body, naming = run.search.body, run.naming
     shown = {key: value for key, value in body.items() if key not in _COUNTS and key not in _SPENT}
     if not final.collapse and "collapse" in shown:
@@ -82,7 +85,14 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
     shown |= {"track_total_hits": False, naming.stamp_key: True}
     if naming is ById and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
         shown |= {"stored_fields": [], "_source": False}
+    if isinstance(shown.get("highlight"), dict):
+        # Left to the whole query, a highlighter could mark a routing value, or fail on a vector search.
+        shown["highlight"] = {"highlight_query": any_of(final.lexical)} | shown["highlight"]
+    return shown
 
+
+def _searches(run: Run, final: Final) -> dict[str, Search]:
+    naming, shown = run.naming, _showing(run, final)
     counts = run.inherit(*_COUNTS)
     counts.setdefault("track_total_hits", True if run.total_as_int else 10_000)
     matching = [any_of(final.matches), *([final.within] if final.within else [])]
@@ -97,19 +107,18 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
 
     if final.page:
         if counts or final.members:
-            query = scored(
-                run, descending(final.members) if final.members else dict.fromkeys(final.page, 1.0), *matching
-            )
-        elif run.careful or "highlight" in body or decorates(final.matches):
+            # The page is lifted above the other matches, which the same search counts.
+            lifted = descending(final.members) if final.members else dict.fromkeys(final.page, 1.0)
+            query = scored(run, lifted, *matching)
+        elif run.careful or decorates(final.matches):
             query = all_of(naming.select(final.page), *matching)
         else:
             query = all_of(naming.select(final.page))
-        searches["page"], counts = (
-            Search(shown | counts | {"query": query, "size": len(final.page)}, {}, True),
-            {},
-        )
+        searches["page"] = Search(shown | counts | {"query": query, "size": len(final.page)}, for_caller=True)
+        counts = {}
     if final.beyond:
-        searches["beyond"], counts = Search(shown | counts | final.beyond, {}, True), {}
+        searches["beyond"] = Search(shown | counts | final.beyond, for_caller=True)
+        counts = {}
     if counts:
         counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
         searches["counts"] = Search(counts, unique)
@@ -135,13 +144,10 @@ def finish(run: Run, final: Final) -> Plan[Json]:
     for each in responses.values():
         response |= each
     total = next((each["hits"]["total"] for each in responses.values() if "total" in each["hits"]), None)
-    best = final.show(next(iter(final.fused.scores.values()), 0.0))
+    best = final.show(next(iter(final.fused.scores.values()), 0.0)) if hits else None
     if final.beyond and final.beyond_score is None:
         best = responses["beyond"]["hits"]["max_score"]
-    response["hits"] = ({"total": total} if total else {}) | {
-        "max_score": best if hits else None,
-        "hits": hits,
-    }
+    response["hits"] = ({"total": total} if total else {}) | {"max_score": best, "hits": hits}
     about = None
     if run.profile.explain:
         legs = [{"name": part.ranked.name, "hits": len(part.ranked.scores)} for part in final.fused.parts]

@@ -94,11 +94,7 @@ def _positions(run: Run, scores: Mapping[Hashable, float], needed: int) -> Plan[
 
 def rescored(run: Run, node: Compound, child: Ranked, name: str) -> Plan[Ranked]:
     """The cluster rescores a fused list."""
-    body = {
-        "query": any_of(with_scores(run.naming, child.scores)),
-        "rescore": node.rescore,
-        "size": node.window,
-    }
+    body = {"query": any_of(with_scores(run.naming, child.scores)), "rescore": node.rescore, "size": node.window}
     body |= {"track_total_hits": False, **run.naming.asks, **run.inherit("pit", "explain")}
     (reply,) = yield from run.send([Search(body)])
     hits = read_hits(run, run.accept(reply, name))

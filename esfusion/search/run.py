@@ -180,12 +180,7 @@ class Run:
         """The response, telling of every search that went into it."""
         failed = min(self._failed, self.shards)
         skipped = min(response.get("_shards", {}).get("skipped", 0), self.shards - failed)
-        shards: Json = {
-            "total": self.shards,
-            "successful": self.shards - failed,
-            "skipped": skipped,
-            "failed": failed,
-        }
+        shards: Json = {"total": self.shards, "successful": self.shards - failed, "skipped": skipped, "failed": failed}
         if self._failures:
             shards["failures"] = list(self._failures.values())
         sealed: Json = {"took": 0, "timed_out": False, "_shards": shards} | response

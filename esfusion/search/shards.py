@@ -9,7 +9,6 @@ from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.search.legs import Retrieval, give_up, read_hits
 from esfusion.search.run import Run, Search, Stale
-from esfusion.syntax.queries import all_of
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
 
@@ -38,29 +37,33 @@ def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
             run.cluster.facts.put(("layout", run.cluster.target), None, 0)
             raise Stale
     by_shard = [replies[start : start + len(legs)] for start in range(0, len(replies), len(legs))]
-    failed = [
-        (leg, by_shard[0][place]) for place, leg in enumerate(legs) if _all_failed([row[place] for row in by_shard])
-    ]
+    by_leg = zip(legs, zip(*by_shard, strict=True), strict=True)
+    failed = [(leg, max(row, key=lambda reply: reply.status)) for leg, row in by_leg if _all_failed(row)]
     give_up(run, failed, len(legs))
 
     pools = []
     for shard, row in zip(layout, by_shard, strict=True):
         live = [(leg, reply) for leg, reply in zip(legs, row, strict=True) if leg.name not in run.failed_legs]
         # In the engine the legs are one query, so a shard that fails one has failed all.
-        broken = [(leg, reply) for leg, reply in live if not reply.ok]
-        for leg, reply in broken:
-            if not flag(run.params.get("allow_partial_search_results", True), "allow_partial_search_results"):
-                give_up(run, [(leg, reply)], 1)
-            failure = {"shard": shard.number, "index": shard.index, "reason": reply.cause}
-            run.shards_failed(1, reply.body["error"].get("failed_shards") or [failure], leg.name)
-        found = {} if broken else {leg: _candidates(run, leg, reply, len(layout)) for leg, reply in live}
+        broken = [_failed(run, shard, leg, reply) for leg, reply in live]
+        found = {} if any(broken) else {leg: _candidates(run, leg, reply, len(layout)) for leg, reply in live}
         pools.append([found.get(leg, []) for leg in legs])
-    if len(layout) > 1 and "routing" not in run.params:
-        run.shards = max(run.shards, len(layout))
     return pools
 
 
-def _all_failed(replies: list[Reply]) -> bool:
+def _failed(run: Run, shard: _Shard, leg: Retrieval, reply: Reply) -> bool:
+    """Whether this shard failed this leg. A failure is put on record."""
+    if reply.ok:
+        failures = run.accept(reply, leg.name)["_shards"].get("failures", [])
+        return any(failure.get("index") == shard.index for failure in failures)
+    if not flag(run.params.get("allow_partial_search_results", True), "allow_partial_search_results"):
+        give_up(run, [(leg, reply)], 1)
+    failure = {"shard": shard.number, "index": shard.index, "reason": reply.cause}
+    run.shards_failed(1, [failure], leg.name)
+    return True
+
+
+def _all_failed(replies: Sequence[Reply]) -> bool:
     """Whether a leg failed on every shard that it reached."""
     return any(not reply.ok for reply in replies) and not any(
         reply.ok and reply.body["_shards"]["total"] for reply in replies
@@ -72,7 +75,7 @@ def _remembered(run: Run, layout: list[_Shard]) -> bool:
 
 
 def _candidates(run: Run, leg: Retrieval, reply: Reply, shards: int) -> list[Candidate]:
-    response = run.accept(reply, leg.name)
+    response = reply.body
     if shards == 1:
         run.saw_shards(response["_shards"]["total"])
         if response["_shards"]["total"] > 1 and not run.careful:
@@ -89,11 +92,7 @@ def _search(run: Run, body: Json, shard: _Shard, shards: int) -> Search:
     if "pit" in body:
         return Search(body | {"slice": {"id": shard.number, "max": shards}})
     if shard.index:
-        filters = [
-            {"term": {"_index": shard.index}},
-            *([body["post_filter"]] if "post_filter" in body else []),
-        ]
-        body = body | {"post_filter": all_of(*filters)}
+        body = body | {"query": {"bool": {"must": body["query"], "filter": {"term": {"_index": shard.index}}}}}
     # Only the named kinds of preference can follow a list of shards.
     wanted = run.params["preference"]
     if wanted.startswith("_shards:"):

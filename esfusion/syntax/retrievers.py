@@ -8,30 +8,12 @@ from typing import Any
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.elasticsearch import NORMALIZERS
 from esfusion.syntax.queries import clause
-from esfusion.syntax.tree import (
-    Compound,
-    Leg,
-    Node,
-    Shorthand,
-    as_int,
-    as_list,
-    as_number,
-    as_object,
-    malformed,
-)
+from esfusion.syntax.tree import Compound, Leg, Node, Shorthand, as_int, as_list, as_number, as_object, malformed
 from esfusion.wire import Json
 
 _COMMON = ("filter", "min_score", "_name")
 _FUSION = (*_COMMON, "retrievers", "rank_window_size", "query", "fields")
-_KNN = (
-    "field",
-    "k",
-    "num_candidates",
-    "query_vector",
-    "query_vector_builder",
-    "similarity",
-    "rescore_vector",
-)
+_KNN = ("field", "k", "num_candidates", "query_vector", "query_vector_builder", "similarity", "rescore_vector")
 _KEYS = {
     "standard": (*_COMMON, "query", "sort", "collapse", "search_after", "terminate_after"),
     "knn": (*_COMMON, *_KNN, "visit_percentage"),

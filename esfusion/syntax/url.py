@@ -31,10 +31,7 @@ def merge_url(given: Json, url: Mapping[str, str]) -> tuple[Json, dict[str, str]
         if key in params:
             body[key] = params.pop(key).split(",")
     if "docvalue_fields" in params:
-        body["docvalue_fields"] = [
-            *as_list(body.get("docvalue_fields")),
-            *params.pop("docvalue_fields").split(","),
-        ]
+        body["docvalue_fields"] = [*as_list(body.get("docvalue_fields")), *params.pop("docvalue_fields").split(",")]
     if "sort" in params:
         keys = (key.rpartition(":") for key in params.pop("sort").split(","))
         body["sort"] = [*as_list(body.get("sort")), *({name: end} if name else end for name, _, end in keys)]

@@ -106,9 +106,7 @@ def test_an_archive_with_the_wrong_checksum_is_not_installed(remote):
 
 def test_a_failed_download_names_what_was_wanted(remote, monkeypatch):
     monkeypatch.setattr(PythonResolver, "download", raising(ConnectionError("no route")))
-    with pytest.raises(
-        EsfusionError, match=r"could not download test:engine:1\.0 from Maven Central: no route"
-    ):
+    with pytest.raises(EsfusionError, match=r"could not download test:engine:1\.0 from Maven Central: no route"):
         install(remote.recipe)
 
 

@@ -95,9 +95,7 @@ def test_an_engine_outlives_the_thread_that_started_it(stand_in):
         block.__exit__(None, None, None)
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)]
-)
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
 def test_the_engine_ends_with_the_command(stand_in, number, status):
     main = "import sys, esfusion.cli; sys.exit(esfusion.cli.main())"
     command = [sys.executable, "-c", main, "engine", "elasticsearch", "--port", "0"]

@@ -1,0 +1,152 @@
+"""Holds `compat` against a cluster's own fusion."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Any
+
+from esfusion.clients.cluster import Cluster, index_path
+from esfusion.errors import EsfusionError
+from esfusion.fusion.float32 import f32
+from esfusion.syntax import syntax_of
+from esfusion.syntax.tree import as_list
+from esfusion.wire import Json, Reply, Request, dumps
+
+_MOST_SHRINKING_TRIES = 300
+
+
+class NoNativeFusion(EsfusionError):
+    """There is nothing to compare with."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # "same", "refused" (by both), "intended", "unstable" (the cluster disagrees with itself) or "different"
+    kind: str
+    aspect: str = ""
+    detail: str = ""
+
+
+class Verifier:
+    def __init__(self, cluster: Cluster, index: str) -> None:
+        self._cluster, self._path = cluster, index_path(index, "_search")
+        self.engine = cluster.engine
+        # Both sides must search the same copy of each shard.
+        self._params = {"preference": "_primary" if self.engine.is_opensearch else "esfusion-verify"}
+        self._native_params = self._params
+        # A cluster refuses this parameter. An esfusion proxy takes it, and without it would agree with itself.
+        cluster.call("POST", self._path, {"size": 0})
+        if self._native({"size": 0}, fusion="native").ok:
+            self._native_params = self._params | {"fusion": "native"}
+        self._require_fusion()
+
+    def _native(self, body: Json, **params: str) -> Reply:
+        return self._cluster.send(Request("POST", self._path, self._native_params | params, dumps(body)))
+
+    def _compat(self, body: Json) -> Reply:
+        return self._cluster.answer("POST", self._path, body | {"fusion": "compat"}, self._params)
+
+    def _require_fusion(self) -> None:
+        if self.engine.is_opensearch:
+            probe: Json = {"query": {"hybrid": {"queries": [{"match_none": {}}]}}}
+            lacks = "this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query"
+        else:
+            probe = {"retriever": {"rrf": {"retrievers": [{"standard": {"query": {"match_none": {}}}}] * 2}}}
+            lacks = "this Elasticsearch has no `rrf` retriever, or no licence for it"
+        reply = self._native(probe)
+        reason = "" if reply.ok else reply.cause["reason"]
+        if any(words in reason for words in ("unknown query", "unknown retriever", "license", "Unknown key")):
+            raise NoNativeFusion(f"The cluster has no fusion of its own to compare with: {lacks} ({reason})")
+
+    def check(self, body: Json) -> Verdict:
+        native, compat = self._native(body), self._compat(body)
+        difference = _difference(native, compat)
+        if not difference:
+            return Verdict("same" if native.ok else "refused", detail="" if native.ok else native.cause["reason"])
+        if why := self._intended(body, native, compat, difference[0]):
+            return Verdict("intended", why)
+        # Writes, merges and approximate vector search can all move the cluster's answer. A fault in compat stays.
+        again = self._native(body)
+        if _difference(native, again) or not _difference(again, self._compat(body)):
+            return Verdict("unstable", *difference)
+        return Verdict("different", *difference)
+
+    def _intended(self, body: Json, native: Reply, compat: Reply, aspect: str) -> str | None:
+        if not (native.ok and compat.ok):
+            return None
+        hits, version = native.body["hits"]["hits"], self.engine.version or (0, 0)
+        if any((hit["_score"] or 0) < -1e9 for hit in hits):
+            return "the cluster did not fuse, and returned marker hits"
+        if compat.body["_shards"]["failed"] > native.body["_shards"]["failed"]:
+            return "the cluster hid a shard's failure"
+        if any("_rank" in hit for hit in hits):
+            return "the cluster used its legacy engine, which fuses and breaks ties by other rules"
+        if "rank" in body and any(knn.get("filter") for knn in as_list(body.get("knn"))):
+            return "the cluster drops a kNN filter under `rank`"
+        counts = aspect in ("total", "aggregations")
+        if counts and self.engine.is_opensearch and version >= (3, 1) and _total(native) < _total(compat):
+            return "OpenSearch 3.1 and later count too few matches"
+        return None
+
+    def smallest(self, body: Json, verdict: Verdict) -> tuple[Json, Verdict]:
+        """Takes parts out of a request for as long as it still differs in the same way."""
+        tries = _MOST_SHRINKING_TRIES
+        while tries:
+            for simpler in islice(_simpler(body), tries):
+                tries -= 1
+                found = self.check(simpler) if syntax_of(simpler, {}) else None
+                if found and (found.kind, found.aspect) == (verdict.kind, verdict.aspect):
+                    body, verdict = simpler, found
+                    break
+            else:
+                break
+        return body, verdict
+
+
+def _total(reply: Reply) -> int:
+    return int(reply.body["hits"].get("total", {}).get("value", 0))
+
+
+def _outcome(reply: Reply) -> str:
+    return "hits" if reply.ok else f"{reply.status} {reply.cause['reason']}"
+
+
+def _difference(native: Reply, compat: Reply) -> tuple[str, str] | None:
+    """The first aspect that differs, and how."""
+    if not (native.ok and compat.ok):
+        # The engines give 500 for some requests that are simply wrong.
+        return None if native.ok == compat.ok else ("status", f"native: {_outcome(native)}; compat: {_outcome(compat)}")
+    hits = [reply.body["hits"]["hits"] for reply in (native, compat)]
+    ids = [[f"{hit['_index']}/{hit.get('_id')}" for hit in each] for each in hits]
+    scores = [[hit["_score"] and f32(hit["_score"]) for hit in each] for each in hits]
+    for aspect, (theirs, ours) in (("scores", scores), ("order" if sorted(ids[0]) == sorted(ids[1]) else "ids", ids)):
+        for rank, pair in enumerate(zip_longest(theirs, ours), start=1):
+            if pair[0] != pair[1]:
+                shown = [
+                    f"{names[rank - 1]} at {each[rank - 1]['_score']}" if len(each) >= rank else "nothing"
+                    for names, each in zip(ids, hits, strict=True)
+                ]
+                return aspect, f"hit {rank}: native has {shown[0]}, compat has {shown[1]}"
+    totals = [reply.body["hits"].get("total") for reply in (native, compat)]
+    aggregations = [reply.body.get("aggregations") for reply in (native, compat)]
+    for aspect, (theirs, ours) in (("total", totals), ("aggregations", aggregations)):
+        if theirs != ours:
+            return aspect, f"native has {dumps(theirs).decode()[:300]}, compat has {dumps(ours).decode()[:300]}"
+    return None
+
+
+def _simpler(value: Any) -> Iterator[Any]:
+    """Copies with one part left out or made smaller, the larger changes first."""
+    if isinstance(value, dict):
+        yield from ({k: v for k, v in value.items() if k != key} for key in value if len(value) > 1)
+        for key, inner in value.items():
+            if key not in ("vector", "query_vector"):
+                yield from (value | {key: simpler} for simpler in _simpler(inner))
+    elif isinstance(value, list):
+        yield from (value[:place] + value[place + 1 :] for place in range(len(value)) if len(value) > 1)
+        for place, inner in enumerate(value):
+            yield from ([*value[:place], simpler, *value[place + 1 :]] for simpler in _simpler(inner))
+    elif type(value) is int and value > 1:
+        yield from (1, value // 2) if value > 3 else (1,)
+    elif isinstance(value, str) and " " in value:
+        yield from (value.partition(" ")[0], value.partition(" ")[2])

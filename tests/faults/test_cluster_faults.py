@@ -1,0 +1,145 @@
+"""A real engine whose shards fail, whose documents change between trips, or that grants few rights."""
+
+import threading
+
+import pytest
+
+from tests.entries import http
+from tests.indices import (
+    FIVE,
+    RED,
+    create_index,
+    hits,
+    hybrid,
+    ids,
+    knn,
+    match,
+    pipeline,
+    random_docs,
+    rrf,
+    summed,
+    total,
+)
+
+BODIES = pytest.mark.parametrize(
+    "body",
+    [summed(fusion="rrf"), rrf(), hybrid(search_pipeline=pipeline())],
+    ids=["rrf", "compat retriever", "compat hybrid"],
+)
+FORBIDDEN = (403, {"error": {"type": "security_exception", "reason": "no permissions"}, "status": 403})
+
+
+def fetches(seen):
+    return any("constant_score" in str(search) for search in seen.searches)
+
+
+@BODIES
+def test_a_shard_that_fails_the_knn_leg_shows(entry, engine, five, make_index, body):
+    # The query vector has the wrong length for this index alone.
+    wider = make_index(engine, [{"_id": "w", "text": "fox", "vec": [1, 2, 3]}], shared="wider", dims=3)
+    response = entry.search(f"{five},{wider}", body)
+    assert response["_shards"] | {"failures": None} == {
+        "total": 2,
+        "successful": 1,
+        "skipped": 0,
+        "failed": 1,
+        "failures": None,
+    }
+    assert response["_shards"]["failures"][0]["index"] == wider
+    assert response["fusion"] == {"partial_legs": ["knn"]}
+    assert {"1", "2", "3", "4", "5"} <= set(ids(response))
+    assert entry.refusal(f"{five},{wider}", body, {"allow_partial_search_results": "false"}).status >= 400
+
+
+@pytest.mark.parametrize("broken", [knn((1, 2, 3)), knn(filter={"no_such_query": {}})], ids=["fails", "does not parse"])
+@pytest.mark.parametrize("profile", ["rrf", "compat"])
+def test_a_failed_leg_is_an_error_unless_degrade_is_set(entry, five, broken, profile):
+    body = {"query": match(), "knn": broken, "rank": {"rrf": {}}}
+    assert entry.refusal(five, body | {"fusion": profile}).status == 400
+    response = entry.search(five, body | {"fusion": {"profile": profile, "on_leg_failure": "degrade"}})
+    assert (ids(response), total(response), response["fusion"]["failed_legs"]) == (list("4321"), 4, ["knn"])
+
+
+def test_a_leg_that_timed_out_shows(tapped, tap, five):
+    def time_out(seen, answer):
+        if "responses" in answer and not fetches(seen):
+            answer["responses"][0]["timed_out"] = True
+
+    tap.after = time_out
+    response = tapped.search(five, summed(fusion="rrf"))
+    assert (response["timed_out"], response["fusion"]) == (True, {"partial_legs": ["lexical"]})
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("profile", ["rrf", "compat"])
+@pytest.mark.parametrize("change", ["deleted", "filtered out", "always changing"])
+def test_a_document_that_changes_between_trips(tapped, tap, engine, make_index, shards, profile, change):
+    index = make_index(engine, FIVE, shards=shards)
+    body = rrf(options={"filter": RED}, fusion=profile)
+    assert "3" in ids(tapped.search(index, body))
+
+    def write(seen):
+        if fetches(seen):
+            if change != "always changing":
+                tap.before = None
+            doc = {"text": "fox fox fox", "vec": [0, 0], "colour": "blue" if change == "filtered out" else "red"}
+            method, sent = ("DELETE", None) if change == "deleted" else ("PUT", doc)
+            http(engine.url, method, f"/{index}/_doc/3", sent, {"refresh": "true"})
+
+    tap.before = write
+    response = tapped.search(index, body)
+    assert sorted(ids(response)) == (["1", "3", "5"] if change == "always changing" else ["1", "5"])
+    assert total(response) == len(ids(response))
+    assert {hit["_source"]["colour"] for hit in hits(response)} == {"red"}
+
+
+@BODIES
+def test_an_index_made_anew_with_other_shards(entry, engine, make_index, body):
+    index = make_index(engine, random_docs(60))
+    for shards in (3, 2, 1, 2):
+        entry.search(index, body)
+        http(engine.url, "DELETE", f"/{index}")
+        create_index(engine, index, random_docs(60), shards=shards)
+        twin = make_index(engine, random_docs(60), shared=f"sixty{shards}", shards=shards)
+        assert ids(entry.search(index, body)) == ids(entry.search(twin, body))
+
+
+@BODIES
+def test_a_shrunk_index_whose_sequence_numbers_repeat(entry, engine, make_index, body):
+    source = make_index(engine, random_docs(60), shards=2)
+    http(engine.url, "PUT", f"/{source}/_settings", {"index.blocks.write": True})
+    http(engine.url, "POST", f"/{source}/_shrink/{source}-one", {"settings": {"index.number_of_shards": 1}})
+    try:
+        first, *later = (entry.search(f"{source}-one", body)["hits"] for _ in range(3))
+        assert later == [first, first]
+    finally:
+        http(engine.url, "DELETE", f"/{source}-one")
+
+
+@BODIES
+def test_a_caller_who_may_only_search(tapped, tap, engine, many, body):
+    expected = tapped.search(many, body)["hits"]
+    tap.before = lambda seen: None if seen.path.endswith(("/_search", "/_field_caps")) else FORBIDDEN
+    assert tapped.search(many, body, headers={"authorization": "Basic reader"})["hits"] == expected
+
+
+def test_legs_sent_apart_are_sent_at_once(tapped, tap, five):
+    both_legs = threading.Barrier(2, timeout=20)
+
+    def wait_for_the_other(seen):
+        if seen.path.endswith("/_msearch"):
+            return FORBIDDEN
+        if any(search.get("size") == 100 for search in seen.searches):
+            both_legs.wait()
+        return None
+
+    tap.before = wait_for_the_other
+    assert total(tapped.search(five, summed(fusion="rrf"), headers={"authorization": "Basic another"})) == 5
+    assert not both_legs.broken
+
+
+def test_the_clusters_refusal_of_a_caller_is_passed_on(tapped, tap, five):
+    tapped.search(five, rrf())
+    tap.before = lambda seen: FORBIDDEN
+    error = tapped.refusal(five, rrf(), headers={"authorization": "Basic stranger"})
+    assert (error.status, error.body) == FORBIDDEN

@@ -1,0 +1,89 @@
+"""On a real collection, the built-in profiles are the textbook formulas and rank as published."""
+
+import json
+import math
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from esfusion.clients.cluster import Cluster
+from esfusion.corpus.load import load
+from tests.entries import http
+from tests.indices import ids, scores
+
+DEPTH = 100
+# An approximate search may answer differently each time. A beam wider than the collection makes it exact.
+EXACT = 6000
+# nDCG@10 of an independent NumPy prototype, with OpenSearch's `english` BM25 and exact cosine.
+REFERENCE = {"rrf": 0.7182, "combsum": 0.7311, "combmnz": 0.7342}
+
+
+@pytest.fixture(scope="module")
+def judged(data):
+    folder = data / "datasets" / "scifact"
+    relevant = defaultdict(set)
+    for line in (folder / "qrels" / "test.tsv").read_text().splitlines()[1:]:
+        query, doc, _ = line.split("\t")
+        relevant[query].add(doc)
+    queries = map(json.loads, (folder / "queries.jsonl").read_text().splitlines())
+    pairs = zip(queries, np.load(folder / "queries.f16.npy").tolist(), strict=True)
+    return [(query["text"], vector, relevant[query["_id"]]) for query, vector in pairs if query["_id"] in relevant]
+
+
+@pytest.fixture(scope="module")
+def scifact(engine, data):
+    load(Cluster(engine.url), "test-scifact", data / "datasets" / "scifact", replace=True)
+    yield "test-scifact"
+    http(engine.url, "DELETE", "/test-scifact")
+
+
+def hybrid(text, vector, profile, beam=DEPTH):
+    knn = {"field": "embedding", "query_vector": vector, "k": DEPTH, "num_candidates": beam}
+    return {"query": {"match": {"text": text}}, "knn": knn, "fusion": profile, "_source": False}
+
+
+def legs_run_apart(engine, index, text, vector):
+    body = hybrid(text, vector, None, EXACT)
+    nearest = {
+        "query": {"knn": {"embedding": {"vector": vector, "k": DEPTH, "method_parameters": {"ef_search": EXACT}}}}
+    }
+    legs = [{"query": body["query"]}, nearest if engine.is_opensearch else {"knn": body["knn"]}]
+    responses = [http(engine.url, "POST", f"/{index}/_search", leg | {"size": DEPTH, "_source": False}) for leg in legs]
+    return [dict(zip(ids(response), scores(response), strict=True)) for response in responses]
+
+
+def textbook(method, legs):
+    terms = defaultdict(list)
+    for leg in legs:
+        for rank, (doc, score) in enumerate(leg.items(), start=1):
+            low, high = min(leg.values()), max(leg.values())
+            terms[doc].append(1 / (60 + rank) if method == "rrf" else (score - low) / (high - low))
+    return {doc: sum(values) * (len(values) if method == "combmnz" else 1) for doc, values in terms.items()}
+
+
+@pytest.fixture(scope="module")
+def expected(engine, scifact, judged, request):
+    step = 1 if request.config.getoption("--thorough") else 10
+    return [(text, vector, legs_run_apart(engine, scifact, text, vector)) for text, vector, _ in judged[::step]]
+
+
+@pytest.mark.parametrize("method", REFERENCE)
+def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact, expected, method):
+    for text, vector, legs in expected:
+        formula = textbook(method, legs)
+        response = entry.search(scifact, hybrid(text, vector, method, EXACT) | {"size": 50})
+        assert scores(response) == pytest.approx([formula[doc] for doc in ids(response)], rel=1e-12)
+        assert scores(response) == pytest.approx(sorted(formula.values(), reverse=True)[:50], rel=1e-12)
+
+
+@pytest.mark.parametrize("method", REFERENCE)
+@pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
+def test_quality_is_that_of_the_reference(connect, engine, scifact, judged, method):
+    entry, gains = connect("proxy", engine.url, True), []
+    for text, vector, relevant in judged:
+        found = ids(entry.search(scifact, hybrid(text, vector, method)))
+        ideal = sum(1 / math.log2(rank + 2) for rank in range(min(10, len(relevant))))
+        gains.append(sum(1 / math.log2(rank + 2) for rank, doc in enumerate(found) if doc in relevant) / ideal)
+    print(f"{engine.name} {method} nDCG@10 {np.mean(gains):.4f}")
+    assert np.mean(gains) == pytest.approx(REFERENCE[method], abs=0.005)
