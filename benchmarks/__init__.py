@@ -1,0 +1,1 @@
+"""Measurements on real engines. Run them from the checkout, as `python -m benchmarks.NAME`."""
