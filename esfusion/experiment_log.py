@@ -1,0 +1,322 @@
+"""The log of an experiment: JSON Lines that are only ever appended to. docs/experiments.md describes the format."""
+
+import atexit
+import gzip
+import logging
+import os
+import re
+import stat
+import sys
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+
+from esfusion import checks
+from esfusion.config.experiment import NAME, Experiment
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.wire import dumps, loads
+
+log = logging.getLogger("esfusion")
+
+FORMAT_VERSION = 1
+MAX_FEEDBACK_BYTES = 8192  # room for the longest id and index name, with every character escaped
+MAX_QUERY_CHARACTERS = 1000
+_MAX_BYTES = {"search_id": 100, "id": 512, "index": 255}  # the last two are the engines' own limits
+_PAUSE_SECONDS, _LOCK_SECONDS, _WARNING_SECONDS = 0.05, 2, 60
+
+Document: TypeAlias = tuple[str, str]  # index and id
+
+
+class ArmRun(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one arm did for one search. `error` is a type, never a reason, which may quote the query."""
+
+    profile: str
+    ms: float
+    total: int | None = None
+    hits: tuple[Document, ...] = ()
+    error: str | None = None
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="record"):
+    version: int
+    time: str
+    search_id: str
+    dropped_before: int = 0  # records that this one's writer lost since it last wrote
+
+
+class Search(Record, frozen=True, kw_only=True, tag="search"):
+    experiment: str
+    type: Literal["shadow", "split", "interleave"]
+    profiles: Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
+    shares: tuple[Annotated[float, msgspec.Meta(gt=0)], ...] = ()
+    key_hash: str | None = None
+    query: str | None = None
+    start: Annotated[int, msgspec.Meta(ge=0)] = msgspec.field(name="from")
+    answered: str | None
+    arms: tuple[ArmRun, ...]
+    seed: int | None = None
+    shown: tuple[tuple[str, str, Literal[0, 1] | None], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.type == "split" and (len(self.shares) != len(self.profiles) or self.answered not in self.profiles):
+            raise ValueError("a split's record needs a share for each arm, and one of them as the arm that answered")
+
+
+class Click(Record, frozen=True, kw_only=True, tag="click"):
+    id: str
+    index: str | None = None
+
+
+def new_search_id(experiment: str) -> str:
+    """Begins with the experiment's name, so that any worker can tell which log a click belongs in."""
+    return f"{experiment}.{os.urandom(12).hex()}"
+
+
+def experiment_of(search_id: str) -> str:
+    match = re.fullmatch(rf"({NAME})\.[0-9a-f]{{24}}", search_id)
+    if not match:
+        raise SettingError(("search_id",), f"{checks.shown(search_id)} is not the id of a search in an experiment")
+    return match[1]
+
+
+def search_record(
+    experiment: Experiment,
+    search_id: str,
+    *,
+    answered: str | None,
+    arms: Iterable[ArmRun],
+    key: str | None = None,
+    query: str | None = None,
+    start: int = 0,
+    seed: int | None = None,
+    shown: Iterable[tuple[Document, int | None]] = (),
+) -> Search:
+    """Hashes the key, and leaves out the query unless the experiment logs it.
+
+    An interleaving gives its `seed`, the page of `interleave`'s result as `shown`, and None as `answered`.
+    """
+    return Search(
+        version=FORMAT_VERSION,
+        time=_now(),
+        search_id=search_id,
+        experiment=experiment.name,
+        type=experiment.type,  # type: ignore[arg-type]
+        profiles=experiment.arms,
+        shares=experiment.shares,
+        key_hash=experiment.key_hash(key) if key else None,
+        query=query[:MAX_QUERY_CHARACTERS] if query and experiment.log_query_text else None,
+        start=start,
+        answered=answered,
+        arms=tuple(msgspec.structs.replace(arm, ms=round(arm.ms, 2), hits=tuple(arm.hits)) for arm in arms),
+        seed=seed,
+        shown=tuple((*document, team) for document, team in shown),  # type: ignore[misc]
+    )
+
+
+def click_record(search_id: str, id: str, index: str | None = None) -> Click:
+    return Click(version=FORMAT_VERSION, time=_now(), search_id=search_id, id=id, index=index)
+
+
+def read_feedback(body: Any) -> Click:
+    """A caller's feedback, as the bytes of a request or as an object."""
+    if isinstance(body, bytes):
+        if len(body) > MAX_FEEDBACK_BYTES:
+            raise EsfusionError(f"feedback: must be at most {MAX_FEEDBACK_BYTES} bytes", status=413)
+        try:
+            body = loads(body)
+        except (ValueError, RecursionError) as error:
+            raise EsfusionError('feedback: must be JSON, such as {"search_id": "...", "id": "..."}') from error
+    given = {key: value for key, value in checks.mapping(body, ("feedback",), _MAX_BYTES).items() if value is not None}
+    if "search_id" not in given or "id" not in given:
+        raise SettingError(("feedback",), "needs the `search_id` of a response, and the `id` of the clicked hit")
+    for key, value in given.items():
+        if len(checks.text(value, ("feedback", key)).encode(errors="replace")) > _MAX_BYTES[key]:
+            raise SettingError(("feedback", key), f"must be at most {_MAX_BYTES[key]} bytes")
+    experiment_of(given["search_id"])
+    return click_record(**given)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class ExperimentLog:
+    """Appends records from a thread that lives only while some are waiting. Exit waits for that thread.
+
+    `dropped` counts the records that found the queue full or could not be written.
+    """
+
+    def __init__(self, path: str | Path, max_waiting: int = 10_000) -> None:
+        self.path = Path(path).absolute()
+        self._max_waiting = max_waiting
+        self._start_afresh()
+        _LOGS.add(self)
+
+    def _start_afresh(self) -> None:
+        self.dropped = 0
+        self._noted = self._warned = 0  # how much of `dropped` the file, and the warnings, have told
+        self._next_warning, self._cause = 0.0, ""
+        self._waiting: list[Record] = []
+        self._lock = threading.Lock()  # never held during I/O
+        self._writer: threading.Thread | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExperimentLog, (self.path, self._max_waiting)
+
+    def write(self, record: Record) -> None:
+        """Never waits for the disk, and never raises."""
+        with self._lock:
+            if len(self._waiting) >= self._max_waiting:
+                self.dropped += 1
+                self._cause = "they came faster than the disk took them"
+                return
+            self._waiting.append(record)
+            if self._writer is None:
+                try:
+                    writer = threading.Thread(target=self._run, name="esfusion-log", daemon=False)
+                    writer.start()
+                    self._writer = writer
+                except RuntimeError:  # no thread to be had; the next write, close() or exit tries again
+                    pass
+
+    def close(self) -> None:
+        """Waits until what has been written is in the file. The log can still be used afterwards."""
+        if writer := self._writer:
+            writer.join()
+        with self._lock:
+            batch, self._waiting = self._waiting, []
+        if batch:
+            self._store(batch)
+        self._next_warning = 0.0
+        self._warn()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                batch, self._waiting = self._waiting, []
+                if not batch:
+                    self._writer = None
+                    return
+            self._store(batch)
+            time.sleep(_PAUSE_SECONDS)  # so that busy traffic shares a thread and a write
+
+    def _store(self, batch: list[Record]) -> None:
+        untold, stored = self.dropped - self._noted, 0
+        lines: list[bytes] = []
+        for record in batch:
+            try:
+                noted = msgspec.structs.replace(record, dropped_before=untold) if untold and not lines else record
+                lines.append(dumps(noted, msgspec.to_builtins) + b"\n")
+            except (TypeError, ValueError) as error:
+                self._cause = str(error)
+        try:
+            stored = _append(self.path, b"".join(lines))
+            if stored < len(lines):
+                self._cause = "the disk is full"
+        except (OSError, ValueError) as error:
+            self._cause = str(error)
+        with self._lock:
+            self.dropped += len(batch) - stored
+            self._noted += untold if stored else 0
+        self._warn()
+
+    def _warn(self) -> None:
+        if self.dropped > self._warned and time.monotonic() >= self._next_warning:
+            self._warned, self._next_warning = self.dropped, time.monotonic() + _WARNING_SECONDS
+            log.warning("the experiment log %s has dropped %d records: %s", self.path, self.dropped, self._cause)
+
+
+def _append(path: Path, lines: bytes) -> int:
+    """Returns how many lines were stored whole. Opening the file each time follows a rotation."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file, _turn(file):
+        ending = b""
+        if os.fstat(file.fileno()).st_size:
+            file.seek(-1, os.SEEK_END)
+            ending = b"" if file.read(1) == b"\n" else b"\n"  # a torn line must not swallow the next record
+        return (ending + lines).count(b"\n", len(ending), file.write(ending + lines))
+
+
+@contextmanager
+def _turn(file: Any) -> Iterator[None]:
+    """Keeps other writers out between the look at the last byte and the write.
+
+    The write is a single append, which is whole without the lock. So a stuck holder is not waited for long.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            time.sleep(0.005)
+    try:
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, if a fork has copied the descriptor
+
+
+def _close_all() -> None:
+    for each in list(_LOGS):
+        each.close()
+
+
+def _leave_records_to_the_parent() -> None:
+    for each in _LOGS:
+        each._start_afresh()
+
+
+_LOGS: weakref.WeakSet[ExperimentLog] = weakref.WeakSet()
+atexit.register(_close_all)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_records_to_the_parent)
+
+
+class LogReader:
+    """Streams the records of some logs, as often as it is iterated. `torn` counts the lines that a pass skipped."""
+
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self.paths = [Path(path) for path in paths]
+        self.torn = 0
+
+    def __iter__(self) -> Iterator[Search | Click]:
+        self.torn = 0
+        for path in self.paths:
+            try:
+                if not stat.S_ISREG(path.stat().st_mode):  # a pipe would be empty on the second pass
+                    raise EsfusionError(f"cannot read {path}: not a file; name the log files themselves")
+                with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as lines:
+                    yield from self._records(path, lines)
+            except (OSError, EOFError, zlib.error) as error:
+                raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+    def _records(self, path: Path, lines: Iterable[bytes]) -> Iterator[Search | Click]:
+        for number, line in enumerate(lines, start=1):
+            try:
+                value = loads(line)
+                version = value.get("version") if isinstance(value, dict) else None
+                if isinstance(version, int) and version > FORMAT_VERSION:
+                    problem = f"has format version {version}, and this esfusion reads up to {FORMAT_VERSION}"
+                    raise EsfusionError(f"{path}, line {number}: the record {problem}; upgrade esfusion")
+                record: Search | Click = msgspec.convert(value, _ANY_RECORD)
+                experiment_of(record.search_id)
+            except (ValueError, RecursionError):
+                self.torn += not line.isspace()
+            else:
+                yield record
+
+
+_ANY_RECORD: Any = Search | Click
