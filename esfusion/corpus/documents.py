@@ -52,7 +52,7 @@ class Corpus:
         if not path.exists():
             raise EsfusionError(f"{path}: no such file or folder")
         self.path = _beir_corpus(path) if path.is_dir() else path
-        self._matrix = _beir_vectors(path) if path.is_dir() else None
+        self._matrix = beir_vectors(path, "corpus") if path.is_dir() else None
         wanted = columns or Columns()
         named = filter(None, (wanted.id, wanted.title, *wanted.text, wanted.vector))
         self._known = (*ID_NAMES, *TITLE_NAMES, *TEXT_NAMES, *VECTOR_NAMES, *named)
@@ -115,10 +115,10 @@ class Corpus:
 
     def _document(self, row: int, record: Record) -> Document:
         source, columns = record.values, self.columns
-        id_ = _id(columns.id, source.get(columns.id)) if columns.id else str(row + 1)
+        id_ = read_id(columns.id, source.get(columns.id)) if columns.id else str(row + 1)
         source.pop("_id", None)
         given = source.pop(columns.vector, None) if columns.vector else None
-        vector = _vector(given if self._matrix is None else self._matrix[row].tolist())
+        vector = read_vector(given if self._matrix is None else self._matrix[row].tolist())
         parts = [_text(name, source.get(name)) for name in (columns.title, *columns.text) if name]
         return Document(record.line, id_, source, " ".join(filter(None, parts)), vector)
 
@@ -150,7 +150,7 @@ class Corpus:
                     )
 
 
-def _id(column: str, value: object) -> str:
+def read_id(column: str, value: object) -> str:
     text = "" if value is None else str(value)
     if not text.strip():
         raise ValueError(f"no id in {column!r}")
@@ -169,7 +169,7 @@ def _text(column: str, value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _vector(value: Any) -> list[float] | None:
+def read_vector(value: Any) -> list[float] | None:
     if value is None or value == "":
         return None
     try:
@@ -193,9 +193,9 @@ def _beir_corpus(folder: Path) -> Path:
     )
 
 
-def _beir_vectors(folder: Path) -> Any:
-    """The folder's vectors, mapped into memory rather than read, or None."""
-    files = sorted(folder.glob("corpus*.npy"))
+def beir_vectors(folder: Path, part: str) -> Any:
+    """The vectors of the folder's "corpus" or "queries", mapped into memory rather than read, or None."""
+    files = sorted(folder.glob(f"{part}*.npy"))
     if not files:
         return None
     if len(files) > 1:
@@ -207,5 +207,5 @@ def _beir_vectors(folder: Path) -> Any:
     except (OSError, ValueError, EOFError) as error:
         raise EsfusionError(f"cannot read {files[0]} as a NumPy array: {error}") from error
     if matrix.ndim != 2:
-        raise EsfusionError(f"{files[0]} has the shape {matrix.shape}. It needs one row for each document")
+        raise EsfusionError(f"{files[0]} has the shape {matrix.shape}. It needs one vector in each row")
     return matrix

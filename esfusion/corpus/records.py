@@ -5,6 +5,7 @@ import gzip
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -35,17 +36,29 @@ def read_records(path: Path, known: Collection[str]) -> Iterator[Record]:
     `known` holds the column names that the caller looks for. They are matched in any letter case and come
     out as `known` spells them. They also tell a table's header from a title above it, and its separator.
     """
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = format_of(path)
     if suffix not in JSON_LINES + TABLES:
         raise EsfusionError(
             f"{path}: cannot tell the format from the name. Give a BEIR folder, or a .jsonl, .csv or .tsv "
             "file, which may be gzipped"
         )
     spellings = {name.lower(): name for name in known}
+    with open_text(path) as file:
+        yield from (_json_lines if suffix in JSON_LINES else _table)(path, file, spellings)
+
+
+def format_of(path: Path) -> str:
+    """The name's suffix, less any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, which may be gzipped. A failure to read it names the file."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield from (_json_lines if suffix in JSON_LINES else _table)(path, file, spellings)
+            yield file
     except UnicodeDecodeError as error:
         raise EsfusionError(
             f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8"

@@ -1,0 +1,172 @@
+"""A hybrid search in the cluster's own syntax, so that the cluster fuses it."""
+
+from dataclasses import replace
+from typing import Any
+
+from esfusion.config.pipeline import NEWEST, Pipeline, read_pipeline
+from esfusion.engines import knn
+from esfusion.engines.facts import Engine
+from esfusion.errors import EsfusionError
+from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int
+from esfusion.wire import Json
+
+# Elasticsearch's normalizers, and OpenSearch's like them.
+_TECHNIQUES = {"minmax": "min_max", "l2_norm": "l2"}
+
+
+class NotNative(EsfusionError):
+    """A search that this cluster cannot fuse by itself."""
+
+    def __init__(self, feature: str, why: str) -> None:
+        super().__init__(f"[{feature}] cannot be put in the cluster's own syntax: {why}")
+
+
+def native_body(search: HybridSearch, engine: Engine, has_pipeline: bool) -> Json:
+    """The body to send with `search.params`. Raises `NotNative` for what the cluster cannot express.
+
+    `has_pipeline` says that a pipeline in the cluster, named or the index's default, has a fusion processor.
+    A search that states no fusion then gets that one, and otherwise the engine's default: the mean of min-max
+    scores on OpenSearch, and RRF on Elasticsearch, where top-level `query` and `knn` stay a sum.
+    A fusion that is written here goes inline, which replaces the index's default pipeline. To keep that
+    pipeline's other processors, pass its definition as `search.pipeline`.
+    """
+    if engine.is_opensearch:
+        return _for_opensearch(search, engine.version or NEWEST, has_pipeline)
+    return _for_elasticsearch(search, engine.version or (9, 2))
+
+
+def leg_query(leg: Leg, to_opensearch: bool) -> Json:
+    """A leg and its filters as one query in the cluster's dialect."""
+    for key in (*leg.options, *(["min_score"] if leg.min_score is not None else [])):
+        raise NotNative(key, "a query cannot have its own")
+    if to_opensearch and any(knn.is_elastic(spec) and "similarity" in spec for spec in find(leg.query, "knn")):
+        raise NotNative("knn.similarity", "OpenSearch takes either a threshold or k")
+    query, filters = leg.query, list(leg.filters)
+    if filters and clause(query)[0] in VECTOR_QUERIES:
+        query, filters = knn.prefiltered(query, filters), []
+    query = knn.translated(query, to_opensearch, {})
+    return {"bool": {"must": query, "filter": filters}} if filters else query
+
+
+def _stated(**settings: Any) -> Json:
+    return {key: value for key, value in settings.items() if value is not None and value != []}
+
+
+def _for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline: bool) -> Json:
+    root, pipeline = search.root, search.pipeline
+    legs = [child for child in root.children if isinstance(child, Leg)]
+    if root.kind == "rescorer" or len(legs) < len(root.children):
+        raise NotNative("rescorer" if root.kind == "rescorer" else "retrievers", "a `hybrid` query has one level")
+    if root.shorthand or root.min_score is not None:
+        raise NotNative(f"{root.kind}.{'query' if root.shorthand else 'min_score'}", "a `hybrid` query has none")
+    hybrid = _stated(queries=[leg_query(leg, True) for leg in legs], _name=root.name)
+    if root.window is not None and (version >= (2, 19) or root.kind == "hybrid"):
+        hybrid["pagination_depth"] = root.window
+    elif (root.window or 0) > search.size() and root.kind != "sum":
+        raise NotNative("rank_window_size", "OpenSearch has `pagination_depth` from 2.19")
+
+    inline = pipeline if isinstance(pipeline, dict) else {}
+    fuses = read_pipeline(inline, version).fusion is not None if isinstance(pipeline, dict) else has_pipeline
+    if root.kind in ("rrf", "linear") or not fuses:
+        if isinstance(pipeline, str) and pipeline != "_none":
+            raise NotNative("search_pipeline", f"the fusion would have to be added to the pipeline [{pipeline}]")
+        pipeline = inline | {"phase_results_processors": [_processor(root, version)]}
+    return search.body | _stated(query={"hybrid": hybrid}, search_pipeline=pipeline)
+
+
+def _processor(root: Compound, version: tuple[int, int]) -> Json:
+    parameters: Json = {}
+    if root.weights and len(set(root.weights)) > 1:  # OpenSearch wants a sum of 1, which ranks the same
+        parameters["weights"] = [weight / sum(root.weights) for weight in root.weights]
+    if root.kind == "rrf":
+        if version < (2, 19):
+            raise NotNative("rrf", "OpenSearch has it from 2.19")
+        if parameters and version < (3, 1):
+            raise NotNative("rrf.weight", "OpenSearch weights RRF from 3.1")
+        constant = {"rank_constant": root.constant}
+        settings = constant | _stated(parameters=parameters or None) if version >= (3, 1) else {"parameters": constant}
+        return {"score-ranker-processor": {"combination": {"technique": "rrf", **settings}}}
+    normalizer, *others = set(root.normalizers) if root.kind == "linear" else ("minmax",)
+    if others or normalizer not in _TECHNIQUES:
+        raise NotNative("linear.normalizer", f"OpenSearch needs one of {', '.join(_TECHNIQUES)} for all legs")
+    return {
+        "normalization-processor": {
+            "normalization": {"technique": _TECHNIQUES[normalizer]},
+            "combination": _stated(technique="arithmetic_mean", parameters=parameters or None),
+        }
+    }
+
+
+def _for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
+    root = search.root
+    if isinstance(search.pipeline, str) and search.pipeline != "_none":
+        raise NotNative("search_pipeline", f"Elasticsearch has no pipeline [{search.pipeline}]")
+    pipeline = read_pipeline(search.pipeline) if isinstance(search.pipeline, dict) else Pipeline()
+    for name in (*pipeline.others, *(name for each in (*pipeline.on_queries, *pipeline.on_hits) for name in each)):
+        raise NotNative(name, "Elasticsearch has no such processor")
+    if root.kind == "sum":
+        if pipeline.filters:
+            raise NotNative("filter_query", "Elasticsearch has no such processor")
+        legs = [leg for leg in root.children if isinstance(leg, Leg)]
+        query = next((leg_query(leg, False) for leg in legs if not leg.section), None)
+        return search.body | _stated(query=query, knn=[_section(leg) for leg in legs if leg.section])
+    if root.kind == "hybrid":
+        root = _as_retriever(replace(root, window=max(root.window or 0, search.start + search.size())), pipeline)
+    ((kind, spec),) = retriever_of(root, version).items()
+    if pipeline.filters:
+        spec["filter"] = [*spec.get("filter", ()), *pipeline.filters]
+    return search.body | {"retriever": {kind: spec}}
+
+
+def _as_retriever(root: Compound, pipeline: Pipeline) -> Compound:
+    fusion = pipeline.fusion
+    if fusion is None:
+        return replace(root, kind="rrf")
+    if fusion.combination == "rrf":
+        return replace(root, kind="rrf", constant=fusion.rank_constant, weights=fusion.weights)
+    normalizer = next((ours for ours, theirs in _TECHNIQUES.items() if theirs == fusion.normalization), None)
+    if normalizer is None:
+        raise NotNative(fusion.normalization, "Elasticsearch has no such normalizer")
+    if fusion.combination != "arithmetic_mean":
+        raise NotNative(fusion.combination, "Elasticsearch only adds scores")
+    if fusion.lower_bounds or fusion.upper_bounds:
+        raise NotNative("lower_bounds" if fusion.lower_bounds else "upper_bounds", "Elasticsearch has no bounds")
+    if fusion.weights and len(fusion.weights) != len(root.children):
+        raise NotNative("weights", f"there are {len(fusion.weights)} for {len(root.children)} legs")
+    return replace(root, kind="linear", weights=fusion.weights, normalizers=(normalizer,) * len(root.children))
+
+
+def _section(leg: Leg) -> Json:
+    spec: Json = leg.query["knn"] | _stated(filter=list(leg.filters), _name=leg.name)
+    if "k" in spec:  # a retriever must state what a section defaults to
+        spec.setdefault("num_candidates", min(knn.MOST_CANDIDATES, as_int(spec["k"], "k") * 3 // 2))
+    return spec
+
+
+def retriever_of(node: Node, version: tuple[int, int] = (9, 2), *, translate: bool = True) -> Json:
+    """A node as Elasticsearch's retriever. Without `translate`, its queries stay in the dialect they have."""
+    common = _stated(_name=node.name, min_score=node.min_score)
+    if isinstance(node, Leg):
+        if node.section:
+            return {"knn": _section(node) | common}
+        query = knn.translated(node.query, False, {}) if translate else node.query
+        return {"standard": _stated(query=query, filter=list(node.filters)) | node.options | common}
+    children = [retriever_of(child, version, translate=translate) for child in node.children]
+    if node.kind == "rescorer":
+        return {"rescorer": {"retriever": children[0], "rescore": node.rescore} | common}
+    if node.kind == "linear":
+        if version < (8, 18):
+            raise NotNative("linear", "Elasticsearch has it from 8.18")
+        parts = zip(children, node.weights or [1.0] * len(children), node.normalizers, strict=True)
+        children = [{"retriever": child, "weight": weight, "normalizer": name} for child, weight, name in parts]
+    elif node.weights and len(set(node.weights)) > 1:
+        if version < (9, 2):
+            raise NotNative("rrf.weight", "Elasticsearch weights RRF from 9.2")
+        children = [{"retriever": c, "weight": weight} for c, weight in zip(children, node.weights, strict=True)]
+    constant = node.constant if node.kind == "rrf" else None
+    spec = _stated(retrievers=children, rank_window_size=node.window, rank_constant=constant)
+    if node.shorthand:
+        text, fields, normalizer, filters = node.shorthand
+        spec |= _stated(query=text, fields=fields, normalizer=normalizer, filter=list(filters))
+    return {node.kind: spec | common}

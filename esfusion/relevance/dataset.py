@@ -1,0 +1,89 @@
+"""The queries to run, with their vectors and judgments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from esfusion.corpus.documents import beir_vectors
+from esfusion.errors import EsfusionError, choices
+from esfusion.relevance.judgments import Judgments, read_judgments
+from esfusion.relevance.queries import Query, read_queries
+
+if TYPE_CHECKING:
+    from esfusion.models.embedder import Embedder
+
+_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Dataset:
+    queries: list[Query]
+    judgments: Judgments  # of every query, or of none
+    notes: list[str] = field(default_factory=list)  # what was left out
+
+    def embedded(self, load: Callable[[], "Embedder"], progress: Callable[[int, int], None]) -> "Dataset":
+        """With a vector for each query. The model is loaded only if one is missing."""
+        queries = list(self.queries)
+        if lacking := [place for place, query in enumerate(queries) if query.vector is None]:
+            embedder = load()
+            for start in range(0, len(lacking), _BATCH):
+                batch = lacking[start : start + _BATCH]
+                for place, vector in zip(batch, embedder.embed([queries[n].text for n in batch]), strict=True):
+                    queries[place] = replace(queries[place], vector=vector)
+                progress(start + len(batch), len(lacking))
+        return replace(self, queries=queries)
+
+
+def read_dataset(data: Path, judgments: Path | None = None, split: str | None = None) -> Dataset:
+    """A BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has."""
+    if split and (judgments or not data.is_dir()):
+        raise EsfusionError("--split chooses among a BEIR folder's qrels, so it needs a folder and no --judgments")
+    queries, grades = (_beir_queries(data), {}) if data.is_dir() else read_queries(data)
+    if not queries:
+        raise EsfusionError(f"{data} holds no queries")
+    one_split = not judgments and data.is_dir()
+    if one_split and (split or (data / "qrels").is_dir()):
+        splits = {path.name.partition(".")[0]: path for path in sorted(data.glob("qrels/*.tsv*"))}
+        if (split := split or "test") not in splits:
+            raise EsfusionError(f"{data} has no qrels/{split}.tsv; {choices(split, splits)}")
+        judgments = splits[split]
+    if judgments:
+        judged = read_judgments(judgments)
+        ids = {query.text: query.id for query in queries}
+        # Judgments that name a query by its text belong to the query with that text.
+        grades = {
+            ids.get(key, key) if judged.texts.get(key) == key else key: each for key, each in judged.grades.items()
+        }
+        if not grades:
+            raise EsfusionError(f"{judgments} holds no judgments")
+    if not grades:
+        return Dataset(queries, {})
+
+    kept = [query for query in queries if query.id in grades]
+    if not kept:
+        raise EsfusionError(
+            f"no query in {data} is judged: the first is {queries[0].id!r}, and the judgments start with "
+            f"{next(iter(grades))!r}. Both must use the same ids, or the same text"
+        )
+    notes = []
+    if len(kept) < len(queries) and not one_split:
+        notes.append(f"Left out for lack of judgments: {len(queries) - len(kept):,} of {len(queries):,} queries.")
+    if absent := sorted(grades.keys() - {query.id for query in kept}):
+        notes.append(f"Left out for lack of text: {len(absent):,} of the judged queries, such as {absent[0]!r}.")
+    return Dataset(kept, {query.id: grades[query.id] for query in kept}, notes)
+
+
+def _beir_queries(folder: Path) -> list[Query]:
+    path = next(iter(sorted(folder.glob("queries.jsonl*"))), None)
+    if path is None:
+        raise EsfusionError(f"{folder} is not a BEIR folder: it has no queries.jsonl. To use a file, name it")
+    queries, matrix = read_queries(path)[0], beir_vectors(folder, "queries")
+    if matrix is None:
+        return queries
+    if len(matrix) != len(queries):
+        raise EsfusionError(
+            f"{matrix.filename} holds {len(matrix)} vectors, but {path} holds {len(queries)} queries. "
+            "It needs one row for each, in the same order"
+        )
+    return [replace(query, vector=row) for query, row in zip(queries, matrix, strict=True)]

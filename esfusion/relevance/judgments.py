@@ -1,0 +1,109 @@
+"""Judgments from TREC qrels, or from a table such as BEIR's, Quepid's or a spreadsheet."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from esfusion.corpus.documents import read_id
+from esfusion.corpus.records import JSON_LINES, TABLES, bad_line, format_of, open_text, read_records
+from esfusion.errors import EsfusionError
+
+Judgments: TypeAlias = dict[str, dict[str, int]]  # query, then document, to grade
+
+
+def _spellings(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.replace("_", joint) for name in names for joint in ("_", "-", " ", "")))
+
+
+QUERY_ID = _spellings("query_id", "qid", "topic_id", "topic")
+QUERY_TEXT = _spellings("query", "query_text", "question", "search_term", "keywords")
+DOCUMENT = _spellings("corpus_id", "doc_id", "document_id", "doc_no", "product_id", "document", "doc")
+GRADE = ("rating", "grade", "relevance", "judgment", "judgement", "label", "rel", "score")
+ANY_ID = ("_id", "id")
+COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID)
+
+_BEIR_HEADER = "query-id\tcorpus-id\tscore"
+_QRELS_LINE = re.compile(r"\s*(\S+)\s+(?:Q0|\d+(?:\.\d+)?)\s+(\S+)\s+(-?\d+)\s*")
+
+
+@dataclass
+class Judged:
+    """What a file of judgments holds. A query without an id goes by its text."""
+
+    grades: Judgments = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+
+    def add(self, query: str, document: str, grade: object) -> None:
+        """Raises ValueError. An empty grade is a document that nobody has judged yet."""
+        if grade is None or grade == "":
+            return
+        # No more than two zeros, since 1.000 may be a thousand.
+        whole = re.fullmatch(r"([-+]?\d{1,6})([.,]00?)?", str(grade))
+        if not whole:
+            raise ValueError(f"the grade {str(grade)[:40]!r} is not a whole number, such as 0 for not relevant or 3")
+        earlier = self.grades.setdefault(query, {}).setdefault(document, int(whole[1]))
+        if earlier != int(whole[1]):
+            raise ValueError(f"{document!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
+
+
+def column(values: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in values), None)
+
+
+def _first_line(path: Path) -> str:
+    with open_text(path) as file:
+        return next((line.strip() for line in file if line.strip()), "")
+
+
+def is_qrels(path: Path) -> bool:
+    return bool(_QRELS_LINE.fullmatch(_first_line(path)))
+
+
+def read_judgments(path: Path) -> Judged:
+    judged = Judged()
+    table = format_of(path) in JSON_LINES + TABLES and not is_qrels(path)
+    rows = _beir if _first_line(path) == _BEIR_HEADER else _table if table else _qrels
+    for line, query, text, document, grade in rows(path):
+        try:
+            key = read_id("query", query)
+            if text and judged.texts.setdefault(key, text) != text:
+                raise ValueError(f"the query {key!r} is {text!r} here, but {judged.texts[key]!r} above")
+            if grade not in (None, ""):
+                judged.add(key, read_id("document", document), grade)
+        except ValueError as error:
+            raise bad_line(path, line, str(error)) from error
+    return judged
+
+
+def _beir(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+    """Only tabs have a meaning here. Quotes and spaces are part of an id."""
+    with open_text(path) as file:
+        for line, text in enumerate(file, start=1):
+            if text.strip() not in ("", _BEIR_HEADER):
+                cells = text.rstrip("\n").split("\t")
+                if len(cells) < 3 or "".join(cells[3:]).strip():
+                    raise bad_line(path, line, "a line of BEIR's qrels is a query, a document and a grade, with tabs")
+                yield line, cells[0], "", cells[1], cells[2].strip()
+
+
+def _qrels(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+    with open_text(path) as file:
+        for line, text in enumerate(file, start=1):
+            if match := _QRELS_LINE.fullmatch(text):
+                yield line, match[1], "", match[2], match[3]
+            elif text.strip():
+                raise bad_line(path, line, "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, with a whole grade")
+
+
+def _table(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+    for line, values in read_records(path, COLUMNS):
+        query, document, grade = (column(values, names) for names in (QUERY_ID + QUERY_TEXT, DOCUMENT + ANY_ID, GRADE))
+        if not (query and document and grade):
+            raise EsfusionError(
+                f"{path}: judgments need a header with the columns query (or query_id), doc_id and rating. "
+                f"Line {line} has: {', '.join(repr(name[:40]) for name in list(values)[:30])}"
+            )
+        text = values.get(column(values, QUERY_TEXT) or "")
+        yield line, values[query], str(text or ""), values[document], values[grade]

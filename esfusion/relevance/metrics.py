@@ -1,0 +1,50 @@
+"""How good one ranking is, by trec_eval's definitions, and how alike two rankings are."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+METRICS = ("nDCG", "MRR", "MAP", "Recall", "P", "Judged")
+PERSISTENCE = 0.9  # of rank-biased overlap: the first ten ranks carry 86% of the weight
+
+
+def ndcg(ranking: Sequence[str], grades: Mapping[str, int], cutoff: int) -> float:
+    """The gain is the grade itself. A document without a judgment gains nothing."""
+    ideal = _dcg(sorted(grades.values(), reverse=True)[:cutoff])
+    return _dcg(grades.get(id_, 0) for id_ in ranking[:cutoff]) / ideal if ideal else 0.0
+
+
+def _dcg(gains: Iterable[int]) -> float:
+    return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, start=1) if gain > 0)
+
+
+def measure(ranking: Sequence[str], grades: Mapping[str, int], cutoff: int) -> dict[str, float]:
+    """Each of `METRICS` for distinct ids, best first. A grade of 1 or more is relevant, and no hits score 0."""
+    top = ranking[:cutoff]
+    ranks = [rank for rank, id_ in enumerate(top, start=1) if grades.get(id_, 0) > 0]
+    relevant = max(1, sum(grade > 0 for grade in grades.values()))
+    return {
+        "nDCG": ndcg(top, grades, cutoff),
+        "MRR": 1 / ranks[0] if ranks else 0.0,
+        "MAP": sum(found / rank for found, rank in enumerate(ranks, start=1)) / relevant,
+        "Recall": len(ranks) / relevant,
+        "P": len(ranks) / cutoff,
+        "Judged": sum(id_ in grades for id_ in top) / max(1, len(top)),
+    }
+
+
+def overlap(first: Sequence[str], second: Sequence[str]) -> float:
+    """The share of the longer list that both hold."""
+    return len(set(first) & set(second)) / max(len(first), len(second)) if first or second else 1.0
+
+
+def rank_biased_overlap(first: Sequence[str], second: Sequence[str]) -> float:
+    """Webber, Moffat and Zobel (2010), extrapolated: 1 for equal lists, 0 for disjoint ones.
+
+    A list that ends early has ended, so the ranks that it lacks count as disagreement.
+    """
+    depth = max(len(first), len(second))
+    total, agreement = 0.0, 1.0
+    for rank in range(1, depth + 1):
+        agreement = len(set(first[:rank]) & set(second[:rank])) / rank
+        total += (1 - PERSISTENCE) * PERSISTENCE ** (rank - 1) * agreement
+    return total + agreement * PERSISTENCE**depth

@@ -1,0 +1,64 @@
+"""Whether rankers differ, from their scores on the same queries."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from esfusion.errors import needs_extra
+
+with needs_extra("compare"):
+    from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+_TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One ranker's scores less the baseline's. `low` and `high` bound the mean at 95%, uncorrected."""
+
+    mean: float
+    low: float
+    high: float
+    wins: int
+    ties: int
+    losses: int
+    p: float
+
+    @property
+    def significant(self) -> bool:
+        return self.p < ALPHA
+
+
+def interval(values: Sequence[float], least: float = 0.0) -> tuple[float, float, float]:
+    """The mean of values between `least` and 1, and its 95% confidence interval by Student's t."""
+    mean, error = _mean_and_error(values)
+    margin = float(stdtrit(len(values) - 1, 1 - ALPHA / 2)) * error if len(values) > 1 else math.inf
+    return mean, max(least, mean - margin), min(1.0, mean + margin)
+
+
+def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    count = len(values)
+    mean = math.fsum(values) / count
+    return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1) / count)
+
+
+def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference:
+    """A two-sided paired t-test."""
+    gains = [score - base for base, score in zip(baseline, scores, strict=True)]
+    wins, losses = sum(gain > _TIE for gain in gains), sum(gain < -_TIE for gain in gains)
+    mean, error = _mean_and_error(gains)
+    p = 2 * float(stdtr(len(gains) - 1, -abs(mean) / error)) if error else 0.0
+    # A few equal gains have no variance, and would pass for certainty. Chance alone gives them all one sign this often.
+    by_chance = min(1.0, 2.0 ** (1 - min(wins + losses, 1000)))
+    return Difference(*interval(gains, -1.0), wins, len(gains) - wins - losses, losses, max(p, by_chance))
+
+
+def against(baseline: Sequence[float], rankers: Mapping[str, Sequence[float]]) -> dict[str, Difference]:
+    """Each ranker against the baseline, with p corrected for their number by Holm's method."""
+    found = {name: difference(baseline, scores) for name, scores in rankers.items()}
+    corrected = 0.0
+    for place, name in enumerate(sorted(found, key=lambda name: found[name].p)):
+        corrected = min(1.0, max(corrected, (len(found) - place) * found[name].p))
+        found[name] = replace(found[name], p=corrected)
+    return found
