@@ -12,7 +12,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -149,7 +149,7 @@ def _now() -> str:
 
 
 class ExperimentLog:
-    """Appends records from a thread that lives only while some are waiting. Exit waits for that thread.
+    """Appends records from a thread that lives only while some are waiting. Exit flushes them.
 
     `dropped` counts the records that found the queue full or could not be written.
     """
@@ -166,7 +166,8 @@ class ExperimentLog:
         self._next_warning, self._cause = 0.0, ""
         self._waiting: list[Record] = []
         self._lock = threading.Lock()  # never held during I/O
-        self._writer: threading.Thread | None = None
+        self._flushing = threading.Lock()
+        self._writing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExperimentLog, (self.path, self._max_waiting)
@@ -179,34 +180,35 @@ class ExperimentLog:
                 self._cause = "they came faster than the disk took them"
                 return
             self._waiting.append(record)
-            if self._writer is None:
-                try:
-                    writer = threading.Thread(target=self._run, name="esfusion-log", daemon=False)
+            if not self._writing:
+                # Exit waits for a thread that is no daemon, even in a forked worker that skips atexit.
+                writer = threading.Thread(target=self._run, name="esfusion-log", daemon=_exiting())
+                with suppress(RuntimeError):  # no thread to be had; the next write, close() or exit tries again
                     writer.start()
-                    self._writer = writer
-                except RuntimeError:  # no thread to be had; the next write, close() or exit tries again
-                    pass
+                    self._writing = True
 
     def close(self) -> None:
         """Waits until what has been written is in the file. The log can still be used afterwards."""
-        if writer := self._writer:
-            writer.join()
-        with self._lock:
-            batch, self._waiting = self._waiting, []
-        if batch:
-            self._store(batch)
+        self._flush()
         self._next_warning = 0.0
         self._warn()
 
     def _run(self) -> None:
         while True:
+            holds_up_exit = _exiting() and not threading.current_thread().daemon
+            self._flush()
+            time.sleep(_PAUSE_SECONDS)  # so that busy traffic shares a thread and a write
+            with self._lock:
+                if holds_up_exit or not self._waiting:
+                    self._writing = False
+                    return
+
+    def _flush(self) -> None:
+        with self._flushing:
             with self._lock:
                 batch, self._waiting = self._waiting, []
-                if not batch:
-                    self._writer = None
-                    return
-            self._store(batch)
-            time.sleep(_PAUSE_SECONDS)  # so that busy traffic shares a thread and a write
+            if batch:
+                self._store(batch)
 
     def _store(self, batch: list[Record]) -> None:
         untold, stored = self.dropped - self._noted, 0
@@ -232,6 +234,10 @@ class ExperimentLog:
         if self.dropped > self._warned and time.monotonic() >= self._next_warning:
             self._warned, self._next_warning = self.dropped, time.monotonic() + _WARNING_SECONDS
             log.warning("the experiment log %s has dropped %d records: %s", self.path, self.dropped, self._cause)
+
+
+def _exiting() -> bool:
+    return not threading.main_thread().is_alive()
 
 
 def _append(path: Path, lines: bytes) -> int:

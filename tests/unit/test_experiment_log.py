@@ -97,6 +97,19 @@ child.join()
     assert sorted(ids(path)) == sorted(["child", *map(str, range(500))])
 
 
+def test_endless_traffic_holds_up_neither_close_nor_exit(path):
+    code = """
+import threading, time
+def traffic():
+    while True: click("more"); time.sleep(0.001)
+threading.Thread(target=traffic, daemon=True).start()
+log.close()
+click("last")
+"""
+    finish(program(path, code))
+    assert "last" in ids(path)
+
+
 def test_a_full_disk_tears_one_line_and_the_loss_is_told(path):
     code = """
 import resource
