@@ -57,3 +57,7 @@ def test_a_folder_without_a_model_names_the_missing_file(tmp_path):
 def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['onnxruntime'] = None; import esfusion.models.embedder"
     assert "[embed] extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_a_prefix_goes_before_each_text(embedder):
+    np.testing.assert_array_equal(embedder.embed(["tea", "a"], "query: "), embedder.embed(["query: tea", "query: a"]))
