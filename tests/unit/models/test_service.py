@@ -1,0 +1,121 @@
+import json
+import socket
+import threading
+import traceback
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from esfusion.config.models import read_reranker
+from esfusion.models.pool import Models
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Scores a text by its length, unless the server has a fault to play."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.seen.append((self.path, self.headers["authorization"], body, self.client_address))
+        if self.server.faults:
+            self.close_connection = True
+            with suppress(OSError):
+                self.server.faults.pop()(self)
+            return
+        texts, key = (body["texts"], "score") if "texts" in body else (body["documents"], "relevance_score")
+        results = sorted(({"index": n, key: len(text)} for n, text in enumerate(texts)), key=lambda r: -r[key])
+        self.answer(results if "texts" in body else {"results": results})
+
+    def answer(self, body, status=200, missing=0):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("content-length", str(len(data) + missing))
+        self.send_header("location", "/elsewhere")
+        if self.close_connection:
+            self.send_header("connection", "close")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def trickle(self):
+        self.answer(b"", missing=10**6)
+        while not self.server.over.wait(0.01):
+            self.wfile.write(b" ")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.faults, server.over = [], [], threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        models, url = Models(), f"http://127.0.0.1:{server.server_port}/v1/rerank"
+        server.ask = lambda texts, **settings: models.submit(
+            read_reranker({"url": url, "api_key": "SECRET-key", **settings}, ("remote",)), "SECRET query", texts
+        )
+        yield server
+        server.over.set()
+        server.shutdown()
+
+
+def results(*pairs):
+    return lambda h: h.answer({"results": [{"index": index, "relevance_score": score} for index, score in pairs]})
+
+
+def test_coheres_format_gives_scores_in_the_order_of_the_texts(server):
+    assert server.ask(["bb", "a", "ccc"], model="m").result(30) == [2, 1, 3]
+    body = {"model": "m", "query": "SECRET query", "documents": ["bb", "a", "ccc"], "top_n": 3}
+    assert server.seen[0][:3] == ("/v1/rerank", "Bearer SECRET-key", body)
+
+
+def test_tei_gets_at_most_32_texts_at_a_time_on_one_connection(server):
+    assert server.ask(["x" * n for n in range(70)], format="tei", api_key=None).result(30) == list(range(70))
+    assert [len(body["texts"]) for _, _, body, _ in server.seen] == [32, 32, 6]
+    assert len({client for *_, client in server.seen}) == 1
+    assert {(key, body["truncate"]) for _, key, body, _ in server.seen} == {(None, True)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda h: h.answer(b"bad key SECRET-key", 401), "status 401; check `api_key`"),
+        (lambda h: h.answer(b"SECRET query", 500), "status 500"),
+        (lambda h: h.answer(b"", 307), "status 307"),
+        (lambda h: h.answer(b"<p>SECRET"), "other than JSON"),
+        (lambda h: h.answer([{"index": 0, "score": 1}]), "check `format`"),
+        (lambda h: h.answer(b" " * 2**21), "far more than"),
+        (lambda h: h.answer(b"{", missing=9), "no complete answer"),
+        (lambda h: h.wfile.write(b"SECRET\r\n"), "no complete answer"),
+        (lambda h: None, "no complete answer"),
+        (results((0, 1)), "each of the 2 texts once"),
+        (results((0, 1), (0, 1)), "each of the 2 texts once"),
+        (results((0, 1), (-1, 1)), "each of the 2 texts once"),
+        (results((0, 1), (1, None)), "not a finite number"),
+        (results((0, 1), (1, "SECRET")), "not a finite number"),
+        (results((0, 1), (1, float("nan"))), "other than JSON"),
+    ],
+)
+def test_a_fault_is_named_without_secrets_and_the_next_search_works(server, fault, message):
+    server.faults.append(fault)
+    error = server.ask(["a", "bb"]).exception(30)
+    assert error.status == 502
+    assert message in str(error)
+    assert "SECRET" not in "".join(traceback.format_exception(error))
+    assert server.ask(["a", "bb"]).result(30) == [1, 2]
+    assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize("fault", [lambda h: h.server.over.wait(), Handler.trickle])
+def test_a_silent_or_trickling_service_is_given_up_at_the_deadline(server, fault):
+    server.faults.append(fault)
+    assert server.ask(["a"], timeout=0.2).exception(30).status == 504
+
+
+def test_a_service_that_is_down_is_named_as_such(server):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        error = server.ask(["a"], url=f"http://127.0.0.1:{unheard.getsockname()[1]}/rerank").exception(30)
+    assert "[remote] cannot be reached" in str(error)
