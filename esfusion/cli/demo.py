@@ -11,7 +11,7 @@ from pathlib import Path
 
 import orjson
 
-from esfusion.cli.printing import print_top_ids, progress_bar
+from esfusion.cli.printing import print_comparison, print_top_ids, progress_bar
 from esfusion.config import Config
 from esfusion.local.demo import INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
 from esfusion.local.demo_corpus import MODEL
@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
         for outcome in outcomes:
             _print_outcome(outcome)
         _print_summary(outcomes)
+        _compare(demo)
         if args.url:
             print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
         if not args.exit:
@@ -60,6 +61,16 @@ def _print_summary(outcomes: list[Outcome]) -> None:
     found = [sum(rank is not None and rank <= SHOWN for rank in ranks) for ranks in lists]
     row(f"Right answer in the top {SHOWN}", [f"{count} of {len(outcomes)}" for count in found])
     print("These queries were picked to show how each leg fails. They are not a benchmark.")
+
+
+def _compare(demo: Demo) -> None:
+    comparison = demo.comparison()
+    print(f"\nesfusion compare, on {comparison.queries} other queries. Their judgments are model-labelled,")
+    print("and were written before any ranking was seen.")
+    if comparison.baseline != "native":
+        print("This cluster has no fusion of its own, so compat stands in for it.")
+    print()
+    print_comparison(comparison)
 
 
 def _serve(demo: Demo) -> None:

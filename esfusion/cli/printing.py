@@ -1,10 +1,11 @@
-"""What load, search and demo print. Text from documents is never read as markup or terminal codes."""
+"""What the commands print. Text from documents is never read as markup or terminal codes."""
 
 import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -13,6 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from esfusion.corpus.legs import Hit, Rankings
+
+if TYPE_CHECKING:
+    from esfusion.relevance.compare import Comparison
 
 GUTTERS = 9  # the rank, and the gaps between columns
 
@@ -79,6 +83,46 @@ def print_fused_text(rankings: Rankings) -> None:
     for rank, hit in enumerate(rankings.fused, start=1):
         line = Text(f"{rank:>3}  {printable(hit.text[:1000])}")
         console.print(line, no_wrap=True, overflow="ellipsis")
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    console, arms = _stdout(), comparison.arms
+    labels = list(arms[comparison.baseline].means)
+    labels, cutoff = labels[:-2] if comparison.judged else labels, comparison.metric.partition("@")[2]
+    rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]
+    rows[0] += ["p50 ms", "p95 ms"]
+    for name, arm in arms.items():
+        times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
+        rows.append([name, *(f"{arm.means[label]:.{2 if 'Judged' in label else 4}f}" for label in labels), *times])
+    _print_rows(console, rows)
+
+    if comparison.judged:
+        rows = [[f"Against {comparison.baseline}", comparison.metric, "95% interval", "won/tied/lost", "corrected p"]]
+        for name, arm in arms.items():
+            if d := arm.difference:
+                p = "<0.001" if d.p < 0.001 else f"{d.p:.3f}"
+                rows.append(
+                    [name, f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}", f"{d.wins}/{d.ties}/{d.losses}", p]
+                )
+        _print_rows(console, rows)
+    elif comparison.most_different:
+        console.out(f"The queries that differ most from {printable(comparison.baseline)}, by {comparison.metric}:")
+        for query in comparison.most_different:
+            line = f"  {query['RBO']:.2f}  {printable(query['arm'])}  {printable(query['text'])}"
+            console.print(Text(line), no_wrap=True, overflow="ellipsis")
+        console.out("")
+    for finding in comparison.diagnoses:
+        console.out(f"Note: {printable(finding)}\n")
+    console.out(printable(comparison.verdict), style="bold")
+
+
+def _print_rows(console: Console, rows: list[list[str]]) -> None:
+    """No figure is ever cut or folded, however narrow the terminal."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(cell_len, cells)) for cells in zip(*rows, strict=True))
+    for name, *cells in rows:
+        console.out("  ".join([name + " " * (first - cell_len(name)), *map(str.rjust, cells, widths)]))
+    console.out("")
 
 
 def _stdout() -> Console:

@@ -44,7 +44,7 @@ def leg_query(leg: Leg, to_opensearch: bool) -> Json:
         raise NotNative("knn.similarity", "OpenSearch takes either a threshold or k")
     query, filters = leg.query, list(leg.filters)
     if filters and clause(query)[0] in VECTOR_QUERIES:
-        query, filters = knn.prefiltered(query, filters), []
+        query, filters = knn.prefiltered(query, filters, to_opensearch), []
     query = knn.translated(query, to_opensearch, {})
     return {"bool": {"must": query, "filter": filters}} if filters else query
 

@@ -16,8 +16,15 @@ from esfusion.corpus.load import load
 from esfusion.corpus.staging import describe
 from esfusion.errors import EsfusionError
 from esfusion.local.demo_corpus import MODEL, docstrings, embedded_folder
+from esfusion.local.demo_judgments import JUDGMENTS
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
+from esfusion.relevance.arms import Arms
+from esfusion.relevance.compare import Comparison, compare
+from esfusion.relevance.dataset import Dataset
+from esfusion.relevance.queries import Query
+from esfusion.relevance.searches import Searches
+from esfusion.relevance.unfused import NoNativeFusion
 
 INDEX = "esfusion-demo"
 PROFILE = "auto"
@@ -64,6 +71,16 @@ class Demo:
         for (query, wanted), vector in zip(EXAMPLES.items(), vectors, strict=True):
             rankings = rank_three_ways(self.cluster, INDEX, self.fields, query, vector, size=PAGE, profile=PROFILE)
             yield Outcome(query, wanted, rankings)
+
+    def comparison(self) -> Comparison:
+        """The cluster's own fusion against ours, or `compat` in its place if the cluster has none."""
+        vectors = self.embedder.embed(list(JUDGMENTS))
+        queries = [Query(text, text, vector) for text, vector in zip(JUDGMENTS, vectors, strict=True)]
+        try:
+            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["native", PROFILE], queries[0])
+        except NoNativeFusion:
+            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries[0])
+        return compare(arms, Dataset(queries, JUDGMENTS))
 
     def request(self) -> dict[str, Any]:
         """A hybrid search to send through the proxy."""

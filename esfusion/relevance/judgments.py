@@ -48,6 +48,11 @@ class Judged:
             raise ValueError(f"{document!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
 
 
+def tidy(text: object) -> str:
+    """A query's text with plain single spaces, so that two files or rows that look alike name the same query."""
+    return "" if text is None else " ".join(str(text).split())
+
+
 def column(values: Mapping[str, Any], names: Sequence[str]) -> str | None:
     return next((name for name in names if name in values), None)
 
@@ -105,5 +110,5 @@ def _table(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
                 f"{path}: judgments need a header with the columns query (or query_id), doc_id and rating. "
                 f"Line {line} has: {', '.join(repr(name[:40]) for name in list(values)[:30])}"
             )
-        text = values.get(column(values, QUERY_TEXT) or "")
-        yield line, values[query], str(text or ""), values[document], values[grade]
+        text = tidy(values.get(column(values, QUERY_TEXT) or ""))
+        yield line, text if query in QUERY_TEXT else values[query], text, values[document], values[grade]

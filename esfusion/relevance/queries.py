@@ -1,5 +1,6 @@
 """Queries from a table, TREC topics, a plain list or a `_rank_eval` request."""
 
+import csv
 import html
 import json
 import re
@@ -13,7 +14,7 @@ from esfusion.corpus.documents import VECTOR_NAMES, read_id, read_vector
 from esfusion.corpus.records import JSON_LINES, bad_line, format_of, open_text, read_records
 from esfusion.errors import EsfusionError
 from esfusion.relevance import judgments
-from esfusion.relevance.judgments import Judged, Judgments, column, is_qrels, read_judgments
+from esfusion.relevance.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
 from esfusion.relevance.template import fill, read_json
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
@@ -45,7 +46,7 @@ def read_queries(path: Path) -> tuple[list[Query], Judgments]:
         return _table(path)
     if is_qrels(path) and all(len(line.split()) in (0, 4) for line in start.splitlines()[:-1]):
         raise EsfusionError(f"{path} holds judgments but no query text. Give the queries, and this as --judgments")
-    if suffix in (".tsv", ".tab") and (first.count("\t") != 1 or not first.split("\t")[1].strip()):
+    if suffix in (".tsv", ".tab") and first.strip().count("\t") != 1:
         return _table(path)
     return _distinct(path, _lines(path, with_ids="\t" in first.strip())), {}
 
@@ -66,7 +67,9 @@ def _lines(path: Path, with_ids: bool) -> Iterator[tuple[int, Query]]:
             if text := written.strip():
                 if with_ids and text.count("\t") != 1:
                     raise bad_line(path, line, "without a header, each line must be an id, one tab and a query")
-                id_, text = map(str.strip, text.split("\t")) if with_ids else (text, text)
+                # Quotes are part of a query, unless its id shows that every cell has them.
+                cells = next(csv.reader([text], delimiter="\t")) if with_ids and text[0] == '"' else text.split("\t")
+                id_, text = (tidy(cells[0]), tidy(cells[-1])) if with_ids else (tidy(text), tidy(text))
                 yield line, Query(id_, text)
 
 
@@ -85,7 +88,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Query]]:
         if not (text := column(values, _TEXT)):
             raise bad_line(path, line, f"no column is named query or text. The columns are: {', '.join(values)[:300]}")
         id_ = column(values, judgments.QUERY_ID + judgments.ANY_ID)
-        words = str(values[text] or "")
+        words = tidy(values[text])
         try:
             vector = read_vector(values.get(column(values, VECTOR_NAMES) or ""))
             yield line, Query(read_id(id_, values[id_]) if id_ else words, words, vector)
@@ -106,7 +109,7 @@ def _topics(path: Path) -> Iterator[tuple[int, Query]]:
             raise bad_line(path, line, "a topic needs a <num> and a <title>")
         # Early topics are numbered 051, and their qrels 51.
         id_ = str(int(number[1])) if number[1].isdecimal() else number[1]
-        yield line, Query(id_, " ".join(html.unescape(title[1]).split()))
+        yield line, Query(id_, tidy(html.unescape(title[1])))
 
 
 def _rank_eval(path: Path) -> tuple[list[Query], Judgments]:

@@ -6,17 +6,14 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
-from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import f32
+from esfusion.relevance.unfused import NoNativeFusion as NoNativeFusion
+from esfusion.relevance.unfused import Unfused
 from esfusion.syntax import syntax_of
 from esfusion.syntax.tree import as_list
-from esfusion.wire import Json, Reply, Request, dumps
+from esfusion.wire import Json, Reply, dumps
 
 _MOST_SHRINKING_TRIES = 300
-
-
-class NoNativeFusion(EsfusionError):
-    """There is nothing to compare with."""
 
 
 @dataclass(frozen=True)
@@ -33,30 +30,14 @@ class Verifier:
         self.engine = cluster.engine
         # Both sides must search the same copy of each shard.
         self._params = {"preference": "_primary" if self.engine.is_opensearch else "esfusion-verify"}
-        self._native_params = self._params
-        # A cluster refuses this parameter. An esfusion proxy takes it, and without it would agree with itself.
-        cluster.call("POST", self._path, {"size": 0})
-        if self._native({"size": 0}, fusion="native").ok:
-            self._native_params = self._params | {"fusion": "native"}
-        self._require_fusion()
+        self._unfused = Unfused(cluster, index)
+        self._unfused.require_fusion()
 
-    def _native(self, body: Json, **params: str) -> Reply:
-        return self._cluster.send(Request("POST", self._path, self._native_params | params, dumps(body)))
+    def _native(self, body: Json) -> Reply:
+        return self._unfused.search(body, self._params)
 
     def _compat(self, body: Json) -> Reply:
         return self._cluster.answer("POST", self._path, body | {"fusion": "compat"}, self._params)
-
-    def _require_fusion(self) -> None:
-        if self.engine.is_opensearch:
-            probe: Json = {"query": {"hybrid": {"queries": [{"match_none": {}}]}}}
-            lacks = "this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query"
-        else:
-            probe = {"retriever": {"rrf": {"retrievers": [{"standard": {"query": {"match_none": {}}}}] * 2}}}
-            lacks = "this Elasticsearch has no `rrf` retriever, or no licence for it"
-        reply = self._native(probe)
-        reason = "" if reply.ok else reply.cause["reason"]
-        if any(words in reason for words in ("unknown query", "unknown retriever", "license", "Unknown key")):
-            raise NoNativeFusion(f"The cluster has no fusion of its own to compare with: {lacks} ({reason})")
 
     def check(self, body: Json) -> Verdict:
         native, compat = self._native(body), self._compat(body)

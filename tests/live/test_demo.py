@@ -12,6 +12,8 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
 from esfusion.local.demo import EXAMPLES, INDEX, free_port, open_demo
+from esfusion.local.demo_corpus import docstrings
+from esfusion.local.demo_judgments import JUDGMENTS
 
 
 @pytest.fixture
@@ -42,7 +44,10 @@ def test_an_index_that_the_demo_did_not_make_is_left_alone(url, capsys):
 
 def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsys):
     assert main(["demo", "--url", url, "--exit"]) == 0
-    assert "Right answer in the top 3" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Right answer in the top 3" in out
+    assert "model-labelled" in out
+    assert re.search(r"Against (native|compat) .*\nauto +[-+]0", out)
     command = [Path(sys.executable).with_name("esfusion"), "demo", "--url", url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         try:
@@ -62,3 +67,8 @@ def test_a_busy_port_gives_way_to_a_free_one():
         port = busy.getsockname()[1]
         assert free_port(port) != port
     assert free_port(port) == port
+
+
+def test_every_judged_docstring_is_in_this_python():
+    judged = {id_ for grades in JUDGMENTS.values() for id_ in grades}
+    assert judged - {document["_id"] for document in docstrings()} == set()

@@ -1,0 +1,138 @@
+"""What holds a ranking back, in plain words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from esfusion.relevance.arms import Answer, Arms
+from esfusion.relevance.judgments import Judgments
+from esfusion.relevance.queries import Query
+
+OFTEN = 0.1  # of the queries
+_DEEP_SAMPLE = 200  # queries
+_ID_BATCH = 1000
+_FEWEST_OF_A_KIND = 5
+_MOST_KINDS = 1000
+
+
+class Diagnoses:
+    """Keeps counts as the answers go by."""
+
+    def __init__(self, arms: Arms, judgments: Judgments, cutoff: int) -> None:
+        self._arms, self._judgments, self._cutoff = arms, judgments, cutoff
+        self._queries = 0
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], str] = {}
+        self._kinds: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def see(self, query: Query, answers: Mapping[str, Answer]) -> None:
+        self._queries += 1
+        grades = self._judgments.get(query.id)
+        for name, answer in answers.items():
+            top = answer.hits[: self._cutoff]
+            first_with: dict[str, str] = {}
+            copies = [(first_with.setdefault(hit.text, hit.id), hit.id) for hit in top if hit.text.strip()]
+            if answer.error:
+                self._count("failed", name, answer.error)
+            elif not top:
+                self._count("empty", name, query.text)
+            elif len(top) > 1 and len({hit.score for hit in answer.hits}) == 1:
+                self._count("constant", name, query.text)
+            if pair := next((pair for pair in copies if pair[0] != pair[1]), None):
+                self._count("copies", name, "{!r} and {!r}".format(*pair))
+            if answer.repeats:
+                self._count("repeats", name, query.text)
+            for hit in top:
+                wanted = grades is None or grades.get(hit.id, 0) > 0
+                if wanted and hit.group is not None and (hit.group in self._kinds or len(self._kinds) < _MOST_KINDS):
+                    self._kinds[hit.group][name] += 1
+
+    def _count(self, what: str, name: str, example: str) -> None:
+        self._counts[what, name] += 1
+        self._examples.setdefault((what, name), example)
+
+    def findings(self, queries: Sequence[Query]) -> list[str]:
+        """`queries` are in random order, so that the first of them are a sample."""
+        return [*self._counted(), *self._missing(), *self._beyond_depth(queries[:_DEEP_SAMPLE]), *self._buried()]
+
+    def _counted(self) -> Iterator[str]:
+        def share(what: str, name: str) -> str:
+            return f"{self._counts[what, name]:,} of {self._queries:,} queries"
+
+        for name in self._arms.names:
+            if self._counts["failed", name]:
+                example = self._examples["failed", name][:300]
+                yield f"{name} failed on {share('failed', name)}, which count as 0. The first error: {example}"
+        for name in self._arms.legs:
+            if self._counts["empty", name] >= OFTEN * self._queries:
+                yield (
+                    f"{name} finds nothing for {share('empty', name)}, such as {self._examples['empty', name]!r}. "
+                    "There, the other legs decide. Check its fields, analyzer and filters."
+                )
+            if self._counts["constant", name] >= OFTEN * self._queries:
+                yield (
+                    f"{name} gives all its hits the same score for {share('constant', name)}, so their order is "
+                    "arbitrary, and a fusion of ranks takes it at face value. It may belong in a filter."
+                )
+        for what, finding in (
+            ("copies", "shows documents with the same text for {}, such as {}. `dedup_by` keeps one of each."),
+            ("repeats", "returns one id more than once for {}, such as {!r}. Only the first counts."),
+        ):
+            name = max(self._arms.profiles, key=lambda name: self._counts[what, name])
+            if self._counts[what, name]:
+                yield f"{name} " + finding.format(share(what, name), self._examples[what, name])
+
+    def _missing(self) -> Iterator[str]:
+        judged = list(dict.fromkeys(chain.from_iterable(self._judgments.values())))
+        missing = []
+        for start in range(0, len(judged), _ID_BATCH):
+            batch = judged[start : start + _ID_BATCH]
+            # Behind an alias, one id can be in several indices.
+            body = {"query": {"ids": {"values": batch}}, "size": 5 * len(batch), "_source": False}
+            if self._arms.cluster.engine.is_opensearch:
+                body["search_pipeline"] = {}  # a default pipeline may filter
+            reply = self._arms.unfused.search(body)
+            if not reply.ok:
+                yield f"Could not check that the judged documents are in the index: {reply.cause['reason']}"
+                return
+            held = {hit["_id"] for hit in reply.body["hits"]["hits"]}
+            missing += [id_ for id_ in batch if id_ not in held]
+        if missing:
+            yield (
+                f"The index lacks {len(missing):,} of the {len(judged):,} judged documents, such as "
+                f"{', '.join(map(repr, missing[:3]))}. No arm can find them. Judgments must use the index's `_id`."
+            )
+
+    def _beyond_depth(self, sample: Sequence[Query]) -> Iterator[str]:
+        depths = [profile.depth for profile in self._arms.profiles.values() if profile.mode == "own"]
+        depth = min(depths or [self._arms.window or 100])
+        if not self._judgments or 2 * depth > 10_000:
+            return
+        relevant = beyond = 0
+        for query in sample:
+            wanted = {id_ for id_, grade in self._judgments[query.id].items() if grade > 0}
+            legs = [self._arms.candidates(name, query, 2 * depth).ids for name in self._arms.legs]
+            within = {id_ for leg in legs for id_ in leg[:depth]}
+            beyond += len(wanted.intersection(chain(*legs)) - within)
+            relevant += len(wanted)
+        if beyond and beyond >= 0.02 * relevant:
+            yield (
+                f"{beyond:,} of the {relevant:,} relevant documents of {len(sample):,} queries lie just beyond the "
+                f"depth of {depth}, where fusion never sees them. Try a profile with `depth: {2 * depth}`."
+            )
+
+    def _buried(self) -> Iterator[str]:
+        field, hits = self._arms.searches.group_by, "relevant hits" if self._judgments else "hits"
+        if field and not self._kinds:
+            yield f"None of the {hits} has a value for {field!r} in its `_source`, so they could not be grouped."
+        for kind, found in sorted(self._kinds.items(), key=lambda item: -item[1].total())[:20]:
+            weak, strong = (pick(self._arms.legs, key=found.__getitem__) for pick in (min, max))
+            # Unjudged, a fair mix gives each leg half of the page, which buries nothing.
+            kept = found[strong] * (0.8 if self._judgments else 0.4)
+            burying = [f"{name} keeps {found[name]:,}" for name in self._arms.profiles if found[name] < kept]
+            if found[strong] >= _FEWEST_OF_A_KIND and found[weak] <= found[strong] / 3 and burying:
+                yield (
+                    f"Fusion buries documents whose {field} is {kind!r}: {strong} has {found[strong]:,} such {hits} "
+                    f"in its top {self._cutoff}, {weak} has {found[weak]:,}, and {', '.join(burying)}. "
+                    "Make them findable by the weaker leg, or give the stronger one more weight."
+                )

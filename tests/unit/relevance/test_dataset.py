@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from esfusion.errors import EsfusionError
+from esfusion.relevance.dataset import read_dataset
+from esfusion.relevance.template import fill
+
+RATINGS = [{"_index": "i", "_id": "007", "rating": 2}]
+MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match": {"text": {"query": "red fox"}}}}}}
+TEMPLATES = [{"id": "t", "template": {"source": {"query": {"match": {"text": "{{words}}"}}}}}]
+TEMPLATED = {"id": "a", "template_id": "t", "params": {"field": "text", "words": "red fox"}, "ratings": RATINGS}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*files):
+        for name, text in files:
+            (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text))
+        return read_dataset(*(tmp_path / name for name, _ in files))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        [("quepid.csv", "query,docid,rating\nred fox,007,2.0\nred fox,008,\nunrated,,\n")],
+        [("detailed.csv", "Case Name,Query Text,Doc ID,Title,Rating\nc,red fox,007,Fox,2\n")],
+        [("sheet.tsv", "Our ratings\n\nQuery\tDocument\tGrade\nred fox\t007\t2\n")],
+        [("list.txt", "red fox\n\nother, query\n"), ("j.csv", "query;doc_id;rating\nred fox;007;2\n")],
+        [("marco.tsv", "1\tred fox\n"), ("j.csv", "query,doc_id,rating\nred fox,007,2\n")],
+        [("q.csv", "qid,query\n1,red fox\n"), ("qrels.txt", "1 0 007 2\n")],
+        [("topics", "<top>\n<num> Number: 051\n<title> Topic: red\n fox\n<desc> x\n</top>"), ("qrels", "51 Q0 007 2")],
+        [("t.xml", '<topics><topic number="1"><query>red fox</query></topic></topics>'), ("j.qrels", "1 0.5 007 2")],
+        [("eval.json", {"requests": [{"id": "a", "request": MATCH, "ratings": RATINGS}]})],
+        [("eval.json", {"templates": TEMPLATES, "requests": [TEMPLATED]})],
+    ],
+)
+def test_each_format_gives_the_same_query_and_judgment(read, files):
+    dataset = read(*files)
+    assert [(query.text, dataset.judgments[query.id]) for query in dataset.queries] == [("red fox", {"007": 2})]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ([("j.csv", "query,docid,rating\na,1,good\n")], "line 2: the grade 'good'"),
+        ([("j.csv", "query,docid,rating\na,1,1\na,1,2\n")], "line 3: '1' has the grades 1 and 2"),
+        ([("j.csv", "query,docid,stars\na,1,1\n")], "'stars'"),
+        ([("qrels.txt", "1 0 d 1\n")], "no query text"),
+        ([("q.tsv", "1\ta\n1\tb\n")], "line 2: the id '1'"),
+        ([("q.txt", "a\n"), ("qrels", "1 0 d 1\n")], "the same ids"),
+        ([("q.txt", "a\n"), ("qrels", "1 0 d 1\n1 0 d\n")], "line 2"),
+        ([("q.txt", "")], "no queries"),
+        ([("e.json", {"requests": [{"id": "a", "request": MATCH}]})], "request 1.*'ratings' is missing"),
+    ],
+)
+def test_a_mistake_is_named(read, files, cause):
+    with pytest.raises(EsfusionError, match=cause):
+        read(*files)
+
+
+def test_what_is_left_out_is_reported(read):
+    notes = read(("q.tsv", "1\ta\n2\tb\n"), ("qrels", "1 0 d 1\n3 0 d 1\n")).notes
+    assert "1 of 2 queries" in notes[0]
+    assert "'3'" in notes[1]
+
+
+def test_a_beir_folder_keeps_quotes_in_ids_and_each_vector_with_its_query(tmp_path):
+    (tmp_path / "queries.jsonl").write_text('{"_id": "a", "text": "x"}\n{"_id": "\\"b\\" c", "text": "y"}\n')
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels" / "test.tsv").write_text('query-id\tcorpus-id\tscore\n"b" c\td 1\t3\n')
+    np.save(tmp_path / "queries.npy", np.eye(2))
+    dataset = read_dataset(tmp_path)
+    assert dataset.judgments == {'"b" c': {"d 1": 3}}
+    assert [query.vector.tolist() for query in dataset.queries] == [[0, 1]]
+    with pytest.raises(EsfusionError, match="valid choices: test"):
+        read_dataset(tmp_path, split="dev")
+
+
+@given(st.text() | st.sampled_from(['", "size": 0', "{{vector}}", r"\1 \g<0>"]))
+def test_query_text_in_a_template_stays_text(text):
+    filled = fill({"a": ["{{query}}", "q: {{ query }}"], "v": "{{vector}}"}, {"query": text, "vector": [1]})
+    assert filled == {"a": [text, f"q: {text}"], "v": [1]}
+
+
+def test_query_text_becomes_neither_query_syntax_nor_a_script():
+    filled = fill({"query_string": {"query": "title:({{query}})"}}, {"query": "a) OR b:*"})
+    assert filled["query_string"]["query"] == r"title:(a\) \OR b\:\*)"
+    with pytest.raises(EsfusionError, match="would run as code"):
+        fill({"script": {"source": "'{{query}}'"}}, {"query": "a"})
