@@ -216,7 +216,7 @@ class ExperimentLog:
         for record in batch:
             try:
                 noted = msgspec.structs.replace(record, dropped_before=untold) if untold and not lines else record
-                lines.append(dumps(noted, msgspec.to_builtins) + b"\n")
+                lines.append(dumps(msgspec.to_builtins(noted)) + b"\n")
             except (TypeError, ValueError) as error:
                 self._cause = str(error)
         try:
