@@ -19,7 +19,7 @@ from esfusion.relevance.paired import Difference, against, interval
 from esfusion.relevance.queries import Query
 from esfusion.wire import Json
 
-WARM_UP = 30  # queries
+WARM_UP = 10  # queries at least. A long run takes one in ten, up to 100
 MOST_DIFFERENT = 5
 
 
@@ -132,7 +132,7 @@ def compare(
     cutoff = arms.searches.size
     shuffler = random.Random(seed)
     queries = shuffler.sample(dataset.queries, len(dataset.queries))
-    _warm_up(arms, queries[:WARM_UP])
+    _warm_up(arms, queries[: max(WARM_UP, min(100, len(queries) // 10))])
     metric, baseline = metric if dataset.judgments else "RBO", arms.names[0]
     series: dict[str, dict[str, array[float]]] = {name: defaultdict(lambda: array("d")) for name in arms.names}
     times = {name: array("d") for name in arms.names}

@@ -25,7 +25,7 @@ function summarize() {
   const [, claim, evidence] = data.verdict.match(/^(.*?)[:;] (.*)$/s);
   $("about").textContent = `esfusion comparison · index ${data.index} · ${count(data.queries)} queries · seed ${data.seed}`;
   $("claim").textContent = claim;
-  $("evidence").textContent = evidence;
+  $("evidence").textContent = evidence.replace(/^only/, "Only");
   const metrics = Object.keys(arms[0]).filter((key) => key.includes("@") && !(data.judged && /^(RBO|Overlap)/.test(key)));
   const tests = data.judged ? [`${data.metric} gain`, "95% interval", "Won / tied / lost", "p"] : [];
   const rows = arms.map((arm) => {
