@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from esfusion.errors import EsfusionError
-from esfusion.fusion import fuse
+from esfusion.fusion import fuse, register_method, register_normalizer
 
 if TYPE_CHECKING:
     from esfusion.clients import wrap as wrap
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from esfusion.clients.opensearch import AsyncOpenSearch as AsyncOpenSearch
     from esfusion.clients.opensearch import OpenSearch as OpenSearch
 
-__all__ = ["EsfusionError", "fuse", "wrap"]
+__all__ = ["EsfusionError", "fuse", "register_method", "register_normalizer", "wrap"]
 
 # The official clients are optional and slow to import, so they load on first use.
 _LAZY = {

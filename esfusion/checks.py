@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
+from urllib.parse import urlsplit
 
 from esfusion.errors import SettingError, choices
 
@@ -39,6 +40,20 @@ def text(value: Any, path: Path) -> str:
     if not isinstance(value, str) or not value:
         raise SettingError(path, f"must be text, not {shown(value)}")
     return value
+
+
+def url(value: Any, path: Path, example: str, about_credentials: str) -> str:
+    """The value is never shown, since it may hold a password."""
+    try:
+        parts = urlsplit(value if isinstance(value, str) else "")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise SettingError(path, f"must be a URL such as {example}")
+    if parts.username is not None or parts.query:
+        raise SettingError(path, f"must hold neither credentials nor a query string; {about_credentials}")
+    return parts.geturl()
 
 
 def one_of(value: Any, path: Path, valid: Collection[str]) -> str:

@@ -1,19 +1,54 @@
 """Runs a plan, given a way to send one request."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from contextvars import copy_context
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from esfusion.wire import Plan, Reply, Request
+from esfusion.errors import EsfusionError
+from esfusion.wire import ModelCall, Plan, Reply, Request
+
+if TYPE_CHECKING:
+    from esfusion.models.pool import Models
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
 
 
+@functools.cache
+def models() -> "Models":
+    """One pool for the process, so that each model is loaded once however many clients there are."""
+    from esfusion.models.pool import Models
+
+    return Models()
+
+
+@contextmanager
+def _submitted(call: ModelCall) -> Iterator[Future[list[float]]]:
+    from esfusion.models.pool import timed_out
+
+    future = models().submit(call.spec, call.query, call.texts)
+    try:
+        yield future
+    except TimeoutError:
+        raise timed_out(call.spec) from None
+    finally:
+        future.cancel()
+
+
 def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
+    def run(step: Request | ModelCall) -> Reply:
+        if isinstance(step, Request):
+            return send(step)
+        try:
+            with _submitted(step) as future:
+                return Reply(200, future.result(step.spec.timeout))
+        except EsfusionError as error:
+            return Reply(error.status, error.body())
+
     replies: Any = None
     with closing(plan):
         while True:
@@ -22,14 +57,23 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
             except StopIteration as end:
                 return cast(T, end.value)
             if len(batch) == 1:
-                replies = [send(batch[0])]
+                replies = [run(batch[0])]
                 continue
             with ThreadPoolExecutor(_THREADS) as pool:
-                sent = [pool.submit(copy_context().run, send, request) for request in batch]
+                sent = [pool.submit(copy_context().run, run, step) for step in batch]
                 replies = [future.result() for future in sent]
 
 
 async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]) -> T:
+    async def run(step: Request | ModelCall) -> Reply:
+        if isinstance(step, Request):
+            return await send(step)
+        try:
+            with _submitted(step) as future:
+                return Reply(200, await asyncio.wait_for(asyncio.wrap_future(future), step.spec.timeout))
+        except EsfusionError as error:
+            return Reply(error.status, error.body())
+
     replies: Any = None
     with closing(plan):
         while True:
@@ -38,9 +82,9 @@ async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]
             except StopIteration as end:
                 return cast(T, end.value)
             if len(batch) == 1:
-                replies = [await send(batch[0])]
+                replies = [await run(batch[0])]
                 continue
-            tasks = [asyncio.ensure_future(send(request)) for request in batch]
+            tasks = [asyncio.ensure_future(run(step)) for step in batch]
             try:
                 replies = await asyncio.gather(*tasks)
             finally:

@@ -8,11 +8,14 @@ import hashlib
 import json
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import msgspec
 
 from esfusion.errors import EsfusionError
+
+if TYPE_CHECKING:
+    from esfusion.config.models import RerankerSpec
 
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
@@ -39,12 +42,11 @@ def loads(data: bytes | msgspec.Raw) -> Any:
         return json.loads(bytes(data), parse_constant=msgspec.json.decode)
 
 
-def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
-    """`convert` turns an object that JSON lacks into one that it has."""
+def dumps(value: Any) -> bytes:
     try:
-        return msgspec.json.Encoder(enc_hook=convert, decimal_format="number").encode(value)
+        return msgspec.json.encode(value)
     except UnicodeEncodeError:
-        return json.dumps(value, default=convert or loads, separators=(",", ":")).encode()
+        return json.dumps(value, default=loads, separators=(",", ":")).encode()
 
 
 def dump_lines(lines: Sequence[Any]) -> bytes:
@@ -69,6 +71,15 @@ class Request:
     @property
     def media_type(self) -> str:
         return NDJSON if self.path.rstrip("/").endswith(("/_msearch", "/_bulk")) else JSON
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCall:
+    """Work for a reranker. The reply's body is its scores."""
+
+    spec: "RerankerSpec"
+    query: str
+    texts: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +123,7 @@ class Refused(Exception):
         self.reply = reply
 
 
-Plan: TypeAlias = Generator[list[Request], list[Reply], T]
+Plan: TypeAlias = Generator[Sequence[Request | ModelCall], list[Reply], T]
 
 
 def ask(request: Request, *tolerated: int) -> Plan[Reply]:

@@ -19,6 +19,8 @@ COMMANDS = {
     "load": "index a BEIR folder, JSON Lines or CSV",
     "search": "print each leg beside the fused list",
     "verify": "check compat against the cluster's own fusion",
+    "compare": "compare profiles on your own queries and judgments",
+    "report": "sum up the log of an experiment",
 }
 
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from esfusion.config import Config
 from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.wire import PROFILE_HEADER, Plan, Reply, caller_of, dumps
+from esfusion.wire import PROFILE_HEADER, Plan, Reply, caller_of
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -28,9 +28,9 @@ def plan_call(
     params: Mapping[str, Any] | None,
     headers: Mapping[str, Any],
     body: Any,
-    convert: Callable[[Any], Any],
+    serialize: Callable[[Any], str | bytes],
 ) -> Plan[Reply | Forward] | None:
-    """`convert` is the client's own way to write a value that JSON lacks, such as a NumPy array."""
+    """`serialize` is the client's own, so a body means just what it would without esfusion."""
     path, _, query = url.partition("?")
     endpoint = search_endpoint(method, path)
     if not endpoint:
@@ -38,14 +38,11 @@ def plan_call(
     texts = dict(parse_qsl(query, keep_blank_values=True))
     texts |= {key: _text(value) for key, value in (params or {}).items() if value is not None}
     several = endpoint[1] == "_msearch" and not isinstance(body, str | bytes | None)
-    try:
-        raw = (
-            b"".join(_encode(line, convert).rstrip(b"\n") + b"\n" for line in body)
-            if several
-            else _encode(body, convert)
-        )
-    except (TypeError, ValueError):
-        return None  # the official client reports it in its own way
+    raw = (
+        b"".join(_encode(line, serialize).rstrip(b"\n") + b"\n" for line in body)
+        if several
+        else _encode(body, serialize)
+    )
     lowered = {str(name).lower(): value for name, value in headers.items()}
     return fuser.plan(endpoint, texts, raw, lowered.get(PROFILE_HEADER), caller_of(lowered))
 
@@ -68,15 +65,6 @@ def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _encode(body: Any, convert: Callable[[Any], Any]) -> bytes:
-    if body is None or isinstance(body, bytes):
-        return body or b""
-    if isinstance(body, str):
-        return body.encode("utf-8", "surrogatepass")
-
-    def plain(value: Any) -> Any:
-        # The encoder takes no subclass of these, and the official clients do.
-        kind = next((kind for kind in (str, float, int) if isinstance(value, kind)), None)
-        return kind(value) if kind else convert(value)
-
-    return dumps(body, plain)
+def _encode(body: Any, serialize: Callable[[Any], str | bytes]) -> bytes:
+    text = b"" if body is None else serialize(body)
+    return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text

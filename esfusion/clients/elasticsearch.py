@@ -35,7 +35,7 @@ class _Call:
             options.get("params"),
             {**client._headers, **headers},
             options.get("body"),
-            lambda value: client.transport.serializers.get_serializer(JSON).default(value),
+            lambda body: client.transport.serializers.dumps(body, JSON),
         )
         if headers:
             options["headers"] = without_profile(headers)

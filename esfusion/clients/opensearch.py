@@ -42,7 +42,7 @@ class _Call:
         self.ignore = (ignore,) if isinstance(ignore, int) else ignore
         headers = transport.profile_header | (headers or {})
         self.plan: Plan[Reply | Forward] | None = plan_call(
-            transport.fuser, method, url, params, headers, body, lambda value: transport.serializer.default(value)
+            transport.fuser, method, url, params, headers, body, lambda body: transport.serializer.dumps(body)
         )
 
     def sub_request(self, request: Request) -> dict[str, Any]:

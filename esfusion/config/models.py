@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
 
 from esfusion import checks
 from esfusion.errors import SettingError
@@ -12,6 +11,7 @@ from esfusion.errors import SettingError
 ScoreFunction: TypeAlias = Callable[[str, list[str]], Iterable[float]]
 
 TIMEOUT = 5.0
+_URL_HINTS = ("http://127.0.0.1:8080/rerank", "a key goes in `api_key`")
 # The first of these keys that is given decides the kind of reranker, and with it the other settings.
 _KINDS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
 SETTINGS = (*_KINDS, "api_key", "format", "timeout")
@@ -43,26 +43,12 @@ def read_reranker(settings: Any, path: checks.Path) -> RerankerSpec:
     return RerankerSpec(
         name=str(path[-1]) if path else "reranker",
         model=checks.text(given["model"], (*path, "model")) if "model" in given else None,
-        url=_url(given["url"], (*path, "url")) if "url" in given else None,
+        url=checks.url(given["url"], (*path, "url"), *_URL_HINTS) if "url" in given else None,
         format=checks.one_of(given.get("format", "cohere"), (*path, "format"), ("cohere", "tei")),
         api_key=_api_key(given.get("api_key", ""), (*path, "api_key")),
         function=_function(given["function"], (*path, "function")) if "function" in given else None,
         timeout=checks.number(given.get("timeout", TIMEOUT), (*path, "timeout"), 0.001, 600),
     )
-
-
-def _url(value: Any, path: checks.Path) -> str:
-    # The value is never shown, since it may hold a password.
-    try:
-        url = urlsplit(value if isinstance(value, str) else "")
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise SettingError(path, "must be a URL such as http://127.0.0.1:8080/rerank")
-    if url.username is not None or url.query:
-        raise SettingError(path, "must hold neither credentials nor a query string; a key goes in `api_key`")
-    return url.geturl()
 
 
 def _api_key(value: Any, path: checks.Path) -> str | None:

@@ -6,18 +6,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from esfusion import checks
+from esfusion.config.models import RerankerSpec, read_reranker
 from esfusion.errors import SettingError, choices
+from esfusion.fusion.lists import RERANK_TOP
 from esfusion.fusion.rule import RULE_SETTINGS, Rule, read_rule
 
 MAX_DEPTH = 10_000  # the engines' own limit on a kNN search's k
 
-SETTINGS = ("profile", *RULE_SETTINGS, "depth", "on_leg_failure", "explain", "compat_version")
+MAX_HEAD = 200  # the most documents that a stage may fetch whole
+
+SETTINGS = (
+    "profile",
+    *RULE_SETTINGS,
+    "depth",
+    "dedup_by",
+    "complete",
+    "refine",
+    "rerank",
+    "on_leg_failure",
+    "explain",
+    "compat_version",
+)
 # compat takes its method from the request, and native leaves everything to the cluster.
 _ALLOWED = {
     "compat": ("k", "weights", "depth", "on_leg_failure", "explain", "compat_version"),
     "native": (),
     "own": tuple(setting for setting in SETTINGS if setting not in ("profile", "compat_version")),
 }
+
+
+Rerankers = Mapping[str, RerankerSpec]
+_NONE: Rerankers = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Rerank:
+    model: RerankerSpec
+    top: int
+    fields: tuple[str, ...]  # if empty, those of the lexical leg
+    query: str | None  # if None, the lexical leg's text
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +54,18 @@ class Profile:
     stated: Mapping[str, Any]  # the settings as given, which another profile can start from
     rule: Rule
     depth: int
+    dedup_by: str | None
+    complete: bool
+    refine: int
+    rerank: Rerank | None
     degrade: bool
     explain: bool
     compat_version: tuple[int, int] | None
 
 
-def _build(name: str, mode: str, stated: Mapping[str, Any], path: checks.Path = ()) -> Profile:
+def _build(
+    name: str, mode: str, stated: Mapping[str, Any], path: checks.Path = (), rerankers: Rerankers = _NONE
+) -> Profile:
     for key in stated:
         if key not in _ALLOWED[mode]:
             valid = ", ".join(_ALLOWED[mode]) or "none"
@@ -40,15 +73,43 @@ def _build(name: str, mode: str, stated: Mapping[str, Any], path: checks.Path = 
     on_failure = stated.get("on_leg_failure", "error")
     if mode == "compat" and "k" in stated:
         checks.whole(stated["k"], (*path, "k"), 1, 10_000)
+    rule = read_rule(stated, path)
+    complete = checks.flag(stated.get("complete", False), (*path, "complete"))
+    if complete and not rule.reads_scores:
+        raise SettingError((*path, "complete"), "rrf reads no scores; choose a method that does, such as combsum")
+    dedup_by, rerank = stated.get("dedup_by"), stated.get("rerank")
     return Profile(
         name=name,
         mode=mode,
         stated=stated,
-        rule=read_rule(stated, path),
+        rule=rule,
         depth=checks.whole(stated.get("depth", 100), (*path, "depth"), 1, MAX_DEPTH),
+        dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
+        complete=complete,
+        refine=checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD),
+        rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
         degrade=checks.one_of(on_failure, (*path, "on_leg_failure"), ("error", "degrade")) == "degrade",
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),
         compat_version=_version(stated.get("compat_version"), (*path, "compat_version")),
+    )
+
+
+def _rerank(given: Any, rerankers: Rerankers, path: checks.Path) -> Rerank:
+    settings = given if isinstance(given, Mapping) else {"with": given}
+    model = checks.mapping(settings, path, ("with", "top", "fields", "query")).get("with")
+    # JSON has no functions, so a request can only name a reranker that the config has.
+    if callable(model):
+        spec = read_reranker({"function": model}, path)
+    elif rerankers:
+        spec = rerankers[checks.one_of(model, (*path, "with"), rerankers)]
+    else:
+        raise SettingError(path, "must name one of the config's `rerankers`, but there are none")
+    where, query = (*path, "fields"), settings.get("query")
+    return Rerank(
+        spec,
+        checks.whole(settings.get("top", RERANK_TOP), (*path, "top"), 1, MAX_HEAD),
+        tuple(checks.text(name, where) for name in checks.listed(settings.get("fields", []), where)),
+        None if query is None else checks.text(query, (*path, "query")),
     )
 
 
@@ -63,14 +124,16 @@ def _version(value: Any, path: checks.Path) -> tuple[int, int] | None:
 
 
 BUILT_IN = {
-    "auto": _build("auto", "own", {"method": "combsum"}),
+    "auto": _build("auto", "own", {"method": "combsum", "normalize": "excess", "refine": 24}),
     **{method: _build(method, "own", {"method": method}) for method in ("rrf", "combsum", "combmnz")},
     "compat": _build("compat", "compat", {}),
     "native": _build("native", "native", {}),
 }
 
 
-def read_profile(choice: Any, known: Mapping[str, Profile], otherwise: Profile, path: checks.Path) -> Profile:
+def read_profile(
+    choice: Any, known: Mapping[str, Profile], otherwise: Profile, path: checks.Path, rerankers: Rerankers = _NONE
+) -> Profile:
     """A profile from its name, or from an object of settings.
 
     The object starts from its `profile`, else from the textbook if it has a `method`, else from `otherwise`.
@@ -86,7 +149,7 @@ def read_profile(choice: Any, known: Mapping[str, Profile], otherwise: Profile, 
         where = (*path, "profile")
         base = read_profile(checks.text(stated.pop("profile"), where), known, otherwise, where)
     elif "method" in stated:
-        return _build(str(stated["method"]), "own", stated, path)
+        return _build(str(stated["method"]), "own", stated, path, rerankers)
     else:
         base = otherwise
-    return _build(base.name, base.mode, {**base.stated, **stated}, path)
+    return _build(base.name, base.mode, {**base.stated, **stated}, path, rerankers)

@@ -1,18 +1,19 @@
 """Everything that `config.yaml` can say."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
-from urllib.parse import urlsplit
 
 from esfusion import checks
+from esfusion.config.models import read_reranker
 from esfusion.config.pipeline import read_pipeline
-from esfusion.config.profile import BUILT_IN, Profile, read_profile
+from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.errors import SettingError
 
 FORMAT_VERSION = 1
-KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines")
+KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines", "rerankers", "plugins")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +31,16 @@ class Config:
     profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
     rules: tuple[IndexRule, ...] = ()
     pipelines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    rerankers: Rerankers = field(default_factory=dict)
+    plugins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        _check_upstream(self.upstream)
+        checks.url(self.upstream, ("upstream",), "http://127.0.0.1:9200", "the proxy sends each caller's own")
         checks.whole(self.port, ("port",), 0, 65535)
+
+    def profile(self, choice: Any, otherwise: Profile) -> Profile:
+        """From the value of a `fusion` key."""
+        return read_profile(choice, self.profiles, otherwise, ("fusion",), self.rerankers)
 
     def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
         """The first rule that covers every index, alias or pattern that a request names."""
@@ -43,24 +50,15 @@ class Config:
         return None
 
 
-def _check_upstream(value: Any) -> None:
-    # The value is never shown, since it may hold a password.
-    try:
-        url = urlsplit(value if isinstance(value, str) else "")
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.query
-    except ValueError:
-        usable = False
-    if not usable:
-        raise SettingError(("upstream",), "must be a URL such as http://127.0.0.1:9200")
-    if url.username is not None:
-        raise SettingError(("upstream",), "must not hold credentials: the proxy sends each caller's own to the cluster")
-
-
 def read_config(document: Any) -> Config:
     given = {key: value for key, value in checks.mapping(document, (), KEYS).items() if value is not None}
     if checks.whole(given.get("version", FORMAT_VERSION), ("version",), 1) > FORMAT_VERSION:
         raise SettingError(("version",), f"this esfusion reads version {FORMAT_VERSION}; upgrade it")
-    profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)))
+    plugins = tuple(checks.listed(given.get("plugins", []), ("plugins",)))
+    import_plugins(plugins)
+    described = checks.mapping(given.get("rerankers", {}), ("rerankers",))
+    rerankers = {name: read_reranker(each, ("rerankers", name)) for name, each in described.items()}
+    profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers)
     pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
     for name, definition in pipelines.items():
         read_pipeline(definition, path=("pipelines", checks.text(name, ("pipelines", name))))
@@ -68,6 +66,8 @@ def read_config(document: Any) -> Config:
     config = Config(
         profiles=profiles,
         pipelines=pipelines,
+        rerankers=rerankers,
+        plugins=plugins,
         rules=tuple(_rule(rule, profiles, pipelines, ("rules", place)) for place, rule in enumerate(rules)),
     )
     if "listen" in given:
@@ -79,7 +79,16 @@ def read_config(document: Any) -> Config:
     return replace(config, upstream=given.get("upstream", config.upstream))
 
 
-def _profiles(given: Mapping[str, Any]) -> dict[str, Profile]:
+def import_plugins(names: Sequence[Any]) -> None:
+    """Imports the modules that register the user's own methods and normalizers."""
+    for place, name in enumerate(names):
+        try:
+            importlib.import_module(checks.text(name, ("plugins", place)))
+        except (ImportError, SyntaxError, TypeError) as error:
+            raise SettingError(("plugins", place), f"cannot import it: {error}; is it on PYTHONPATH?") from error
+
+
+def _profiles(given: Mapping[str, Any], rerankers: Rerankers) -> dict[str, Profile]:
     profiles = dict(BUILT_IN)
 
     def add(name: str, trail: tuple[str, ...]) -> None:
@@ -89,7 +98,7 @@ def _profiles(given: Mapping[str, Any]) -> dict[str, Profile]:
             raise SettingError(path, f"starts from itself: {' -> '.join((*trail, name, str(base)))}")
         if isinstance(base, str) and base in given and base not in profiles:
             add(base, (*trail, name))
-        profiles[name] = replace(read_profile(choice, profiles, BUILT_IN["auto"], path), name=name)
+        profiles[name] = replace(read_profile(choice, profiles, BUILT_IN["auto"], path, rerankers), name=name)
 
     for name in given:
         if checks.text(name, ("profiles", name)) in BUILT_IN:

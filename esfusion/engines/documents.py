@@ -7,37 +7,82 @@ from typing import Any
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.wire import Json
 
+# A query may have about 1,000 clauses.
+_MOST_ROUTINGS = 64
+_UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
 
-class ById:
+
+class Naming:
+    """A document's key begins with its index and its name there."""
+
+    asks: Mapping[str, Any]  # what a leg asks for, so that its hits have keys
+    # The search key that asks for a stamp, and what it adds to a hit. The stamp changes when the document does.
+    stamp_key: str
+    stamp_fields: tuple[str, ...]
+
+    def key(self, hit: Json) -> Hashable:
+        raise NotImplementedError
+
+    def _named(self, keys: list[Any]) -> Json:
+        raise NotImplementedError
+
+    def _scopes(self, keys: Iterable[Any]) -> list[tuple[list[Json], list[Any]]]:
+        """Groups of keys, each with the filters under which its names are unique."""
+        groups = defaultdict(list)
+        for key in keys:
+            groups[key[0]].append(key)
+        return [([{"term": {"_index": index}}], each) for index, each in groups.items()]
+
+    def select(self, keys: Iterable[Any]) -> Json:
+        """Matches these documents."""
+        queries = [all_of(*scope, self._named(each)) for scope, each in self._scopes(keys)]
+        return queries[0] if len(queries) == 1 else any_of(queries)
+
+    def with_scores(self, scores: Mapping[Hashable, float]) -> Json:
+        """Matches these documents, with these scores. The engines return a boost bit for bit."""
+        queries = []
+        for scope, keys in self._scopes(scores):
+            by_score = defaultdict(list)
+            for key in keys:
+                by_score[scores[key]].append(key)
+            each = [{"constant_score": {"filter": self._named(tied), "boost": s}} for s, tied in by_score.items()]
+            queries.append({"bool": {"filter": scope, "should": each, "minimum_should_match": 1}})
+        return any_of(queries)
+
+
+class _ById(Naming):
     """(index, id, routing). Custom routing can put one id on several shards, as different documents."""
 
     asks: Mapping[str, Any] = {"_source": False, "version": True}
-    # The search key that asks for a stamp, and what it adds to a hit. The stamp changes when the document does.
-    stamp_key, stamp, stamp_fields = "version", "_version", ("_version",)
+    stamp_key, stamp_fields = "version", ("_version",)
 
-    @staticmethod
-    def key(hit: Json) -> Hashable:
+    def key(self, hit: Json) -> Hashable:
         return hit["_index"], hit["_id"], hit.get("_routing")
 
-    @staticmethod
-    def select(keys: Iterable[Any]) -> Json:
-        groups = defaultdict(list)
-        for index, name, routing in keys:
-            groups[index, routing].append(name)
-        unrouted = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
-        return any_of(
-            [
-                all_of(
-                    {"term": {"_index": index}},
-                    {"ids": {"values": names}},
-                    unrouted if routing is None else {"term": {"_routing": routing}},
-                )
-                for (index, routing), names in groups.items()
-            ]
-        )
+    def _named(self, keys: list[Any]) -> Json:
+        return {"ids": {"values": [key[1] for key in keys]}}
+
+    def _scopes(self, keys: Iterable[Any]) -> list[tuple[list[Json], list[Any]]]:
+        scopes = []
+        for index, in_index in super()._scopes(keys):
+            groups = defaultdict(list)
+            for key in in_index:
+                groups[key[2]].append(key)
+            if len(groups) > _MOST_ROUTINGS:
+                # Routings are pooled, apart from those of an id that is known to be on several shards.
+                routings = defaultdict(list)
+                for key in in_index:
+                    routings[key[1]].append(key[2])
+                apart = {None, *(each for shared in routings.values() if len(shared) > 1 for each in shared)}
+                pooled = [routing for routing in groups if routing not in apart]
+                together = [key for routing in pooled for key in groups.pop(routing)]
+                scopes.append(([*index, {"terms": {"_routing": pooled}}], together))
+            for routing, each in groups.items():
+                scopes.append(([*index, _UNROUTED if routing is None else {"term": {"_routing": routing}}], each))
+        return [(scope, each) for scope, each in scopes if each]
 
 
-class BySequence:
+class _BySequence(Naming):
     """(index, sequence number), for a search of one shard.
 
     `_id` is stored in one compressed block with `_source`, so reading it for every candidate is most of what a
@@ -45,28 +90,13 @@ class BySequence:
     """
 
     asks: Mapping[str, Any] = {"stored_fields": "_none_", "seq_no_primary_term": True}
-    stamp_key, stamp, stamp_fields = "seq_no_primary_term", "_seq_no", ("_seq_no", "_primary_term")
+    stamp_key, stamp_fields = "seq_no_primary_term", ("_seq_no", "_primary_term")
 
-    @staticmethod
-    def key(hit: Json) -> Hashable:
+    def key(self, hit: Json) -> Hashable:
         return hit["_index"], hit["_seq_no"]
 
-    @staticmethod
-    def select(keys: Iterable[Any]) -> Json:
-        groups = defaultdict(list)
-        for index, number in keys:
-            groups[index].append(number)
-        return any_of(
-            [all_of({"term": {"_index": index}}, {"terms": {"_seq_no": each}}) for index, each in groups.items()]
-        )
+    def _named(self, keys: list[Any]) -> Json:
+        return {"terms": {"_seq_no": [key[1] for key in keys]}}
 
 
-Naming = type[ById] | type[BySequence]
-
-
-def with_scores(naming: Naming, scores: Mapping[Hashable, float]) -> list[Json]:
-    """Clauses that give each document its score. The engines return a boost bit for bit."""
-    groups = defaultdict(list)
-    for key, score in scores.items():
-        groups[score].append(key)
-    return [{"constant_score": {"filter": naming.select(keys), "boost": score}} for score, keys in groups.items()]
+BY_ID, BY_SEQUENCE = _ById(), _BySequence()

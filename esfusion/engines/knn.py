@@ -37,6 +37,11 @@ def _edit(query: Any, edit: Callable[[Json], Json]) -> Any:
     return rewrite(query, change)
 
 
+def vector_fields(query: Any) -> list[str]:
+    specs = [spec for kind in VECTOR_QUERIES for spec in find(query, kind)]
+    return [name for spec in specs if (name := spec["field"] if is_elastic(spec) else clause(spec)[0])]
+
+
 def deepened(query: Any, depth: int) -> tuple[Any, int]:
     """The query with `k` raised to the depth, and its largest `k`."""
     largest = depth
@@ -54,18 +59,25 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
     return _edit(query, deepen), largest
 
 
-def prefiltered(query: Any, filters: Sequence[Any]) -> Any:
-    """The query with the filters applied during the vector search, so that it still finds k neighbours."""
+def reads_chunks(query: Any, paths: Sequence[Any]) -> bool:
+    """Whether a filter names a field of one of these `nested` objects, outside any `nested` query."""
+    unnested = dumps(rewrite(query, lambda kind, _: {"match_all": {}} if kind == "nested" else None))
+    return any(dumps(f"{path}.")[:-1] in unnested for path in paths)
+
+
+def prefiltered(query: Any, filters: Sequence[Any], on_opensearch: bool) -> Any:
+    """The query with the filters applied during the vector search, so that it still finds k neighbours.
+
+    Inside a `nested` query some filters would match nothing. Those are left to the caller, which puts all of
+    them around such a query as well.
+    """
     paths = [nested.get("path") for nested in find(query, "nested")]
+    if paths and not on_opensearch:
+        filters = [each for each in filters if not find(each, "nested")]
 
     def add(settings: Json) -> Json:
         own = as_list(settings.get("filter"))
-        if is_elastic(settings):
-            return settings | {"filter": [*own, *filters]}
-        # OpenSearch takes a filter on chunks or one on parents, but finds nothing if they are mixed. The caller
-        # also puts the filters around a nested query, so they hold all the same.
-        unnested = dumps(rewrite(own, lambda kind, _: {"match_all": {}} if kind == "nested" else None))
-        if any(dumps(f"{path}.")[:-1] in unnested for path in paths):
+        if not filters or (paths and reads_chunks(own, paths)):  # filters on chunks and on parents do not mix
             return settings
         return settings | {"filter": all_of(*own, *filters)}
 

@@ -1,14 +1,19 @@
-"""Combiners: each leg's value for each document it found in, one score for each document out."""
+"""Combiners: each leg's value for each document it found in, one score for each document out.
 
+No leg is empty and no weight is 0. A document that is left out of the result scores 0.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 
 Values = Sequence[Mapping[Hashable, float]]
-Combiner = Callable[[Values, Sequence[float]], Mapping[Hashable, float]]
+Weights = Sequence[float]
+Combiner = Callable[[Values, Weights], Mapping[Hashable, float]]
 
 
-def combsum(legs: Values, weights: Sequence[float]) -> dict[Hashable, float]:
+def combsum(legs: Values, weights: Weights) -> dict[Hashable, float]:
     """Fox and Shaw 1994. A leg that lacks a document adds nothing."""
     fused: dict[Hashable, float] = {}
     for leg, weight in zip(legs, weights, strict=True):
@@ -17,11 +22,45 @@ def combsum(legs: Values, weights: Sequence[float]) -> dict[Hashable, float]:
     return fused
 
 
-def combmnz(legs: Values, weights: Sequence[float]) -> dict[Hashable, float]:
+def combmnz(legs: Values, weights: Weights) -> dict[Hashable, float]:
     """Fox and Shaw 1994: the sum, times the number of legs that found the document."""
     found = Counter(chain.from_iterable(legs))
     return {key: total * found[key] for key, total in combsum(legs, weights).items()}
 
 
-# RRF (Cormack, Clarke and Buettcher 2009) is the sum over reciprocal ranks.
-COMBINERS: dict[str, Combiner] = {"rrf": combsum, "combsum": combsum, "combmnz": combmnz}
+def combmax(legs: Values, weights: Weights) -> dict[Hashable, float]:
+    """Fox and Shaw 1994: the best of the weighted values."""
+    fused: dict[Hashable, float] = {}
+    for leg, weight in zip(legs, weights, strict=True):
+        for key, value in leg.items():
+            fused[key] = max(fused.get(key, -math.inf), weight * value)
+    return fused
+
+
+def arithmetic_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
+    """The convex combination of Bruch, Gai and Ingber 2023."""
+    whole = sum(weights)
+    return {key: total / whole for key, total in combsum(legs, weights).items()}
+
+
+def _mean(legs: Values, weights: Weights, into: Callable[[float], float]) -> dict[Hashable, float]:
+    """The arithmetic mean of `into(value)`, for the documents to which every leg gives more than 0."""
+    everywhere = [key for key in legs[0] if all(leg.get(key, 0.0) > 0 for leg in legs)]
+    return arithmetic_mean([{key: into(leg[key]) for key in everywhere} for leg in legs], weights)
+
+
+def geometric_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
+    """As in OpenSearch's `geometric_mean`, but a missing hit counts as 0, and so makes the mean 0."""
+    return {key: math.exp(mean) for key, mean in _mean(legs, weights, math.log).items()}
+
+
+def harmonic_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
+    """As in OpenSearch's `harmonic_mean`, but a missing hit counts as 0, and so makes the mean 0."""
+    return {key: 1 / mean for key, mean in _mean(legs, weights, lambda value: 1 / value).items()}
+
+
+COMBINERS: dict[str, Combiner] = {
+    "rrf": combsum,  # of reciprocal ranks: Cormack, Clarke and Buettcher 2009
+    **{each.__name__: each for each in (combsum, combmnz, combmax, arithmetic_mean, geometric_mean, harmonic_mean)},
+    "cascade": combsum,  # over one leg's documents: Wang, Lin and Metzler 2011
+}

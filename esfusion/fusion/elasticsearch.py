@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from esfusion.fusion.float32 import f32
 from esfusion.fusion.normalize import Scores, none
-from esfusion.fusion.rule import Ranking
+from esfusion.fusion.ranking import Ranking
 
 _FLAT = f32(1e-6)
 

@@ -1,32 +1,54 @@
 """`fuse`: the fusion core for plain Python lists and dicts."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import islice
 from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 from esfusion import checks
 from esfusion.errors import SettingError
-from esfusion.fusion.rule import RULE_SETTINGS, Ranking, Rule, apply_rule, read_rule, weights_for
+from esfusion.fusion.ranking import Listed, Ranking, apply_rule, on_top, screened
+from esfusion.fusion.rule import RULE_SETTINGS, LegRule, leg_rules, read_rule
 
 Id = TypeVar("Id", bound=Hashable)
+RERANK_TOP = 20
 
 
 def fuse(
-    legs: Iterable[Mapping[Id, float] | Iterable[Id]], method: str = "rrf", **settings: Any
+    legs: Iterable[Mapping[Id, float] | Iterable[Id]],
+    method: str = "rrf",
+    *,
+    dedup_by: Mapping[Id, Hashable] | Callable[[Id], Hashable] | None = None,
+    rerank: Callable[[list[Id]], Iterable[float]] | None = None,
+    rerank_top: int = RERANK_TOP,
+    **settings: Any,
 ) -> list[tuple[Id, float]]:
     """Fuses ranked lists into one list of (id, score), best first.
 
     A leg is a list of ids, best first, or a dict from id to score, where higher is better.
-    `method` is `rrf`, `combsum` or `combmnz`. The settings are `k` (60), `normalize` (`minmax`) and `weights`.
+    `dedup_by` gives an id's canonical id, or None. `rerank` gives new scores for the best ids.
+    The other settings are a profile's: `k`, `normalize`, `weights`, `ties`, `stable_ties`, `floor`, `min_hits`
+    and `retriever`.
     """
     rule = read_rule({**checks.mapping(settings, (), RULE_SETTINGS), "method": method})
-    rankings = [_ranking(leg, rule, ("legs", position)) for position, leg in enumerate(legs)]
-    weights = weights_for(rule.weights, [f"leg {position}" for position in range(len(rankings))], ())
-    return cast(list[tuple[Id, float]], list(apply_rule(rankings, rule, weights).scores.items()))
+    given = list(legs)
+    rules = leg_rules(rule, [f"leg {place}" for place in range(len(given))], ())
+    rankings = [_ranking(leg, rules[place], ("legs", place)) for place, leg in enumerate(given)]
+    group_of: Any = dedup_by.get if isinstance(dedup_by, Mapping) else dedup_by
+    if group_of is not None and not callable(group_of):
+        raise SettingError(("dedup_by",), "must be a dict, or a function, from an id to its canonical id")
+    scores = apply_rule(screened(rankings, rule, rules, group_of), rule, rules).scores
+    if rerank and scores:
+        best: list[Any] = list(islice(scores, checks.whole(rerank_top, ("rerank_top",), 1)))
+        new = [float(score) for score in rerank(best)]
+        if len(new) != len(best) or not all(map(math.isfinite, new)):
+            raise SettingError(("rerank",), f"must return a finite score for each of the {len(best)} ids")
+        scores = on_top(scores, dict(zip(best, new, strict=True)))
+    return cast(list[tuple[Id, float]], list(scores.items()))
 
 
-def _ranking(leg: Any, rule: Rule, path: checks.Path) -> Ranking:
+def _ranking(leg: Any, rule: LegRule, path: checks.Path) -> Ranking:
     if isinstance(leg, str | bytes | set | frozenset) or not isinstance(leg, Iterable):
         raise SettingError(path, f"must be a list of ids or a dict of scores, not {checks.shown(leg)}")
     try:
@@ -35,11 +57,12 @@ def _ranking(leg: Any, rule: Rule, path: checks.Path) -> Ranking:
         hits = list(leg)
         if hits and isinstance(hits[0], tuple) and len(hits[0]) == 2 and isinstance(hits[0][1], float):
             return _by_score(hits, path)  # what `fuse` itself returns
-        if hits and rule.reads_scores:
-            raise SettingError(path, f"{rule.method} needs scores; give a dict from id to score, or use rrf")
-        return dict.fromkeys(hits, 0.0)
+        ranking = Listed(dict.fromkeys(hits, 0.0))
     except TypeError as error:
         raise SettingError(path, f"ids must be hashable and scores must be numbers: {error}") from error
+    if hits and (rule.floor is not None or (rule.weight and rule.normalizer.name != "rank")):
+        raise SettingError(path, "this rule needs scores; give a dict from id to score, or use rrf without a floor")
+    return ranking
 
 
 def _by_score(hits: Iterable[tuple[Hashable, float]], path: checks.Path) -> Ranking:

@@ -1,30 +1,126 @@
-"""Normalizers: one leg's raw scores in, comparable scores out, in the same order. A leg is never empty."""
+"""Normalizers: one leg's raw scores in, best first, and comparable scores out. A leg is never empty."""
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 Scores = Sequence[float]
+
+FEWEST_FOR_MIXTURE = 10
 
 
 def none(scores: Scores) -> Scores:
     return scores
 
 
-def minmax(scores: Scores) -> Scores:
-    """Lee 1997. A lone hit, or equal hits, get 1: the leg still votes for what it found."""
-    low, high = min(scores), max(scores)
-    if low == high:
-        return [1.0] * len(scores)
-    return [(score - low) / (high - low) for score in scores]
+def minmax(scores: Scores, lower: float | None = None, upper: float | None = None) -> Scores:
+    """Lee 1997. A bound stands in for the leg's own lowest or highest score, and scores beyond it are clipped.
+
+    A lone hit, or equal hits, get 1: the leg still votes for what it found.
+    """
+    low = min(scores) if lower is None else lower
+    high = max(scores) if upper is None else upper
+    if high <= low:  # with a bound, the whole leg lies beyond it
+        return [1.0 if lower is None or score >= low else 0.0 for score in scores]
+    span = high - low
+    if lower is None and upper is None:
+        return [(score - low) / span for score in scores]
+    return [min(max((score - low) / span, 0.0), 1.0) for score in scores]
 
 
-def zscore(scores: Scores) -> Scores:
-    """Montague and Aslam 2001, shifted so that the lowest hit is 0 and a missing hit is no better."""
+def _standardized(scores: Scores) -> Scores:
+    """In population deviations from the mean. Equal scores give 0."""
     low = min(scores)
-    shifted = [score - low for score in scores]
+    shifted = [score - low for score in scores]  # so that equal scores have a mean of exactly their own
     mean = math.fsum(shifted) / len(shifted)
-    deviation = math.hypot(*[score - mean for score in shifted]) / math.sqrt(len(shifted))
-    return [score / deviation for score in shifted] if deviation else [0.0] * len(shifted)
+    centred = [score - mean for score in shifted]
+    deviation = math.hypot(*centred) / math.sqrt(len(centred))
+    return [score / deviation for score in centred] if deviation else [0.0] * len(centred)
 
 
-NORMALIZERS: dict[str, Callable[[Scores], Scores]] = {"none": none, "minmax": minmax, "zscore": zscore}
+def zscore(scores: Scores, clip: float | None = None) -> Scores:
+    """Montague and Aslam 2001, shifted so that the lowest hit is 0 and a missing hit is no better."""
+    values = _standardized(scores)
+    if clip is not None:
+        values = [min(max(value, -clip), clip) for value in values]
+    low = min(values)
+    return [value - low for value in values]
+
+
+def dbsf(scores: Scores) -> Scores:
+    """Mazzeschi 2023: three deviations below the mean is 0, and three above is 1. Equal scores give 0.5."""
+    return [min(max(0.5 + value / 6, 0.0), 1.0) for value in _standardized(scores)]
+
+
+def share(scores: Scores) -> Scores:
+    """Montague and Aslam 2001, without their shift unless a score is negative: a score over the leg's sum."""
+    return excess(scores, min(0.0, *scores))
+
+
+def excess(scores: Scores, floor: float | None = None) -> Scores:
+    """Montague and Aslam 2001: a hit's share of all that the leg's hits have above its lowest, or above `floor`.
+
+    Each leg then has one vote to spread. One that finds a few hits far ahead of the rest gives them most of it.
+    """
+    low = min(scores) if floor is None else floor
+    above = [max(score - low, 0.0) for score in scores]
+    whole = math.fsum(above)
+    return [each / whole for each in above] if whole else [1 / len(above)] * len(above)
+
+
+def softmax(scores: Scores, temperature: float = 1.0) -> Scores:
+    """Bridle 1990."""
+    high = max(scores)
+    return share([math.exp((score - high) / temperature) for score in scores])
+
+
+def l2(scores: Scores) -> Scores:
+    """A score over the length of the leg's scores as a vector, as in OpenSearch's `l2`."""
+    length = math.hypot(*scores)
+    return [score / length for score in scores] if length else [0.0] * len(scores)
+
+
+def theoretical(scores: Scores, minimum: float = 0.0) -> Scores:
+    """Bruch, Gai and Ingber 2023: from the least score there can be to the leg's best.
+
+    The engines never give a score below 0. A raw cosine has a `minimum` of -1.
+    """
+    return minmax(scores, lower=minimum)
+
+
+def mixture(scores: Scores) -> Scores:
+    """Manmatha, Rath and Feng 2001: the probability of relevance, if the scores of relevant documents are
+    Gaussian and those of the others exponential. With too few hits, or equal ones, the result is `minmax`.
+    """
+    values = minmax(scores)
+    if len(set(values)) < FEWEST_FOR_MIXTURE:
+        return values
+    count = len(values)
+    relevant = [0.9 if rank < count / 10 else 0.01 for rank in range(count)]
+    for _ in range(30):  # expectation-maximization
+        weight = min(max(sum(relevant), 0.5), count - 0.5)
+        mean = sum(p * x for p, x in zip(relevant, values, strict=True)) / weight
+        # The floors keep either part from collapsing onto one score.
+        variance = max(sum(p * (x - mean) ** 2 for p, x in zip(relevant, values, strict=True)) / weight, 0.01)
+        scale = max(sum((1 - p) * x for p, x in zip(relevant, values, strict=True)) / (count - weight), 0.01)
+        odds = math.log(weight / (count - weight) * scale / math.sqrt(2 * math.pi * variance))
+        relevant = [1 / (1 + math.exp((x - mean) ** 2 / (2 * variance) - x / scale - odds)) for x in values]
+    # Far above its mean the Gaussian falls below the exponential again, but a higher score is never worse.
+    return list(accumulate(relevant[::-1], max))[::-1]
+
+
+# `rank`, which is 1 / (k + rank), is applied by the rule, since it depends on how ties are ranked.
+NORMALIZERS: dict[str, Callable[..., Scores] | None] = {
+    **{function.__name__: function for function in (none, minmax, zscore)},
+    "sum": share,
+    "rank": None,
+    **{function.__name__: function for function in (softmax, l2, dbsf, theoretical, mixture, excess)},
+}
+# Each normalizer's options, with their least values.
+OPTIONS = {
+    "minmax": {"lower": -1e30, "upper": -1e30},
+    "zscore": {"clip": 1e-9},
+    "softmax": {"temperature": 1e-9},
+    "theoretical": {"minimum": -1e30},
+    "excess": {"floor": -1e30},
+}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from esfusion.fusion.float32 import f32
 from esfusion.fusion.normalize import Scores
-from esfusion.fusion.rule import Fused, Ranking
+from esfusion.fusion.ranking import Fused, Ranking
 
 _LEAST = f32(0.001)  # what stands for 0, which the engine keeps for "no match"
 

@@ -1,92 +1,113 @@
-"""A fusion rule, and the one function that applies it."""
+"""A fusion rule, as read from settings."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from esfusion import checks
 from esfusion.errors import SettingError
 from esfusion.fusion.combine import COMBINERS
-from esfusion.fusion.normalize import NORMALIZERS
+from esfusion.fusion.normalize import NORMALIZERS, OPTIONS
 
-# One leg's documents, best first, with their raw scores.
-Ranking = Mapping[Hashable, float]
+T = TypeVar("T")
+
+RULE_SETTINGS = ("method", "normalize", "k", "weights", "ties", "stable_ties", "floor", "min_hits", "retriever")
+
+
+class Normalizer(NamedTuple):
+    name: str
+    options: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """A setting that can differ by leg is one value for all of them, or a list."""
+
     method: str = "rrf"
-    normalize: str = "minmax"
+    normalize: Normalizer | list[Normalizer] = Normalizer("minmax")  # noqa: RUF009
     k: float = 60
     weights: tuple[float, ...] | None = None
+    shared_ranks: bool = False
+    stable_ties: bool = False
+    floor: float | list[float | None] | None = None
+    min_hits: int | list[int] = 1
+    retriever: int = 0  # under `cascade`, the leg that retrieves
 
     @property
     def reads_scores(self) -> bool:
         return self.method != "rrf"
 
 
-RULE_SETTINGS = ("method", "normalize", "k", "weights")
+class LegRule(NamedTuple):
+    """What a rule says of one leg."""
+
+    weight: float
+    normalizer: Normalizer
+    floor: float | None
+    min_hits: int
 
 
 def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:
     """The rule in these settings, checked. Keys that are not a rule's are left to the caller."""
+
+    def by_leg(key: str, default: Any, read: Callable[[Any, checks.Path], T]) -> T | list[T]:
+        value = settings.get(key, default)
+        if isinstance(value, list | tuple):
+            return [read(each, (*path, key, place)) for place, each in enumerate(value)]
+        return read(value, (*path, key))
+
     weights = settings.get("weights")
     if weights is not None:
         where = (*path, "weights")
         weights = tuple(checks.number(weight, where) for weight in checks.listed(weights, where))
     return Rule(
         method=checks.one_of(settings.get("method", "rrf"), (*path, "method"), COMBINERS),
-        normalize=checks.one_of(settings.get("normalize", "minmax"), (*path, "normalize"), NORMALIZERS),
+        normalize=by_leg("normalize", "minmax", _normalizer),
         k=checks.number(settings.get("k", 60), (*path, "k")),
         weights=weights,
+        shared_ranks=checks.one_of(settings.get("ties", "distinct"), (*path, "ties"), ("distinct", "shared"))
+        == "shared",
+        stable_ties=checks.flag(settings.get("stable_ties", False), (*path, "stable_ties")),
+        floor=by_leg("floor", None, lambda value, at: None if value is None else checks.number(value, at, -1e30)),
+        min_hits=by_leg("min_hits", 1, lambda value, at: checks.whole(value, at, 0)),
+        retriever=checks.whole(settings.get("retriever", 0), (*path, "retriever"), 0),
     )
 
 
-def weights_for(weights: Sequence[float] | None, names: Sequence[str], path: checks.Path) -> Sequence[float]:
-    if weights is None:
-        return [1.0] * len(names)
-    if len(weights) != len(names):
-        problem = f"got {len(weights)} weights for {len(names)} legs ({', '.join(names)})"
-        raise SettingError((*path, "weights"), f"{problem}; give one weight per leg")
-    return weights
+def _normalizer(given: Any, path: checks.Path) -> Normalizer:
+    if not isinstance(given, Mapping):
+        return Normalizer(checks.one_of(given, path, NORMALIZERS))
+    name = checks.one_of(given.get("name"), (*path, "name"), NORMALIZERS)
+    least = OPTIONS.get(name, {})
+    checks.mapping(given, path, ("name", *least))
+    options = {key: checks.number(given[key], (*path, key), least[key]) for key in least if key in given}
+    if options.get("upper", float("inf")) <= options.get("lower", float("-inf")):
+        raise SettingError((*path, "upper"), "must be above `lower`")
+    return Normalizer(name, options)
 
 
-class Fused(NamedTuple):
-    scores: dict[Hashable, float]  # best first
-    values: Sequence[Ranking]  # for each leg, what it gave each document before its weight
+def one_for_each(given: Sequence[T], what: str, names: Sequence[str], path: checks.Path) -> Sequence[T]:
+    if len(given) != len(names):
+        many, one = ("weights", "weight") if what == "weights" else ("values", "value")
+        problem = f"got {len(given)} {many} for {len(names)} legs ({', '.join(names)})"
+        raise SettingError((*path, what), f"{problem}; give one {one} per leg")
+    return given
 
 
-def apply_rule(rankings: Sequence[Ranking], rule: Rule, weights: Sequence[float]) -> Fused:
-    values = [_values(ranking, rule) for ranking in rankings]
-    # A leg of weight 0 brings its documents along, but has no say in their order.
-    voters = [leg for leg, weight in zip(values, weights, strict=True) if weight]
-    scores = COMBINERS[rule.method](voters, [weight for weight in weights if weight])
-    # Ties go to the strongest single rank, then to the earlier leg. That is the order of first sight when
-    # the legs are read rank by rank, and the sort is stable.
-    gap = object()
-    seen = dict.fromkeys(chain(chain.from_iterable(zip_longest(*voters, fillvalue=gap)), *values))
-    seen.pop(gap, None)
-    keys = list(seen)
-    totals = [scores.get(key, 0.0) for key in keys]
-    return Fused({keys[place]: totals[place] for place in _best_first(totals)}, values)
+def leg_rules(
+    rule: Rule, names: Sequence[str], path: checks.Path, stated_weights: Sequence[float] | None = None
+) -> list[LegRule]:
+    """The rule for each of these legs. The rule's weights replace those that a request stated."""
+    weights = stated_weights if rule.weights is None else rule.weights
+    cascade = rule.method == "cascade"
+    if cascade and rule.retriever >= len(names):
+        raise SettingError((*path, "retriever"), f"there are only {len(names)} legs, counted from 0")
+    if weights is None:  # in a cascade, the other legs decide the order
+        weights = [float(not cascade or place != rule.retriever) for place in range(len(names))]
 
+    def spread(what: str, value: Any) -> Sequence[Any]:
+        return one_for_each(value, what, names, path) if isinstance(value, list) else [value] * len(names)
 
-def _values(ranking: Ranking, rule: Rule) -> Ranking:
-    if not rule.reads_scores:
-        return {key: 1 / (rule.k + rank) for rank, key in enumerate(ranking, start=1)}
-    scores = list(ranking.values())
-    return dict(zip(ranking, NORMALIZERS[rule.normalize](scores), strict=True)) if scores else {}
-
-
-def _best_first(totals: list[float]) -> list[int]:
-    """Places by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
-    order = sorted(range(len(totals)), key=totals.__getitem__, reverse=True)
-    above, levelled = float("inf"), False
-    for place in order:
-        total = totals[place]
-        if 0 < above - total <= total * 1e-15:
-            totals[place], levelled = above, True
-        else:
-            above = total
-    return _best_first(totals) if levelled else order
+    normalizers = spread("normalize", rule.normalize if rule.reads_scores else Normalizer("rank"))
+    columns = normalizers, spread("floor", rule.floor), spread("min_hits", rule.min_hits)
+    return [LegRule(*row) for row in zip(one_for_each(weights, "weights", names, path), *columns, strict=True)]

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import importlib
 import logging
 import re
 from collections.abc import Mapping
@@ -7,7 +8,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from esfusion.config import Config
-from esfusion.drive import drive_async
+from esfusion.config.settings import import_plugins
+from esfusion.drive import drive_async, models
 from esfusion.errors import EsfusionError
 from esfusion.proxy.exchange import CallerLeft, Exchange, Receive, Send
 from esfusion.proxy.upstream import Headers, Upstream
@@ -54,6 +56,11 @@ class _Driver:
 
 class Proxy:
     def __init__(self, config: Config) -> None:
+        # Each worker process does this for itself, before its first request.
+        import_plugins(config.plugins)
+        importlib.import_module("esfusion.fusion.neighbours")
+        if config.rerankers:
+            models().preload(config.rerankers.values())
         self._fuser = Fuser(config)
         self._upstream: Upstream
 
@@ -105,6 +112,8 @@ class Proxy:
                 reason = f"a search to be fused may be at most {MAX_SEARCH_BYTES // 2**20} MiB, uncompressed"
                 raise EsfusionError(reason, status=413)
             return None
+        if other := re.search("yaml|cbor|smile", exchange.headers.get("accept", "")):
+            params.setdefault("format", other[0])
         header, caller = exchange.headers.get(PROFILE_HEADER), caller_of(dict(exchange.passed_on))
         plan = self._fuser.plan(endpoint, params, body, header, caller)
         if plan and body and "json" not in media_type:

@@ -23,6 +23,7 @@ def serve(config: Config, workers: int = 1, listening: Callable[[str], None] | N
         raise EsfusionError(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from error
     with listener:
         _refuse_loop(config, listener)
+        Proxy(config)  # a model or plugin that does not load is reported here, and not by each worker
         settings = uvicorn.Config(
             functools.partial(Proxy, config),
             factory=True,

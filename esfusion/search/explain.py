@@ -4,21 +4,21 @@ from collections.abc import Callable, Hashable, Sequence
 
 from esfusion.fusion.float32 import f32, printed
 from esfusion.fusion.opensearch import Processor
-from esfusion.search.legs import Part
+from esfusion.search.legs import Part, Ranked
 from esfusion.syntax.tree import Compound, Leg
 from esfusion.wire import Json
 
 
 def fusion_blocks(parts: Sequence[Part]) -> Callable[[Hashable, float], Json]:
     """Makes each hit's `_fusion`. The adjustment is whatever the method did beyond adding the legs up."""
-    ranks = [{key: rank for rank, key in enumerate(part.ranked.scores, start=1)} for part in parts]
+    ranks = [part.ranks_by_key() for part in parts]
 
     def block(key: Hashable, score: float) -> Json:
         legs: list[Json] = [
             {
                 "name": part.ranked.name,
                 "rank": rank.get(key),
-                "score": part.ranked.scores.get(key),
+                "score": part.ranked.scores.get(key, part.completed.get(key)),
                 "contribution": part.weight * part.values[key] if key in part.values else None,
             }
             for part, rank in zip(parts, ranks, strict=True)
@@ -33,19 +33,26 @@ def node(value: float, description: str, details: Sequence[Json] = ()) -> Json:
 
 
 def _rank(part: Part, key: Hashable) -> int:
-    return next((rank for rank, each in enumerate(part.ranked.scores, start=1) if each == key), 0)
+    return part.ranks_by_key().get(key, 0)
 
 
-def own(method: str, parts: Sequence[Part], score: float, key: Hashable) -> Json:
+def _inner(part: Part, key: Hashable) -> Json:
+    assert part.ranked.explain  # only the outermost fusion can be esfusion's own
+    return part.ranked.explain(key)
+
+
+def hit(method: str, fused: Ranked, key: Hashable, score: float) -> Json:
+    if key not in fused.scores or (not score and not any(key in part.values for part in fused.parts)):
+        return node(0.0, "a match that is not in the fused list")
+    if fused.explain:
+        return fused.explain(key) | {"value": score}
     details = []
-    for part in parts:
+    for part in fused.parts:
         name, rank = part.ranked.name, _rank(part, key)
         if key in part.values:
-            where = f"rank [{rank}] in [{name}]" if rank else f"[{name}]"
+            where = f"rank [{rank}] in [{name}]" if rank else f"its completed score in [{name}]"
             description = f"weight [{part.weight}] times [{part.values[key]}] for {where}, from:"
-            details.append(
-                node(part.weight * part.values[key], description, [part.ranked.explain(key)] if rank else [])
-            )
+            details.append(node(part.weight * part.values[key], description, [_inner(part, key)]))
         else:
             details.append(node(0.0, f"not found by [{name}]"))
     return node(score, f"{method} fusion of:", details)
@@ -69,7 +76,7 @@ def retriever(compound: Compound, parts: Sequence[Part], score: float, key: Hash
         if not value:
             details.append(node(0.0, f"{'rrf' if rrf else 'weighted'} score: [0], result not found in query {where}"))
             continue
-        inner = part.ranked.explain(key)
+        inner = _inner(part, key)
         if isinstance(child, Leg) and child.section:
             raw = _java(part.ranked.scores[key])
             text = f"doc with an original score of [{raw}] is at rank [{rank}] from the following source queries."
@@ -108,7 +115,7 @@ def hybrid(processor: Processor, parts: Sequence[Part], score: float, key: Hasha
     if processor.weights:
         combination += f", weights [{', '.join(map(_java, processor.weights))}]"
     details = [
-        node(printed(part.values[key]), f"{normalization} normalization of:", [part.ranked.explain(key)])
+        node(printed(part.values[key]), f"{normalization} normalization of:", [_inner(part, key)])
         for part in parts
         if key in part.values
     ]

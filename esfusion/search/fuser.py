@@ -4,9 +4,10 @@ import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from esfusion.config import Config
-from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.config.profile import BUILT_IN
 from esfusion.engines.facts import Facts
 from esfusion.errors import SettingError
 from esfusion.search.filter_path import filtered
@@ -34,9 +35,9 @@ class Fuser:
     def __post_init__(self) -> None:
         if self.choice is not None:
             try:
-                read_profile(self.choice, self.config.profiles, BUILT_IN["compat"], ("fusion",))
+                self.config.profile(self.choice, BUILT_IN["compat"])
             except SettingError:
-                read_profile(self.choice, self.config.profiles, BUILT_IN["auto"], ("fusion",))
+                self.config.profile(self.choice, BUILT_IN["auto"])
 
     def plan(
         self,
@@ -55,6 +56,8 @@ class Fuser:
         if not body and "source" in params:
             body = params["source"].encode()
             params = {key: value for key, value in params.items() if key not in ("source", "source_content_type")}
+        if not target and params.get("index"):
+            target = quote(params["index"], safe=",*", errors="replace")
         call = Call(self.config, self.facts, caller, target, params, header, self.choice)
         plan = plan_search(call, body) if name == "_search" else plan_multi(call, body)
         return _filter(plan, params["filter_path"]) if plan and params.get("filter_path") else plan

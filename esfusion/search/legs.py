@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from esfusion.engines import knn
-from esfusion.engines.documents import BySequence
+from esfusion.engines.documents import BY_SEQUENCE
 from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
-from esfusion.fusion.rule import Ranking
+from esfusion.fusion.ranking import Ranking
 from esfusion.search.run import Run, Search, error_reply
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find, is_vector, without_inner_hits
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find, is_vector, rewrite, without_inner_hits
 from esfusion.syntax.tree import Compound, Leg, Node, as_list, as_object, nodes
 from esfusion.wire import Json, Plan, Refused, Reply, dumps
 
@@ -21,7 +22,8 @@ class Ranked:
 
     name: str
     scores: dict[Hashable, float]  # best first
-    explain: Callable[[Hashable], Json]  # only if the request has `explain`
+    # The engine's kind of explanation, if the request has `explain`. None for esfusion's own fusion.
+    explain: Callable[[Hashable], Json] | None
     parts: Sequence["Part"] = ()
 
 
@@ -32,6 +34,11 @@ class Part:
     ranked: Ranked
     values: Ranking  # after ranks or a normalizer
     weight: float
+    completed: Ranking = field(default_factory=dict)  # raw scores of documents that the child did not rank
+    ranks: Sequence[int] | None = None  # if not 1, 2, 3 and so on
+
+    def ranks_by_key(self) -> dict[Hashable, int]:
+        return dict(zip(self.ranked.scores, self.ranks or count(1), strict=False))
 
 
 @dataclass(slots=True, eq=False)
@@ -44,20 +51,28 @@ class Retrieval:
     body: Json  # the search for its candidates
     by_hits: bool  # its part of the match set is the hits that it returned, not all that its query matches
     hits: dict[Hashable, Json] = field(default_factory=dict)
+    completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
+
+    @property
+    def decorates(self) -> bool:
+        return bool(self.leg.name) or decorates(self.query)
 
     def ranked(self) -> Ranked:
         scores = {key: float(hit["_score"] or 0) for key, hit in self.hits.items()}
-        return Ranked(self.name, scores, lambda key: self.hits[key]["_explanation"])
+        return Ranked(self.name, scores, self._explanation)
+
+    def _explanation(self, key: Hashable) -> Json:
+        """Under `dedup_by`, the leg may have found another copy."""
+        other = {"value": 0.0, "description": "another copy of this document", "details": []}
+        return dict((self.hits.get(key) or self.completed.get(key) or {}).get("_explanation", other))
 
     def matches(self, run: Run) -> list[Json]:
         """This leg's clauses of the match set. They carry its names, highlights and inner hits."""
-        if self.name in run.failed_legs:
-            return []
         query = self.query
         if self.by_hits:
             found = run.naming.select(self.hits)
             checked = all_of(found, query)
-            if not run.careful and not self.leg.name and not decorates(query):
+            if not run.careful and not self.decorates:
                 return [found]
             query = checked if run.careful else {"bool": {"should": [found, checked]}}
         elif "min_score" in self.body and run.profile.mode != "compat":  # there, the fused list is all that shows
@@ -73,20 +88,30 @@ def decorates(query: Any) -> bool:
 
 def match_set(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
     """Clauses whose union is the match set."""
-    clauses = [each for leg in legs for each in leg.matches(run)]
+    clauses = [each for leg in working(run, legs) for each in leg.matches(run)]
+    if decorates(clauses):  # legs can share a filter, but the engines take its inner hits only once
+        clauses = without_inner_hits(clauses, repeats_only=True)
     if name := run.search.root.name:
         return [{"bool": {"must": any_of(clauses), "_name": name}}]
     return clauses
 
 
-def lexical_queries(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
-    working = (leg.query for leg in legs if leg.name not in run.failed_legs)
-    return [without_inner_hits(query) for query in working if not is_vector(query)]
+def working(run: Run, legs: Iterable[Retrieval]) -> list[Retrieval]:
+    return [leg for leg in legs if leg.name not in run.failed_legs]
 
 
-def ask_for_groups(run: Run, leg: Retrieval) -> None:
-    if "collapse" in run.search.body:
-        leg.body["docvalue_fields"] = [run.search.body["collapse"]["field"]]
+def highlighted(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
+    """The legs' queries without their vector searches."""
+    queries = without_inner_hits([leg.query for leg in working(run, legs)])
+    words: list[Json] = rewrite(queries, lambda kind, _: {"match_all": {}} if kind in VECTOR_QUERIES else None)
+    return words
+
+
+def ask_for_groups(run: Run, body: Json) -> None:
+    """Has a search's hits tell their `collapse` and `dedup_by` values."""
+    names = [run.search.body.get("collapse", {}).get("field"), run.profile.dedup_by]
+    if any(names):
+        body["docvalue_fields"] = [name for name in dict.fromkeys(names) if name]
 
 
 def names_in(root: Node) -> dict[Node, str]:
@@ -109,7 +134,7 @@ def prepare(
 ) -> Plan[Retrieval]:
     """`deepen` raises a vector leg's k to `size`. `prefilter` puts its filters inside the vector search."""
     query, filters = leg.query, list(leg.filters)
-    vector, bare = is_vector(query), clause(query)[0] in VECTOR_QUERIES
+    vector = is_vector(query)
     body: Json = {}
     if post_filter and vector and (prefilter or leg.section):
         filters.append(post_filter)
@@ -117,20 +142,24 @@ def prepare(
         body["post_filter"] = without_inner_hits(post_filter)
     if deepen and vector:
         query, size = knn.deepened(query, size)
-    inner_hits = None
+    section = None
     if leg.section:
-        inner_hits = query["knn"].get("inner_hits")
-        query = {"knn": {"k": size} | {key: value for key, value in query["knn"].items() if key != "inner_hits"}}
-        size = min(size, query["knn"]["k"])
-    if filters and vector and (prefilter or leg.section):
-        query, filters = knn.prefiltered(query, filters), [] if bare else without_inner_hits(filters)
-    section = query["knn"] if leg.section and not run.cluster.engine.is_opensearch else None
-
+        spec: Json = {"k": size} | {key: value for key, value in query["knn"].items() if key != "inner_hits"}
+        size, inner_hits, query = min(size, spec["k"]), query["knn"].get("inner_hits"), {"knn": spec}
+        if not run.cluster.engine.is_opensearch:
+            section = spec | ({"filter": filters} if filters else {})
+        # As a query, it must name its `nested` object.
+        if "." in spec["field"] and (path := (yield from _recall(run, nested_path, spec["field"]))):
+            on_chunks = [each for each in filters if knn.reads_chunks(each, [path])]
+            filters = [each for each in filters if each not in on_chunks]
+            nested = {"path": path, "query": {"knn": spec | ({"filter": on_chunks} if on_chunks else {})}}
+            nested |= {"score_mode": "max"} | ({} if inner_hits is None else {"inner_hits": inner_hits})
+            query = {"nested": nested}
     query = yield from _translate(run, query)
-    vector_field = leg.query["knn"]["field"] if leg.section else ""
-    if "." in vector_field and (path := (yield from _recall(run, nested_path, vector_field))):
-        nested = {"path": path, "query": query, "score_mode": "max"}
-        query = {"nested": nested if inner_hits is None else nested | {"inner_hits": inner_hits}}
+    if filters and vector and (prefilter or leg.section):
+        query = knn.prefiltered(query, filters, run.cluster.engine.is_opensearch)
+        # Inside anything else a vector search may not apply them to the whole document.
+        filters = [] if clause(query)[0] in VECTOR_QUERIES else filters
     if filters:
         query = {"bool": {"must": query, "filter": filters}}
 
@@ -183,7 +212,7 @@ def give_up(
     """Ends the search because of these legs, unless the profile lets it go on without them."""
     if not failed:
         return
-    if run.naming is BySequence and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
+    if run.naming is BY_SEQUENCE and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
         raise run.distrust_sequence_numbers()  # an index can be set to keep none
     if not run.profile.degrade or len(failed) == legs:
         raise Refused(wrap(failed) if wrap else error_reply(failed[0][1]))
@@ -192,7 +221,7 @@ def give_up(
 
 def read_hits(run: Run, response: Json) -> dict[Hashable, Json]:
     listed = response["hits"]["hits"]
-    if run.naming is BySequence and listed and listed[0].get("_seq_no", -1) < 0:
+    if run.naming is BY_SEQUENCE and listed and listed[0].get("_seq_no", -1) < 0:
         raise run.distrust_sequence_numbers()
     key = run.naming.key
     hits = {key(hit): hit for hit in listed}

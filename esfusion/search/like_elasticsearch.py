@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from esfusion.engines.documents import ById
+from esfusion.engines.documents import BY_ID
 from esfusion.fusion.float32 import SMALLEST, f32, printed
-from esfusion.search.legs import Retrieval, lexical_queries, match_set, names_in, prepare, retrieve
+from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrieve, working
 from esfusion.search.page import Final, aggs_read_scores, finish, scored
 from esfusion.search.retrievers import evaluate, prepare_below
 from esfusion.search.run import Run, Search, error_reply
@@ -36,7 +36,7 @@ def like_retrievers(run: Run) -> Plan[Json]:
     fused.scores = {key: score or f32(SMALLEST) for key, score in fused.scores.items()}
     size = max(0, min(size, len(fused.scores) - start))
 
-    final = Final(fused, [], match_set(run, legs.values()), lexical_queries(run, legs.values()), show=printed)
+    final = Final(fused, [], match_set(run, legs.values()), list(legs.values()), show=printed)
     final.about = {"method": root.kind, "depth": root.window, "reachable": len(fused.scores)}
     # Unless something needs the other matches, Elasticsearch searches the fused list alone.
     track = body.get("track_total_hits", True)
@@ -74,13 +74,13 @@ def _child_failure(root: Compound, failed: list[tuple[Retrieval, Reply]]) -> Rep
 def like_summed(run: Run) -> Plan[Json]:
     """Top-level `query` and `knn` on OpenSearch: each document scores the sum of its raw scores."""
     root = run.search.root
-    run.naming, names, legs = ById, names_in(root), []
+    run.naming, names, legs = BY_ID, names_in(root), []
     scroll = run.params.pop("scroll", None)
     for leg in legs_of(root):
         legs.append((yield from prepare(run, leg, names[leg], leg.query["knn"]["k"] if leg.section else 0)))
     yield from retrieve(run, [each for each in legs if each.leg.section])
     clauses = [each.query for each in legs if not each.leg.section]
-    for each in legs:
+    for each in working(run, legs):
         if each.leg.section:
             scores: dict[Hashable, float] = each.ranked().scores
             clauses.append(scored(run, scores, *each.matches(run)) if scores else any_of([]))

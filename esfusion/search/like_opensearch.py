@@ -8,7 +8,7 @@ from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.float32 import f32, printed
 from esfusion.fusion.opensearch import Candidate, Pools, Processor, fuse_pools, pooled
 from esfusion.search import explain
-from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, lexical_queries, match_set, names_in, prepare
+from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, match_set, names_in, prepare
 from esfusion.search.own import BY_SCORE
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, finish
 from esfusion.search.run import Run
@@ -53,7 +53,7 @@ def like_hybrid(run: Run) -> Plan[Json]:
     # Another copy of a shard may find other neighbours, so those that were found are named too.
     found = [run.naming.select(each.hits) for each in legs if is_vector(each.query) and not run.careful]
     page = list(scores)[start : start + size]
-    final = Final(fused, page, [*match_set(run, legs), *found], lexical_queries(run, legs), show=printed)
+    final = Final(fused, page, [*match_set(run, legs), *found], legs, show=printed)
     final.about = {"method": processor.combination, "depth": depth, "reachable": len(scores)}
     if "collapse" in body and version >= (3, 1):
         final.about["reachable"] = collapsed(run, final, start, size)
@@ -109,7 +109,7 @@ def _prepare(run: Run, depth: int) -> Plan[list[Retrieval]]:
         if run.opensearch_version < (3, 0):  # a hybrid query had no inner hits yet
             each.query = without_inner_hits(each.query)
         each.body |= run.inherit(*EVERY_SEARCH, "indices_boost") | {"sort": ["_score", "_doc"], "track_scores": True}
-        ask_for_groups(run, each)
+        ask_for_groups(run, each.body)
         legs.append(each)
     return legs
 

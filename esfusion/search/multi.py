@@ -44,6 +44,7 @@ def _item(call: Call, line: bytes, body: bytes) -> _Item:
     if not isinstance(header, dict):
         return _Item(line, body, None)
     params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
+    params.pop("index", None)  # already the target
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
     index = params.pop("index", None) or params.pop("indices", None)
     target = quote(index, safe=",*", errors="replace") if index else call.target

@@ -1,126 +1,164 @@
-"""Every profile but `compat`: esfusion's own rules, on global ranks, with paging through all matches."""
+"""Every profile but `compat`: esfusion's own rules, on global ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+from esfusion.config.profile import MAX_DEPTH
 from esfusion.errors import Unsupported
-from esfusion.fusion.rule import apply_rule, weights_for
-from esfusion.search import explain
-from esfusion.search.legs import (
-    Part,
-    Ranked,
-    Retrieval,
-    ask_for_groups,
-    lexical_queries,
-    match_set,
-    names_in,
-    prepare,
-    retrieve,
-)
-from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, descending, finish, scored
+from esfusion.fusion.ranking import Listed, Ranking, apply_rule, is_flat, ranks, screened, with_completed
+from esfusion.fusion.rule import LegRule, Normalizer, leg_rules
+from esfusion.search.completion import complete, obstacle
+from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
+from esfusion.search.own_page import own_page
+from esfusion.search.page import EVERY_SEARCH
+from esfusion.search.refine import refined
+from esfusion.search.rerank import reranked
 from esfusion.search.retrievers import cut_to, evaluate, prepare_below, rescored
 from esfusion.search.run import Run
-from esfusion.syntax.queries import all_of, any_of
+from esfusion.syntax.queries import is_vector
 from esfusion.syntax.tree import Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan
 
 BY_SCORE: tuple[Any, ...] = ("_score", {"_score": "desc"}, {"_score": {"order": "desc"}}, {"_score": {}})
-_ABOVE_ALL = 1e30
 
 
 def own_fusion(run: Run) -> Plan[Json]:
-    search, body = run.search, run.search.body
+    search, body, profile = run.search, run.search.body, run.profile
     run.refuse("scroll", "search_after", "terminate_after", "slice", "ext")
     if any(key not in BY_SCORE for key in as_list(body.get("sort"))):
         raise Unsupported("sort", "hits are in the order of their fused score")
     if search.root.kind != "hybrid" and "rescore" in body:
         raise Unsupported("rescore", "put the fusion inside a `rescorer` retriever")
 
-    names = names_in(search.root)
-    fusion = search.root
+    names, fusion = names_in(search.root), search.root
     rescorers: list[Compound] = []
     while fusion.kind == "rescorer" and isinstance(fusion.children[0], Compound):
         fusion, rescorers = fusion.children[0], [fusion, *rescorers]
     stated = fusion.weights or (run.pipeline.fusion and run.pipeline.fusion.weights) or None
-    weights = weights_for(run.profile.rule.weights or stated, [names[child] for child in fusion.children], ("fusion",))
+    rules = leg_rules(profile.rule, [names[child] for child in fusion.children], ("fusion",), stated)
 
-    legs = yield from _prepare(run, fusion, names, body.get("post_filter"))
+    legs = yield from _prepare(run, fusion, rules, names, body.get("post_filter"))
+    direct = [legs[child] if isinstance(child, Leg) else None for child in fusion.children]
+    # In a cascade the other legs only rescore, unless they can do nothing but retrieve.
+    cascade = profile.rule.method == "cascade"
+    rescoring = [
+        leg
+        for at, leg in enumerate(direct)
+        if leg and cascade and at != profile.rule.retriever and not obstacle(run, leg)
+    ]
+    retrieving = {leg: each for leg, each in legs.items() if each not in rescoring}
     # Aggregations ignore `post_filter`, so they need the neighbours that it kept out of the vector search.
-    facets = dict(legs)
+    facets = dict(retrieving)
     if "aggs" in body and "post_filter" in body:
-        unfiltered = yield from _prepare(run, fusion, names, None)
-        facets |= {leg: each for leg, each in unfiltered.items() if each.by_hits}
-    yield from retrieve(run, list(dict.fromkeys([*legs.values(), *facets.values()])))
+        unfiltered = yield from _prepare(run, fusion, rules, names, None)
+        facets |= {leg: each for leg, each in unfiltered.items() if each.by_hits and leg in retrieving}
+    yield from retrieve(run, list(dict.fromkeys([*retrieving.values(), *facets.values()])))
 
     children = []
     for child in fusion.children:
-        children.append(cut_to((yield from evaluate(run, child, legs, names)), run.profile.depth))
-    rule = run.profile.rule
-    scores, values = apply_rule([child.scores for child in children], rule, weights)
-    parts = [Part(*part) for part in zip(children, values, weights, strict=True)]
-    fused = Ranked(names[fusion], scores, lambda key: explain.own(rule.method, parts, scores[key], key), parts)
-    fused, cut = _threshold(fused, fusion.min_score)
+        children.append((yield from evaluate(run, child, legs, names)))
+    fused = yield from _fuse(run, names[fusion], children, direct, rules)
+    if profile.refine:
+        fused = yield from refined(run, fused, direct)
+    fused = _at_least(fused, fusion.min_score)
     for rescorer in rescorers:
-        fused = yield from rescored(run, rescorer, fused, names[rescorer])
-    fused, cut_again = _threshold(fused, body.get("min_score"))
-    cut = cut or cut_again or any(rescorer.min_score for rescorer in rescorers)
+        fused = _at_least((yield from rescored(run, rescorer, fused, names[rescorer])), rescorer.min_score)
+    if profile.rerank:
+        fused = yield from reranked(run, fused, profile.rerank)
+    fused = _at_least(fused, body.get("min_score"))
 
-    final = _final(run, fused, legs, facets, ends=cut)
-    response = yield from finish(run, final)
+    thresholds = (fusion.min_score, body.get("min_score"), *(rescorer.min_score for rescorer in rescorers))
+    ends = cascade or any(least and least > 0 for least in thresholds)
+    response = yield from own_page(run, fused, list(retrieving.values()), list(facets.values()), rescoring, ends)
     for hit in response["hits"]["hits"] if "sort" in body else ():
         hit["sort"] = [hit["_score"]]
     return response
 
 
-def _prepare(run: Run, fusion: Compound, names: Mapping[Node, str], post_filter: Any) -> Plan[dict[Leg, Retrieval]]:
+def _prepare(
+    run: Run, fusion: Compound, rules: Sequence[LegRule], names: Mapping[Node, str], post_filter: Any
+) -> Plan[dict[Leg, Retrieval]]:
     legs: dict[Leg, Retrieval] = {}
-    for child in fusion.children:
+    # One hit more shows whether the cut falls inside a tie.
+    depth = min(run.profile.depth + run.profile.rule.stable_ties, MAX_DEPTH)
+    for child, rule in zip(fusion.children, rules, strict=True):
         if isinstance(child, Compound):
             legs |= yield from prepare_below(run, child, names, post_filter)
             continue
-        depth = run.profile.depth
         legs[child] = yield from prepare(
             run, child, names[child], depth, deepen=True, prefilter=True, post_filter=post_filter
         )
         legs[child].body |= run.inherit("rescore")  # as in a `hybrid` query, each leg is rescored
-        if child.min_score is not None:
-            legs[child].body["min_score"] = child.min_score
+        # With the floor on the cluster, what is below it is no match either.
+        floors = [least for least in (child.min_score, None if "rescore" in run.search.body else rule.floor) if least]
+        if floors and max(floors) > 0:
+            legs[child].body["min_score"] = max(floors)
     for each in legs.values():
         each.body |= run.inherit(*EVERY_SEARCH, "indices_boost")
-        ask_for_groups(run, each)
+        ask_for_groups(run, each.body)
     return legs
 
 
-def _threshold(ranked: Ranked, least: float | None) -> tuple[Ranked, bool]:
-    if not least or least < 0:
-        return ranked, False
-    return replace(ranked, scores={key: score for key, score in ranked.scores.items() if score >= least}), True
+def _fuse(
+    run: Run, name: str, children: list[Ranked], legs: Sequence[Retrieval | None], rules: list[LegRule]
+) -> Plan[Ranked]:
+    profile, rule = run.profile, run.profile.rule
+    cut_short = [len(child.scores) >= profile.depth for child in children]
+    lists = [_list_of(run, child, leg) for child, leg in zip(children, legs, strict=True)]
+    group_of = (lambda key: run.value_of(key, profile.dedup_by)) if profile.dedup_by else None
+    lists = screened(lists, rule, rules, group_of)
+
+    # A leg that gave all its hits one score was cut at random, so it must be asked about the other candidates.
+    arbitrary = [short and is_flat(each) for short, each in zip(cut_short, lists, strict=True)]
+    if rule.method == "cascade":
+        candidates = list(lists[rule.retriever])
+        asked = [at != rule.retriever for at in range(len(lists))]
+    else:
+        candidates = list(dict.fromkeys(chain.from_iterable(lists)))
+        asked = [flat or (profile.complete and bool(each)) for flat, each in zip(arbitrary, lists, strict=True)]
+    wanted: dict[Retrieval, list[Hashable]] = {}
+    for child, leg, each, ask in zip(children, legs, lists, asked, strict=True):
+        if ask and (why := obstacle(run, leg)):
+            run.incomplete[child.name] = why
+        elif ask and leg:
+            wanted[leg] = [key for key in candidates if key not in each]
+    found = yield from complete(run, wanted)
+
+    completed = [found[leg].scores if leg in found else {} for leg in legs]
+    others = {key for each, flat in zip(lists, arbitrary, strict=True) if not flat for key in each}
+    for at, (each, leg) in enumerate(zip(lists, legs, strict=True)):
+        if arbitrary[at] and not profile.complete:
+            completed[at] = {key: score for key, score in completed[at].items() if score in each.values()}
+        if arbitrary[at] and rule.stable_ties:
+            lists[at] = {key: score for key, score in each.items() if key in others}
+        # A lexical leg that returned all of its matches is known to give the others 0.
+        if rules[at].normalizer == Normalizer("excess") and leg and not cut_short[at] and not is_vector(leg.query):
+            rules[at] = rules[at]._replace(normalizer=Normalizer("excess", {"floor": 0.0}))
+    scores, values = apply_rule(list(map(with_completed, lists, completed)), rule, rules)
+    parts = [
+        Part(replace(child, scores=dict(each)), value, leg_rule.weight, more, ranks(each, rule))
+        for child, each, value, leg_rule, more in zip(children, lists, values, rules, completed, strict=True)
+    ]
+    return Ranked(name, scores, None, parts)
 
 
-def _final(
-    run: Run, fused: Ranked, legs: Mapping[Leg, Retrieval], facets: Mapping[Leg, Retrieval], ends: bool
-) -> Final:
-    """`ends` means that a threshold ends the results with the fused list."""
-    search, rule = run.search, run.profile.rule
-    start, size = search.start, search.size()
-    page = list(fused.scores)[start : start + size]
-    final = Final(fused, page, match_set(run, legs.values()), lexical_queries(run, legs.values()))
-    listed = collapsed(run, final, start, size) if "collapse" in search.body else len(fused.scores)
-    final.about = {"method": rule.method, "depth": run.profile.depth}
-    final.about |= {"normalize": rule.normalize} if rule.reads_scores else {"k": rule.k}
-    if ends:
-        final.within = run.naming.select(fused.scores)
-    if aggs_read_scores(run):
-        final.aggs_query = scored(run, descending(fused.scores), any_of(match_set(run, facets.values())))
-    elif ends or facets != legs:
-        final.aggs_query = all_of(any_of(match_set(run, facets.values())))
+def _list_of(run: Run, child: Ranked, leg: Retrieval | None) -> Ranking:
+    depth, scores = run.profile.depth, child.scores
+    if leg and "sort" in leg.leg.options:
+        return Listed(cut_to(child, depth).scores)
+    if len(scores) <= depth:
+        return scores
+    kept = cut_to(child, depth).scores
+    beyond = list(scores.values())[depth]
+    if run.profile.rule.stable_ties and not is_flat(scores):
+        # Which of the hits that tie at the cut came first depends on the order of indexing.
+        return {key: score for key, score in kept.items() if score != beyond}
+    return kept
 
-    if size and start + size > listed and not ends:
-        # The other matches follow by their lexical scores. The fused list is lifted above them and not left
-        # out, so that the cluster's `from`, `collapse` and `max_result_window` all count it.
-        lifted = {"constant_score": {"filter": run.naming.select(fused.scores), "boost": _ABOVE_ALL}}
-        query = {"bool": {"should": [lifted, *final.lexical], "filter": any_of(final.matches)}}
-        first = max(start, listed)
-        final.beyond, final.beyond_score = {"query": query, "from": first, "size": start + size - first}, 0.0
-    return final
+
+def _at_least(ranked: Ranked, least: float | None) -> Ranked:
+    if not least:
+        return ranked
+    return replace(ranked, scores={key: score for key, score in ranked.scores.items() if score >= least})

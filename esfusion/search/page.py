@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from esfusion.engines.documents import ById, BySequence, with_scores
+from esfusion.engines.documents import BY_ID, BY_SEQUENCE
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import explain
-from esfusion.search.legs import Ranked, decorates
+from esfusion.search.legs import Ranked, Retrieval, decorates, highlighted
 from esfusion.search.run import Run, Search, Stale
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.syntax.tree import as_list
@@ -27,7 +27,7 @@ class Final:
     fused: Ranked
     page: Sequence[Hashable]  # of the fused list
     matches: list[Json]  # clauses whose union is the match set
-    lexical: list[Json]  # the queries of the legs that match words
+    legs: Sequence[Retrieval]
     within: Json | None = None  # narrows the match set
     aggs_query: Json | None = None  # if aggregations cover something else, or read scores
     # A search that the cluster pages by itself, for hits that follow the page: its query, `from` and `size`.
@@ -36,6 +36,7 @@ class Final:
     members: Mapping[Hashable, float] | None = None  # of the page's collapsed groups, best first
     show: Callable[[float], float] = float
     beyond_score: float | None = None  # in place of the cluster's
+    copies: int = 0  # matches that are known to be dropped as duplicates
     about: Json = field(default_factory=dict)
 
 
@@ -45,7 +46,7 @@ def aggs_read_scores(run: Run) -> bool:
 
 def scored(run: Run, scores: Mapping[Hashable, float], *filters: Json) -> Json:
     """Matches what the filters match. These documents get these scores, and the others 0."""
-    return {"bool": {"should": with_scores(run.naming, scores), "filter": list(filters)}}
+    return {"bool": {"should": run.naming.with_scores(scores), "filter": list(filters)}}
 
 
 def descending(scores: Mapping[Hashable, float]) -> dict[Hashable, float]:
@@ -56,22 +57,17 @@ def descending(scores: Mapping[Hashable, float]) -> dict[Hashable, float]:
     return nudged
 
 
-def group_of(run: Run, key: Hashable) -> Hashable:
-    """A candidate's value of the `collapse` field. Documents without one form a group, as in the engines."""
-    values = run.candidates[key].get("fields", {}).get(run.search.body["collapse"]["field"])
-    return values[0] if values else None
-
-
 def collapsed(run: Run, final: Final, start: int, size: int) -> int:
     """Makes the page one of groups, each shown by its best hit. Returns the number of groups."""
     heads: dict[Hashable, Hashable] = {}
+    name = run.search.body["collapse"]["field"]  # documents without it form a group, as in the engines
     for key in final.fused.scores:
-        heads.setdefault(group_of(run, key), key)
+        heads.setdefault(run.value_of(key, name), key)
     groups = list(heads)[start : start + size]
     final.page, final.collapse = [heads[group] for group in groups], True
     if run.search.body["collapse"].get("inner_hits"):
         shown = set(groups)
-        final.members = {key: score for key, score in final.fused.scores.items() if group_of(run, key) in shown}
+        final.members = {key: score for key, score in final.fused.scores.items() if run.value_of(key, name) in shown}
     return len(heads)
 
 
@@ -83,11 +79,11 @@ def _showing(run: Run, final: Final) -> Json:
         field_name = shown.pop("collapse")["field"]
         shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), field_name]
     shown |= {"track_total_hits": False, naming.stamp_key: True}
-    if naming is ById and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
+    if naming is BY_ID and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
         shown |= {"stored_fields": [], "_source": False}
     if isinstance(shown.get("highlight"), dict):
         # Left to the whole query, a highlighter could mark a routing value, or fail on a vector search.
-        shown["highlight"] = {"highlight_query": any_of(final.lexical)} | shown["highlight"]
+        shown["highlight"] = {"highlight_query": any_of(highlighted(run, final.legs))} | shown["highlight"]
     return shown
 
 
@@ -102,7 +98,7 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
     if final.aggs_query and "aggs" in counts:
         aggs = {"query": final.aggs_query, "size": 0, "aggs": counts.pop("aggs"), "track_total_hits": False}
         searches["aggs"] = Search(run.inherit(*EVERY_SEARCH) | aggs, unique)
-    if counts == {"track_total_hits": False}:
+    if len(counts) == 1 and counts["track_total_hits"] is False:
         counts = {}
 
     if final.page:
@@ -122,7 +118,7 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
     if counts:
         counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
         searches["counts"] = Search(counts, unique)
-    if naming is BySequence and searches and run.candidates:
+    if naming is BY_SEQUENCE and searches and run.candidates:
         check = {"query": naming.select(run.candidates), "size": 0, "track_total_hits": True}
         searches["check"] = Search(check, {"request_cache": "false"})
     return searches
@@ -144,6 +140,8 @@ def finish(run: Run, final: Final) -> Plan[Json]:
     for each in responses.values():
         response |= each
     total = next((each["hits"]["total"] for each in responses.values() if "total" in each["hits"]), None)
+    if total and total["relation"] == "eq":
+        total["value"] -= final.copies
     best = final.show(next(iter(final.fused.scores.values()), 0.0)) if hits else None
     if final.beyond and final.beyond_score is None:
         best = responses["beyond"]["hits"]["max_score"]
@@ -152,6 +150,7 @@ def finish(run: Run, final: Final) -> Plan[Json]:
     if run.profile.explain:
         legs = [{"name": part.ranked.name, "hits": len(part.ranked.scores)} for part in final.fused.parts]
         about = {"profile": run.profile.name, "legs": legs, "fused": len(final.fused.scores)} | final.about
+        about |= run.notes | ({"not_completed": run.incomplete} if run.incomplete else {})
         about |= {"matched": total["value"]} if total else {}
     return run.seal(response, about)
 
@@ -171,7 +170,8 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json]) -> list[Json]:
             hits[key] = hit
         elif key not in scores:
             hits[key] = hit | {"_score": final.beyond_score}
-    changed = any(hit.get(naming.stamp) != run.candidates.get(key, hit).get(naming.stamp) for key, hit in hits.items())
+    stamp = naming.stamp_fields[0]
+    changed = any(hit.get(stamp) != run.candidates.get(key, hit).get(stamp) for key, hit in hits.items())
     if (changed or not whole) and not run.careful:
         raise Stale
 
@@ -183,8 +183,7 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json]) -> list[Json]:
         for name in unasked:
             hit.pop(name, None)
         if body.get("explain"):
-            outside = explain.node(0.0, "a match that is not in the fused list")
-            hit["_explanation"] = final.fused.explain(key) if key in scores else outside
+            hit["_explanation"] = explain.hit(run.profile.rule.method, final.fused, key, hit["_score"])
         if block:
             hit["_fusion"] = block(key, hit["_score"])
     return list(hits.values())

@@ -58,7 +58,7 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
         key = ("pipeline", cluster.caller, cluster.target, str(search.body.get("pit")))
         source = yield from cluster.facts.recall(key, INDEX_LIFE, _default(cluster, search))
 
-    ours = config.pipelines.get(stated or (rule and rule.pipeline) or "")
+    ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")
     if ours is not None and not source.fuses:
         both = {
             stage: [*as_list(source.definition.get(stage)), *as_list(ours.get(stage))]

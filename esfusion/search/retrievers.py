@@ -6,15 +6,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from esfusion.engines.documents import with_scores
 from esfusion.errors import EsfusionError
 from esfusion.fusion import elasticsearch as arithmetic
 from esfusion.fusion.float32 import f32
-from esfusion.fusion.rule import weights_for
+from esfusion.fusion.rule import one_for_each
 from esfusion.search import explain
 from esfusion.search.legs import Part, Ranked, Retrieval, prepare, read_hits
 from esfusion.search.run import Run, Search
-from esfusion.syntax.queries import all_of, any_of
+from esfusion.syntax.queries import all_of
 from esfusion.syntax.tree import Compound, Leg, Node
 from esfusion.wire import Plan
 
@@ -63,7 +62,7 @@ def evaluate(
         values = [
             arithmetic.normalized(*pair) for pair in zip((c.scores for c in children), node.normalizers, strict=True)
         ]
-    weights = weights_for(node.weights, [child.name for child in children], ("fusion",))
+    weights = one_for_each(node.weights or [1.0] * len(children), "weights", [c.name for c in children], ("fusion",))
     scores = arithmetic.weighted_sum(values, weights)
     if not all(0 <= score < float("inf") for score in scores.values()):
         raise EsfusionError("RankDoc scores must be positive values. Missing a normalization step?")
@@ -94,10 +93,14 @@ def _positions(run: Run, scores: Mapping[Hashable, float], needed: int) -> Plan[
 
 def rescored(run: Run, node: Compound, child: Ranked, name: str) -> Plan[Ranked]:
     """The cluster rescores a fused list."""
-    body = {"query": any_of(with_scores(run.naming, child.scores)), "rescore": node.rescore, "size": node.window}
+    body = {"query": run.naming.with_scores(child.scores), "rescore": node.rescore, "size": node.window}
     body |= {"track_total_hits": False, **run.naming.asks, **run.inherit("pit", "explain")}
     (reply,) = yield from run.send([Search(body)])
     hits = read_hits(run, run.accept(reply, name))
-    least = node.min_score if run.profile.mode != "compat" else None
-    scores = {key: float(hit["_score"]) for key, hit in hits.items() if hit["_score"] >= (least or 0)}
-    return Ranked(name, scores, lambda key: hits[key]["_explanation"], child.parts)
+    scores = {key: float(hit["_score"]) for key, hit in hits.items()}
+    return Ranked(
+        name,
+        scores,
+        lambda key: hits.get(key, {}).get("_explanation") or explain.node(0.0, "not rescored"),
+        child.parts,
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from esfusion.config import Config, Profile
-from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import IndexRule
 from esfusion.engines.facts import Facts
 from esfusion.errors import EsfusionError, Unsupported
@@ -17,6 +17,8 @@ from esfusion.search.pipelines import find_pipeline
 from esfusion.search.plan import fused_search
 from esfusion.search.run import Cluster
 from esfusion.syntax import read_search, syntax_of
+from esfusion.syntax.body import parse_body, refuse_repeated_keys
+from esfusion.syntax.queries import find
 from esfusion.wire import Json, Plan, Refused, Reply, dumps, loads
 
 log = logging.getLogger("esfusion")
@@ -66,7 +68,7 @@ def answer_with(answer: Reply | Forward) -> Plan[Reply | Forward]:
 
 def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
     try:
-        body = loads(raw) if raw.strip() else {}
+        body, raw = parse_body(raw)
         syntax = syntax_of(body, call.params) if isinstance(body, dict) else None
     except (ValueError, RecursionError) as error:
         if not MEANT_FOR_FUSION.search(raw) and "fusion" not in call.params:
@@ -76,6 +78,8 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
     if not isinstance(body, dict):
         body = {}
     keyed = "fusion" in body or "fusion" in call.params
+    if (keyed or call.header) and not syntax and find(body.get("query"), "hybrid") and "q" not in call.params:
+        syntax = "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
     if not keyed and (syntax is None or (syntax == "sum" and not (call.header or call.client_choice or call.rule))):
         return None
     return _answer(call, raw, body, syntax)
@@ -86,10 +90,14 @@ def _answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Repl
     params = {key: value for key, value in call.params.items() if key != "fusion"}
     rest = {key: value for key, value in body.items() if key != "fusion"}
     try:
+        refuse_repeated_keys(body, raw)
         requested = [_text_choice(call.header), _text_choice(call.params.get("fusion")), body.get("fusion")]
         response = yield from _route(replace(call, params=params), rest, syntax, requested)
         if response is None:
-            return Forward(params, dumps(rest) if "fusion" in body else raw)
+            stated = rest.get("search_pipeline") or params.get("search_pipeline")
+            if syntax == "hybrid" and not stated and (rule := call.rule) and rule.pipeline:
+                rest["search_pipeline"] = call.config.pipelines[rule.pipeline]  # the cluster does not know it
+            return Forward(params, raw if rest == body else dumps(rest))
     except (EsfusionError, Refused, RecursionError) as error:
         return failure(error)
     return Reply(200, response | {"took": round((time.monotonic() - started) * 1000)})
@@ -111,7 +119,7 @@ def _profile(choices: list[Any], config: Config, default: str) -> Profile:
     first = max((place for place, choice in enumerate(choices) if _stands_alone(choice)), default=0)
     profile = BUILT_IN[default]
     for choice in choices[first:]:
-        profile = read_profile(choice, config.profiles, profile, ("fusion",))
+        profile = config.profile(choice, profile)
     return profile
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from esfusion.config import Profile
 from esfusion.config.pipeline import Pipeline
-from esfusion.engines.documents import ById, BySequence, Naming
+from esfusion.engines.documents import BY_ID, BY_SEQUENCE, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
@@ -46,6 +46,7 @@ class Search(NamedTuple):
     body: Json
     params: Mapping[str, str | None] = {}  # on top of the caller's; None takes one away
     for_caller: bool = False  # its hits go into the response
+    opaque: bool = False  # as with `for_caller`, its sources may be left as bytes
 
 
 @dataclass(slots=True)
@@ -64,6 +65,10 @@ class Run:
     params: dict[str, str] = field(init=False)
     candidates: dict[Hashable, Json] = field(default_factory=dict)  # a leg's hit for each document
     positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
+    documents: dict[Hashable, Json] = field(default_factory=dict)  # whole hits, fetched before the page
+    sources: dict[Hashable, Json] = field(default_factory=dict)  # and their sources
+    incomplete: dict[str, str] = field(default_factory=dict)  # why a leg's scores were not completed
+    notes: Json = field(default_factory=dict)  # for `explain`
     failed_legs: dict[str, Json] = field(default_factory=dict)
     partial_legs: list[str] = field(default_factory=list)
     shards: int = 0
@@ -76,8 +81,9 @@ class Run:
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
         self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
-        self.naming = BySequence if self.one_shard and not facts.get(self._about("by id")) else ById
-        dropped = (*PRESENTATION, "rest_total_hits_as_int")
+        needs_ids = self.profile.rule.stable_ties or facts.get(self._about("by id"))
+        self.naming = BY_SEQUENCE if self.one_shard and not needs_ids else BY_ID
+        dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
         if "pit" not in body and "preference" not in self.params:
             # Every trip and every page of one query go to the same copies, which may have refreshed apart.
@@ -96,6 +102,11 @@ class Run:
     def inherit(self, *keys: str) -> Json:
         """These parts of the caller's body."""
         return {key: self.search.body[key] for key in keys if key in self.search.body}
+
+    def value_of(self, key: Hashable, name: str | None) -> Hashable:
+        """A candidate's value of the `collapse` or `dedup_by` field."""
+        values = self.candidates[key].get("fields", {}).get(name)
+        return values[0] if values else None
 
     def _about(self, what: str) -> Hashable:
         return what, self.cluster.target, "routing" in self.search.params
@@ -126,7 +137,7 @@ class Run:
             for body, each in zip(bodies, params, strict=True):
                 lines += [{key: value for key, value in each.items() if key in _IN_HEADER}, body]
             url = {key: value for key, value in self.params.items() if key in _IN_URL}
-            opaque = any(search.for_caller for search in searches)
+            opaque = any(search.for_caller or search.opaque for search in searches)
             (reply,) = yield [Request("POST", path_to(cluster.target, "_msearch"), url, dump_lines(lines), opaque)]
             if reply.ok:
                 return [
@@ -138,7 +149,7 @@ class Run:
                 raise Refused(reply)
         path = path_to(cluster.target, "_search")
         requests = [
-            Request("POST", path, each, dumps(body), search.for_caller)
+            Request("POST", path, each, dumps(body), search.for_caller or search.opaque)
             for search, body, each in zip(searches, bodies, params, strict=True)
         ]
         return (yield requests) if requests else []
@@ -158,6 +169,8 @@ class Run:
     def accept(self, reply: Reply, leg: str | None = None) -> Json:
         """A search's response, once its failed shards and time-outs are on record."""
         if not reply.ok:
+            if "too_many_" in str(reply.body) and "clause" in str(reply.body):
+                raise Unsupported("depth", "this search takes more clauses than the cluster allows; lower its depth")
             raise Refused(error_reply(reply))
         response: Json = reply.body
         shards = response["_shards"]

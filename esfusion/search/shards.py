@@ -1,5 +1,6 @@
 """Runs each leg on each shard by itself, which is how OpenSearch's `hybrid` query takes its candidates."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
 
 _NOTHING = {"size": 0, "query": {"match_none": {}}, "track_total_hits": False}
+_MOST_SHARDS = 1024  # of one index
 _UNCACHED = {"request_cache": "false"}
 
 
@@ -22,18 +24,26 @@ class _Shard:
     index: str | None = None  # if several indices have a shard of this number
 
 
+_WHOLE = _Shard(-1)  # the target has one shard, so it need not be named
+
+
 def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
     """Fills in each leg's hits, and returns them by shard."""
-    layout = [_Shard(0)] if run.one_shard else (yield from _layout(run))
-    if len(layout) > 1 and run.params.get("search_type", "").startswith("dfs"):
+    layout = [_WHOLE] if run.one_shard else (yield from _layout(run))
+    whole, remembered = layout == [_WHOLE], run.cluster.facts.get(("layout", run.cluster.target)) is layout
+    if not whole and run.params.get("search_type", "").startswith("dfs"):
         raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
     searches = [_search(run, leg.body, shard, len(layout)) for shard in layout for leg in legs]
     # A remembered layout is checked on the same trip.
-    probe = [Search(_NOTHING, {"routing": None, "preference": None} | _UNCACHED)] if _remembered(run, layout) else []
-    replies = yield from run.send([*searches, *probe], apart=run.profile.degrade)
-    if probe:
-        counted = _total(run, replies.pop())
-        if counted != len(layout) or any(reply.ok and reply.body["_shards"]["total"] > 1 for reply in replies):
+    replies = yield from run.send([*searches, *[Search(_NOTHING, _UNCACHED)] * remembered], apart=run.profile.degrade)
+    if remembered:
+        expected = _total(run, replies.pop())
+        reached = [
+            reply.body["_shards"]["total"] if reply.ok else 1
+            for shard, reply in zip(layout, replies[:: len(legs)], strict=True)
+            if _is_wanted(run, shard)
+        ]
+        if sum(reached) != expected or max(reached, default=0) > 1:
             run.cluster.facts.put(("layout", run.cluster.target), None, 0)
             raise Stale
     by_shard = [replies[start : start + len(legs)] for start in range(0, len(replies), len(legs))]
@@ -46,7 +56,7 @@ def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
         live = [(leg, reply) for leg, reply in zip(legs, row, strict=True) if leg.name not in run.failed_legs]
         # In the engine the legs are one query, so a shard that fails one has failed all.
         broken = [_failed(run, shard, leg, reply) for leg, reply in live]
-        found = {} if any(broken) else {leg: _candidates(run, leg, reply, len(layout)) for leg, reply in live}
+        found = {} if any(broken) else {leg: _candidates(run, leg, reply, whole) for leg, reply in live}
         pools.append([found.get(leg, []) for leg in legs])
     return pools
 
@@ -70,13 +80,9 @@ def _all_failed(replies: Sequence[Reply]) -> bool:
     )
 
 
-def _remembered(run: Run, layout: list[_Shard]) -> bool:
-    return len(layout) > 1 and not run.careful and "pit" not in run.search.body and layout[0].index is None
-
-
-def _candidates(run: Run, leg: Retrieval, reply: Reply, shards: int) -> list[Candidate]:
+def _candidates(run: Run, leg: Retrieval, reply: Reply, whole: bool) -> list[Candidate]:
     response = reply.body
-    if shards == 1:
+    if whole:
         run.saw_shards(response["_shards"]["total"])
         if response["_shards"]["total"] > 1 and not run.careful:
             raise Stale
@@ -87,19 +93,21 @@ def _candidates(run: Run, leg: Retrieval, reply: Reply, shards: int) -> list[Can
 
 
 def _search(run: Run, body: Json, shard: _Shard, shards: int) -> Search:
-    if shards == 1:
+    if shard is _WHOLE:
         return Search(body)
     if "pit" in body:
         return Search(body | {"slice": {"id": shard.number, "max": shards}})
     if shard.index:
         body = body | {"query": {"bool": {"must": body["query"], "filter": {"term": {"_index": shard.index}}}}}
     # Only the named kinds of preference can follow a list of shards.
-    wanted = run.params["preference"]
-    if wanted.startswith("_shards:"):
-        listed, _, wanted = wanted.removeprefix("_shards:").partition("|")
-        if str(shard.number) not in listed.split(","):
-            body = body | _NOTHING
-    return Search(body, {"preference": f"_shards:{shard.number}" + (f"|{wanted}" if wanted.startswith("_") else "")})
+    copies = re.sub(r"^_shards:[^|]*\|?", "", run.params["preference"])
+    preference = f"_shards:{shard.number}" + (f"|{copies}" if copies.startswith("_") else "")
+    return Search(body if _is_wanted(run, shard) else body | _NOTHING, {"preference": preference})
+
+
+def _is_wanted(run: Run, shard: _Shard) -> bool:
+    listed = re.match(r"_shards:([^|]*)", run.params["preference"])
+    return not listed or str(shard.number) in listed[1].split(",")
 
 
 def _layout(run: Run) -> Plan[list[_Shard]]:
@@ -113,22 +121,24 @@ def _layout(run: Run) -> Plan[list[_Shard]]:
     (reply,) = yield from run.send([Search(_NOTHING | pit, unrouted)])
     total = _total(run, reply)
     if total <= 1:
-        return [_Shard(0)]
+        return [_WHOLE]
     if pit:
         if not cluster.engine.is_opensearch or len((yield from indices_in_pit(pit["pit"]))) > 1:
             raise Unsupported("pit", "compat can address the shards of a point in time only on one OpenSearch index")
         return [_Shard(number) for number in range(total)]
-    indices = yield from index_names(cluster.target, run.search.params)
-    if len(indices) == 1:
-        layout = [_Shard(number) for number in range(total)]
+    # An alias can be routed to some shards only, so their numbers need not start at 0.
+    numbers: dict[int, int] = {}
+    while sum(numbers.values()) < total and len(numbers) < _MOST_SHARDS:
+        more = range(len(numbers), len(numbers) + max(total, len(numbers)))
+        probes = yield from run.send([Search(_NOTHING, unrouted | {"preference": f"_shards:{n}"}) for n in more])
+        numbers |= {n: _total(run, reply) for n, reply in zip(more, probes, strict=True)}
+    if max(numbers.values()) == 1:
+        layout = [_Shard(number) for number, count in numbers.items() if count]
         cluster.facts.put(key, layout, ENGINE_LIFE)
         return layout
     # Which indices an alias or pattern stands for can change unnoticed, so this is never remembered.
-    numbers = range(total - len(indices) + 1)
-    probes = yield from run.send([Search(_NOTHING, unrouted | {"preference": f"_shards:{n}"}) for n in numbers])
-    return [
-        _Shard(n, index) for n, reply in zip(numbers, probes, strict=True) if _total(run, reply) for index in indices
-    ]
+    indices = yield from index_names(cluster.target, run.search.params)
+    return [_Shard(number, index) for number, count in numbers.items() if count for index in indices]
 
 
 def _total(run: Run, reply: Reply) -> int:

@@ -26,8 +26,8 @@ def read_hybrid(query: Any, newer: Newer, filters: tuple[Any, ...] = ()) -> Comp
     if "hybrid" not in query:
         inner = _wrapped(query)
         optional = spec.get("should") and spec.get("filter") and str(spec.get("minimum_should_match")) != "1"
-        if len(inner) > 1 or optional:
-            raise Unsupported("hybrid", f"it must be the only, and a required, scoring clause of its [{kind}]")
+        if len(inner) != 1 or optional:
+            raise Unsupported("hybrid", "it must be the top query, or the only scoring clause of a `bool`")
         filters += tuple(as_list(spec.get("filter")))
         filters += ({"bool": {"must_not": spec["must_not"]}},) if spec.get("must_not") else ()
         return read_hybrid(inner[0], newer, filters)

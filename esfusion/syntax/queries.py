@@ -59,9 +59,14 @@ def is_vector(query: Any) -> bool:
     return kind in VECTOR_QUERIES or (kind in ("nested", "function_score") and is_vector(spec.get("query")))
 
 
-def without_inner_hits(query: Any) -> Any:
+def without_inner_hits(query: Any, repeats_only: bool = False) -> Any:
+    seen: list[Json] = []
+
     def strip(kind: str, spec: Json) -> Json | None:
         if kind in ("nested", "has_child", "has_parent") and "inner_hits" in spec:
+            if repeats_only and spec not in seen:
+                seen.append(spec)
+                return None
             return {kind: {key: value for key, value in spec.items() if key != "inner_hits"}}
         return None
 

@@ -49,7 +49,7 @@ def merge_url(given: Json, url: Mapping[str, str]) -> tuple[Json, dict[str, str]
 
 
 def _merge_source(body: Json, params: dict[str, str]) -> None:
-    source, lists = params.pop("_source", None), {}
+    source, lists = params.pop("_source", None) or None, {}
     if source not in (None, "true", "false"):
         lists["includes"] = str(source).split(",")
     for key in ("includes", "excludes"):

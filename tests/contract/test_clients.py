@@ -188,3 +188,10 @@ def test_the_users_transport_class_and_per_call_options_hold(engine, five):
     assert client.search(index="no-such-index", body=rrf(), ignore=404, request_timeout=7)["status"] == 404
     assert ids(client.search(index=five, body=rrf(fusion="rrf"), request_timeout=7)) == FUSED
     assert set(timeouts) == {7}
+
+
+def test_a_value_that_the_client_would_not_send_is_not_turned_into_another(client, library, five):
+    with pytest.raises(
+        (library.SerializationError, library.ApiError if library is elasticsearch else library.RequestError)
+    ):
+        client.search(index=five, body=rrf(post_filter={"range": {"price": {"lte": float("nan")}}}))

@@ -13,6 +13,7 @@ from tests.indices import (
     hybrid,
     ids,
     knn,
+    knn_query,
     match,
     pipeline,
     point_in_time,
@@ -297,3 +298,18 @@ def test_what_cannot_be_fused_is_refused_by_name(entry, five):
 def test_other_endpoints_are_forwarded(tapped, tap, five, path):
     tap.before = lambda seen: (200, {"forwarded": seen.path})
     assert tapped.request("POST", f"/{five}/{path}", hybrid()) == {"forwarded": f"/{five}/{path}"}
+
+
+def test_words_beside_a_vector_clause_are_highlighted(entry, five):
+    leg = {"bool": {"must": knn_query(), "should": match("vixen")}}
+    response = entry.search(five, {"query": {"hybrid": {"queries": [leg]}}, "highlight": {"fields": {"text": {}}}})
+    assert by_id(response)["5"]["highlight"] == {"text": ["<em>vixen</em>"]}
+
+
+def test_a_routing_for_each_document(entry, engine, make_index, body):
+    docs = [doc | {"routing": doc["_id"]} for doc in random_docs(600)]
+    index = make_index(engine, docs, shared="each-routed", shards=5)
+    response = entry.search(
+        index, body(k=200, size=100, post_filter={"match_all": {}}, aggs={"best": {"top_hits": {}}})
+    )
+    assert len(set(ids(response))) == 100

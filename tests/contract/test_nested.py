@@ -97,3 +97,22 @@ def test_a_filter_on_chunks_survives_a_filter_on_parents(entry, chunked):
     }
     response = entry.search(chunked, body)
     assert [(hit["_id"], chunks_of(hit, "near")) for hit in hits(response)] == [("b", ["bee"]), ("d", ["elk"])]
+
+
+@pytest.mark.parametrize("fusion", ["compat", "rrf"])
+@pytest.mark.parametrize(
+    "not_blue",
+    [
+        {"bool": {"must_not": {"term": {"colour": "blue"}}}},
+        {"bool": {"must_not": {"nested": {"path": "chunks", "query": {"match": {"chunks.text": "owl elk"}}}}}},
+        {"nested": {"path": "chunks", "query": {"match": {"chunks.text": "fox"}}, "inner_hits": {}}},
+    ],
+    ids=["must_not", "must_not nested", "nested"],
+)
+@pytest.mark.parametrize("leg", [{"knn": NEAREST}, {"standard": {"query": near()}}], ids=["section", "query"])
+def test_any_shared_filter_holds_on_a_nested_vector_leg(entry, chunked, fusion, not_blue, leg):
+    words = {"standard": {"query": {"term": {"colour": "none"}}}}
+    body = {"retriever": {"rrf": {"retrievers": [leg, words, words], "filter": not_blue}}, "fusion": fusion}
+    found = ids(entry.search(chunked, body))
+    assert found[0] == "a"
+    assert set(found) <= {"a", "c"}

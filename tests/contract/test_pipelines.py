@@ -139,3 +139,9 @@ def test_a_pipeline_that_the_caller_may_not_read_is_never_guessed_at(tapped, tap
     assert tapped.refusal(five, hybrid(fusion="compat"), {"search_pipeline": store(LEXICAL)}).status == 403
     response = tapped.search(five, hybrid(fusion="rrf"), {"search_pipeline": store(pipeline() | ONLY_RED)})
     assert sorted(ids(response)) == ["1", "3", "5"]
+
+
+@WITH_PLUGIN
+def test_native_gets_the_pipeline_of_a_rule(configured, five):
+    entry = configured(pipelines={"words": LEXICAL, "near": VECTOR}, rules=[{"index": "test-*", "pipeline": "words"}])
+    assert entry.search(five, hybrid(fusion="native"))["hits"] == entry.search(five, hybrid())["hits"]

@@ -216,3 +216,19 @@ def test_other_requests_are_untouched(tapped, tap, five):
                 raise
     assert tap.searches == bodies
     assert len(tap.seen) == 3
+
+
+def test_comments_are_allowed_and_a_repeated_key_is_refused(entry, five):
+    body = json.dumps(summed("fox // /*", fusion="rrf")).encode()
+    assert total(entry.search(five, b"{ /* why */ // because\n" + body[1:])) == 5
+    twice = body[:-1] + b', "post_filter": {"term": {"colour": "red"}}, "post_filter": {"match_all": {}}}'
+    assert "Duplicate field 'post_filter'" in str(entry.refusal(five, twice))
+
+
+def test_a_hybrid_query_where_it_cannot_be_fused_is_refused(entry, five):
+    body = {"query": {"function_score": {"query": hybrid()["query"]}}, "fusion": "rrf"}
+    assert "[hybrid] is not supported" in str(entry.refusal(five, body))
+
+
+def test_the_index_can_be_a_url_parameter(entry, five):
+    assert entry.search(None, rrf(), {"index": five})["hits"] == entry.search(five, rrf())["hits"]

@@ -89,3 +89,12 @@ def test_with_a_point_in_time_an_alias_or_routing(connect, engine, many):
     http(engine.url, "PUT", f"/{many}/_alias/{many}-red", {"filter": RED})
     assert same_as_native(entry, engine, f"{many}-red", body)
     assert same_as_native(entry, engine, many, body, {"routing": "a,b"})
+
+
+def test_an_alias_that_is_routed_to_some_shards(connect, engine, make_index):
+    index = make_index(engine, random_docs(300), shards=5)
+    for routing in ("a,b", "c,d,e", "u8,u9"):
+        alias = f"{index}-{routing.replace(',', '')}"
+        http(engine.url, "PUT", f"/{index}/_alias/{alias}", {"search_routing": routing})
+        for _ in range(2):
+            assert same_as_native(connect("sync", engine.url, True), engine, alias, hybrid(search_pipeline=RANKER))

@@ -89,7 +89,7 @@ def test_a_mistake_has_its_line_key_and_choices(load, text, message):
 
 
 def test_a_password_in_the_upstream_is_refused_and_not_shown(load):
-    with pytest.raises(EsfusionError, match="must not hold credentials") as caught:
+    with pytest.raises(EsfusionError, match="must hold neither credentials") as caught:
         load("upstream: https://admin:hunter2@localhost:9200")
     assert "hunter2" not in str(caught.value)
 

@@ -1,0 +1,55 @@
+"""Reads values from a hit's `_source`, which a driver may have left as bytes."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import Decoder
+
+from esfusion.wire import Json, loads
+
+_top_level = Decoder(dict[str, Raw]).decode
+
+
+def opened(source: Any) -> Json:
+    """The source's keys. A value may still be bytes, to be parsed only if someone reads it."""
+    return _top_level(source) if isinstance(source, Raw) else source or {}
+
+
+def values_at(value: Any, path: str) -> Iterator[Any]:
+    """The values at a dotted path, which a source may spell as one key or as objects inside objects.
+
+    A list of numbers is one value.
+    """
+    if isinstance(value, Raw):
+        value = loads(value)
+    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        for item in value:
+            yield from values_at(item, path)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if f"{path}.".startswith(f"{key}."):
+                yield from values_at(item, path[len(key) + 1 :])
+    elif value is not None and not path:
+        yield value
+
+
+def text_keys(source: Json) -> list[str]:
+    """The top-level keys that hold one text."""
+    return [
+        key
+        for key, value in source.items()
+        if isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == ord('"'))
+    ]
+
+
+def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
+    """The text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
+    paths = (path for field in fields for path in ([key for key in source if fnmatchcase(key, field)] or [field]))
+    texts = {}
+    for path in paths:
+        while not (found := list(values_at(source, path))) and "." in path:
+            path = path.rpartition(".")[0]
+        texts[path] = [value for value in found if isinstance(value, str)]
+    return [text for found in texts.values() for text in found]

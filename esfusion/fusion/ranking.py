@@ -1,0 +1,141 @@
+"""Applies a rule to ranked lists: screens each, gives its hits values, combines them and orders the result."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.normalize import NORMALIZERS
+from esfusion.fusion.rule import LegRule, Rule
+
+# One leg's documents, best first, with their raw scores.
+Ranking = Mapping[Hashable, float]
+
+
+class Listed(dict[Hashable, float]):
+    """A ranking whose order does not come from its scores, so equal scores are not ties."""
+
+
+class Fused(NamedTuple):
+    scores: dict[Hashable, float]  # best first
+    values: Sequence[Ranking]  # for each leg, what it gave each document before its weight
+
+
+def is_flat(ranking: Ranking) -> bool:
+    """Whether a leg gave several hits one score, as a filter does. Their order then means nothing."""
+    return len(ranking) > 1 and not isinstance(ranking, Listed) and len(set(ranking.values())) == 1
+
+
+def _like(ranking: Ranking, hits: Iterable[tuple[Hashable, float]]) -> Ranking:
+    return Listed(hits) if isinstance(ranking, Listed) else dict(hits)
+
+
+def screened(
+    rankings: Sequence[Ranking],
+    rule: Rule,
+    legs: Sequence[LegRule],
+    group_of: Callable[[Hashable], Hashable] | None = None,
+) -> list[Ranking]:
+    """What is left to fuse after floors, the merging of copies and abstentions.
+
+    `group_of` gives a document's canonical id, or None. A group goes by its best-ranked copy in any leg, and has
+    the score of its best copy in each.
+    """
+    kept = []
+    for ranking, leg in zip(rankings, legs, strict=True):
+        if leg.floor is not None:
+            ranking = _like(ranking, (hit for hit in ranking.items() if hit[1] >= leg.floor))
+        if rule.stable_ties and not isinstance(ranking, Listed):
+            ranking = dict(sorted(ranking.items(), key=lambda hit: (-hit[1], repr(hit[0]))))
+        kept.append(ranking)
+    if group_of:
+        standing: dict[Hashable, Hashable] = {}
+        best_copy = {
+            key: key if (group := group_of(key)) is None else standing.setdefault(group, key)
+            for key in _by_best_rank(kept, [ranks(ranking, rule) for ranking in kept])
+        }
+        for place, ranking in enumerate(kept):
+            merged: dict[Hashable, float] = {}
+            for key, score in ranking.items():
+                merged.setdefault(best_copy[key], score)
+            kept[place] = _like(ranking, merged.items())
+    return [ranking if len(ranking) >= leg.min_hits else {} for ranking, leg in zip(kept, legs, strict=True)]
+
+
+def with_completed(ranking: Ranking, scores: Ranking) -> Ranking:
+    """The ranking with further documents in their places."""
+    return dict(sorted(chain(ranking.items(), scores.items()), key=itemgetter(1), reverse=True)) if scores else ranking
+
+
+def ranks(ranking: Ranking, rule: Rule) -> Sequence[int]:
+    """From 1. Hits that share a rank take the best of their places, as in 1, 2, 2, 4."""
+    if isinstance(ranking, Listed) or not (rule.shared_ranks or is_flat(ranking)):
+        return range(1, len(ranking) + 1)
+    shared: list[int] = []
+    for _, tied in groupby(ranking.values()):
+        shared += [len(shared) + 1] * len(list(tied))
+    return shared
+
+
+def apply_rule(rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule]) -> Fused:
+    """Fuses screened rankings."""
+    if rule.method == "cascade":
+        retrieved = rankings[rule.retriever]
+        rankings = [_like(each, (hit for hit in each.items() if hit[0] in retrieved)) for each in rankings]
+    places = [ranks(ranking, rule) for ranking in rankings]
+    values = [_values(*each, rule.k) for each in zip(rankings, places, legs, strict=True)]
+    # A leg of weight 0 brings its documents along, but has no say in their order.
+    voters = [at for at, leg in enumerate(legs) if leg.weight and rankings[at]]
+    weights = [legs[at].weight for at in voters]
+    scores = COMBINERS[rule.method]([values[at] for at in voters], weights) if voters else {}
+    # Ties go to the strongest single rank, then to the earlier leg. The sort that follows is stable.
+    ordering = [at for at in voters if not is_flat(rankings[at])]
+    first = _by_best_rank([rankings[at] for at in ordering], [places[at] for at in ordering])
+    keys = list(dict.fromkeys(chain(first, *sorted(rankings, key=is_flat))))
+    totals = [scores.get(key, 0.0) for key in keys]
+    return Fused({keys[place]: totals[place] for place in _best_first(totals)}, values)
+
+
+def _by_best_rank(rankings: Sequence[Ranking], places: Sequence[Sequence[int]]) -> Iterable[Hashable]:
+    """Each leg's documents in the order of their ranks, so one that several legs found comes again."""
+    return map(itemgetter(1), sorted(chain.from_iterable(map(zip, places, rankings)), key=itemgetter(0)))
+
+
+def _values(ranking: Ranking, places: Sequence[int], leg: LegRule, k: float) -> Ranking:
+    normalize = NORMALIZERS[leg.normalizer.name]
+    if normalize is None or not ranking:
+        return {key: 1 / (k + rank) for key, rank in zip(ranking, places, strict=True)}
+    return dict(zip(ranking, normalize(list(ranking.values()), **leg.normalizer.options), strict=True))
+
+
+def _best_first(totals: list[float]) -> list[int]:
+    """Places by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
+    order = sorted(range(len(totals)), key=totals.__getitem__, reverse=True)
+    above, levelled = float("inf"), False
+    for place in order:
+        total = totals[place]
+        if 0 < above - total <= total * 1e-15:
+            totals[place], levelled = above, True
+        else:
+            above = total
+    return _best_first(totals) if levelled else order
+
+
+def on_top(fused: Ranking, head: Ranking, keep_rest: bool = False) -> dict[Hashable, float]:
+    """The list with new scores for its best documents, which stay ahead of the rest. Equal ones keep their order.
+
+    Scores stay at 0 or above and never rise. If need be the rest is scaled down, or with `keep_rest` the new
+    scores are shifted up.
+    """
+    if not head:
+        return dict(fused)
+    rest = {key: score for key, score in fused.items() if key not in head}
+    next_best, lowest = max(rest.values(), default=0.0), min(head.values())
+    floor = next_best if keep_rest else 0.0
+    best = dict(sorted(head.items(), key=itemgetter(1), reverse=True))
+    if lowest < floor:
+        best, lowest = {key: floor + (score - lowest) for key, score in best.items()}, floor
+    if next_best > lowest:
+        rest = {key: min(score * lowest / next_best, lowest) for key, score in rest.items()}
+    return best | rest

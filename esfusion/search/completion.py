@@ -1,0 +1,84 @@
+"""Asks a leg for the scores of documents that it did not return.
+
+The leg's own query is run on just those documents. So the scores are the cluster's, whatever the vectors' space,
+wherever they are kept and whoever made them, and the leg's filters and thresholds hold.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+
+from esfusion.engines import knn
+from esfusion.search.legs import Retrieval, read_hits
+from esfusion.search.page import EVERY_SEARCH
+from esfusion.search.run import Run, Search
+from esfusion.syntax.queries import find, is_vector, without_inner_hits
+from esfusion.syntax.words import words_of
+from esfusion.wire import Json, Plan, Reply
+
+_UNSEEN = "esfusion:unseen"
+
+
+@dataclass(slots=True)
+class Completed:
+    hits: dict[Hashable, Json] = field(default_factory=dict)
+    unseen: set[Hashable] = field(default_factory=set)  # these lack the field that the leg searches
+
+    @property
+    def scores(self) -> dict[Hashable, float]:
+        return {key: float(hit["_score"]) for key, hit in self.hits.items()}
+
+
+def obstacle(run: Run, leg: Retrieval | None) -> str | None:
+    """Why a leg cannot score chosen documents."""
+    if leg is None:
+        return "it is a retriever of other legs"
+    if leg.name in run.failed_legs:
+        return "it failed"
+    return next((f"it has [{key}]" for key in ("rescore", "collapse") if key in leg.body), None)
+
+
+def completing(run: Run, leg: Retrieval, keys: Collection[Hashable], tell_unseen: bool = False) -> Search:
+    chosen, query = run.naming.select(keys), without_inner_hits(leg.query)
+    if is_vector(query):
+        query = knn.prefiltered(knn.deepened(query, len(keys))[0], [chosen], run.cluster.engine.is_opensearch)
+    if "min_score" in leg.body:
+        query = {"function_score": {"query": query, "min_score": leg.body["min_score"]}}
+    either = [query]
+    if tell_unseen and (seen := _has_field(leg.query)):
+        either.append({"bool": {"must_not": seen, "_name": _UNSEEN, "boost": 0}})
+    body = {"query": {"bool": {"filter": chosen, "should": either, "minimum_should_match": 1}}, "size": len(keys)}
+    body |= {"track_total_hits": False, **run.naming.asks, **run.inherit(*EVERY_SEARCH, "indices_boost", "explain")}
+    return Search(body, {"include_named_queries_score": None})
+
+
+def _has_field(query: Json) -> list[Json]:
+    words = words_of(query)
+    fields = knn.vector_fields(query) if is_vector(query) else words.fields if words else []
+    exists: list[Json] = [{"exists": {"field": name}} for name in fields]
+    for nested in find(query, "nested"):
+        path = nested.get("path")
+        inside = [each for name, each in zip(fields, exists, strict=True) if name.startswith(f"{path}.")]
+        exists = [{"nested": {"path": path, "query": each}} if each in inside else each for each in exists]
+    return exists
+
+
+def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:
+    """A leg that cannot be completed leaves the search as good as it would be without."""
+    if not reply.ok:
+        run.incomplete[leg.name] = reply.cause["reason"]
+        return Completed()
+    completed = Completed()
+    for key, hit in read_hits(run, run.accept(reply, leg.name)).items():
+        if _UNSEEN in hit.get("matched_queries", ()) and not hit["_score"]:
+            completed.unseen.add(key)
+        else:
+            completed.hits[key] = hit
+    leg.completed |= completed.hits
+    return completed
+
+
+def complete(run: Run, wanted: Mapping[Retrieval, Collection[Hashable]]) -> Plan[dict[Retrieval, Completed]]:
+    """All legs in one trip."""
+    asked = {leg: keys for leg, keys in wanted.items() if keys}
+    replies = yield from run.send([completing(run, leg, keys) for leg, keys in asked.items()], apart=True)
+    return {leg: read_completed(run, leg, reply) for leg, reply in zip(asked, replies, strict=True)}

@@ -1,0 +1,36 @@
+"""Finds the hit that a code or a rare name asks for. No vector's opinion should put another ahead of it."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+
+from esfusion.engines.source import text_keys, texts_in
+from esfusion.syntax.words import Words
+from esfusion.wire import Json
+
+# A query this short may be a name. In a longer one only a code counts: a word with a letter and several digits.
+_MOST_WORDS = 4
+_CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")
+# More hits than this hold it only if it is not rare.
+_MOST_HOLDERS = 3
+
+
+def exact_match(words: Words, ranked: Sequence[Hashable], sources: Mapping[Hashable, Json]) -> Hashable | None:
+    """The best of `ranked`, the lexical leg's hits, among the few that hold the query or its code as typed."""
+    terms = words.text.casefold().split()
+    codes = [[code[0]] for term in terms if (code := _CODE.match(term[:64].lstrip("\"'([")))]
+    phrases = [terms] * (0 < len(terms) <= _MOST_WORDS) + codes[:1] * (len(terms) > 1)
+    if not phrases:
+        return None
+    # The mapping may copy any other text, such as a title or a code, into a searched field.
+    texts = {
+        key: "\0".join(texts_in(sources[key], [*words.fields, *text_keys(sources[key])])).casefold()
+        for key in ranked
+        if key in sources
+    }
+    for phrase in phrases:
+        # A code may go on after a dash, a dot or a slash, and is then another code.
+        whole = re.compile(r"(?<!\w)(?<!\w[-./])" + r"\s+".join(map(re.escape, phrase)) + r"(?![-./]?\w)")
+        holders = [key for key, text in texts.items() if phrase[0] in text and whole.search(text)]
+        if 0 < len(holders) <= _MOST_HOLDERS:
+            return holders[0]
+    return None

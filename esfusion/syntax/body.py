@@ -1,0 +1,33 @@
+"""Reads a request body as the engines do: they allow comments, and refuse a key that is given twice."""
+
+import json
+import re
+from typing import Any
+
+from esfusion.errors import EsfusionError
+from esfusion.wire import dumps, loads
+
+_TEXT_OR_COMMENT = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|/\*.*?(?:\*/|\Z)|//[^\n]*', re.DOTALL)
+
+
+def parse_body(raw: bytes) -> tuple[Any, bytes]:
+    """The value, and the JSON that it came from. Raises ValueError or RecursionError if there is none."""
+    try:
+        return loads(raw) if raw.strip() else {}, raw
+    except ValueError:
+        plain = _TEXT_OR_COMMENT.sub(lambda match: match[1] or b" ", raw)
+        return loads(plain), plain
+
+
+def refuse_repeated_keys(value: Any, raw: bytes) -> None:
+    """The parser keeps the last of them, which could lose a filter."""
+    if raw.count(b":") != dumps(value).count(b":"):  # then it is worth the slower parser
+        json.loads(raw, object_pairs_hook=_distinct)
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> None:
+    seen = set()
+    for key, _ in pairs:
+        if key in seen:
+            raise EsfusionError(f"Duplicate field '{key}'", kind="x_content_parse_exception")
+        seen.add(key)
