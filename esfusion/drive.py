@@ -2,20 +2,26 @@
 
 import asyncio
 import functools
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from esfusion.errors import EsfusionError
-from esfusion.wire import ModelCall, Plan, Reply, Request
+from esfusion.wire import Background, ModelCall, Plan, Reply, Request, Step
 
 if TYPE_CHECKING:
     from esfusion.models.pool import Models
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
+# Background work that finds this many others running is dropped, so a slow arm cannot pile up.
+_background = threading.BoundedSemaphore(4)
+_BACKGROUND_SECONDS = 30
+_tasks: set["asyncio.Future[None]"] = set()  # the event loop does not keep them alive
+_STARTED = Reply(202, None)
 
 
 @functools.cache
@@ -39,10 +45,26 @@ def _submitted(call: ModelCall) -> Iterator[Future[list[float]]]:
         future.cancel()
 
 
+def _ended(task: "asyncio.Future[None]") -> None:
+    _tasks.discard(task)
+    _background.release()
+    if not task.cancelled():
+        task.exception()  # the plan has logged its own failure
+
+
 def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
-    def run(step: Request | ModelCall) -> Reply:
+    def in_background(plan: Plan[None]) -> None:
+        with suppress(Exception):  # the plan has logged its own failure
+            drive(plan, send)
+        _background.release()
+
+    def run(step: Step) -> Reply:
         if isinstance(step, Request):
             return send(step)
+        if isinstance(step, Background):
+            if _background.acquire(blocking=False):
+                threading.Thread(target=in_background, args=(step.plan,), name="esfusion-shadow", daemon=True).start()
+            return _STARTED
         try:
             with _submitted(step) as future:
                 return Reply(200, future.result(step.spec.timeout))
@@ -65,9 +87,15 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
 
 
 async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]) -> T:
-    async def run(step: Request | ModelCall) -> Reply:
+    async def run(step: Step) -> Reply:
         if isinstance(step, Request):
             return await send(step)
+        if isinstance(step, Background):
+            if _background.acquire(blocking=False):
+                task = asyncio.ensure_future(asyncio.wait_for(drive_async(step.plan, send), _BACKGROUND_SECONDS))
+                _tasks.add(task)
+                task.add_done_callback(_ended)
+            return _STARTED
         try:
             with _submitted(step) as future:
                 return Reply(200, await asyncio.wait_for(asyncio.wrap_future(future), step.spec.timeout))

@@ -22,10 +22,11 @@ Json: TypeAlias = dict[str, Any]
 
 JSON = "application/json"
 NDJSON = "application/x-ndjson"
-PROFILE_HEADER = "x-esfusion-profile"
+OUR_HEADERS = "x-esfusion-"  # none of them reaches the cluster
+PROFILE_HEADER, SEARCH_ID_HEADER = OUR_HEADERS + "profile", OUR_HEADERS + "search-id"
 # Any other header may tell the cluster who is asking.
 _NOT_CREDENTIALS = (
-    *("accept", "content-", "user-agent", "x-elastic-client-meta", PROFILE_HEADER),
+    *("accept", "content-", "user-agent", "x-elastic-client-meta", "host", "connection", "expect", OUR_HEADERS),
     *("x-opaque-id", "x-request-id", "trace", "baggage", "x-b3-", "x-amzn-trace-id", "x-envoy-", "x-datadog-"),
 )
 
@@ -83,9 +84,17 @@ class ModelCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Background:
+    """A plan for the driver to run by itself, if it has room. The reply comes at once."""
+
+    plan: "Plan[None]"
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     status: int
     body: Any  # parsed JSON, or text if it was not JSON
+    headers: Mapping[str, str] | None = None  # esfusion's own, for the caller
 
     @property
     def ok(self) -> bool:
@@ -123,7 +132,8 @@ class Refused(Exception):
         self.reply = reply
 
 
-Plan: TypeAlias = Generator[Sequence[Request | ModelCall], list[Reply], T]
+Step: TypeAlias = Request | ModelCall | Background
+Plan: TypeAlias = Generator[Sequence[Step], list[Reply], T]
 
 
 def ask(request: Request, *tolerated: int) -> Plan[Reply]:

@@ -90,32 +90,44 @@ class ClientEntry(Entry):
 
 
 @pytest.fixture(scope="session")
-def connect(tmp_path_factory):
-    """connect(way, url, is_opensearch, config) gives an entry, which is kept for the session."""
-    made = {}
+def _loop():
+    with asyncio.Runner() as runner:
+        yield runner.get_loop()
+
+
+@pytest.fixture(scope="session")
+def _kept():
     with ExitStack() as stack:
-        runner = stack.enter_context(asyncio.Runner())
+        yield {}, stack
 
-        def make(way, url, is_opensearch, config):
-            path = None
-            if config:
-                path = tmp_path_factory.mktemp("config") / "config.yaml"
-                path.write_text(yaml.safe_dump(config))
-            if way == "proxy":
-                arguments = ["--upstream", url, *(["--config", path] if path else [])]
-                return ProxyEntry(stack.enter_context(running_proxy(*arguments)).url)
-            name = ("Async" if way == "async" else "") + ("OpenSearch" if is_opensearch else "Elasticsearch")
-            client = getattr(esfusion, name)(url, fusion_config=path, max_retries=0)
-            run = (lambda call: runner.get_loop().run_until_complete(call)) if way == "async" else lambda result: result
-            stack.callback(lambda: run(client.close()))
-            return ClientEntry(client, run)
 
-        def connect(way, url, is_opensearch, config=None):
-            key = (way, url, json.dumps(config))
-            if key not in made:
-                made[key] = make(way, url, is_opensearch, config)
-            return made[key]
+@pytest.fixture
+def connect(tmp_path_factory, _loop, _kept):
+    """connect(way, url, is_opensearch, config) gives an entry. With `keep`, it lasts for the session."""
 
+    def make(stack, way, url, is_opensearch, config):
+        path = None
+        if config:
+            path = tmp_path_factory.mktemp("config") / "config.yaml"
+            path.write_text(yaml.safe_dump(config))
+        if way == "proxy":
+            arguments = ["--upstream", url, *(["--config", path] if path else [])]
+            return ProxyEntry(stack.enter_context(running_proxy(*arguments)).url)
+        name = ("Async" if way == "async" else "") + ("OpenSearch" if is_opensearch else "Elasticsearch")
+        client = getattr(esfusion, name)(url, fusion_config=path, max_retries=0)
+        run = _loop.run_until_complete if way == "async" else lambda result: result
+        stack.callback(lambda: run(client.close()))
+        return ClientEntry(client, run)
+
+    def connect(way, url, is_opensearch, config=None, keep=True):
+        (made, for_session), key = _kept, (way, url, json.dumps(config))
+        if not keep:
+            return make(for_test, way, url, is_opensearch, config)
+        if key not in made:
+            made[key] = make(for_session, way, url, is_opensearch, config)
+        return made[key]
+
+    with ExitStack() as for_test:
         yield connect
 
 

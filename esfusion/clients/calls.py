@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from esfusion.config import Config
 from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.wire import PROFILE_HEADER, Plan, Reply, caller_of
+from esfusion.wire import OUR_HEADERS, Plan, Reply
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -43,12 +43,26 @@ def plan_call(
         if several
         else _encode(body, serialize)
     )
-    lowered = {str(name).lower(): value for name, value in headers.items()}
-    return fuser.plan(endpoint, texts, raw, lowered.get(PROFILE_HEADER), caller_of(lowered))
+    lowered = {str(name).lower(): _text(value) for name, value in headers.items()}
+    return fuser.plan(endpoint, texts, raw, lowered)
 
 
-def without_profile(headers: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in (headers or {}).items() if str(name).lower() != PROFILE_HEADER}
+def is_ours(header: Any) -> bool:
+    return str(header).lower().startswith(OUR_HEADERS)
+
+
+def without_ours(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (headers or {}).items() if not is_ours(name)}
+
+
+class Feedback:
+    """What both kinds of client add to the official API."""
+
+    _fuser: Fuser
+
+    def feedback(self, search_id: str, id: str, index: str | None = None) -> None:
+        """Logs a click on a hit of an experiment's search. It does not wait, so async clients do not await it."""
+        self._fuser.feedback({"search_id": search_id, "id": id, "index": index})
 
 
 @functools.cache

@@ -11,8 +11,9 @@ from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
 from esfusion.drive import drive
 from esfusion.engines.facts import Engine
 from esfusion.errors import EsfusionError
+from esfusion.responses import parser_for
 from esfusion.search import Forward
-from esfusion.wire import Json, Refused, Reply, Request, read_reply
+from esfusion.wire import Json, Refused, Reply, Request, dumps, loads, read_reply
 
 
 def index_path(index: str, *rest: str) -> str:
@@ -52,7 +53,7 @@ class Cluster:
         except urllib3.exceptions.HTTPError as error:
             reason = f"cannot reach the cluster at {self.url}: {error.__cause__ or error}"
             raise EsfusionError(reason, status=502, kind="connection_exception") from error
-        return read_reply(response.status, response.data, self.url)
+        return read_reply(response.status, response.data, self.url, parser_for(request))
 
     def answer(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Reply:
         """The reply, whatever its status. A hybrid search is fused. A list as the body is sent as lines."""
@@ -67,7 +68,11 @@ class Cluster:
         answer = plan and drive(plan, self.send)
         if isinstance(answer, Forward):
             params, raw = answer.params, answer.body
-        return answer if isinstance(answer, Reply) else self.send(Request(method, path, params or {}, raw))
+        if isinstance(answer, Reply):
+            return Reply(answer.status, loads(dumps(answer.body)))  # sources may have been left as bytes
+        reply = self.send(Request(method, path, params or {}, raw))
+        self.fuser.passed(method, path)
+        return reply
 
     def call(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Any:
         """The parsed body of a success. Anything else raises `EsfusionError`."""

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from esfusion.clients.calls import ConfigSource, make_fuser, plan_call, with_mixin, without_profile
+from esfusion.clients.calls import ConfigSource, Feedback, is_ours, make_fuser, plan_call, with_mixin, without_ours
+from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
-from esfusion.search import Forward, Fuser
-from esfusion.wire import JSON, PROFILE_HEADER, Plan, Reply, Request
+from esfusion.search import Forward
+from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("elasticsearch"):
     import elasticsearch as official
@@ -38,10 +39,17 @@ class _Call:
             lambda body: client.transport.serializers.dumps(body, JSON),
         )
         if headers:
-            options["headers"] = without_profile(headers)
-        if PROFILE_HEADER in client._headers:
+            options["headers"] = without_ours(headers)
+        if any(map(is_ours, client._headers)):
             self.client = copy.copy(client)
-            self.client._headers = HttpHeaders(without_profile(client._headers))
+            self.client._headers = HttpHeaders(without_ours(client._headers))
+
+    def sender(self, request: Request) -> Any:
+        client = object.__new__(self.client.__class__)
+        client.__dict__ = vars(self.client) | {
+            "_transport": transport_for(self.client.transport, "serializers", request)
+        }
+        return client
 
     def sub_request(self, request: Request) -> dict[str, Any]:
         headers = HttpHeaders(self.options.get("headers"))
@@ -73,6 +81,10 @@ class _Call:
         else:
             node = next(iter(self.client.transport.node_pool.all())).config
             meta = ApiResponseMeta(answer.status, "1.1", HttpHeaders({"content-type": JSON}), 0.0, node)
+        if answer.headers:
+            meta.headers = HttpHeaders({**meta.headers, **answer.headers})
+        if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects
+            answer = replace(answer, body=self.client.transport.serializers.loads(dumps(answer.body), JSON))
         ignored = self.client._ignore_status
         if answer.ok or (isinstance(ignored, tuple | list | set | frozenset) and answer.status in ignored):
             return ObjectApiResponse(body=answer.body, meta=meta)
@@ -81,9 +93,7 @@ class _Call:
         raise HTTP_EXCEPTIONS.get(answer.status, official.ApiError)(str(message), meta, answer.body)
 
 
-class _Fusing:
-    _fuser: Fuser
-
+class _Fusing(Feedback):
     def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
         self._fuser = make_fuser(fusion, fusion_config)
         super().__init__(*args, **kwargs)
@@ -98,35 +108,47 @@ class _Fusing:
 class _Sync(_Fusing):
     def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
-        perform = super(_Sync, call.client).perform_request  # type: ignore[misc]
+
+        def official_of(client: Any) -> Any:
+            return super().perform_request  # type: ignore[misc]
 
         def send(request: Request) -> Reply:
             try:
-                return call.reply(perform(**call.sub_request(request)))
+                return call.reply(official_of(call.sender(request))(**call.sub_request(request)))
             except official.UnsupportedProductError:
                 raise
             except official.ApiError as error:
                 return call.reply(error)
 
         answer = drive(call.plan, send) if call.plan else None
-        return call.respond(answer) if isinstance(answer, Reply) else perform(**call.forwarded(answer))
+        if isinstance(answer, Reply):
+            return call.respond(answer)
+        response = official_of(call.client)(**call.forwarded(answer))
+        self._fuser.passed(method, path)
+        return response
 
 
 class _Async(_Fusing):
     async def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
-        perform = super(_Async, call.client).perform_request  # type: ignore[misc]
+
+        def official_of(client: Any) -> Any:
+            return super().perform_request  # type: ignore[misc]
 
         async def send(request: Request) -> Reply:
             try:
-                return call.reply(await perform(**call.sub_request(request)))
+                return call.reply(await official_of(call.sender(request))(**call.sub_request(request)))
             except official.UnsupportedProductError:
                 raise
             except official.ApiError as error:
                 return call.reply(error)
 
         answer = await drive_async(call.plan, send) if call.plan else None
-        return call.respond(answer) if isinstance(answer, Reply) else await perform(**call.forwarded(answer))
+        if isinstance(answer, Reply):
+            return call.respond(answer)
+        response = await official_of(call.client)(**call.forwarded(answer))
+        self._fuser.passed(method, path)
+        return response
 
 
 class Elasticsearch(_Sync, official.Elasticsearch):

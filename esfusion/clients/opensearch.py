@@ -6,11 +6,12 @@ Fusion happens in the transport, because every API method, the DSL and some fram
 import copy
 from typing import Any
 
-from esfusion.clients.calls import ConfigSource, make_fuser, plan_call, with_mixin, without_profile
+from esfusion.clients.calls import ConfigSource, Feedback, is_ours, make_fuser, plan_call, with_mixin, without_ours
+from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
 from esfusion.search import Forward, Fuser
-from esfusion.wire import PROFILE_HEADER, Plan, Reply, Request
+from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("opensearch"):
     import opensearchpy as official
@@ -33,17 +34,21 @@ class _Call:
         ignore: Any,
         headers: Any,
     ) -> None:
+        self.inner = transport.inner
         self.original = {"method": method, "url": url, "params": params, "body": body, "timeout": timeout}
-        self.original |= {"ignore": ignore, "headers": headers and without_profile(headers)}
+        self.original |= {"ignore": ignore, "headers": headers and without_ours(headers)}
         # The official transport takes its own options out of the parameters, in this order.
         params = dict(params or {})
         self.timeout = timeout or params.pop("request_timeout", None) or params.pop("timeout", None)
         ignore = ignore or params.pop("ignore", ())
         self.ignore = (ignore,) if isinstance(ignore, int) else ignore
-        headers = transport.profile_header | (headers or {})
+        headers = transport.our_headers | (headers or {})
         self.plan: Plan[Reply | Forward] | None = plan_call(
             transport.fuser, method, url, params, headers, body, lambda body: transport.serializer.dumps(body)
         )
+
+    def sender(self, request: Request) -> Any:
+        return transport_for(self.inner, "deserializer", request)
 
     def sub_request(self, request: Request) -> dict[str, Any]:
         given = (self.original["headers"] or {}).items()
@@ -65,6 +70,8 @@ class _Call:
         return self.original | changed | {"timeout": self.timeout, "ignore": self.ignore}
 
     def respond(self, answer: Reply) -> Any:
+        if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects
+            answer = Reply(answer.status, self.inner.deserializer.loads(dumps(answer.body).decode(), JSON))
         if answer.ok or answer.status in self.ignore:
             return answer.body
         error = answer.body.get("error") if isinstance(answer.body, dict) else answer.body
@@ -83,12 +90,12 @@ class _Transport:
 
     inner: Any
     fuser: Fuser
-    profile_header: dict[str, str]
+    our_headers: dict[str, str]
 
-    def __init__(self, inner: Any, fuser: Fuser, profile_header: dict[str, str]) -> None:
+    def __init__(self, inner: Any, fuser: Fuser, our_headers: dict[str, str]) -> None:
         if isinstance(inner, _Transport):
-            inner, profile_header = inner.inner, inner.profile_header
-        vars(self).update(inner=inner, fuser=fuser, profile_header=profile_header)
+            inner, our_headers = inner.inner, inner.our_headers
+        vars(self).update(inner=inner, fuser=fuser, our_headers=our_headers)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -105,7 +112,7 @@ class _Transport:
             setattr(self.inner, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self), (self.inner, self.fuser, self.profile_header)
+        return type(self), (self.inner, self.fuser, self.our_headers)
 
 
 class _SyncTransport(_Transport):
@@ -123,14 +130,16 @@ class _SyncTransport(_Transport):
 
         def send(request: Request) -> Reply:
             try:
-                return Reply(200, self.inner.perform_request(**call.sub_request(request)))
+                return Reply(200, call.sender(request).perform_request(**call.sub_request(request)))
             except official.TransportError as error:
                 return _refusal(error)
 
         answer = drive(call.plan, send) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        return self.inner.perform_request(**call.forwarded(answer))
+        response = self.inner.perform_request(**call.forwarded(answer))
+        self.fuser.passed(method, url)
+        return response
 
 
 class _AsyncTransport(_Transport):
@@ -148,28 +157,30 @@ class _AsyncTransport(_Transport):
 
         async def send(request: Request) -> Reply:
             try:
-                return Reply(200, await self.inner.perform_request(**call.sub_request(request)))
+                return Reply(200, await call.sender(request).perform_request(**call.sub_request(request)))
             except official.TransportError as error:
                 return _refusal(error)
 
         answer = await drive_async(call.plan, send) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        return await self.inner.perform_request(**call.forwarded(answer))
+        response = await self.inner.perform_request(**call.forwarded(answer))
+        self.fuser.passed(method, url)
+        return response
 
 
-def _install(client: Any, fuser: Fuser, profile_header: dict[str, str]) -> None:
+def _install(client: Any, fuser: Fuser, our_headers: dict[str, str]) -> None:
     kind = _AsyncTransport if isinstance(client, official.AsyncOpenSearch) else _SyncTransport
-    client.transport = kind(client.transport, fuser, profile_header)
+    client.transport, client._fuser = kind(client.transport, fuser, our_headers), fuser
 
 
-class _Fusing:
+class _Fusing(Feedback):
     def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
         fuser = make_fuser(fusion, fusion_config)
-        # The constructor's headers go to the connections, below the transport, so this one is kept back.
+        # The constructor's headers go to the connections, below the transport, so esfusion's are kept back.
         given = kwargs.get("headers") or {}
-        header = {name: value for name, value in given.items() if name.lower() == PROFILE_HEADER}
-        super().__init__(*args, **kwargs | ({"headers": without_profile(given)} if header else {}))
+        header = {name: value for name, value in given.items() if is_ours(name)}
+        super().__init__(*args, **kwargs | ({"headers": without_ours(given)} if header else {}))
         _install(self, fuser, header)
 
 

@@ -32,8 +32,7 @@ class Experiment:
     log_query_text: bool
 
     def covers(self, indices: Sequence[str]) -> bool:
-        """Whether it covers every index, alias or pattern that a request names."""
-        return all(any(fnmatchcase(index, pattern) for pattern in self.patterns) for index in indices)
+        return covered(indices, self.patterns)
 
     def in_sample(self, unit: str) -> bool:
         """Whether a key, or a search that has none, takes part. Raising `sample` keeps those who did."""
@@ -82,6 +81,11 @@ def read_experiment(name: Any, settings: Any, profiles: Collection[str], path: c
         log=Path(checks.text(given["log"], (*path, "log"))),
         log_query_text=checks.flag(given.get("log_query_text", False), (*path, "log_query_text")),
     )
+
+
+def covered(indices: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Whether the patterns cover every index, alias or pattern that a request names."""
+    return all(any(fnmatchcase(index, pattern) for pattern in patterns) for index in indices)
 
 
 def index_patterns(given: Any, path: checks.Path) -> tuple[str, ...]:

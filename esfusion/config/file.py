@@ -23,7 +23,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         if root is None:
             return Config()
         _prepare(root, (), lines, set())
-        return read_config(loader.construct_document(root))
+        return read_config(loader.construct_document(root), Path(path).parent)
     except OSError as error:
         raise EsfusionError(f"cannot read {path}: {error.strerror}") from error
     except SettingError as error:

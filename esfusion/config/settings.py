@@ -3,17 +3,18 @@
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from esfusion import checks
+from esfusion.config.experiment import Experiment, covered, index_patterns, read_experiment
 from esfusion.config.models import read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.errors import SettingError
 
 FORMAT_VERSION = 1
-KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines", "rerankers", "plugins")
+KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines", "rerankers", "plugins", "experiments")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class Config:
     pipelines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     rerankers: Rerankers = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
+    experiments: Mapping[str, Experiment] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         checks.url(self.upstream, ("upstream",), "http://127.0.0.1:9200", "the proxy sends each caller's own")
@@ -44,13 +46,11 @@ class Config:
 
     def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
         """The first rule that covers every index, alias or pattern that a request names."""
-        for rule in self.rules:
-            if all(any(fnmatchcase(index, pattern) for pattern in rule.patterns) for index in indices):
-                return rule
-        return None
+        return next((rule for rule in self.rules if covered(indices, rule.patterns)), None)
 
 
-def read_config(document: Any) -> Config:
+def read_config(document: Any, folder: Path = Path()) -> Config:
+    """Relative paths start at `folder`."""
     given = {key: value for key, value in checks.mapping(document, (), KEYS).items() if value is not None}
     if checks.whole(given.get("version", FORMAT_VERSION), ("version",), 1) > FORMAT_VERSION:
         raise SettingError(("version",), f"this esfusion reads version {FORMAT_VERSION}; upgrade it")
@@ -63,11 +63,16 @@ def read_config(document: Any) -> Config:
     for name, definition in pipelines.items():
         read_pipeline(definition, path=("pipelines", checks.text(name, ("pipelines", name))))
     rules = checks.listed(given.get("rules", []), ("rules",))
+    experiments = [
+        read_experiment(name, each, profiles, ("experiments", name))
+        for name, each in checks.mapping(given.get("experiments", {}), ("experiments",)).items()
+    ]
     config = Config(
         profiles=profiles,
         pipelines=pipelines,
         rerankers=rerankers,
         plugins=plugins,
+        experiments={each.name: replace(each, log=(folder / each.log).absolute()) for each in experiments},
         rules=tuple(_rule(rule, profiles, pipelines, ("rules", place)) for place, rule in enumerate(rules)),
     )
     if "listen" in given:
@@ -111,9 +116,8 @@ def _rule(given: Any, profiles: Mapping[str, Any], pipelines: Mapping[str, Any],
     rule = checks.mapping(given, path, ("index", "profile", "pipeline"))
     if "index" not in rule or len(rule) == 1:
         raise SettingError(path, "needs an `index` pattern, and a `profile` or a `pipeline`")
-    patterns = rule["index"] if isinstance(rule["index"], list) else [rule["index"]]
     return IndexRule(
-        tuple(part.strip() for each in patterns for part in checks.text(each, (*path, "index")).split(",")),
+        index_patterns(rule["index"], (*path, "index")),
         checks.one_of(rule["profile"], (*path, "profile"), profiles) if "profile" in rule else None,
         checks.one_of(rule["pipeline"], (*path, "pipeline"), pipelines) if "pipeline" in rule else None,
     )

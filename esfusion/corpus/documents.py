@@ -71,7 +71,8 @@ class Corpus:
                 f"{self._matrix.filename} holds {len(self._matrix)} vectors, but {self.path} holds "
                 f"{self.count} documents. It needs one row for each, in the same order"
             )
-        self.columns = self._choose_columns(wanted, list(names))
+        self.names = list(names)
+        self.columns = self._choose_columns(wanted, self.names)
         self.dimensions: int | None = None
         self.without_vector = 0
         self.without_text = 0

@@ -18,6 +18,7 @@ BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 4_000_000
 FAILURES_SHOWN = 5
 # A longer string is still stored. It only cannot be filtered on.
+ID_COPY = "doc_id"
 KEYWORD = {"type": "keyword", "ignore_above": 1024}
 
 
@@ -68,12 +69,14 @@ def load(
         warnings=tuple(_warnings(corpus, embedder)),
     )
     definition = _definition(corpus, loaded, shards, opensearch=cluster.engine.is_opensearch)
+    # On several shards, a keyword copy of the id saves a search from reading every candidate's stored fields.
+    copy_id = shards > 1 and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
     definition["mappings"]["_meta"] = {"esfusion": {"embedder": loaded.embedder, **(meta or {})}}
     with staged_index(cluster, index, definition, replace=replace) as staging:
         done = 0
         progress(done, corpus.count)
         for batch in _batches(corpus):
-            _send(cluster, staging, corpus.path, batch, embedder)
+            _send(cluster, staging, corpus.path, batch, embedder, copy_id)
             done += len(batch)
             progress(done, corpus.count)
     return loaded
@@ -166,13 +169,16 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _send(cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None") -> None:
+def _send(
+    cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None", copy_id: bool
+) -> None:
     made = iter(embedder.embed([d.text for d in batch if d.vector is None]) if embedder else ())
     lines: list[dict[str, Any]] = []
     for document in batch:
         vector = document.vector or next(made, None)
         lines.append({"index": {"_id": document.id}})
-        lines.append(document.source if vector is None else document.source | {VECTOR_FIELD: vector})
+        source = document.source | {ID_COPY: document.id} if copy_id else document.source
+        lines.append(source if vector is None else source | {VECTOR_FIELD: vector})
     items = cluster.call("POST", index_path(index, "_bulk"), lines)["items"]
     failures = [
         f"{path}, line {document.line} (id {document.id!r}): {_reason(item['index']['error'])}"

@@ -13,7 +13,10 @@ _UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
 
 
 class Naming:
-    """A document's key begins with its index and its name there."""
+    """A document's key begins with its index and its name there.
+
+    Only `BY_ID` is always right. A search that uses another checks that its keys picked out one document each.
+    """
 
     asks: Mapping[str, Any]  # what a leg asks for, so that its hits have keys
     # The search key that asks for a stamp, and what it adds to a hit. The stamp changes when the document does.
@@ -97,6 +100,22 @@ class _BySequence(Naming):
 
     def _named(self, keys: list[Any]) -> Json:
         return {"terms": {"_seq_no": [key[1] for key in keys]}}
+
+
+class ByCopyOfId(Naming):
+    """(index, id), read from a keyword field that repeats `_id`. It is in doc values, on any number of shards."""
+
+    stamp_key, stamp_fields = "seq_no_primary_term", ("_seq_no", "_primary_term")
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+        self.asks = {"stored_fields": "_none_", "seq_no_primary_term": True, "docvalue_fields": [field]}
+
+    def key(self, hit: Json) -> Hashable:
+        return hit["_index"], hit["_id"] if "_id" in hit else str(hit["fields"][self._field][0])
+
+    def _named(self, keys: list[Any]) -> Json:
+        return {"terms": {self._field: [key[1] for key in keys]}}
 
 
 BY_ID, BY_SEQUENCE = _ById(), _BySequence()

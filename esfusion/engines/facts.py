@@ -39,6 +39,10 @@ class Facts:
             self._known = {}
         self._known[key] = (self._clock() + life, value)
 
+    def forget_indices(self) -> None:
+        soon = self._clock() + INDEX_LIFE
+        self._known = {key: entry for key, entry in list(self._known.items()) if entry[0] > soon}
+
     def recall(self, key: Hashable, life: float, plan: Plan[T]) -> Plan[T]:
         """Runs the plan unless its answer is remembered."""
         box: tuple[T] | None = self.get(key)

@@ -1,6 +1,7 @@
 """The few things that a search must read from an index's mapping."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from esfusion.engines.facts import Engine, path_to
@@ -79,3 +80,24 @@ def indices_in_pit(pit: Any) -> Plan[list[str]]:
     aggs = {"indices": {"terms": {"field": "_index", "size": 1000}}}
     reply = yield from ask(Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs})))
     return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])
+
+
+def copy_of_id(target: str, params: Mapping[str, str]) -> Plan[str | None]:
+    """A field with doc values that seems to repeat each document's `_id`."""
+    (reply,) = yield [read(target, "_field_caps", params, fields="*")]
+    usable = [
+        name
+        for name, kinds in (reply.body["fields"] if reply.ok else {}).items()
+        if name[0] != "_" and len(kinds) == 1 and kinds.keys() <= {"keyword", "long", "integer"}
+        if all(each["aggregatable"] and each["searchable"] for each in kinds.values())
+    ]
+    names = sorted(usable, key=lambda name: ("id" not in name.lower(), name))[:50]  # a search takes only so many
+    if not names:
+        return None
+    sample = dumps({"size": 3, "_source": False, "docvalue_fields": names, "track_total_hits": False})
+    (reply,) = yield [replace(read(target, "_search", params), method="POST", body=sample)]
+    hits = reply.body["hits"]["hits"] if reply.ok else []
+    for name in names if hits else ():
+        if all(list(map(str, hit.get("fields", {}).get(name, ()))) == [hit["_id"]] for hit in hits):
+            return name
+    return None

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import Decoder
 
+from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, loads
 
 _top_level = Decoder(dict[str, Raw]).decode
@@ -53,3 +54,16 @@ def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
             path = path.rpartition(".")[0]
         texts[path] = [value for value in found if isinstance(value, str)]
     return [text for found in texts.values() for text in found]
+
+
+def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
+    """The sources under a `_source` filter of plain top-level names. Any other filter is the cluster's to apply."""
+    spec = wanted if isinstance(wanted, dict) else {"includes": wanted}
+    includes, excludes = as_list(spec.get("includes")), as_list(spec.get("excludes"))
+    present = {name for source in sources for name in source}
+    plain = all(isinstance(name, str) and not set(name) & set("*.\\") for name in (*includes, *excludes, *present))
+    # A name that no source has may be a vector, which Elasticsearch can put back on request.
+    if not plain or not spec.keys() <= {"includes", "excludes"} or not present.issuperset(includes):
+        return None
+    kept = set(includes or present).difference(excludes)
+    return [{name: value for name, value in source.items() if name in kept} for source in sources]

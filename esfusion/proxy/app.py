@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import functools
 import importlib
 import logging
 import re
@@ -11,11 +12,12 @@ from esfusion.config import Config
 from esfusion.config.settings import import_plugins
 from esfusion.drive import drive_async, models
 from esfusion.errors import EsfusionError
+from esfusion.experiment_log import MAX_FEEDBACK_BYTES
 from esfusion.proxy.exchange import CallerLeft, Exchange, Receive, Send
 from esfusion.proxy.upstream import Headers, Upstream
 from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.search.route import MEANT_FOR_FUSION
-from esfusion.wire import JSON, PROFILE_HEADER, Plan, Refused, Reply, Request, caller_of
+from esfusion.search.single import MEANT_FOR_FUSION
+from esfusion.wire import JSON, Plan, Refused, Reply, Request, caller_of
 
 T = TypeVar("T")
 log = logging.getLogger("esfusion")
@@ -24,6 +26,13 @@ log = logging.getLogger("esfusion")
 MAX_SEARCH_BYTES = 32 * 2**20
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _ABOUT_BODY = ("accept", "accept-encoding", "content-type", "content-length", "content-encoding", "content-md5")
+
+
+def _require_json(exchange: Exchange) -> None:
+    """The engines insist on this too, so that a form on some web page cannot make a browser send a request."""
+    media_type = exchange.headers.get("content-type", "")
+    if "json" not in media_type.partition(";")[0]:
+        raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
 
 
 class _Driver:
@@ -88,6 +97,8 @@ class Proxy:
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.path.startswith("/"):
             raise EsfusionError("the request's target must be a path")
+        if exchange.path.startswith("/_esfusion/"):
+            return await self._own_route(exchange)
         forward = None
         if endpoint := search_endpoint(exchange.method, exchange.path):
             driver = _Driver(self._upstream, exchange)
@@ -98,15 +109,23 @@ class Proxy:
             forward = answer
         headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "")
         if forward is None:
-            return await self._upstream.relay(exchange, exchange.query, headers, await exchange.body())
+            passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
+            return await self._upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
         headers = [pair for pair in headers if pair[0] not in ("content-length", "content-encoding")]
         if "content-type" not in exchange.headers:
             headers.append(("content-type", JSON))
         return await self._upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
+    async def _own_route(self, exchange: Exchange) -> None:
+        if (exchange.method, exchange.path) != ("POST", "/_esfusion/feedback"):
+            raise EsfusionError("esfusion has no such route", status=404, kind="resource_not_found_exception")
+        _require_json(exchange)
+        self._fuser.feedback((await exchange.hold(MAX_FEEDBACK_BYTES))[0])
+        await exchange.reply(Reply(200, {"acknowledged": True}))
+
     async def _plan(self, exchange: Exchange, endpoint: tuple[str, str]) -> Plan[Reply | Forward] | None:
         body, whole = await exchange.hold(MAX_SEARCH_BYTES)
-        params, media_type = exchange.params, exchange.headers.get("content-type", "")
+        params = exchange.params
         if not whole:
             if body and (MEANT_FOR_FUSION.search(body) or "fusion" in params):
                 reason = f"a search to be fused may be at most {MAX_SEARCH_BYTES // 2**20} MiB, uncompressed"
@@ -114,11 +133,9 @@ class Proxy:
             return None
         if other := re.search("yaml|cbor|smile", exchange.headers.get("accept", "")):
             params.setdefault("format", other[0])
-        header, caller = exchange.headers.get(PROFILE_HEADER), caller_of(dict(exchange.passed_on))
-        plan = self._fuser.plan(endpoint, params, body, header, caller)
-        if plan and body and "json" not in media_type:
-            # The engines insist on this, so that a form on some web page cannot make a browser search.
-            raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
+        plan = self._fuser.plan(endpoint, params, body, exchange.headers)
+        if plan and body:
+            _require_json(exchange)
         return plan
 
     async def _headers_for_cluster(self, exchange: Exchange, target: str) -> Headers:
@@ -127,7 +144,7 @@ class Proxy:
         if not exchange.uses_vendor_types:
             return headers
         try:
-            plan = self._fuser.facts.engine(target, caller_of(dict(headers)))
+            plan = self._fuser.facts.engine(target, caller_of(exchange.headers))
             plain = (await _Driver(self._upstream, exchange).run(plan)).is_opensearch
         except Refused:
             plain = True  # either engine takes these, and will answer the request itself

@@ -4,11 +4,11 @@ import gzip
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 import msgspec
 
-from esfusion.wire import JSON, PROFILE_HEADER, Reply, dumps
+from esfusion.wire import JSON, OUR_HEADERS, Reply, dumps
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
@@ -34,13 +34,12 @@ class Exchange:
         self.query: str = scope["query_string"].decode("latin-1")
         pairs = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in scope["headers"]]
         self.headers = dict(pairs)
-        private = {
-            "host",
-            "expect",
-            PROFILE_HEADER,
-            *self.headers.get("connection", "").lower().replace(",", " ").split(),
-        }
-        self.passed_on = [pair for pair in pairs if pair[0] not in HOP_BY_HOP and pair[0] not in private]
+        private = {"host", "expect", *self.headers.get("connection", "").lower().replace(",", " ").split()}
+        self.passed_on = [
+            pair
+            for pair in pairs
+            if pair[0] not in HOP_BY_HOP and pair[0] not in private and not pair[0].startswith(OUR_HEADERS)
+        ]
         self.responding = False
         self._receive, self._send = receive, send
         self._held = b""
@@ -108,7 +107,8 @@ class Exchange:
             data = dumps(reply.body)
             if "pretty" in self.query and self.params.get("pretty", "false") != "false":
                 data = msgspec.json.format(data) + b"\n"
-        headers = [*headers, (b"content-type", media_type.encode())]
+        ours = [(name.encode(), quote(value, ",").encode()) for name, value in (reply.headers or {}).items()]
+        headers = [*headers, *ours, (b"content-type", media_type.encode())]
         accepted = self.headers.get("accept-encoding", "").replace(" ", "").lower().split(",")
         if len(data) > _WORTH_COMPRESSING and any(each.startswith("gzip") and each != "gzip;q=0" for each in accepted):
             data = gzip.compress(data, compresslevel=1)

@@ -1,6 +1,6 @@
 """The proxy's pooled connections to the cluster."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
@@ -9,8 +9,8 @@ from yarl import URL
 
 from esfusion.errors import EsfusionError
 from esfusion.proxy.exchange import HOP_BY_HOP, CallerLeft, Exchange, RawHeaders
-from esfusion.proxy.sources import loads_msearch, loads_search
-from esfusion.wire import JSON, NDJSON, Reply, Request, loads, read_reply
+from esfusion.responses import parser_for
+from esfusion.wire import JSON, Reply, Request, read_reply
 
 Headers = Sequence[tuple[str, str]]
 
@@ -68,18 +68,23 @@ class Upstream:
         with self._reaching():
             async with await self._open(request.method, target, headers, request.body, reads=True) as response:
                 data = await response.read()
-        keeping = loads_msearch if request.media_type == NDJSON else loads_search
-        reply = read_reply(response.status, data, self.url, keeping if request.opaque_sources else loads)
+        reply = read_reply(response.status, data, self.url, parser_for(request))
         return reply, _end_to_end(response)
 
     async def relay(
-        self, exchange: Exchange, query: str, headers: Headers, body: bytes | AsyncIterator[bytes] | None
+        self,
+        exchange: Exchange,
+        query: str,
+        headers: Headers,
+        body: bytes | AsyncIterator[bytes] | None,
+        answered: Callable[[], None] = lambda: None,
     ) -> None:
-        """Streams a request to the cluster, and its response to the caller."""
+        """Streams a request to the cluster, and its response to the caller. `answered` is called in between."""
         target = exchange.path + (f"?{query}" if query else "")
         reads = exchange.method in ("GET", "HEAD") and isinstance(body, bytes | None) and "scroll" not in target
         with self._reaching():
             async with await self._open(exchange.method, target, headers, body, reads) as response:
+                answered()
                 await exchange.start(response.status, _end_to_end(response))
                 more = True
                 while more:

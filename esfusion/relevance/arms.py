@@ -12,12 +12,13 @@ from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.drive import drive
 from esfusion.engines import knn
-from esfusion.engines.native import NotNative, leg_query, native_body, retriever_of
+from esfusion.engines.native import NotNative, leg_query, retriever_of
 from esfusion.errors import EsfusionError
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import DEPTH, Hit, Searches
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
 from esfusion.search import run
+from esfusion.search.arms import natively
 from esfusion.search.legs import names_in
 from esfusion.search.pipelines import find_pipeline
 from esfusion.syntax import read_search, syntax_of
@@ -54,10 +55,10 @@ class Arms:
         self.names = [*self.profiles, *self.legs]
         self.window = search.root.window
 
-        seen_by_a_search = run.Cluster(self._engine, cluster.fuser.facts, None, quote(index, safe=",*"))
+        self._seen_by_a_search = run.Cluster(self._engine, cluster.fuser.facts, None, quote(index, safe=",*"))
         config = cluster.fuser.config
         try:
-            plan = find_pipeline(seen_by_a_search, search, config, config.rule_for(index.split(",")))
+            plan = find_pipeline(self._seen_by_a_search, search, config, config.rule_for(index.split(",")))
             self._pipeline = drive(plan, cluster.send)
         except Refused as refusal:
             raise EsfusionError(refusal.reply.cause["reason"], status=refusal.reply.status) from None
@@ -100,13 +101,7 @@ class Arms:
         return partial(self.unfused.search, body)
 
     def _native(self, search: HybridSearch) -> Json:
-        source = self._pipeline
-        # What the caller may not read may well fuse, and is not ours to replace.
-        as_it_is = source.cluster_fuses or (source.forbidden is not None and search.root.kind == "hybrid")
-        stays = as_it_is and search.root.kind in ("hybrid", "sum")
-        if source.definition and not stays and not isinstance(search.pipeline, dict):
-            search = replace(search, pipeline=source.definition)
-        return native_body(search, self._engine, as_it_is)
+        return natively(search, self._seen_by_a_search, self._pipeline)
 
     def _leg(self, name: str, body: Json) -> Callable[[], Reply]:
         search = _parsed(body)

@@ -1,20 +1,44 @@
 """Fetches whole documents for the stages that read them. The page can then be made from the same ones."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
-from esfusion.engines.source import opened
+from esfusion.engines.documents import BY_ID
+from esfusion.engines.source import narrowed, opened
 from esfusion.search.run import Run, Search
-from esfusion.wire import Reply
+from esfusion.wire import Json, Reply
+
+# These leave a hit as it is.
+_NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mappings", "derived", "_source"})
 
 
 def fetching(run: Run, keys: Collection[Hashable]) -> Search:
     # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
-    body = {"query": {"bool": {"filter": run.naming.select(keys)}}, "size": len(keys), "track_total_hits": False}
+    body = {"query": {"bool": {"filter": run.naming.select(keys)}}, "size": len(keys), "track_total_hits": True}
     return Search(body | {run.naming.stamp_key: True, **run.inherit("pit", "timeout")}, opaque=True)
 
 
-def read_documents(run: Run, reply: Reply) -> None:
-    for hit in run.accept(reply)["hits"]["hits"]:
+def read_documents(run: Run, keys: Collection[Hashable], reply: Reply) -> None:
+    response = run.accept(reply)
+    run.check_names(response, len(keys))
+    for hit in response["hits"]["hits"]:
         key = run.naming.key(hit)
+        if key not in keys and run.naming is not BY_ID:
+            raise run.distrust_naming()
         run.documents[key] = hit
         run.sources[key] = opened(hit.get("_source"))
+
+
+def shown_from_fetched(run: Run, page: Sequence[Hashable], showing: Json) -> dict[Hashable, Json] | None:
+    """The page without another trip, if it has been fetched and the caller wants no more than a part of its sources."""
+    asked = {key for key, value in showing.items() if value is not False} - {run.naming.stamp_key}
+    if run.careful or run.pipeline.on_hits or not asked <= _NEUTRAL or any(key not in run.documents for key in page):
+        return None
+    hits, wanted = {key: dict(run.documents[key]) for key in page}, showing.get("_source", True)
+    if wanted is True:
+        return hits
+    if wanted is False:
+        return {key: {name: value for name, value in hit.items() if name != "_source"} for key, hit in hits.items()}
+    sources = narrowed([run.sources[key] for key in page], wanted)
+    if sources is None or any("_source" not in hit for hit in hits.values()):
+        return None
+    return {key: hit | {"_source": source} for (key, hit), source in zip(hits.items(), sources, strict=True)}

@@ -1,8 +1,8 @@
 """The one way in: a caller's request becomes a plan, or is left alone."""
 
 import re
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
@@ -10,12 +10,14 @@ from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.facts import Facts
 from esfusion.errors import SettingError
+from esfusion.search.call import Call, Forward
 from esfusion.search.filter_path import filtered
 from esfusion.search.multi import plan_multi
-from esfusion.search.route import Call, Forward, plan_search
+from esfusion.search.single import plan_search
 from esfusion.wire import Plan, Reply
 
 _SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch)/?")
+_CHANGES_AN_INDEX = re.compile(r"/_(search/pipeline|settings|alias|mapping|rollover)|^/?[^/_][^/]*/?(\?|$)")
 
 
 def search_endpoint(method: str, path: str) -> tuple[str, str] | None:
@@ -39,26 +41,32 @@ class Fuser:
             except SettingError:
                 self.config.profile(self.choice, BUILT_IN["auto"])
 
-    def plan(
-        self,
-        endpoint: tuple[str, str],
-        params: Mapping[str, str],
-        body: bytes,
-        header: str | None = None,
-        caller: Hashable = None,
-    ) -> Plan[Reply | Forward] | None:
-        """None means that the request goes to the cluster as it is.
+    def feedback(self, body: Any) -> None:
+        """Logs a click on a hit of an experiment's search."""
+        from esfusion.experiment_log import experiment_of, read_feedback
+        from esfusion.search.experiments import log_at
 
-        `header` is the value of `X-Esfusion-Profile`. `caller` stands for the credentials, so that what one
-        caller learnt of the cluster is never used for another.
-        """
+        click = read_feedback(body)
+        if not (experiment := self.config.experiments.get(experiment_of(click.search_id))):
+            raise SettingError(("feedback", "search_id"), "is not from an experiment in this config")
+        log_at(experiment.log).write(click)
+
+    def passed(self, method: str, path: str) -> None:
+        """A driver calls this once it has forwarded a request, which may have outdated what is known of an index."""
+        if method not in ("GET", "HEAD") and _CHANGES_AN_INDEX.search(path):
+            self.facts.forget_indices()
+
+    def plan(
+        self, endpoint: tuple[str, str], params: Mapping[str, str], body: bytes, headers: Mapping[str, str]
+    ) -> Plan[Reply | Forward] | None:
+        """None means that the request goes to the cluster as it is. Header names are in lower case."""
         target, name = endpoint
         if not body and "source" in params:
             body = params["source"].encode()
             params = {key: value for key, value in params.items() if key not in ("source", "source_content_type")}
         if not target and params.get("index"):
             target = quote(params["index"], safe=",*", errors="replace")
-        call = Call(self.config, self.facts, caller, target, params, header, self.choice)
+        call = Call(self.config, self.facts, target, params, headers, self.choice)
         plan = plan_search(call, body) if name == "_search" else plan_multi(call, body)
         return _filter(plan, params["filter_path"]) if plan and params.get("filter_path") else plan
 
@@ -66,5 +74,5 @@ class Fuser:
 def _filter(plan: Plan[Reply | Forward], paths: str) -> Plan[Reply | Forward]:
     answer = yield from plan
     if isinstance(answer, Reply) and answer.ok:
-        return Reply(answer.status, filtered(answer.body, paths))
+        return replace(answer, body=filtered(answer.body, paths))
     return answer

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from esfusion.engines import knn
-from esfusion.engines.documents import BY_SEQUENCE
+from esfusion.engines.documents import BY_ID
 from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
 from esfusion.fusion.ranking import Ranking
@@ -52,6 +52,7 @@ class Retrieval:
     by_hits: bool  # its part of the match set is the hits that it returned, not all that its query matches
     hits: dict[Hashable, Json] = field(default_factory=dict)
     completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
+    total: Json | None = None  # of its matches, if it counted them
 
     @property
     def decorates(self) -> bool:
@@ -111,7 +112,7 @@ def ask_for_groups(run: Run, body: Json) -> None:
     """Has a search's hits tell their `collapse` and `dedup_by` values."""
     names = [run.search.body.get("collapse", {}).get("field"), run.profile.dedup_by]
     if any(names):
-        body["docvalue_fields"] = [name for name in dict.fromkeys(names) if name]
+        body["docvalue_fields"] = [name for name in dict.fromkeys([*body.get("docvalue_fields", ()), *names]) if name]
 
 
 def names_in(root: Node) -> dict[Node, str]:
@@ -200,7 +201,7 @@ def retrieve(
         if reply.ok:
             response = run.accept(reply, each.name)
             run.saw_shards(response["_shards"]["total"])
-            each.hits = read_hits(run, response)
+            each.hits, each.total = read_hits(run, response), response["hits"].get("total")
 
 
 def give_up(
@@ -212,8 +213,8 @@ def give_up(
     """Ends the search because of these legs, unless the profile lets it go on without them."""
     if not failed:
         return
-    if run.naming is BY_SEQUENCE and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
-        raise run.distrust_sequence_numbers()  # an index can be set to keep none
+    if run.naming is not BY_ID and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
+        raise run.distrust_naming()  # an index can be set to keep none
     if not run.profile.degrade or len(failed) == legs:
         raise Refused(wrap(failed) if wrap else error_reply(failed[0][1]))
     run.failed_legs |= {each.name: reply.cause for each, reply in failed}
@@ -221,9 +222,12 @@ def give_up(
 
 def read_hits(run: Run, response: Json) -> dict[Hashable, Json]:
     listed = response["hits"]["hits"]
-    if run.naming is BY_SEQUENCE and listed and listed[0].get("_seq_no", -1) < 0:
-        raise run.distrust_sequence_numbers()
     key = run.naming.key
-    hits = {key(hit): hit for hit in listed}
+    try:
+        hits = {key(hit): hit for hit in listed}
+    except KeyError:
+        raise run.distrust_naming() from None
+    if len(hits) < len(listed) and run.naming is not BY_ID:
+        raise run.distrust_naming()
     run.candidates = hits | run.candidates
     return hits

@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 from esfusion.engines.facts import path_to
 from esfusion.errors import EsfusionError
-from esfusion.search.route import MEANT_FOR_FUSION, Call, Forward, answer_with, failure, plan_search
+from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.run import PRESENTATION
+from esfusion.search.single import MEANT_FOR_FUSION, plan_search
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, together
 
 _AT_ONCE = 8

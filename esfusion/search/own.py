@@ -13,7 +13,7 @@ from esfusion.search.completion import complete, obstacle
 from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
 from esfusion.search.own_page import own_page
 from esfusion.search.page import EVERY_SEARCH
-from esfusion.search.refine import refined
+from esfusion.search.refine import counting_leg, refined
 from esfusion.search.rerank import reranked
 from esfusion.search.retrievers import cut_to, evaluate, prepare_below, rescored
 from esfusion.search.run import Run
@@ -49,6 +49,8 @@ def own_fusion(run: Run) -> Plan[Json]:
         if leg and cascade and at != profile.rule.retriever and not obstacle(run, leg)
     ]
     retrieving = {leg: each for leg, each in legs.items() if each not in rescoring}
+    if profile.refine and not cascade and (counter := counting_leg(run, direct)):
+        counter.body["track_total_hits"] = run.counts_up_to
     # Aggregations ignore `post_filter`, so they need the neighbours that it kept out of the vector search.
     facets = dict(retrieving)
     if "aggs" in body and "post_filter" in body:

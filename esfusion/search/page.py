@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from esfusion.engines.documents import BY_ID, BY_SEQUENCE
+from esfusion.engines.documents import BY_ID, BY_SEQUENCE, ByCopyOfId
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import explain
+from esfusion.search.documents import shown_from_fetched
 from esfusion.search.legs import Ranked, Retrieval, decorates, highlighted
 from esfusion.search.run import Run, Search, Stale
 from esfusion.syntax.queries import all_of, any_of
@@ -79,7 +80,7 @@ def _showing(run: Run, final: Final) -> Json:
         field_name = shown.pop("collapse")["field"]
         shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), field_name]
     shown |= {"track_total_hits": False, naming.stamp_key: True}
-    if naming is BY_ID and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
+    if naming is not BY_SEQUENCE and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
         shown |= {"stored_fields": [], "_source": False}
     if isinstance(shown.get("highlight"), dict):
         # Left to the whole query, a highlighter could mark a routing value, or fail on a vector search.
@@ -87,10 +88,13 @@ def _showing(run: Run, final: Final) -> Json:
     return shown
 
 
-def _searches(run: Run, final: Final) -> dict[str, Search]:
+def _known_total(run: Run, final: Final) -> Json | None:
+    return None if final.within else run.total
+
+
+def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
     naming, shown = run.naming, _showing(run, final)
-    counts = run.inherit(*_COUNTS)
-    counts.setdefault("track_total_hits", True if run.total_as_int else 10_000)
+    counts = run.inherit(*_COUNTS) | {"track_total_hits": False if _known_total(run, final) else run.counts_up_to}
     matching = [any_of(final.matches), *([final.within] if final.within else [])]
     # These name documents by id, so they would only push others out of the cluster's request cache.
     unique = {"request_cache": run.params.get("request_cache", "false")}
@@ -101,7 +105,7 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
     if len(counts) == 1 and counts["track_total_hits"] is False:
         counts = {}
 
-    if final.page:
+    if final.page and fetch:
         if counts or final.members:
             # The page is lifted above the other matches, which the same search counts.
             lifted = descending(final.members) if final.members else dict.fromkeys(final.page, 1.0)
@@ -118,28 +122,28 @@ def _searches(run: Run, final: Final) -> dict[str, Search]:
     if counts:
         counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
         searches["counts"] = Search(counts, unique)
-    if naming is BY_SEQUENCE and searches and run.candidates:
+    if naming is not BY_ID and searches and run.candidates:
         check = {"query": naming.select(run.candidates), "size": 0, "track_total_hits": True}
         searches["check"] = Search(check, {"request_cache": "false"})
     return searches
 
 
 def finish(run: Run, final: Final) -> Plan[Json]:
-    searches = _searches(run, final)
+    plain = run.documents and not final.collapse and not decorates(final.matches)
+    fetched = shown_from_fetched(run, final.page, _showing(run, final)) if plain else None
+    searches = _searches(run, final, fetch=fetched is None)
     replies = yield from run.send(list(searches.values()))
     responses = {name: run.accept(reply) for name, reply in zip(searches, replies, strict=True)}
     if check := responses.pop("check", None):
-        found = check["hits"]["total"]["value"]
-        if found > len(run.candidates):  # shrinking an index puts several shards' numbers into one
-            raise run.distrust_sequence_numbers()
-        if found < len(run.candidates):
-            raise Stale
-    hits = _hits(run, final, responses)
+        run.check_names(check, len(run.candidates))
+    hits = _hits(run, final, responses, fetched or {})
 
     response: Json = {}
     for each in responses.values():
         response |= each
-    total = next((each["hits"]["total"] for each in responses.values() if "total" in each["hits"]), None)
+    total = next(
+        (each["hits"]["total"] for each in responses.values() if "total" in each["hits"]), _known_total(run, final)
+    )
     if total and total["relation"] == "eq":
         total["value"] -= final.copies
     best = final.show(next(iter(final.fused.scores.values()), 0.0)) if hits else None
@@ -155,12 +159,13 @@ def finish(run: Run, final: Final) -> Plan[Json]:
     return run.seal(response, about)
 
 
-def _hits(run: Run, final: Final, responses: Mapping[str, Json]) -> list[Json]:
+def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[Hashable, Json]) -> list[Json]:
     naming, body, scores = run.naming, run.search.body, final.fused.scores
     found = {
         name: {naming.key(hit): hit for hit in responses[name]["hits"]["hits"]} if name in responses else {}
         for name in ("page", "beyond")
     }
+    found["page"] |= fetched
     hits = {key: found["page"][key] for key in final.page if key in found["page"]}
     whole = len(hits) == len(final.page) or responses["page"]["_shards"]["failed"] or responses["page"]["timed_out"]
     for key, hit in hits.items():
@@ -172,6 +177,8 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json]) -> list[Json]:
             hits[key] = hit | {"_score": final.beyond_score}
     stamp = naming.stamp_fields[0]
     changed = any(hit.get(stamp) != run.candidates.get(key, hit).get(stamp) for key, hit in hits.items())
+    if not whole and isinstance(naming, ByCopyOfId) and responses["page"]["hits"]["hits"]:
+        raise run.distrust_naming()  # the field found a document of another id
     if (changed or not whole) and not run.careful:
         raise Stale
 

@@ -49,14 +49,13 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
         raise EsfusionError("[search_pipeline] must be a pipeline's name or its definition")
 
     source = Source()
-    if on_opensearch and stated:
-        source = yield from _stored(stated)
-    elif on_opensearch and search.root.kind == "hybrid":
-        source = yield from _default(cluster, search)
-    elif on_opensearch:
-        # Here the pipeline only adds processors, and until one is known the cluster applies it by itself.
-        key = ("pipeline", cluster.caller, cluster.target, str(search.body.get("pit")))
-        source = yield from cluster.facts.recall(key, INDEX_LIFE, _default(cluster, search))
+    if on_opensearch:
+        key = ("pipeline", cluster.caller, stated or (cluster.target, str(search.body.get("pit"))))
+        source = yield from cluster.facts.recall(
+            key, INDEX_LIFE, _stored(stated) if stated else _default(cluster, search)
+        )
+        if stated and not source.replaces_default:  # it may be stored a moment later
+            cluster.facts.put(key, None, 0)
 
     ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")
     if ours is not None and not source.fuses:

@@ -6,14 +6,14 @@ from urllib.parse import unquote
 
 from esfusion.config import Profile
 from esfusion.config.pipeline import NEWEST, read_pipeline
-from esfusion.engines.facts import INDEX_LIFE
-from esfusion.engines.mappings import semantic_fields
+from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
+from esfusion.engines.mappings import copy_of_id, semantic_fields
 from esfusion.errors import Unsupported
 from esfusion.search.like_elasticsearch import like_retrievers, like_summed
 from esfusion.search.like_opensearch import like_hybrid
 from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
-from esfusion.search.run import Cluster, Run, Stale
+from esfusion.search.run import Cluster, Run, Stale, about
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
 from esfusion.syntax.validation import check_version, validate
@@ -62,7 +62,12 @@ def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, sourc
         search = replace(search, params={**search.params, "search_pipeline": source.unread_name})
 
     def attempt(careful: bool) -> Plan[Json]:
-        return strategy(Run(cluster, search, profile, pipeline, source.replaces_default, opensearch_version, careful))
+        id_field = yield from _copy_of_id(cluster, search)
+        replaces_default = source.replaces_default
+        run = Run(cluster, search, profile, pipeline, replaces_default, opensearch_version, careful, id_field)
+        response = yield from strategy(run)
+        yield from _copy_of_id(cluster, search)  # the first search learns all that later ones need
+        return response
 
     for _ in range(_QUICK_ATTEMPTS):
         try:
@@ -70,6 +75,14 @@ def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, sourc
         except Stale:
             continue
     return (yield from attempt(careful=True))
+
+
+def _copy_of_id(cluster: Cluster, search: HybridSearch) -> Plan[str | None]:
+    """Only a target that is known to have several shards has a use for one."""
+    if (cluster.facts.get(about("shards", cluster, search)) or 0) < 2 or "pit" in search.body:
+        return None
+    key = ("copy of id", cluster.caller, cluster.target)
+    return (yield from cluster.facts.recall(key, ENGINE_LIFE, copy_of_id(cluster.target, search.params)))
 
 
 def _version(cluster: Cluster, profile: Profile, opensearch: bool) -> tuple[int, int]:

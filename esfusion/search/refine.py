@@ -16,7 +16,7 @@ from esfusion.search.legs import Part, Ranked, Retrieval
 from esfusion.search.run import Run, Search
 from esfusion.syntax.queries import is_vector
 from esfusion.syntax.words import Words, words_of
-from esfusion.wire import Plan, Reply
+from esfusion.wire import Json, Plan, Reply
 
 # Each leg's best are looked at even if no other leg found them, since another may be unable to see them.
 _FROM_EACH_LEG = 5
@@ -38,20 +38,30 @@ def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[R
             run.incomplete[part.ranked.name] = why
         elif leg and (keys := [key for key in head if key not in part.values]):
             missing[leg] = keys
+    counter = counting_leg(run, legs)
+    if counter and counter.total and not obstacle(run, counter):
+        # Asked about all other candidates, it also tells how many of them it has not counted.
+        uncounted = [key for leg in legs if leg and leg.by_hits for key in leg.hits if key not in counter.hits]
+        if counter.total["value"] > len(counter.hits) and uncounted:
+            missing[counter] = list(dict.fromkeys([*missing.get(counter, ()), *uncounted]))
     vector_field = next((name for _, leg in voting if leg for name in knn.vector_fields(leg.query)), None)
     elsewhere = (
         _vectors_search(run, head, vector_field) if run.cluster.facts.get(_not_in_source(run, vector_field)) else []
     )
     searches = [fetching(run, head), *(completing(run, leg, keys, True) for leg, keys in missing.items()), *elsewhere]
     documents, *replies = yield from run.send(searches, apart=True)
-    read_documents(run, documents)
+    read_documents(run, head, documents)
     completed = {leg: read_completed(run, leg, reply) for leg, reply in zip(missing, replies, strict=False)}
+
+    if counter and counter.total and counter.name not in run.incomplete and not obstacle(run, counter):
+        run.total = _total(run, counter.total, len(set(uncounted) - counter.completed.keys()))
 
     lexical = {leg: (part, words) for part, leg in voting if leg and (words := _words(leg))}
     for leg in lexical.keys() & completed.keys():
-        unmatched = set(missing[leg]) - completed[leg].hits.keys()
+        unmatched = (head.keys() & missing[leg]) - completed[leg].hits.keys()
         completed[leg].unseen |= {key for key in unmatched if _is_blank(run, key, lexical[leg][1])}
-    parts = _complete(head, fused.parts, [completed.get(leg) if leg else None for leg in legs])
+    adds = run.profile.rule.method == "combsum"
+    parts = _complete(head, fused.parts, [completed.get(leg) if leg and adds else None for leg in legs])
     if vector_field:
         vectors = yield from _vectors(run, head, vector_field, replies[len(missing) :])
         _smooth(run, head, vectors)
@@ -59,6 +69,19 @@ def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[R
         if (exact := exact_match(words, [key for key in part.ranked.scores if key in head], run.sources)) is not None:
             head = {exact: max(head.values())} | {key: score for key, score in head.items() if key != exact}
     return replace(fused, scores=on_top(fused.scores, head, keep_rest=True), parts=parts)
+
+
+def counting_leg(run: Run, legs: Sequence[Retrieval | None]) -> Retrieval | None:
+    """The leg that can count the match set as it goes: the only one whose matches are not all among its hits."""
+    lexical = [leg for leg in legs if not leg or not leg.by_hits]
+    return lexical[0] if len(lexical) == 1 and run.counts_up_to is not False and not run.failed_legs else None
+
+
+def _total(run: Run, counted: Json, more: int) -> Json:
+    limit, total = run.counts_up_to, counted["value"] + more
+    if counted["relation"] == "gte" or (limit is not True and total > limit):
+        return {"value": int(limit), "relation": "gte"}
+    return {"value": total, "relation": "eq"}
 
 
 def _words(leg: Retrieval) -> Words | None:
@@ -75,13 +98,16 @@ def _complete(head: dict[Hashable, float], parts: Sequence[Part], completed: Seq
     """Adds to the head what each leg says of the documents that it missed, and returns the parts with that."""
     extended = []
     for part, found in zip(parts, completed, strict=True):
-        if found is not None:
-            values = _extrapolated(part, found.scores)
+        if found is not None and part.weight and part.values:
+            scores = {
+                key: float(found.hits[key]["_score"]) for key in head if key in found.hits and key not in part.values
+            }
+            values = _extrapolated(part, scores)
             least = min([0.0, *values.values()])  # for a document that the leg does not match at all
             for key in head.keys() - part.values.keys():
                 value = _as_others_rank(part, parts, key) if key in found.unseen else values.get(key, least)
                 head[key] += part.weight * value
-            part = replace(part, values={**part.values, **values}, completed={**part.completed, **found.scores})
+            part = replace(part, values={**part.values, **values}, completed={**part.completed, **scores})
         extended.append(part)
     return extended
 
@@ -110,8 +136,14 @@ def _vectors_search(run: Run, keys: Ranking, vector_field: str | None) -> list[S
     """Elasticsearch also gives vectors that `_source` lacks. OpenSearch does not."""
     if run.cluster.engine.is_opensearch:
         return []
-    body = {"query": run.naming.select(keys), "size": len(keys), "docvalue_fields": [vector_field]}
-    return [Search(body | {"track_total_hits": False, **run.naming.asks, **run.inherit("pit")})]
+    body = {
+        "query": run.naming.select(keys),
+        "size": len(keys),
+        "track_total_hits": False,
+        **run.naming.asks,
+        **run.inherit("pit"),
+    }
+    return [Search(body | {"docvalue_fields": [*body.get("docvalue_fields", ()), vector_field]})]
 
 
 def _vectors(run: Run, head: Ranking, name: str, replies: list[Reply]) -> Plan[dict[Hashable, list[Any]]]:

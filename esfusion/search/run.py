@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from esfusion.config import Profile
 from esfusion.config.pipeline import Pipeline
-from esfusion.engines.documents import BY_ID, BY_SEQUENCE, Naming
+from esfusion.engines.documents import BY_ID, BY_SEQUENCE, ByCopyOfId, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
@@ -49,6 +49,11 @@ class Search(NamedTuple):
     opaque: bool = False  # as with `for_caller`, its sources may be left as bytes
 
 
+def about(what: str, cluster: Cluster, search: HybridSearch) -> Hashable:
+    """The key of a hint about the target. Each search checks such a hint, so callers can share it."""
+    return what, cluster.target, "routing" in search.params
+
+
 @dataclass(slots=True)
 class Run:
     cluster: Cluster
@@ -59,6 +64,7 @@ class Run:
     opensearch_version: tuple[int, int]
     # The last attempt relies on nothing remembered, and has the cluster check each hit against the legs again.
     careful: bool
+    id_field: str | None  # seems to repeat `_id`
 
     one_shard: bool = field(init=False)
     naming: Naming = field(init=False)
@@ -67,6 +73,7 @@ class Run:
     positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
     documents: dict[Hashable, Json] = field(default_factory=dict)  # whole hits, fetched before the page
     sources: dict[Hashable, Json] = field(default_factory=dict)  # and their sources
+    total: Json | None = None  # the size of the match set, if it came out of the legs' own searches
     incomplete: dict[str, str] = field(default_factory=dict)  # why a leg's scores were not completed
     notes: Json = field(default_factory=dict)  # for `explain`
     failed_legs: dict[str, Json] = field(default_factory=dict)
@@ -81,8 +88,9 @@ class Run:
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
         self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
-        needs_ids = self.profile.rule.stable_ties or facts.get(self._about("by id"))
-        self.naming = BY_SEQUENCE if self.one_shard and not needs_ids else BY_ID
+        self.naming = BY_ID
+        if not (self.careful or "pit" in body or self.profile.rule.stable_ties or facts.get(self._about("by id"))):
+            self.naming = BY_SEQUENCE if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
         dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
         if "pit" not in body and "preference" not in self.params:
@@ -93,6 +101,12 @@ class Run:
     @property
     def total_as_int(self) -> bool:
         return flag(self.search.params.get("rest_total_hits_as_int"), "rest_total_hits_as_int")
+
+    @property
+    def counts_up_to(self) -> bool | int:
+        """The caller's `track_total_hits`."""
+        limit: bool | int = self.search.body.get("track_total_hits", True if self.total_as_int else 10_000)
+        return limit
 
     def refuse(self, *features: str) -> None:
         for feature in features:
@@ -109,7 +123,7 @@ class Run:
         return values[0] if values else None
 
     def _about(self, what: str) -> Hashable:
-        return what, self.cluster.target, "routing" in self.search.params
+        return about(what, self.cluster, self.search)
 
     def saw_shards(self, total: int) -> None:
         """Remembers how many shards this target has, and checks what this attempt assumed."""
@@ -118,7 +132,16 @@ class Run:
         if self.one_shard and total > 1:
             raise Stale
 
-    def distrust_sequence_numbers(self) -> Stale:
+    def check_names(self, response: Json, expected: int) -> None:
+        """`response` counted the documents that so many keys pick out."""
+        found = response["hits"]["total"]["value"]
+        # Shrinking an index puts several shards' sequence numbers into one, and a field need not be unique.
+        if found > expected and self.naming is not BY_ID:
+            raise self.distrust_naming()
+        if found < expected and not (self.careful or response["_shards"]["failed"] or response["timed_out"]):
+            raise Stale
+
+    def distrust_naming(self) -> Stale:
         self.cluster.facts.put(self._about("by id"), True, ENGINE_LIFE)
         return Stale()
 

@@ -9,7 +9,7 @@ from esfusion.engines.mappings import index_names, indices_in_pit
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.search.legs import Retrieval, give_up, read_hits
-from esfusion.search.run import Run, Search, Stale
+from esfusion.search.run import Run, Search, Stale, about
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
 
@@ -120,6 +120,8 @@ def _layout(run: Run) -> Plan[list[_Shard]]:
     unrouted = {"routing": None, "preference": None} | _UNCACHED
     (reply,) = yield from run.send([Search(_NOTHING | pit, unrouted)])
     total = _total(run, reply)
+    if not pit and "routing" not in run.params:
+        cluster.facts.put(about("shards", cluster, run.search), total, ENGINE_LIFE)
     if total <= 1:
         return [_WHOLE]
     if pit:

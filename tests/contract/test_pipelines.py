@@ -92,7 +92,7 @@ def test_compat_copies_the_version_it_is_told(entry, many):
 
 
 @WITH_PLUGIN
-def test_named_and_default_pipelines_are_read_afresh(entry, engine, store, make_index):
+def test_named_and_default_pipelines_are_chosen_as_opensearch_chooses(entry, engine, store, make_index):
     name = store(LEXICAL)
     index = make_index(engine, FIVE, settings={"index.search.default_pipeline": name})
     other = store(VECTOR)
@@ -103,8 +103,6 @@ def test_named_and_default_pipelines_are_read_afresh(entry, engine, store, make_
         entry.search(index, hybrid(search_pipeline="_none"))["hits"]
         == entry.search(index, hybrid(search_pipeline="_none", fusion="auto"))["hits"]
     )
-    store(VECTOR, name)
-    assert best(entry.search(index, hybrid())) == "3"
 
 
 @ON_OPENSEARCH

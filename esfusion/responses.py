@@ -1,14 +1,15 @@
 """Parses a search response, but leaves each hit's `_source` as bytes.
 
-The caller then gets its documents digit for digit, and the proxy does not spend its time on their vectors.
+The caller then gets its documents digit for digit, and no time goes on vectors that nobody reads.
 """
 
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from esfusion.wire import Json, loads
+from esfusion.wire import NDJSON, Json, Request, loads
 
 
 class _Hits(TypedDict, total=False):
@@ -31,15 +32,21 @@ def _response(parts: dict[str, Raw]) -> Json:
     return response
 
 
-def loads_search(data: bytes) -> Any:
+def _loads_search(data: bytes) -> Any:
     try:
         return _response(_one(data))
     except ValueError:
         return loads(data)
 
 
-def loads_msearch(data: bytes) -> Any:
+def _loads_msearch(data: bytes) -> Any:
     try:
         return {"responses": [_response(parts) for parts in _many(data)["responses"]]}
     except (ValueError, KeyError):
         return loads(data)
+
+
+def parser_for(request: Request) -> Callable[[bytes], Any]:
+    if not request.opaque_sources:
+        return loads
+    return _loads_msearch if request.media_type == NDJSON else _loads_search

@@ -1,0 +1,70 @@
+"""Answers a search with one arm of an experiment, through the same code that serves a profile."""
+
+from dataclasses import replace
+
+from esfusion.engines.facts import path_to
+from esfusion.engines.native import native_body
+from esfusion.errors import EsfusionError
+from esfusion.search.call import Call, Forward, failure
+from esfusion.search.experiments import Trial, fits, unit_of
+from esfusion.search.pipelines import Source, find_pipeline
+from esfusion.search.route import answer
+from esfusion.search.run import PRESENTATION, Cluster
+from esfusion.syntax import read_search
+from esfusion.syntax.tree import HybridSearch
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps
+
+
+def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | Forward] | None:
+    """The plan for a search that takes part in an experiment."""
+    experiment = call.experiment
+    if not experiment:
+        return None
+    try:
+        search = read_search(syntax, body, call.params)
+    except (EsfusionError, RecursionError):
+        return None
+    key = call.headers.get(experiment.key_header) or None
+    if not fits(search) or not experiment.in_sample(key or unit_of(search)):
+        return None
+
+    def arm(name: str | None, best: int | None) -> Plan[Reply]:
+        mode = call.config.profiles[name].mode if name else None
+        paged, params = body, call.params
+        if best is not None:
+            # Elasticsearch's retrievers refuse a size above their window.
+            limited = mode != "own" and syntax in ("retriever", "rank")
+            paged = body | {"from": 0, "size": min(best, search.root.window or 0) if limited else best}
+            params = {key: value for key, value in params.items() if key not in ("from", "size")}
+        armed = replace(call, params=params, client_choice=name or call.client_choice)
+        try:
+            if mode == "native":
+                outcome: Reply | Forward = yield from _native(armed, read_search(syntax, paged, params))
+            else:
+                outcome = yield from answer(armed, raw if best is None else dumps(paged), paged, syntax)
+        except (EsfusionError, Refused) as error:
+            return failure(error)
+        if isinstance(outcome, Reply):
+            return outcome
+        url = {key: value for key, value in outcome.params.items() if key not in PRESENTATION}
+        (reply,) = yield [Request("POST", path_to(call.target, "_search"), url, outcome.body, opaque_sources=True)]
+        return reply
+
+    return Trial(experiment, search, key, arm).run()
+
+
+def _native(call: Call, search: HybridSearch) -> Plan[Forward]:
+    engine = yield from call.facts.engine(call.target, call.caller)
+    cluster = Cluster(engine, call.facts, call.caller, call.target)
+    source = yield from find_pipeline(cluster, search, call.config, call.rule)
+    return Forward(search.params, dumps(natively(search, cluster, source)))
+
+
+def natively(search: HybridSearch, cluster: Cluster, source: Source) -> Json:
+    """The body with which the cluster fuses this search by itself, under the pipeline that applies to it."""
+    # What the caller may not read may well fuse, and is not ours to replace.
+    as_it_is = source.cluster_fuses or (source.forbidden is not None and search.root.kind == "hybrid")
+    stays = as_it_is and search.root.kind in ("hybrid", "sum")
+    if source.definition and not stays and not isinstance(search.pipeline, dict):
+        search = replace(search, pipeline=source.definition)
+    return native_body(search, cluster.engine, as_it_is)

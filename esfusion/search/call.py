@@ -1,0 +1,65 @@
+"""A caller's search as the plan sees it, and what can become of it."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from esfusion.config import Config
+from esfusion.config.experiment import Experiment
+from esfusion.config.settings import IndexRule
+from esfusion.engines.facts import Facts
+from esfusion.errors import EsfusionError
+from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply, caller_of
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """The driver sends the caller's request with these, which no longer hold esfusion's keys."""
+
+    params: Mapping[str, str]
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A search, apart from its body."""
+
+    config: Config
+    facts: Facts
+    target: str  # percent-encoded
+    params: Mapping[str, str]
+    headers: Mapping[str, str]  # in lower case
+    client_choice: Any
+
+    @property
+    def caller(self) -> Hashable:
+        """What one caller learnt of the cluster is never used for another."""
+        return caller_of(self.headers)
+
+    @property
+    def header_choice(self) -> str | None:
+        return self.headers.get(PROFILE_HEADER)
+
+    @property
+    def rule(self) -> IndexRule | None:
+        return self.config.rule_for(self._indices()) if self.config.rules else None
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return next((each for each in self.config.experiments.values() if each.covers(self._indices())), None)
+
+    def _indices(self) -> list[str]:
+        names = [name for name in unquote(self.target).split(",") if not name.startswith("-")]
+        return ["*" if name in ("", "_all") else name for name in names]
+
+
+def failure(error: EsfusionError | Refused | RecursionError) -> Reply:
+    if isinstance(error, RecursionError):
+        error = EsfusionError("the search is nested too deeply", kind="parsing_exception")
+    return error.reply if isinstance(error, Refused) else Reply(error.status, error.body())
+
+
+def answer_with(answer: Reply | Forward) -> Plan[Reply | Forward]:
+    return answer
+    yield

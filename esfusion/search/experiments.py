@@ -1,0 +1,141 @@
+"""Runs a search as part of an experiment, and logs it."""
+
+import functools
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from esfusion.config.experiment import Experiment
+from esfusion.experiment_log import ArmRun, ExperimentLog, new_search_id, search_record
+from esfusion.fusion.interleave import interleave
+from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.words import words_of
+from esfusion.wire import PROFILE_HEADER, SEARCH_ID_HEADER, Background, Json, Plan, Reply, dumps, together
+
+# Answers with a profile, or with None as if there were no experiment. A number asks for that many of the best hits.
+Arm = Callable[[str | None, int | None], Plan[Reply]]
+
+
+@functools.cache
+def log_at(path: Path) -> ExperimentLog:
+    return ExperimentLog(path)
+
+
+def fits(search: HybridSearch) -> bool:
+    """Whether the response is a page of ranked hits with ids, which is what an experiment measures."""
+    others = {"sort", "search_after", "scroll"} & {*search.body, *search.params}
+    return not others and search.size() > 0 and "_none_" not in str(search.body.get("stored_fields"))
+
+
+def unit_of(search: HybridSearch) -> str:
+    """Stands for the search, and is the same on each of its pages."""
+    rest = {key: value for key, value in search.body.items() if key not in ("from", "size", "pit")}
+    return dumps([[(leg.query, leg.filters) for leg in legs_of(search.root)], rest]).decode()
+
+
+@dataclass(slots=True)
+class Trial:
+    experiment: Experiment
+    search: HybridSearch
+    key: str | None
+    arm: Arm
+
+    def run(self) -> Plan[Reply]:
+        experiment, search_id = self.experiment, new_search_id(self.experiment.name)
+        if experiment.type == "split" and not self.key:
+            return _named((yield from self.arm(experiment.arms[0], None)), experiment.arms[0])
+        method = {"shadow": self._shadow, "split": self._split, "interleave": self._interleave}[experiment.type]
+        reply, profile = yield from method(search_id)
+        if not reply.ok and reply.status < 500 and reply.status not in (401, 403, 404, 429):
+            return (yield from self.arm(None, None))  # an arm must not break a search that worked
+        block = {"experiment": experiment.name, "profile": profile, "search_id": search_id}
+        if reply.ok:
+            reply = replace(reply, body=reply.body | {"fusion": reply.body.get("fusion", {}) | block})
+        return replace(reply, headers={PROFILE_HEADER: profile, SEARCH_ID_HEADER: search_id})
+
+    def _timed(self, profile: str, runs: dict[str, ArmRun], best: int | None = None) -> Plan[Reply]:
+        started = time.perf_counter()
+        runs[profile] = ArmRun(profile, 0, error="connection_exception")  # stands if the driver gives up
+        reply = yield from self.arm(profile, best)
+        ms = (time.perf_counter() - started) * 1000
+        if reply.ok:
+            hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])
+            runs[profile] = ArmRun(profile, ms, _total(reply.body), hits)
+        else:
+            runs[profile] = ArmRun(profile, ms, error=reply.cause["type"])
+        return reply
+
+    def _log(self, search_id: str, answered: str | None, runs: dict[str, ArmRun], **more: object) -> None:
+        words = words_of(*(leg.query for leg in legs_of(self.search.root)))
+        about: Json = {"key": self.key, "query": words and words.text, "start": self.search.start, **more}
+        record = search_record(self.experiment, search_id, answered=answered, arms=runs.values(), **about)
+        log_at(self.experiment.log).write(record)
+
+    def _split(self, search_id: str) -> Plan[tuple[Reply, str]]:
+        profile = self.experiment.arm_for(self.key or "")
+        runs: dict[str, ArmRun] = {}
+        try:
+            return (yield from self._timed(profile, runs)), profile
+        finally:
+            self._log(search_id, profile, runs)
+
+    def _shadow(self, search_id: str) -> Plan[tuple[Reply, str]]:
+        control, other = self.experiment.arms
+        runs: dict[str, ArmRun] = {}
+
+        def shadow() -> Plan[None]:
+            try:
+                yield from self._timed(other, runs)
+            finally:
+                self._log(search_id, control, runs)
+
+        # The other arm starts afterwards, so that it takes nothing from the one that is served.
+        reply = yield from self._timed(control, runs)
+        if reply.ok:
+            yield [Background(shadow())]
+        else:
+            self._log(search_id, control, runs)
+        return reply, control
+
+    def _interleave(self, search_id: str) -> Plan[tuple[Reply, str]]:
+        arms, search = self.experiment.arms, self.search
+        start, end = search.start, search.start + search.size()
+        runs: dict[str, ArmRun] = {}
+        replies = yield from together([self._timed(profile, runs, end) for profile in arms], 2)
+        if not all(reply.ok for reply in replies):
+            self._log(search_id, None, runs)
+            standing = next((profile for profile, reply in zip(arms, replies, strict=True) if reply.ok), None)
+            return ((yield from self.arm(standing, None)), standing) if standing else (replies[0], arms[0])
+
+        lists = [{self._identity(hit): hit for hit in reply.body["hits"]["hits"]} for reply in replies]
+        seed = self.experiment.seed_for(self.key, unit_of(search))
+        page, shown = [], []
+        for rank, (key, team) in enumerate(interleave(lists[0], lists[1], seed)[start:end], start=start + 1):
+            hit = lists[team or 0].get(key) or lists[1][key]
+            page.append(hit | {"_score": 1 / rank})  # the arms' scores do not compare
+            shown.append(((hit["_index"], hit["_id"]), team))
+        self._log(search_id, None, runs, seed=seed, shown=shown)
+        bodies = [reply.body for reply in replies]
+        worst = max(bodies, key=lambda body: (body["_shards"]["failed"], body["timed_out"]))
+        hits = max(bodies, key=lambda body: _total(body) or 0)["hits"] | {
+            "max_score": 1.0 if page else None,
+            "hits": page,
+        }
+        health = {"_shards": worst["_shards"], "timed_out": any(body["timed_out"] for body in bodies)}
+        return Reply(200, bodies[1] | bodies[0] | health | {"hits": hits}), ",".join(arms)
+
+    def _identity(self, hit: Json) -> Hashable:
+        """Under `collapse`, the arms may show one group by different hits."""
+        if "collapse" in self.search.body:
+            return dumps(hit.get("fields", {}).get(self.search.body["collapse"]["field"]))
+        return hit["_index"], hit["_id"], hit.get("_routing")
+
+
+def _total(response: Json) -> int | None:
+    total = response["hits"].get("total")
+    return int(total["value"]) if isinstance(total, dict) else total
+
+
+def _named(reply: Reply, profile: str) -> Reply:
+    return replace(reply, headers={PROFILE_HEADER: profile})

@@ -1,0 +1,98 @@
+"""Speed never changes an answer, and a search pays only for what it uses."""
+
+import itertools
+
+import pytest
+
+from esfusion.clients.cluster import Cluster
+from esfusion.search import plan
+from tests.entries import http
+from tests.indices import COLOURS, RED, hybrid, ids, pipeline, random_docs, rrf, summed
+
+FUSIONS = [
+    summed("fox dog", fusion="auto"),
+    summed("fox dog", fusion={"profile": "auto", "dedup_by": "product", "depth": 30}),
+    summed("fox dog", fusion="rrf"),
+    summed("fox dog", fusion={"method": "combsum", "complete": True, "depth": 20}),
+    rrf("fox dog", k=30, options={"rank_window_size": 30}),
+    hybrid("fox dog", k=30, options={"pagination_depth": 30}, search_pipeline=pipeline()),
+]
+FEATURES = [
+    {},
+    {"_source": ["price", "text"]},
+    {"_source": {"excludes": ["vec"]}, "track_total_hits": 150},
+    {"_source": ["pr*"], "track_total_hits": False},
+    {"_source": False, "version": True, "from": 20},
+    {"post_filter": RED, "aggs": COLOURS},
+    {"collapse": {"field": "product"}, "highlight": {"fields": {"text": {}}}},
+    {"min_score": 0.02, "seq_no_primary_term": True},
+]
+WITH_COPY = {"properties": {"sku": {"type": "keyword"}}, "shards": 3}
+
+
+def with_copies(change=lambda doc: doc["_id"]):
+    return [doc | {"sku": change(doc)} for doc in random_docs(300)]
+
+
+def answers(engine, index, bodies):
+    cluster = Cluster(engine.url)
+    cluster.search(index, bodies[0])  # it learns the shortcuts
+    return [cluster.search(index, body) | {"took": 0} for body in bodies]
+
+
+def the_long_way(monkeypatch, *arguments):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "_QUICK_ATTEMPTS", 0)
+        return answers(*arguments)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_every_plan_gives_the_same_answer(engine, make_index, monkeypatch, shards):
+    index = make_index(engine, with_copies(), shared=f"copied{shards}", **WITH_COPY | {"shards": shards})
+    bodies = [fusion | feature for fusion, feature in itertools.product(FUSIONS, FEATURES)]
+    for body, quick, careful in zip(
+        bodies, answers(engine, index, bodies), the_long_way(monkeypatch, engine, index, bodies), strict=True
+    ):
+        assert quick == careful, body
+
+
+@pytest.mark.parametrize("fault", ["missing", "another's", "nobody's", "swapped"])
+def test_a_field_that_only_seems_to_copy_the_id_is_found_out(engine, make_index, monkeypatch, fault):
+    first = ids(answers(engine, make_index(engine, with_copies(), shared="copied3", **WITH_COPY), FUSIONS)[2])[0]
+    wrong = {
+        "missing": {first: None},
+        "another's": {first: "d1"},
+        "nobody's": {first: "x"},
+        "swapped": {first: "d9", "d9": first},
+    }
+    index = make_index(engine, with_copies(lambda doc: wrong[fault].get(doc["_id"], doc["_id"])), **WITH_COPY)
+    for body in FUSIONS:
+        (quick,) = answers(engine, index, [body])
+        assert quick == the_long_way(monkeypatch, engine, index, [body])[0]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize(
+    "body", [summed(fusion="auto", _source=["text"]), hybrid(), summed(fusion="rrf")], ids=["auto", "hybrid", "rrf"]
+)
+def test_a_simple_search_takes_two_trips_and_reads_no_stored_field_for_its_legs(
+    tapped, tap, engine, make_index, shards, body
+):
+    index = make_index(engine, with_copies(), shared=f"copied{shards}", **WITH_COPY | {"shards": shards})
+    tapped.search(index, body)
+    tap.reset()
+    tapped.search(index, body)
+    legs, _ = [seen for seen in tap.seen if seen.searches]
+    assert [search["stored_fields"] for search in legs.searches] == ["_none_"] * 2
+    assert not any(word in str(tap.searches) for word in ("script", "['_id']"))
+
+
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_a_pipeline_that_is_changed_through_esfusion_applies_at_once(entry, engine, five):
+    name = f"{five}-changing"
+    try:
+        for weights, best in (([1.0, 0.0], "4"), ([0.0, 1.0], "3")):
+            entry.request("PUT", f"/_search/pipeline/{name}", pipeline(weights=weights))
+            assert ids(entry.search(five, hybrid(search_pipeline=name)))[0] == best
+    finally:
+        http(engine.url, "DELETE", f"/_search/pipeline/{name}")
