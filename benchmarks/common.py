@@ -1,33 +1,26 @@
 """What the benchmarks share."""
 
+import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-
-from esfusion.clients.cluster import Cluster
-from esfusion.corpus.load import load
 
 
 @contextmanager
-def loaded(cluster: Cluster, folder: Path, shards: int = 1) -> Iterator[str]:
-    """The name of an index of a BEIR folder, which lasts for the block."""
-    index = f"benchmark-{folder.name.lower()}-{shards}"
-    load(cluster, index, folder, shards=shards, replace=True)
-    try:
-        yield index
-    finally:
-        cluster.call("DELETE", f"/{index}")
-
-
-@contextmanager
-def proxy_for(url: str) -> Iterator[tuple[str, int]]:
-    """The URL and process id of a proxy with one worker."""
-    command = [sys.executable, "-m", "esfusion", "serve", "--upstream", url, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def serving(module: str, *arguments: object) -> Iterator[tuple[str, int]]:
+    """Runs a module that prints its URL. Yields that and its process id."""
+    with subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
-            yield process.stdout.readline().split()[4].rstrip(","), process.pid
+            yield re.findall(r"http://[\d.:]+", process.stdout.readline().decode())[0], process.pid
         finally:
             process.terminate()
+
+
+def print_table(heading: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+    """As Markdown."""
+    heading = list(heading)
+    for row in (heading, ["---"] * len(heading), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)

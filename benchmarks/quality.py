@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.common import loaded
+from benchmarks.common import print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields
+from esfusion.corpus.load import load
 from esfusion.fusion import neighbours
 from esfusion.local.engine import run_engine
 from esfusion.relevance.dataset import read_dataset
@@ -64,7 +65,10 @@ def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool)
     splits = [read_dataset(folder)]
     if len(splits[0].queries) < 90:
         splits = [read_dataset(folder, split=path.stem) for path in sorted(folder.glob("qrels/*.tsv"))]
-    with loaded(cluster, folder) as index:
+    with ExitStack() as stack:
+        index = f"benchmark-quality-{folder.name.lower()}"
+        load(cluster, index, folder, replace=True)
+        stack.callback(cluster.call, "DELETE", f"/{index}")
         fields = read_fields(cluster, index)
 
         def score(row: str, fusion: Any) -> float:
@@ -94,26 +98,16 @@ def main() -> None:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
         results = {folder.name: measure(cluster, folder, rows, args.leave_one_out) for folder in args.folders}
 
-    def print_row(name: str, scores: list[float]) -> None:
-        print("|", " | ".join([name, *(f"{score:.4f}"[1:] for score in (*scores, fmean(scores)))]), "|")
-
-    print("|", " | ".join(["Method", *results, "Mean"]), "|\n|" + " --- |" * (len(results) + 2))
-    for row in rows:
-        print_row(row, [scores[row] for scores in results.values()])
-    if args.leave_one_out:
-        picks = {
-            name: max(CHOICES, key=lambda choice: sum(each[choice] for other, each in results.items() if other != name))
-            for name in results
-        }
-        print_row(
-            "`auto`, its settings chosen on the other collections", [results[name][picks[name]] for name in results]
-        )
-        print("\nChosen without each:", picks)
+    table = {row: [scores[row] for scores in results.values()] for row in rows}
+    for name in results if args.leave_one_out else ():
+        pick = max(CHOICES, key=lambda choice: sum(each[choice] for other, each in results.items() if other != name))
+        table.setdefault("`auto`, its settings chosen on the other collections", []).append(results[name][pick])
+        print(f"Chosen without {name}: {pick}")
+    cells = [[row, *(f"{score:.4f}"[1:] for score in (*scores, fmean(scores)))] for row, scores in table.items()]
+    print_table(["Method", *results, "Mean"], cells)
     better_leg = fmean(max(scores["Lexical leg"], scores["Vector leg"]) for scores in results.values())
     auto, theirs = (fmean(scores[row] for scores in results.values()) - better_leg for row in ("`auto`", ELASTICSEARCH))
-    print(
-        f"\nGain over the better leg: auto {auto:.4f}, Elasticsearch's default {theirs:.4f}, ratio {auto / theirs:.2f}"
-    )
+    print(f"Gain over the better leg: auto {auto:.4f}, Elasticsearch's default {theirs:.4f}, ratio {auto / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,88 +1,252 @@
-"""Times fused searches against the usual ways to get them, shuffled within one run."""
+"""Times fused searches against the other ways to get them. Contenders are shuffled within one run."""
 
 import argparse
-import json
+import asyncio
+import itertools
 import random
-import statistics
-import subprocess
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
 import numpy as np
-import opensearchpy
 
-import esfusion
+from benchmarks import overhead
+from benchmarks.common import print_table, serving
+from benchmarks.contenders import IN_TURN, NATIVE, Case, Query, Search, contenders
+from benchmarks.corpora import Generated
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.load import load
+from esfusion.corpus import load as loading
+from esfusion.corpus.staging import describe
 from esfusion.local.engine import run_engine
+from esfusion.relevance.dataset import beir_queries
 
-INDEX, DEPTH = "benchmark-speed", 100
-SHOWN = {"size": 10, "_source": ["title", "text"]}
-BASELINE = "two searches in turn"
-Contender = Callable[[dict[str, Any], dict[str, Any]], object]
+SMALL = Generated()
+CASES = [
+    Case("1 shard", everyone=True),
+    Case("3 shards", shards=3),
+    Case("3 shards, no copy of the id", shards=3, copy_of_id=False),
+    Case("Elasticsearch", "elasticsearch"),
+    Case("Elasticsearch, 3 shards", "elasticsearch", shards=3),
+    Case("OpenSearch 3.5", "opensearch-3"),
+    Case("page of 100", size=100),
+    Case("depth 1,000", depth=1000),
+    Case("hits 91 to 100", body={"from": 90}),
+    Case("16 callers", callers=16),
+    Case("2 ms of network delay", delay_ms=2),
+    Case("highlights", body={"highlight": {"fields": {"text": {}}}}),
+    Case("generated, 5,000 documents", corpus=SMALL),
+    Case("filter", corpus=SMALL, filtered=True),
+    Case("aggregation", corpus=SMALL, body={"aggs": {"colours": {"terms": {"field": "colour"}}}}),
+    Case("collapse", corpus=SMALL, body={"collapse": {"field": "product"}}),
+    Case("dedup_by", corpus=SMALL, fusion={"dedup_by": "product"}),
+    Case("1,024 dimensions", corpus=Generated(dimensions=1024)),
+    Case("20 kB sources", corpus=Generated(extra_bytes=20_000)),
+    Case("200,000 documents", corpus=Generated(200_000)),
+]
 
 
-@contextmanager
-def proxy_for(url: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "esfusion", "serve", "--upstream", url, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout
-            yield process.stdout.readline().split()[4].rstrip(",")
-        finally:
-            process.terminate()
+@dataclass
+class Result:
+    times: list[float] = field(default_factory=list)
+    block_seconds: float = 0.0
+    block_searches: int = 0
+    cpu_ms: float = 0.0
+
+    def percentile(self, share: float = 50) -> float:
+        return float(np.percentile(self.times, share)) * 1000
+
+    @property
+    def per_second(self) -> float:
+        return self.block_searches / self.block_seconds
 
 
-def contenders(url: str, proxy: str) -> dict[str, Contender]:
-    plain, fusing, proxied = opensearchpy.OpenSearch(url), esfusion.OpenSearch(url), opensearchpy.OpenSearch(proxy)
+def _run_block(
+    search: Search, queries: list[Query], callers: int, loop: asyncio.AbstractEventLoop, waits: bool
+) -> list[float]:
+    """Each search's seconds."""
 
-    def in_turn(*legs: dict[str, Any]) -> object:
-        lists = [plain.search(index=INDEX, body=SHOWN | {"query": leg, "size": DEPTH})["hits"]["hits"] for leg in legs]
-        return esfusion.fuse([[hit["_id"] for hit in hits] for hits in lists])[:10]
+    def timed(query: Query) -> float:
+        started = time.perf_counter()
+        search(query)
+        return time.perf_counter() - started
 
-    def hybrid(client: Any, **more: Any) -> Contender:
-        return lambda *legs: client.search(
-            index=INDEX, body=SHOWN | {"query": {"hybrid": {"queries": legs, "pagination_depth": DEPTH}}, **more}
+    async def caller(share: list[Query]) -> list[float]:
+        times = []
+        for query in share:
+            started = time.perf_counter()
+            await search(query)
+            times.append(time.perf_counter() - started)
+        return times
+
+    async def all_callers() -> list[float]:
+        return list(itertools.chain(*await asyncio.gather(*(caller(queries[n::callers]) for n in range(callers)))))
+
+    if waits:
+        return loop.run_until_complete(all_callers())
+    if callers == 1:
+        return list(map(timed, queries))
+    with ThreadPoolExecutor(callers) as pool:
+        return list(pool.map(timed, queries))
+
+
+def measure(case: Case, cluster: Cluster, index: str, stream: Iterator[Query], rounds: int) -> dict[str, Result]:
+    def cpu_ms() -> float:
+        nodes = cluster.call("GET", "/_nodes/stats/process")["nodes"].values()
+        return sum(node["process"]["cpu"]["total_in_millis"] for node in nodes)
+
+    rng = random.Random(0)
+    with ExitStack() as stack:
+        loop = stack.enter_context(asyncio.Runner()).get_loop()
+        url = (
+            stack.enter_context(serving("benchmarks.delay", cluster.url, case.delay_ms))[0]
+            if case.delay_ms
+            else cluster.url
         )
+        proxy = stack.enter_context(serving("esfusion", "serve", "--upstream", url, "--port", 0))[0]
+        everyone = contenders(case, index, url, proxy, stack, loop)
+        results = {name: Result() for name in everyone}
 
-    return {
-        "kNN leg alone": lambda _, knn: plain.search(index=INDEX, body=SHOWN | {"query": knn}),
-        BASELINE: in_turn,
-        "native hybrid": hybrid(plain, search_pipeline={"phase_results_processors": [{"normalization-processor": {}}]}),
-        "esfusion rrf, client": hybrid(fusing, fusion="rrf"),
-        "esfusion rrf, proxy": hybrid(proxied, fusion="rrf"),
-    }
+        def shuffled(times: int, block: int) -> Iterator[tuple[Result, list[float], float]]:
+            for name in (name for _ in range(times) for name in rng.sample(list(everyone), len(everyone))):
+                queries, started = list(itertools.islice(stream, block)), time.perf_counter()
+                seconds = _run_block(everyone[name], queries, case.callers, loop, name.endswith("async"))
+                yield results[name], seconds, time.perf_counter() - started
+
+        for _ in shuffled(rounds // 2, 1):  # warms the JVM
+            pass
+        for result, seconds, _ in shuffled(rounds if case.callers == 1 else 0, 1):
+            result.times += seconds
+        # Throughput and the cluster's CPU time need a run of searches.
+        before = cpu_ms()
+        if case.everyone or case.callers > 1:
+            for result, seconds, wall in shuffled(4, 40 if case.callers == 1 else 4 * case.callers):
+                result.times += seconds if case.callers > 1 else []
+                result.block_seconds, result.block_searches = (
+                    result.block_seconds + wall,
+                    result.block_searches + len(seconds),
+                )
+                result.cpu_ms, before = result.cpu_ms + (now := cpu_ms()) - before, now
+    return results
+
+
+def limit(results: dict[str, Result]) -> Result:
+    return max(results["lexical leg alone"], results["kNN leg alone"], key=Result.percentile)
+
+
+def print_in_full(case: Case, results: dict[str, Result]) -> None:
+    leg, native = limit(results), results.get(NATIVE, results[IN_TURN])
+    print(f"{case.name}. Ratios are to the slower leg alone, and how many times faster than native hybrid.\n")
+    print_table(
+        ["Contender", "p50 ms", "p50 ratio", "p95 ratio", "Throughput ratio", "Cluster CPU ms", "Faster than native"],
+        [
+            [
+                *(name, f"{each.percentile():.1f}", f"{each.percentile() / leg.percentile():.2f}"),
+                *(f"{each.percentile(95) / leg.percentile(95):.2f}", f"{each.per_second / leg.per_second:.2f}"),
+                *(f"{each.cpu_ms / each.block_searches:.1f}", f"{native.percentile() / each.percentile():.2f}"),
+            ]
+            for name, each in results.items()
+        ],
+    )
+
+
+def summary(case: Case, results: dict[str, Result]) -> list[str]:
+    def ratio(slow: Result | None, fast: Result) -> str:
+        return f"{slow.percentile() / fast.percentile():.2f}" if slow else ""
+
+    auto, native, in_turn = results["auto, sync"], results.get(NATIVE), results[IN_TURN]
+    against_auto = [
+        ratio(auto, limit(results)),
+        ratio(native, auto),
+        ratio(native, results["auto, proxy"]),
+        ratio(in_turn, auto),
+    ]
+    others = [ratio(in_turn, results["rrf, sync"]), ratio(results[f"{IN_TURN}, shallow"], results["compat, sync"])]
+    return [case.name, f"{auto.percentile():.1f}", *against_auto, *others]
+
+
+def chart(results: dict[str, Result]) -> str:
+    """Bars of the median time, as SVG."""
+    rows = sorted((each.percentile(), name) for name, each in results.items())
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{44 + 22 * len(rows)}" '
+        'font-family="sans-serif" font-size="13">'
+    ]
+    parts += [
+        '<rect width="100%" height="100%" fill="white"/>'
+        '<text x="10" y="20" font-weight="bold">Median milliseconds for a page of 10</text>'
+    ]
+    for place, (ms, name) in enumerate(rows):
+        y, width, ours = 34 + 22 * place, 420 * ms / rows[-1][0], name.endswith(("sync", "proxy"))
+        parts += [
+            f'<text x="230" y="{y + 13}" text-anchor="end">{escape("esfusion " * ours + name)}</text>'
+            f'<rect x="238" y="{y}" width="{width:.0f}" height="17" fill="{"#1f6feb" if ours else "#9aa4af"}"/>'
+            f'<text x="{244 + width:.0f}" y="{y + 13}">{ms:.1f}</text>'
+        ]
+    return "\n".join([*parts, "</svg>\n"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a BEIR folder with vectors, such as SciFact")
-    parser.add_argument("--url", help="an OpenSearch with the hybrid query (default: start a local one)")
+    parser.add_argument(
+        "--case", action="append", choices=[*(case.name for case in CASES), "overhead"], help="default: all"
+    )
+    parser.add_argument("--url", action="append", default=[], metavar="ENGINE=URL", help="default: local engines")
+    parser.add_argument("--rounds", type=int, default=150, help="timed searches for each contender")
+    parser.add_argument("--chart", type=Path, help="write an SVG of the first case here")
+    parser.add_argument("--keep", action="store_true", help="keep the indices, and use those that are there")
     args = parser.parse_args()
-    texts = [json.loads(line)["text"] for line in (args.data / "queries.jsonl").read_text().splitlines()]
-    vectors = np.load(next(args.data.glob("queries*.npy"))).astype(float).round(6).tolist()
+    urls, rows = dict(each.split("=", 1) for each in args.url), []
     with ExitStack() as stack:
-        url = args.url or stack.enter_context(run_engine("opensearch"))
-        load(Cluster(url), INDEX, args.data, replace=True)
-        stack.callback(Cluster(url).call, "DELETE", f"/{INDEX}")
-        field = contenders(url, stack.enter_context(proxy_for(url)))
-        times: dict[str, list[float]] = {name: [] for name in field}
-        rng = random.Random(0)
-        for text, vector in zip(texts, vectors, strict=True):
-            knn = {"knn": {"embedding": {"vector": vector, "k": DEPTH, "method_parameters": {"ef_search": DEPTH}}}}
-            for name in rng.sample(list(field), len(field)):
+        scratch, made = Path(stack.enter_context(tempfile.TemporaryDirectory())), set()
+
+        def prepared(case: Case) -> tuple[Cluster, str, Iterator[Query]]:
+            urls[case.engine] = urls.get(case.engine) or stack.enter_context(run_engine(case.engine))
+            cluster, folder = Cluster(urls[case.engine]), scratch / case.corpus.name if case.corpus else args.data
+            if case.corpus and not folder.exists():
+                case.corpus.write(scratch)
+            index = f"benchmark-{folder.name.lower()}-{case.shards}-{case.copy_of_id:d}"
+            if (case.engine, index) not in made and not (args.keep and describe(cluster, index)):
                 started = time.perf_counter()
-                field[name]({"match": {"text": text}}, knn)
-                times[name].append(time.perf_counter() - started)
-    # The first half warms the JVM.
-    medians = {name: statistics.median(each[len(each) // 2 :]) * 1000 for name, each in times.items()}
-    print(f"{'':24}{'p50 ms':>8}  faster than {BASELINE}")
-    for name, median in medians.items():
-        print(f"{name:24}{median:8.2f}  {medians[BASELINE] / median:.2f}x")
+                with patch.object(loading, "ID_COPY", loading.ID_COPY if case.copy_of_id else "title"):  # a name in use
+                    count = loading.load(cluster, index, folder, shards=case.shards, replace=True).documents
+                print(f"load: {count / (time.perf_counter() - started):,.0f} documents a second into {index}\n")
+                made.add((case.engine, index))
+                if not args.keep:
+                    stack.callback(cluster.call, "DELETE", f"/{index}")
+                while cluster.call("GET", f"/{index}/_stats/merge")["_all"]["total"]["merges"]["current"]:
+                    time.sleep(1)
+            # Each search takes the next query, so none comes again until a thousand others have.
+            queries = [(each.text, np.asarray(each.vector, float).round(6).tolist()) for each in beir_queries(folder)]
+            return cluster, index, itertools.cycle(queries)
+
+        for case in (case for case in CASES if not args.case or case.name in args.case):
+            results = measure(
+                case, *prepared(case), args.rounds * (2 if case.everyone else 1) * 100 // max(100, case.depth // 3)
+            )
+            rows.append(summary(case, results))
+            if case.everyone or case.callers > 1:
+                print_in_full(case, results)
+            if case.everyone and args.chart:
+                args.chart.write_text(chart(results))
+        heading = [
+            "Case",
+            "`auto` ms",
+            "`auto` / slower leg",
+            "Native / `auto`",
+            "Native / `auto` by proxy",
+            "In turn / `auto`",
+        ]
+        print_table([*heading, "In turn / `rrf`", "In turn, shallow / `compat`"], rows)
+        if not args.case or "overhead" in args.case:
+            cluster, index, stream = prepared(CASES[0])
+            overhead.report(cluster, index, next(stream))
 
 
 if __name__ == "__main__":

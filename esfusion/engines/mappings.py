@@ -99,5 +99,5 @@ def copy_of_id(target: str, params: Mapping[str, str]) -> Plan[str | None]:
     hits = reply.body["hits"]["hits"] if reply.ok else []
     for name in names if hits else ():
         if all(list(map(str, hit.get("fields", {}).get(name, ()))) == [hit["_id"]] for hit in hits):
-            return name
+            return str(name)
     return None

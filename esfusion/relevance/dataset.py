@@ -39,7 +39,7 @@ def read_dataset(data: Path, judgments: Path | None = None, split: str | None = 
     """A BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has."""
     if split and (judgments or not data.is_dir()):
         raise EsfusionError("--split chooses among a BEIR folder's qrels, so it needs a folder and no --judgments")
-    queries, grades = (_beir_queries(data), {}) if data.is_dir() else read_queries(data)
+    queries, grades = (beir_queries(data), {}) if data.is_dir() else read_queries(data)
     if not queries:
         raise EsfusionError(f"{data} holds no queries")
     one_split = not judgments and data.is_dir()
@@ -74,7 +74,7 @@ def read_dataset(data: Path, judgments: Path | None = None, split: str | None = 
     return Dataset(kept, {query.id: grades[query.id] for query in kept}, notes)
 
 
-def _beir_queries(folder: Path) -> list[Query]:
+def beir_queries(folder: Path) -> list[Query]:
     path = next(iter(sorted(folder.glob("queries.jsonl*"))), None)
     if path is None:
         raise EsfusionError(f"{folder} is not a BEIR folder: it has no queries.jsonl. To use a file, name it")
