@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import os
 import random
 import tempfile
 import time
@@ -97,9 +98,11 @@ def _run_block(
 
 def measure(case: Case, cluster: Cluster, index: str, stream: Iterator[Query], rounds: int) -> dict[str, Result]:
     def cpu_ms() -> float:
-        nodes = cluster.call("GET", "/_nodes/stats/process")["nodes"].values()
-        return sum(node["process"]["cpu"]["total_in_millis"] for node in nodes)
+        """From /proc, since the cluster's own figure is a second old."""
+        fields = Path(f"/proc/{node['process']['id']}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) * 1000 / os.sysconf("SC_CLK_TCK")
 
+    (node,) = cluster.call("GET", "/_nodes/process")["nodes"].values()
     rng = random.Random(0)
     with ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner()).get_loop()
@@ -197,7 +200,9 @@ def main() -> None:
     parser.add_argument(
         "--case", action="append", choices=[*(case.name for case in CASES), "overhead"], help="default: all"
     )
-    parser.add_argument("--url", action="append", default=[], metavar="ENGINE=URL", help="default: local engines")
+    parser.add_argument(
+        "--url", action="append", default=[], metavar="ENGINE=URL", help="an engine that runs on this machine"
+    )
     parser.add_argument("--rounds", type=int, default=150, help="timed searches for each contender")
     parser.add_argument("--chart", type=Path, help="write an SVG of the first case here")
     parser.add_argument("--keep", action="store_true", help="keep the indices, and use those that are there")

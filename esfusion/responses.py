@@ -1,4 +1,4 @@
-"""Parses a search response, but leaves each hit's `_source` as bytes.
+"""Parses a search response, but leaves what each hit's `_source` holds as bytes.
 
 The caller then gets its documents digit for digit, and no time goes on vectors that nobody reads.
 """
@@ -22,7 +22,53 @@ class _Many(TypedDict, total=False):
     responses: list[dict[str, Raw]]
 
 
+class _Document(TypedDict, total=False):
+    """All that esfusion's own searches ask of a hit. Knowing that, one pass is enough."""
+
+    _index: str
+    _id: str
+    _version: int
+    _seq_no: int
+    _primary_term: int
+    _score: float | None
+    _routing: str
+    _ignored: Any
+    _size: int
+    _source: dict[str, Raw]
+    fields: Any
+    sort: Any
+    matched_queries: Any
+    _explanation: Any
+
+
+class _Documents(TypedDict, total=False):
+    total: Any
+    hits: list[_Document]
+
+
+class _Found(TypedDict, total=False):
+    timed_out: bool
+    _shards: Any
+    hits: _Documents
+    pit_id: str
+    profile: Any
+    error: Any
+    status: int
+
+
+class _ManyFound(_Found, total=False):
+    responses: list[_Found]
+
+
 _hits, _one, _many = Decoder(_Hits).decode, Decoder(dict[str, Raw]).decode, Decoder(_Many).decode
+_found = Decoder(_ManyFound).decode
+
+
+def _loads_documents(data: bytes) -> Any:
+    try:
+        return _found(data) or loads(data)
+    except ValueError:
+        return loads(data)
 
 
 def _response(parts: dict[str, Raw]) -> Json:
@@ -47,6 +93,6 @@ def _loads_msearch(data: bytes) -> Any:
 
 
 def parser_for(request: Request) -> Callable[[bytes], Any]:
-    if not request.opaque_sources:
-        return loads
+    if request.sources != "whole":
+        return _loads_documents if request.sources else loads
     return _loads_msearch if request.media_type == NDJSON else _loads_search

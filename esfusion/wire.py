@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -66,8 +66,8 @@ class Request:
     path: str  # percent-encoded
     params: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
-    # The plan hands this reply's documents on unread, so a driver may leave them as bytes.
-    opaque_sources: bool = False
+    # A driver may leave the reply's sources as bytes: each one "whole", or each of its values if "opened".
+    sources: Literal["whole", "opened"] | None = None
 
     @property
     def media_type(self) -> str:

@@ -13,7 +13,7 @@ _UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
 
 
 class Naming:
-    """A document's key begins with its index and its name there.
+    """Gives each document a key, which unless said otherwise begins with its index and its name there.
 
     Only `BY_ID` is always right. A search that uses another checks that its keys picked out one document each.
     """
@@ -25,6 +25,10 @@ class Naming:
 
     def key(self, hit: Json) -> Hashable:
         raise NotImplementedError
+
+    def by_key(self, hits: list[Json]) -> dict[Hashable, Json]:
+        """Raises KeyError if a hit lacks what its key is made of."""
+        return dict(zip(map(self.key, hits), hits, strict=True))
 
     def _named(self, keys: list[Any]) -> Json:
         raise NotImplementedError
@@ -85,8 +89,8 @@ class _ById(Naming):
         return [(scope, each) for scope, each in scopes if each]
 
 
-class _BySequence(Naming):
-    """(index, sequence number), for a search of one shard.
+class BySequence(Naming):
+    """The sequence number alone, for one search of one shard.
 
     `_id` is stored in one compressed block with `_source`, so reading it for every candidate is most of what a
     deep search costs. The sequence number is in doc values, and is the same on every copy of the shard.
@@ -95,11 +99,23 @@ class _BySequence(Naming):
     asks: Mapping[str, Any] = {"stored_fields": "_none_", "seq_no_primary_term": True}
     stamp_key, stamp_fields = "seq_no_primary_term", ("_seq_no", "_primary_term")
 
+    _index: str | None = None
+
     def key(self, hit: Json) -> Hashable:
-        return hit["_index"], hit["_seq_no"]
+        return next(iter(self.by_key([hit])))
+
+    def by_key(self, hits: list[Json]) -> dict[Hashable, Json]:
+        if hits:
+            self._index = self._index or hits[0]["_index"]
+            if hits[0]["_index"] != self._index:  # an alias has just moved
+                raise KeyError("_index")
+        return {hit["_seq_no"]: hit for hit in hits}
+
+    def _scopes(self, keys: Iterable[Any]) -> list[tuple[list[Json], list[Any]]]:
+        return [([{"term": {"_index": self._index}}], listed)] if (listed := list(keys)) else []
 
     def _named(self, keys: list[Any]) -> Json:
-        return {"terms": {"_seq_no": [key[1] for key in keys]}}
+        return {"terms": {"_seq_no": keys}}
 
 
 class ByCopyOfId(Naming):
@@ -118,4 +134,4 @@ class ByCopyOfId(Naming):
         return {"terms": {self._field: [key[1] for key in keys]}}
 
 
-BY_ID, BY_SEQUENCE = _ById(), _BySequence()
+BY_ID = _ById()

@@ -1,21 +1,16 @@
 """Reads values from a hit's `_source`, which a driver may have left as bytes."""
 
+import fnmatch
+import re
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import Raw
-from msgspec.json import Decoder
 
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, loads
 
-_top_level = Decoder(dict[str, Raw]).decode
-
-
-def opened(source: Any) -> Json:
-    """The source's keys. A value may still be bytes, to be parsed only if someone reads it."""
-    return _top_level(source) if isinstance(source, Raw) else source or {}
+_SPECIAL = re.compile(r"[*.\\]")
 
 
 def values_at(value: Any, path: str) -> Iterator[Any]:
@@ -28,6 +23,8 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
         for item in value:
             yield from values_at(item, path)
+    elif isinstance(value, dict) and path in value and "." not in path:
+        yield from values_at(value[path], "")
     elif isinstance(value, dict):
         for key, item in value.items():
             if f"{path}.".startswith(f"{key}."):
@@ -47,7 +44,7 @@ def text_keys(source: Json) -> list[str]:
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     """The text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
-    paths = (path for field in fields for path in ([key for key in source if fnmatchcase(key, field)] or [field]))
+    paths = (path for field in fields for path in (fnmatch.filter(source, field) if "*" in field else [field]))
     texts = {}
     for path in paths:
         while not (found := list(values_at(source, path))) and "." in path:
@@ -61,7 +58,7 @@ def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
     spec = wanted if isinstance(wanted, dict) else {"includes": wanted}
     includes, excludes = as_list(spec.get("includes")), as_list(spec.get("excludes"))
     present = {name for source in sources for name in source}
-    plain = all(isinstance(name, str) and not set(name) & set("*.\\") for name in (*includes, *excludes, *present))
+    plain = all(isinstance(name, str) and not _SPECIAL.search(name) for name in (*includes, *excludes, *present))
     # A name that no source has may be a vector, which Elasticsearch can put back on request.
     if not plain or not spec.keys() <= {"includes", "excludes"} or not present.issuperset(includes):
         return None

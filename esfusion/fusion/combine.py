@@ -17,8 +17,10 @@ def combsum(legs: Values, weights: Weights) -> dict[Hashable, float]:
     """Fox and Shaw 1994. A leg that lacks a document adds nothing."""
     fused: dict[Hashable, float] = {}
     for leg, weight in zip(legs, weights, strict=True):
-        for key, value in leg.items():
-            fused[key] = fused.get(key, 0.0) + weight * value
+        weighted = leg if weight == 1 else {key: weight * value for key, value in leg.items()}
+        in_both = {key: fused[key] + weighted[key] for key in fused.keys() & weighted.keys()}
+        fused.update(weighted)
+        fused.update(in_both)
     return fused
 
 

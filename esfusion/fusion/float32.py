@@ -1,5 +1,6 @@
 """The engines compute in IEEE single precision."""
 
+import functools
 import math
 from ctypes import c_float
 
@@ -16,6 +17,7 @@ def above(value: float) -> float:
     return f32(value + max(math.ulp(value) * 2**29, SMALLEST))
 
 
+@functools.lru_cache(maxsize=4096)  # RRF gives the same few scores again and again
 def printed(value: float) -> float:
     """A float32 with the fewest digits that identify it, which is how the engines print one."""
     exact = f32(value)

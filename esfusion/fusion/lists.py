@@ -66,9 +66,12 @@ def _ranking(leg: Any, rule: LegRule, path: checks.Path) -> Ranking:
 
 
 def _by_score(hits: Iterable[tuple[Hashable, float]], path: checks.Path) -> Ranking:
-    ranking: dict[Hashable, float] = {}
-    for key, score in sorted(hits, key=itemgetter(1), reverse=True):
-        if not math.isfinite(score):
-            raise SettingError(path, f"the score of {checks.shown(key)} is {score}; scores must be finite")
-        ranking.setdefault(key, float(score))
+    best_first = sorted(hits, key=itemgetter(1), reverse=True)
+    keys, scores = map(itemgetter(0), best_first), list(map(itemgetter(1), best_first))
+    if not all(map(math.isfinite, scores)):
+        key, score = next(hit for hit in best_first if not math.isfinite(hit[1]))
+        raise SettingError(path, f"the score of {checks.shown(key)} is {score}; scores must be finite")
+    ranking = dict(zip(keys, map(float, scores), strict=True))
+    if len(ranking) < len(scores):  # a repeated id keeps its best score
+        ranking.update((key, float(score)) for key, score in reversed(best_first))
     return ranking

@@ -63,7 +63,7 @@ def excess(scores: Scores, floor: float | None = None) -> Scores:
     Each leg then has one vote to spread. One that finds a few hits far ahead of the rest gives them most of it.
     """
     low = min(scores) if floor is None else floor
-    above = [max(score - low, 0.0) for score in scores]
+    above = [score - low if score > low else 0.0 for score in scores]
     whole = math.fsum(above)
     return [each / whole for each in above] if whole else [1 / len(above)] * len(above)
 

@@ -1,9 +1,10 @@
 """Applies a rule to ranked lists: screens each, gives its hits values, combines them and orders the result."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import chain, groupby
-from operator import itemgetter
-from typing import NamedTuple
+from itertools import chain, groupby, repeat
+from operator import itemgetter, sub
+from typing import Any, NamedTuple
 
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NORMALIZERS
@@ -24,7 +25,8 @@ class Fused(NamedTuple):
 
 def is_flat(ranking: Ranking) -> bool:
     """Whether a leg gave several hits one score, as a filter does. Their order then means nothing."""
-    return len(ranking) > 1 and not isinstance(ranking, Listed) and len(set(ranking.values())) == 1
+    scores: Any = ranking.values()
+    return len(scores) > 1 and not isinstance(ranking, Listed) and next(iter(scores)) == next(reversed(scores))
 
 
 def _like(ranking: Ranking, hits: Iterable[tuple[Hashable, float]]) -> Ranking:
@@ -93,8 +95,8 @@ def apply_rule(rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule])
     ordering = [at for at in voters if not is_flat(rankings[at])]
     first = _by_best_rank([rankings[at] for at in ordering], [places[at] for at in ordering])
     keys = list(dict.fromkeys(chain(first, *sorted(rankings, key=is_flat))))
-    totals = [scores.get(key, 0.0) for key in keys]
-    return Fused({keys[place]: totals[place] for place in _best_first(totals)}, values)
+    totals = list(map(scores.get, keys, repeat(0.0)))
+    return Fused(_best_first(keys, totals), values)
 
 
 def _by_best_rank(rankings: Sequence[Ranking], places: Sequence[Sequence[int]]) -> Iterable[Hashable]:
@@ -105,21 +107,20 @@ def _by_best_rank(rankings: Sequence[Ranking], places: Sequence[Sequence[int]]) 
 def _values(ranking: Ranking, places: Sequence[int], leg: LegRule, k: float) -> Ranking:
     normalize = NORMALIZERS[leg.normalizer.name]
     if normalize is None or not ranking:
-        return {key: 1 / (k + rank) for key, rank in zip(ranking, places, strict=True)}
+        return dict(zip(ranking, [1 / (k + rank) for rank in places], strict=True))
     return dict(zip(ranking, normalize(list(ranking.values()), **leg.normalizer.options), strict=True))
 
 
-def _best_first(totals: list[float]) -> list[int]:
-    """Places by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
-    order = sorted(range(len(totals)), key=totals.__getitem__, reverse=True)
-    above, levelled = float("inf"), False
-    for place in order:
-        total = totals[place]
-        if 0 < above - total <= total * 1e-15:
-            totals[place], levelled = above, True
-        else:
-            above = total
-    return _best_first(totals) if levelled else order
+def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, float]:
+    """By falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
+    ranked = dict(sorted(zip(keys, totals, strict=True), key=itemgetter(1), reverse=True))
+    falling = list(ranked.values())
+    if min(filter(None, map(sub, falling, falling[1:])), default=math.inf) > max(falling, default=0.0) * 1e-15:
+        return ranked
+    above = math.inf
+    for key, total in ranked.items():
+        ranked[key] = above = above if above - total <= total * 1e-15 else total
+    return dict(sorted(((key, ranked[key]) for key in keys), key=itemgetter(1), reverse=True))
 
 
 def on_top(fused: Ranking, head: Ranking, keep_rest: bool = False) -> dict[Hashable, float]:

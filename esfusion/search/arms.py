@@ -47,7 +47,7 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
         if isinstance(outcome, Reply):
             return outcome
         url = {key: value for key, value in outcome.params.items() if key not in PRESENTATION}
-        (reply,) = yield [Request("POST", path_to(call.target, "_search"), url, outcome.body, opaque_sources=True)]
+        (reply,) = yield [Request("POST", path_to(call.target, "_search"), url, outcome.body, sources="whole")]
         return reply
 
     return Trial(experiment, search, key, arm).run()

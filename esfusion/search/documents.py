@@ -3,7 +3,8 @@
 from collections.abc import Collection, Hashable, Sequence
 
 from esfusion.engines.documents import BY_ID
-from esfusion.engines.source import narrowed, opened
+from esfusion.engines.source import narrowed
+from esfusion.search.legs import keyed
 from esfusion.search.run import Run, Search
 from esfusion.wire import Json, Reply
 
@@ -14,18 +15,16 @@ _NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mapping
 def fetching(run: Run, keys: Collection[Hashable]) -> Search:
     # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
     body = {"query": {"bool": {"filter": run.naming.select(keys)}}, "size": len(keys), "track_total_hits": True}
-    return Search(body | {run.naming.stamp_key: True, **run.inherit("pit", "timeout")}, opaque=True)
+    return Search(body | {run.naming.stamp_key: True, **run.inherit("pit", "timeout")}, fetches=True)
 
 
 def read_documents(run: Run, keys: Collection[Hashable], reply: Reply) -> None:
     response = run.accept(reply)
     run.check_names(response, len(keys))
-    for hit in response["hits"]["hits"]:
-        key = run.naming.key(hit)
-        if key not in keys and run.naming is not BY_ID:
-            raise run.distrust_naming()
-        run.documents[key] = hit
-        run.sources[key] = opened(hit.get("_source"))
+    hits = keyed(run, response)
+    if run.naming is not BY_ID and not hits.keys() <= set(keys):
+        raise run.distrust_naming()
+    run.documents |= hits
 
 
 def shown_from_fetched(run: Run, page: Sequence[Hashable], showing: Json) -> dict[Hashable, Json] | None:
@@ -34,11 +33,11 @@ def shown_from_fetched(run: Run, page: Sequence[Hashable], showing: Json) -> dic
     if run.careful or run.pipeline.on_hits or not asked <= _NEUTRAL or any(key not in run.documents for key in page):
         return None
     hits, wanted = {key: dict(run.documents[key]) for key in page}, showing.get("_source", True)
-    if wanted is True:
+    if wanted is True or run.legs_fetch:
         return hits
     if wanted is False:
         return {key: {name: value for name, value in hit.items() if name != "_source"} for key, hit in hits.items()}
-    sources = narrowed([run.sources[key] for key in page], wanted)
+    sources = narrowed([run.source_of(key) for key in page], wanted)
     if sources is None or any("_source" not in hit for hit in hits.values()):
         return None
     return {key: hit | {"_source": source} for (key, hit), source in zip(hits.items(), sources, strict=True)}

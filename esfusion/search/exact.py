@@ -1,7 +1,7 @@
 """Finds the hit that a code or a rare name asks for. No vector's opinion should put another ahead of it."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
 from esfusion.engines.source import text_keys, texts_in
 from esfusion.syntax.words import Words
@@ -14,18 +14,16 @@ _CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")
 _MOST_HOLDERS = 3
 
 
-def exact_match(words: Words, ranked: Sequence[Hashable], sources: Mapping[Hashable, Json]) -> Hashable | None:
-    """The best of `ranked`, the lexical leg's hits, among the few that hold the query or its code as typed."""
+def exact_match(words: Words, sources: Mapping[Hashable, Json]) -> Hashable | None:
+    """The first of these, the lexical leg's hits in order, among the few that hold the query or its code as typed."""
     terms = words.text.casefold().split()
-    codes = [[code[0]] for term in terms if (code := _CODE.match(term[:64].lstrip("\"'([")))]
+    codes = [[code[0]] for term in terms if not term.isalpha() and (code := _CODE.match(term[:64].lstrip("\"'([")))]
     phrases = [terms] * (0 < len(terms) <= _MOST_WORDS) + codes[:1] * (len(terms) > 1)
     if not phrases:
         return None
     # The mapping may copy any other text, such as a title or a code, into a searched field.
     texts = {
-        key: "\0".join(texts_in(sources[key], [*words.fields, *text_keys(sources[key])])).casefold()
-        for key in ranked
-        if key in sources
+        key: "\0".join(texts_in(each, [*words.fields, *text_keys(each)])).casefold() for key, each in sources.items()
     }
     for phrase in phrases:
         # A code may go on after a dash, a dot or a slash, and is then another code.

@@ -54,12 +54,8 @@ class Retrieval:
     completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
     total: Json | None = None  # of its matches, if it counted them
 
-    @property
-    def decorates(self) -> bool:
-        return bool(self.leg.name) or decorates(self.query)
-
     def ranked(self) -> Ranked:
-        scores = {key: float(hit["_score"] or 0) for key, hit in self.hits.items()}
+        scores = {key: hit["_score"] or 0.0 for key, hit in self.hits.items()}
         return Ranked(self.name, scores, self._explanation)
 
     def _explanation(self, key: Hashable) -> Json:
@@ -67,30 +63,28 @@ class Retrieval:
         other = {"value": 0.0, "description": "another copy of this document", "details": []}
         return dict((self.hits.get(key) or self.completed.get(key) or {}).get("_explanation", other))
 
+    def _decorates(self) -> bool:
+        text = dumps(self.query)
+        return bool(self.leg.name) or b'"_name"' in text or b'"inner_hits"' in text
+
     def matches(self, run: Run) -> list[Json]:
         """This leg's clauses of the match set. They carry its names, highlights and inner hits."""
         query = self.query
         if self.by_hits:
             found = run.naming.select(self.hits)
-            checked = all_of(found, query)
-            if not run.careful and not self.decorates:
+            if not run.careful and not (run.search.decorated and self._decorates()):
                 return [found]
+            checked = all_of(found, query)
             query = checked if run.careful else {"bool": {"should": [found, checked]}}
         elif "min_score" in self.body and run.profile.mode != "compat":  # there, the fused list is all that shows
             query = {"function_score": {"query": query, "min_score": self.body["min_score"]}}
         return [{"bool": {"must": query, "_name": self.leg.name}} if self.leg.name else query]
 
 
-def decorates(query: Any) -> bool:
-    """Whether a query adds names or inner hits to the hits that it matches."""
-    text = dumps(query)
-    return b'"_name"' in text or b'"inner_hits"' in text
-
-
 def match_set(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
     """Clauses whose union is the match set."""
     clauses = [each for leg in working(run, legs) for each in leg.matches(run)]
-    if decorates(clauses):  # legs can share a filter, but the engines take its inner hits only once
+    if run.search.decorated:  # legs can share a filter, but the engines take its inner hits only once
         clauses = without_inner_hits(clauses, repeats_only=True)
     if name := run.search.root.name:
         return [{"bool": {"must": any_of(clauses), "_name": name}}]
@@ -118,15 +112,17 @@ def ask_for_groups(run: Run, body: Json) -> None:
 def names_in(root: Node) -> dict[Node, str]:
     """What each node is called in `explain` and in errors: its `_name`, or else its kind. No two are alike."""
     names: dict[Node, str] = {}
+    taken: set[str] = set()
     for node in nodes(root):
         if isinstance(node, Compound):
             base = node.name or node.kind
         else:
             base = node.name or ("knn" if is_vector(node.query) else "lexical")
-        taken = set(names.values())
-        names[node] = next(
-            name for n in range(1, len(taken) + 2) if (name := base if n == 1 else f"{base}_{n}") not in taken
-        )
+        name, number = base, 1
+        while name in taken:
+            name = f"{base}_{(number := number + 1)}"
+        names[node] = name
+        taken.add(name)
     return names
 
 
@@ -164,7 +160,7 @@ def prepare(
     if filters:
         query = {"bool": {"must": query, "filter": filters}}
 
-    body |= {"knn": section} if section else {"query": without_inner_hits(query)}
+    body |= {"knn": section} if section else {"query": without_inner_hits(query) if run.search.decorated else query}
     body |= {"size": size, "track_total_hits": False, **run.naming.asks, **run.inherit("pit", "explain")}
     if "sort" in leg.options:
         body |= {"sort": as_list(leg.options["sort"]), "track_scores": True}
@@ -193,7 +189,10 @@ def retrieve(
 ) -> Plan[None]:
     """Fills in each leg's hits. `wrap` words the error for the legs that failed."""
     # Elasticsearch refuses a `search_type` beside a `knn` section.
-    searches = [Search(each.body, {"search_type": None} if "knn" in each.body else {}) for each in retrievals]
+    searches = [
+        Search(each.body, {"search_type": None} if "knn" in each.body else {}, fetches=run.legs_fetch)
+        for each in retrievals
+    ]
     replies = yield from run.send(searches, apart=run.profile.degrade)
     failed = [(each, reply) for each, reply in zip(retrievals, replies, strict=True) if not reply.ok]
     give_up(run, failed, len(retrievals), wrap)
@@ -220,14 +219,19 @@ def give_up(
     run.failed_legs |= {each.name: reply.cause for each, reply in failed}
 
 
-def read_hits(run: Run, response: Json) -> dict[Hashable, Json]:
+def keyed(run: Run, response: Json) -> dict[Hashable, Json]:
     listed = response["hits"]["hits"]
-    key = run.naming.key
     try:
-        hits = {key(hit): hit for hit in listed}
+        hits = run.naming.by_key(listed)
     except KeyError:
         raise run.distrust_naming() from None
     if len(hits) < len(listed) and run.naming is not BY_ID:
         raise run.distrust_naming()
+    return hits
+
+
+def read_hits(run: Run, response: Json) -> dict[Hashable, Json]:
+    """A leg's hits, which become candidates."""
+    hits = keyed(run, response)
     run.candidates = hits | run.candidates
     return hits

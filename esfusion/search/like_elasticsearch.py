@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from esfusion.engines.documents import BY_ID
 from esfusion.fusion.float32 import SMALLEST, f32, printed
 from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrieve, working
+from esfusion.search.one_trip import fetch_with_legs, keep_fetched
 from esfusion.search.page import Final, aggs_read_scores, finish, scored
 from esfusion.search.retrievers import evaluate, prepare_below
 from esfusion.search.run import Run, Search, error_reply
@@ -19,7 +20,10 @@ def like_retrievers(run: Run) -> Plan[Json]:
     run.params.pop("search_type", None)  # children do not inherit it, and the final search does not score
     names = names_in(root)
     legs = yield from prepare_below(run, root, names)
+    one_trip = root.kind != "rescorer" and fetch_with_legs(run, list(legs.values()))
     yield from retrieve(run, list(legs.values()), lambda failed: _child_failure(root, failed))
+    if one_trip:
+        keep_fetched(run, list(legs.values()))
 
     # Any `min_score` in the tree that takes effect shrinks the match set to the fused list, and overrides
     # the body's.

@@ -95,7 +95,7 @@ def _forward(call: Call, items: list[_Item]) -> Plan[list[Json]]:
         return []
     params = {key: value for key, value in call.params.items() if key not in (*PRESENTATION, "fusion")}
     body = b"".join(b"%s\n%s\n" % (item.header.strip() or b"{}", item.body) for item in items)
-    (reply,) = yield [Request("POST", path_to(call.target, "_msearch"), params, body, opaque_sources=True)]
+    (reply,) = yield [Request("POST", path_to(call.target, "_msearch"), params, body, sources="whole")]
     if reply.ok:
         return list(reply.body["responses"])
     if reply.status == 400 and len(items) > 1:

@@ -11,12 +11,14 @@ from esfusion.fusion.ranking import Listed, Ranking, apply_rule, is_flat, ranks,
 from esfusion.fusion.rule import LegRule, Normalizer, leg_rules
 from esfusion.search.completion import complete, obstacle
 from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
+from esfusion.search.one_trip import fetch_with_legs, keep_fetched
 from esfusion.search.own_page import own_page
 from esfusion.search.page import EVERY_SEARCH
-from esfusion.search.refine import counting_leg, refined
+from esfusion.search.refine import refined
 from esfusion.search.rerank import reranked
 from esfusion.search.retrievers import cut_to, evaluate, prepare_below, rescored
 from esfusion.search.run import Run
+from esfusion.search.totals import start_counting
 from esfusion.syntax.queries import is_vector
 from esfusion.syntax.tree import Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan
@@ -49,14 +51,18 @@ def own_fusion(run: Run) -> Plan[Json]:
         if leg and cascade and at != profile.rule.retriever and not obstacle(run, leg)
     ]
     retrieving = {leg: each for leg, each in legs.items() if each not in rescoring}
-    if profile.refine and not cascade and (counter := counting_leg(run, direct)):
-        counter.body["track_total_hits"] = run.counts_up_to
+    staged = cascade or profile.complete or profile.refine or profile.rerank
+    one_trip = not staged and fetch_with_legs(run, list(legs.values()))
+    if profile.refine and not cascade:
+        start_counting(run, direct)
     # Aggregations ignore `post_filter`, so they need the neighbours that it kept out of the vector search.
     facets = dict(retrieving)
     if "aggs" in body and "post_filter" in body:
         unfiltered = yield from _prepare(run, fusion, rules, names, None)
         facets |= {leg: each for leg, each in unfiltered.items() if each.by_hits and leg in retrieving}
     yield from retrieve(run, list(dict.fromkeys([*retrieving.values(), *facets.values()])))
+    if one_trip:
+        keep_fetched(run, list(legs.values()))
 
     children = []
     for child in fusion.children:
@@ -118,29 +124,29 @@ def _fuse(
         candidates = list(lists[rule.retriever])
         asked = [at != rule.retriever for at in range(len(lists))]
     else:
-        candidates = list(dict.fromkeys(chain.from_iterable(lists)))
         asked = [flat or (profile.complete and bool(each)) for flat, each in zip(arbitrary, lists, strict=True)]
+        candidates = list(dict.fromkeys(chain.from_iterable(lists))) if any(asked) else []
     wanted: dict[Retrieval, list[Hashable]] = {}
     for child, leg, each, ask in zip(children, legs, lists, asked, strict=True):
         if ask and (why := obstacle(run, leg)):
             run.incomplete[child.name] = why
         elif ask and leg:
             wanted[leg] = [key for key in candidates if key not in each]
-    found = yield from complete(run, wanted)
+    found = (yield from complete(run, wanted)) if wanted else {}
 
     completed = [found[leg].scores if leg in found else {} for leg in legs]
-    others = {key for each, flat in zip(lists, arbitrary, strict=True) if not flat for key in each}
     for at, (each, leg) in enumerate(zip(lists, legs, strict=True)):
         if arbitrary[at] and not profile.complete:
             completed[at] = {key: score for key, score in completed[at].items() if score in each.values()}
         if arbitrary[at] and rule.stable_ties:
+            others = {key for other, flat in zip(lists, arbitrary, strict=True) if not flat for key in other}
             lists[at] = {key: score for key, score in each.items() if key in others}
         # A lexical leg that returned all of its matches is known to give the others 0.
         if rules[at].normalizer == Normalizer("excess") and leg and not cut_short[at] and not is_vector(leg.query):
             rules[at] = rules[at]._replace(normalizer=Normalizer("excess", {"floor": 0.0}))
     scores, values = apply_rule(list(map(with_completed, lists, completed)), rule, rules)
     parts = [
-        Part(replace(child, scores=dict(each)), value, leg_rule.weight, more, ranks(each, rule))
+        Part(Ranked(child.name, dict(each), child.explain), value, leg_rule.weight, more, ranks(each, rule))
         for child, each, value, leg_rule, more in zip(children, lists, values, rules, completed, strict=True)
     ]
     return Ranked(name, scores, None, parts)

@@ -7,7 +7,7 @@ from esfusion.config.profile import MAX_DEPTH
 from esfusion.search.legs import Ranked, Retrieval, ask_for_groups, match_set, read_hits, working
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, descending, finish, scored
 from esfusion.search.run import Run, Search
-from esfusion.syntax.queries import all_of, any_of, is_vector, without_inner_hits
+from esfusion.syntax.queries import all_of, any_of, without_inner_hits
 from esfusion.wire import Json, Plan
 
 _ABOVE_ALL = 1e30
@@ -27,7 +27,7 @@ def own_page(
     final = Final(replace(fused, scores=dict(fused.scores)), [], match_set(run, legs), [*legs, *rescoring])
     final.about = {"method": profile.rule.method, "depth": profile.depth, "fused": len(fused.scores)}
     # The other matches follow by their lexical scores.
-    lexical = [without_inner_hits(each.query) for each in working(run, legs) if not is_vector(each.query)]
+    lexical = [without_inner_hits(each.query) for each in working(run, legs) if not each.by_hits]
     if not ends:  # neighbours beyond the depth keep their order
         _append(run, final, (key for leg in legs if leg.by_hits for key in leg.hits))
     listed = _paged(run, final, start, end)
@@ -48,7 +48,7 @@ def own_page(
     elif ends or facets != legs:
         final.aggs_query = all_of(any_of(match_set(run, facets)))
     # A rescoring leg is not in the match set, but its names and inner hits are on the hits.
-    final.matches += [all_of(run.naming.select(fused.scores), leg.query) for leg in rescoring if leg.decorates]
+    final.matches += [all_of(run.naming.select(fused.scores), leg.query) for leg in rescoring if search.decorated]
 
     if listed < end and start < end and not ends:
         # The fused list is lifted above the others and not left out, so that the cluster's `from`, `collapse`
@@ -70,7 +70,7 @@ def _paged(run: Run, final: Final, start: int, end: int) -> int:
 
 def _canonical(run: Run, key: Hashable) -> Hashable:
     value = run.value_of(key, run.profile.dedup_by) if run.profile.dedup_by else None
-    return key if value is None else value
+    return key if value is None else (value,)  # which is never a key
 
 
 def _append(run: Run, final: Final, keys: Iterable[Hashable]) -> None:

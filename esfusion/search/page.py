@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from esfusion.engines.documents import BY_ID, BY_SEQUENCE, ByCopyOfId
+from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import explain
 from esfusion.search.documents import shown_from_fetched
-from esfusion.search.legs import Ranked, Retrieval, decorates, highlighted
+from esfusion.search.legs import Ranked, Retrieval, highlighted, keyed
 from esfusion.search.run import Run, Search, Stale
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.syntax.tree import as_list
@@ -80,7 +80,9 @@ def _showing(run: Run, final: Final) -> Json:
         field_name = shown.pop("collapse")["field"]
         shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), field_name]
     shown |= {"track_total_hits": False, naming.stamp_key: True}
-    if naming is not BY_SEQUENCE and as_list(shown.get("stored_fields")) == ["_none_"]:  # that would hide `_id`
+    if not isinstance(naming, BySequence) and as_list(shown.get("stored_fields")) == [
+        "_none_"
+    ]:  # that would hide `_id`
         shown |= {"stored_fields": [], "_source": False}
     if isinstance(shown.get("highlight"), dict):
         # Left to the whole query, a highlighter could mark a routing value, or fail on a vector search.
@@ -110,7 +112,7 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
             # The page is lifted above the other matches, which the same search counts.
             lifted = descending(final.members) if final.members else dict.fromkeys(final.page, 1.0)
             query = scored(run, lifted, *matching)
-        elif run.careful or decorates(final.matches):
+        elif run.careful or run.search.decorated:
             query = all_of(naming.select(final.page), *matching)
         else:
             query = all_of(naming.select(final.page))
@@ -129,9 +131,11 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
 
 
 def finish(run: Run, final: Final) -> Plan[Json]:
-    plain = run.documents and not final.collapse and not decorates(final.matches)
+    plain = run.documents and not final.collapse and not run.search.decorated
     fetched = shown_from_fetched(run, final.page, _showing(run, final)) if plain else None
-    searches = _searches(run, final, fetch=fetched is None)
+    whole = fetched is not None and not final.beyond and not run.inherit("aggs", "suggest")
+    done = whole and (_known_total(run, final) or run.counts_up_to is False)
+    searches = {} if done else _searches(run, final, fetch=fetched is None)
     replies = yield from run.send(list(searches.values()))
     responses = {name: run.accept(reply) for name, reply in zip(searches, replies, strict=True)}
     if check := responses.pop("check", None):
@@ -161,10 +165,7 @@ def finish(run: Run, final: Final) -> Plan[Json]:
 
 def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[Hashable, Json]) -> list[Json]:
     naming, body, scores = run.naming, run.search.body, final.fused.scores
-    found = {
-        name: {naming.key(hit): hit for hit in responses[name]["hits"]["hits"]} if name in responses else {}
-        for name in ("page", "beyond")
-    }
+    found = {name: keyed(run, responses[name]) if name in responses else {} for name in ("page", "beyond")}
     found["page"] |= fetched
     hits = {key: found["page"][key] for key in final.page if key in found["page"]}
     whole = len(hits) == len(final.page) or responses["page"]["_shards"]["failed"] or responses["page"]["timed_out"]

@@ -1,5 +1,6 @@
 """One fused search, from its parsed request to its response."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import unquote
@@ -15,9 +16,9 @@ from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
 from esfusion.search.run import Cluster, Run, Stale, about
 from esfusion.syntax.retrievers import expand
-from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, legs_of, nodes
 from esfusion.syntax.validation import check_version, validate
-from esfusion.wire import Json, Plan
+from esfusion.wire import Json, Plan, dumps
 
 _NEWEST_ELASTICSEARCH = (9, 2)
 _QUICK_ATTEMPTS = 2
@@ -57,7 +58,9 @@ def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, sourc
     if pipeline.filters:
         root = _filtered(root, pipeline.filters)
     assert isinstance(root, Compound)
-    search = replace(search, root=root)
+    written = dumps([(leg.query, leg.filters) for leg in legs_of(root)])
+    decorated = b'"_name"' in written or b'"inner_hits"' in written or any(node.name for node in nodes(root))
+    search = replace(search, root=root, checksum=zlib.crc32(written), decorated=decorated)
     if source.unread_name:  # the cluster applies it to every search, so its filters hold
         search = replace(search, params={**search.params, "search_pipeline": source.unread_name})
 

@@ -14,9 +14,10 @@ from esfusion.search.documents import fetching, read_documents
 from esfusion.search.exact import exact_match
 from esfusion.search.legs import Part, Ranked, Retrieval
 from esfusion.search.run import Run, Search
+from esfusion.search.totals import total_of, uncounted
 from esfusion.syntax.queries import is_vector
 from esfusion.syntax.words import Words, words_of
-from esfusion.wire import Json, Plan, Reply
+from esfusion.wire import Plan, Reply
 
 # Each leg's best are looked at even if no other leg found them, since another may be unable to see them.
 _FROM_EACH_LEG = 5
@@ -38,12 +39,11 @@ def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[R
             run.incomplete[part.ranked.name] = why
         elif leg and (keys := [key for key in head if key not in part.values]):
             missing[leg] = keys
-    counter = counting_leg(run, legs)
-    if counter and counter.total and not obstacle(run, counter):
-        # Asked about all other candidates, it also tells how many of them it has not counted.
-        uncounted = [key for leg in legs if leg and leg.by_hits for key in leg.hits if key not in counter.hits]
-        if counter.total["value"] > len(counter.hits) and uncounted:
-            missing[counter] = list(dict.fromkeys([*missing.get(counter, ()), *uncounted]))
+    # Asked about all other candidates, a leg that counted its matches also tells how many it has not counted.
+    counter = next((leg for leg in legs if leg and leg.total), None)
+    others = uncounted(counter, legs) if counter else []
+    if counter and counter.total and counter.total["value"] > len(counter.hits) and others:
+        missing[counter] = list(dict.fromkeys([*missing.get(counter, ()), *others]))
     vector_field = next((name for _, leg in voting if leg for name in knn.vector_fields(leg.query)), None)
     elsewhere = (
         _vectors_search(run, head, vector_field) if run.cluster.facts.get(_not_in_source(run, vector_field)) else []
@@ -53,8 +53,8 @@ def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[R
     read_documents(run, head, documents)
     completed = {leg: read_completed(run, leg, reply) for leg, reply in zip(missing, replies, strict=False)}
 
-    if counter and counter.total and counter.name not in run.incomplete and not obstacle(run, counter):
-        run.total = _total(run, counter.total, len(set(uncounted) - counter.completed.keys()))
+    if counter and counter.name not in run.incomplete:
+        run.total = total_of(run, counter, len(set(others) - counter.completed.keys()))
 
     lexical = {leg: (part, words) for part, leg in voting if leg and (words := _words(leg))}
     for leg in lexical.keys() & completed.keys():
@@ -66,22 +66,11 @@ def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[R
         vectors = yield from _vectors(run, head, vector_field, replies[len(missing) :])
         _smooth(run, head, vectors)
     for part, words in list(lexical.values())[:1]:
-        if (exact := exact_match(words, [key for key in part.ranked.scores if key in head], run.sources)) is not None:
+        if (
+            exact := exact_match(words, {key: run.source_of(key) for key in part.ranked.scores if key in head})
+        ) is not None:
             head = {exact: max(head.values())} | {key: score for key, score in head.items() if key != exact}
     return replace(fused, scores=on_top(fused.scores, head, keep_rest=True), parts=parts)
-
-
-def counting_leg(run: Run, legs: Sequence[Retrieval | None]) -> Retrieval | None:
-    """The leg that can count the match set as it goes: the only one whose matches are not all among its hits."""
-    lexical = [leg for leg in legs if not leg or not leg.by_hits]
-    return lexical[0] if len(lexical) == 1 and run.counts_up_to is not False and not run.failed_legs else None
-
-
-def _total(run: Run, counted: Json, more: int) -> Json:
-    limit, total = run.counts_up_to, counted["value"] + more
-    if counted["relation"] == "gte" or (limit is not True and total > limit):
-        return {"value": int(limit), "relation": "gte"}
-    return {"value": total, "relation": "eq"}
 
 
 def _words(leg: Retrieval) -> Words | None:
@@ -90,7 +79,7 @@ def _words(leg: Retrieval) -> Words | None:
 
 def _is_blank(run: Run, key: Hashable, words: Words) -> bool:
     """To the cluster an empty text is there, but there is nothing in it to find."""
-    texts = texts_in(run.sources.get(key, {}), words.fields)
+    texts = texts_in(run.source_of(key), words.fields)
     return bool(texts) and not any(text.strip() for text in texts)
 
 
@@ -121,7 +110,7 @@ def _as_others_rank(part: Part, parts: Sequence[Part], key: Hashable) -> float:
 def _extrapolated(part: Part, scores: Ranking) -> dict[Hashable, float]:
     """Raw scores on the scale of a leg's normalized ones."""
     raw = {**part.ranked.scores, **part.completed}
-    best, worst = max(part.values, key=raw.__getitem__), min(part.values, key=raw.__getitem__)
+    best, worst = next(iter(part.values)), list(part.values)[-1]
     span = raw[best] - raw[worst]
     slope = (part.values[best] - part.values[worst]) / span if span else 0.0
     above = {key: slope * (score - raw[worst]) for key, score in scores.items()}
@@ -148,7 +137,7 @@ def _vectors_search(run: Run, keys: Ranking, vector_field: str | None) -> list[S
 
 def _vectors(run: Run, head: Ranking, name: str, replies: list[Reply]) -> Plan[dict[Hashable, list[Any]]]:
     """Each document's vectors. A nested field has several."""
-    vectors = {key: list(values_at(run.sources.get(key), name)) for key in head}
+    vectors = {key: list(values_at(run.source_of(key), name)) for key in head}
     if not any(vectors.values()):
         run.cluster.facts.put(_not_in_source(run, name), True, ENGINE_LIFE)
         for reply in replies or (yield from run.send(_vectors_search(run, head, name))):

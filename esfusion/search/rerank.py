@@ -26,7 +26,7 @@ def reranked(run: Run, fused: Ranked, rerank: Rerank) -> Plan[Ranked]:
         return fused
     if unread := [key for key in head if key not in run.documents]:
         read_documents(run, unread, *(yield from run.send([fetching(run, unread)])))
-    texts = ["\n".join(texts_in(run.sources.get(key, {}), fields)) for key in head]
+    texts = ["\n".join(texts_in(run.source_of(key), fields)) for key in head]
     if not any(texts):
         raise SettingError(("fusion", "rerank", "fields"), f"no hit has text in its `_source` at {', '.join(fields)}")
     (reply,) = yield [ModelCall(rerank.model, query, texts)]

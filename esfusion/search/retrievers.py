@@ -75,7 +75,7 @@ def evaluate(
 
 
 def cut_to(ranked: Ranked, depth: int) -> Ranked:
-    return replace(ranked, scores=dict(islice(ranked.scores.items(), depth)))
+    return ranked if len(ranked.scores) <= depth else replace(ranked, scores=dict(islice(ranked.scores.items(), depth)))
 
 
 def _positions(run: Run, scores: Mapping[Hashable, float], needed: int) -> Plan[Mapping[Hashable, int]]:

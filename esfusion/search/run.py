@@ -1,17 +1,16 @@
 """One attempt at a fused search: sends its searches, and keeps account of how the shards did."""
 
-import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from esfusion.config import Profile
 from esfusion.config.pipeline import Pipeline
-from esfusion.engines.documents import BY_ID, BY_SEQUENCE, ByCopyOfId, Naming
+from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
-from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.tree import HybridSearch
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps
 
@@ -46,7 +45,7 @@ class Search(NamedTuple):
     body: Json
     params: Mapping[str, str | None] = {}  # on top of the caller's; None takes one away
     for_caller: bool = False  # its hits go into the response
-    opaque: bool = False  # as with `for_caller`, its sources may be left as bytes
+    fetches: bool = False  # it reads documents for esfusion itself
 
 
 def about(what: str, cluster: Cluster, search: HybridSearch) -> Hashable:
@@ -72,7 +71,7 @@ class Run:
     candidates: dict[Hashable, Json] = field(default_factory=dict)  # a leg's hit for each document
     positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
     documents: dict[Hashable, Json] = field(default_factory=dict)  # whole hits, fetched before the page
-    sources: dict[Hashable, Json] = field(default_factory=dict)  # and their sources
+    legs_fetch: bool = False  # they came with the legs, under the caller's `_source` filter
     total: Json | None = None  # the size of the match set, if it came out of the legs' own searches
     incomplete: dict[str, str] = field(default_factory=dict)  # why a leg's scores were not completed
     notes: Json = field(default_factory=dict)  # for `explain`
@@ -90,13 +89,12 @@ class Run:
         self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
         self.naming = BY_ID
         if not (self.careful or "pit" in body or self.profile.rule.stable_ties or facts.get(self._about("by id"))):
-            self.naming = BY_SEQUENCE if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
+            self.naming = BySequence() if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
         dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
-        if "pit" not in body and "preference" not in self.params:
+        if "pit" not in body:
             # Every trip and every page of one query go to the same copies, which may have refreshed apart.
-            queries = dumps([leg.query for leg in legs_of(self.search.root)])
-            self.params["preference"] = f"esfusion-{zlib.crc32(queries)}"
+            self.params.setdefault("preference", f"esfusion-{self.search.checksum}")
 
     @property
     def total_as_int(self) -> bool:
@@ -116,6 +114,11 @@ class Run:
     def inherit(self, *keys: str) -> Json:
         """These parts of the caller's body."""
         return {key: self.search.body[key] for key in keys if key in self.search.body}
+
+    def source_of(self, key: Hashable) -> Json:
+        """A fetched document's source. Its values may still be bytes."""
+        source: Json = self.documents.get(key, {}).get("_source") or {}
+        return source
 
     def value_of(self, key: Hashable, name: str | None) -> Hashable:
         """A candidate's value of the `collapse` or `dedup_by` field."""
@@ -160,8 +163,9 @@ class Run:
             for body, each in zip(bodies, params, strict=True):
                 lines += [{key: value for key, value in each.items() if key in _IN_HEADER}, body]
             url = {key: value for key, value in self.params.items() if key in _IN_URL}
-            opaque = any(search.for_caller or search.opaque for search in searches)
-            (reply,) = yield [Request("POST", path_to(cluster.target, "_msearch"), url, dump_lines(lines), opaque)]
+            (reply,) = yield [
+                Request("POST", path_to(cluster.target, "_msearch"), url, dump_lines(lines), _sources(searches))
+            ]
             if reply.ok:
                 return [
                     Reply(item.pop("status", 500 if "error" in item else 200), item) for item in reply.body["responses"]
@@ -172,7 +176,7 @@ class Run:
                 raise Refused(reply)
         path = path_to(cluster.target, "_search")
         requests = [
-            Request("POST", path, each, dumps(body), search.for_caller or search.opaque)
+            Request("POST", path, each, dumps(body), _sources([search]))
             for search, body, each in zip(searches, bodies, params, strict=True)
         ]
         return (yield requests) if requests else []
@@ -233,6 +237,12 @@ class Run:
         if self.partial_legs:
             about["partial_legs"] = self.partial_legs
         return sealed | {"fusion": about} if about else sealed
+
+
+def _sources(searches: Sequence[Search]) -> Literal["whole", "opened"] | None:
+    if any(search.for_caller for search in searches):
+        return "whole"
+    return "opened" if any(search.fetches for search in searches) else None
 
 
 def error_reply(reply: Reply) -> Reply:

@@ -13,6 +13,8 @@ FUSIONS = [
     summed("fox dog", fusion="auto"),
     summed("fox dog", fusion={"profile": "auto", "dedup_by": "product", "depth": 30}),
     summed("fox dog", fusion="rrf"),
+    summed("fox dog", fusion={"method": "rrf", "depth": 8}),
+    rrf("fox dog", k=10),
     summed("fox dog", fusion={"method": "combsum", "complete": True, "depth": 20}),
     rrf("fox dog", k=30, options={"rank_window_size": 30}),
     hybrid("fox dog", k=30, options={"pagination_depth": 30}, search_pipeline=pipeline()),

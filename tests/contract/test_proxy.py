@@ -79,7 +79,9 @@ def test_sources_keep_every_digit(proxy, engine, make_index):
     index = make_index(engine, [])
     source = b'{"text": "fox", "vec": [0, 0], "amount": 1.10, "pi": 3.14159265358979323846264338}'
     http(engine.url, "PUT", f"/{index}/_doc/1", source, {"refresh": "true"})
-    assert source in urllib3.request("POST", f"{proxy}/{index}/_search", json=rrf()).data
+    for body in (rrf(), summed(fusion="rrf"), hybrid()):
+        answer = urllib3.request("POST", f"{proxy}/{index}/_search", json=body).data
+        assert source.replace(b" ", b"") in answer.replace(b" ", b"")
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_a_leg_that_timed_out_shows(tapped, tap, five):
 @pytest.mark.parametrize("change", ["deleted", "filtered out", "always changing"])
 def test_a_document_that_changes_between_trips(tapped, tap, engine, make_index, shards, profile, change):
     index = make_index(engine, FIVE, shards=shards)
-    body = rrf(options={"filter": RED}, fusion=profile)
+    body = rrf(options={"filter": RED, "rank_window_size": 50}, fusion=profile)  # too deep for one trip
     assert "3" in ids(tapped.search(index, body))
 
     def write(seen):
