@@ -110,7 +110,7 @@ def contenders(
                 return client.search(
                     index=index, body=page | {"retriever": {"rrf": {"retrievers": legs, "rank_window_size": shallow}}}
                 )
-            fusion = {"profile": profile, "depth": case.depth, **case.fusion}
+            fusion = {"profile": profile, **case.fusion} | ({} if case.depth == 100 else {"depth": case.depth})
             return client.search(
                 index=index, body=page | {"query": match(query), "knn": section(query, 10), "fusion": fusion}
             )

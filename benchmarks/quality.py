@@ -40,7 +40,7 @@ OTHERS: dict[str, Any] = {
     },
 }
 # What `auto` could have been: its normalizer, how many hits it refines, and its two constants.
-CHOICES = list(itertools.product(("excess", "zscore"), (16, 24), (0.0, 0.5), (0.0, 0.3)))
+CHOICES = list(itertools.product(("excess", "zscore"), (16, 20), (0.0, 0.5), (0.0, 0.3)))
 
 
 def request(row: str, fusion: Any, fields: IndexFields, query: Query) -> dict[str, Any]:

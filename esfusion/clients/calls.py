@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
 from esfusion.config import Config
 from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.wire import OUR_HEADERS, Plan, Reply
+from esfusion.wire import OUR_HEADERS, Plan, Reply, dumps, loads
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -28,9 +29,9 @@ def plan_call(
     params: Mapping[str, Any] | None,
     headers: Mapping[str, Any],
     body: Any,
-    serialize: Callable[[Any], str | bytes],
+    serializer: Any,
 ) -> Plan[Reply | Forward] | None:
-    """`serialize` is the client's own, so a body means just what it would without esfusion."""
+    """`serializer` is the client's own, so a body means just what it would without esfusion."""
     path, _, query = url.partition("?")
     endpoint = search_endpoint(method, path)
     if not endpoint:
@@ -39,9 +40,9 @@ def plan_call(
     texts |= {key: _text(value) for key, value in (params or {}).items() if value is not None}
     several = endpoint[1] == "_msearch" and not isinstance(body, str | bytes | None)
     raw = (
-        b"".join(_encode(line, serialize).rstrip(b"\n") + b"\n" for line in body)
+        b"".join(_encode(line, serializer).rstrip(b"\n") + b"\n" for line in body)
         if several
-        else _encode(body, serialize)
+        else _encode(body, serializer)
     )
     lowered = {str(name).lower(): _text(value) for name, value in headers.items()}
     return fuser.plan(endpoint, texts, raw, lowered)
@@ -79,6 +80,11 @@ def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _encode(body: Any, serialize: Callable[[Any], str | bytes]) -> bytes:
-    text = b"" if body is None else serialize(body)
+def _encode(body: Any, serializer: Any) -> bytes:
+    # An official serializer writes plain JSON values as they are, only ten times more slowly.
+    if isinstance(body, dict) and type(serializer).__module__.startswith(("elastic", "opensearchpy")):
+        with suppress(TypeError, ValueError, RecursionError):
+            if loads(quick := dumps(body)) == body:
+                return quick
+    text = b"" if body is None else body if isinstance(body, str | bytes) else serializer.dumps(body)
     return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text

@@ -64,7 +64,7 @@ class Cluster:
             if body is None
             else b"".join(orjson.dumps(each, option=option) for each in (body if lines else [body]))
         )
-        plan = plan_call(self.fuser, method, path, params, {}, raw, bytes)
+        plan = plan_call(self.fuser, method, path, params, {}, raw, None)
         answer = plan and drive(plan, self.send)
         if isinstance(answer, Forward):
             params, raw = answer.params, answer.body

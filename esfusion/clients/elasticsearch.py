@@ -36,7 +36,7 @@ class _Call:
             options.get("params"),
             {**client._headers, **headers},
             options.get("body"),
-            lambda body: client.transport.serializers.dumps(body, JSON),
+            client.transport.serializers.get_serializer(JSON),
         )
         if headers:
             options["headers"] = without_ours(headers)

@@ -44,7 +44,7 @@ class _Call:
         self.ignore = (ignore,) if isinstance(ignore, int) else ignore
         headers = transport.our_headers | (headers or {})
         self.plan: Plan[Reply | Forward] | None = plan_call(
-            transport.fuser, method, url, params, headers, body, lambda body: transport.serializer.dumps(body)
+            transport.fuser, method, url, params, headers, body, transport.serializer
         )
 
     def sender(self, request: Request) -> Any:

@@ -27,10 +27,15 @@ class Pipeline:
     others: tuple[str, ...] = ()  # processors that cannot be applied around a client-side fusion
 
 
+_EMPTY = Pipeline()
+
+
 def read_pipeline(
     definition: Any, version: tuple[int, int] = NEWEST, path: checks.Path = ("search_pipeline",)
 ) -> Pipeline:
     """Reads the definition as that version of OpenSearch would."""
+    if definition == {}:
+        return _EMPTY
     checks.mapping(definition, path, (*_STAGES, "description", "version"))
     fusion, explains = None, False
     filters, on_queries, on_hits, others = [], [], [], []

@@ -124,7 +124,7 @@ def _version(value: Any, path: checks.Path) -> tuple[int, int] | None:
 
 
 BUILT_IN = {
-    "auto": _build("auto", "own", {"method": "combsum", "normalize": "excess", "refine": 24}),
+    "auto": _build("auto", "own", {"method": "combsum", "normalize": "excess", "depth": 50, "refine": 20}),
     **{method: _build(method, "own", {"method": method}) for method in ("rrf", "combsum", "combmnz")},
     "compat": _build("compat", "compat", {}),
     "native": _build("native", "native", {}),

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import orjson
 from msgspec import Raw
 
 from esfusion.syntax.tree import as_list
-from esfusion.wire import Json, loads
+from esfusion.wire import Json
 
 _SPECIAL = re.compile(r"[*.\\]")
 
@@ -19,7 +20,10 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
     A list of numbers is one value.
     """
     if isinstance(value, Raw):
-        value = loads(value)
+        try:
+            value = orjson.loads(memoryview(value))  # the quickest at numbers
+        except ValueError:  # one beyond a float's range, which is no text or vector
+            return
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
         for item in value:
             yield from values_at(item, path)

@@ -132,7 +132,7 @@ def test_a_shadow_that_hangs_or_fails_is_bounded_and_never_delays_the_answer(sta
     running, release, waiting = start("shadow", arms=("words", "auto")), threading.Event(), []
 
     def hold_the_shadow(seen):
-        if any(search.get("track_total_hits") == 10_000 and search["size"] == 100 for search in seen.searches):
+        if any(search["size"] == 50 for search in seen.searches):
             waiting.append(seen)
             release.wait(20)
             return 500, {"error": {"type": "broken"}, "status": 500}
