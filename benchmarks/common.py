@@ -3,8 +3,20 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+
+from esfusion.relevance.dataset import read_dataset
+from esfusion.relevance.queries import Query
+
+
+def judged_queries(folder: Path) -> list[tuple[Query, Mapping[str, int]]]:
+    """A BEIR folder's test queries. One with few of those gives all that it has."""
+    splits = [read_dataset(folder)]
+    if len(splits[0].queries) < 90:
+        splits = [read_dataset(folder, split=path.stem) for path in sorted(folder.glob("qrels/*.tsv"))]
+    return [(query, split.judgments[query.id]) for split in splits for query in split.queries]
 
 
 @contextmanager

@@ -8,13 +8,12 @@ from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.common import print_table
+from benchmarks.common import judged_queries, print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.load import load
 from esfusion.fusion import neighbours
 from esfusion.local.engine import run_engine
-from esfusion.relevance.dataset import read_dataset
 from esfusion.relevance.metrics import ndcg
 from esfusion.relevance.queries import Query
 
@@ -61,10 +60,7 @@ def request(row: str, fusion: Any, fields: IndexFields, query: Query) -> dict[st
 
 
 def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool) -> dict[Any, float]:
-    # A collection with few test queries gives all that it has.
-    splits = [read_dataset(folder)]
-    if len(splits[0].queries) < 90:
-        splits = [read_dataset(folder, split=path.stem) for path in sorted(folder.glob("qrels/*.tsv"))]
+    judged = judged_queries(folder)
     with ExitStack() as stack:
         index = f"benchmark-quality-{folder.name.lower()}"
         load(cluster, index, folder, replace=True)
@@ -73,10 +69,9 @@ def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool)
 
         def score(row: str, fusion: Any) -> float:
             gains = []
-            for split in splits:
-                for query in split.queries:
-                    response = cluster.search(index, request(row, fusion, fields, query) | {"_source": False})
-                    gains.append(ndcg([hit["_id"] for hit in response["hits"]["hits"]], split.judgments[query.id], 10))
+            for query, grades in judged:
+                response = cluster.search(index, request(row, fusion, fields, query) | {"_source": False})
+                gains.append(ndcg([hit["_id"] for hit in response["hits"]["hits"]], grades, 10))
             return fmean(gains)
 
         scores: dict[Any, float] = {row: score(row, fusion) for row, fusion in rows.items()}

@@ -21,6 +21,9 @@ COMMANDS = {
     "verify": "check compat against the cluster's own fusion",
     "compare": "compare profiles on your own queries and judgments",
     "report": "sum up the log of an experiment",
+    "tune": "fit a profile to your judgments or clicks, if that beats auto",
+    "calibrate": "make scores mean the same on every query",
+    "drift": "tell whether scores have moved since a profile was fitted",
 }
 
 

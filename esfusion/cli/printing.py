@@ -49,7 +49,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
 def print_rankings(rankings: Rankings, profile: str) -> None:
     """The three lists side by side: each hit's id and score, and under them its first words."""
-    console = _stdout()
+    console = stdout()
     columns = []
     for hits in (rankings.lexical, rankings.vector, rankings.fused):
         width = _column_width(console)
@@ -64,7 +64,7 @@ def print_rankings(rankings: Rankings, profile: str) -> None:
 
 def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) -> None:
     """The first ids of the three lists side by side, with a star at the wanted one."""
-    console = _stdout()
+    console = stdout()
     width = _column_width(console)
 
     def cell(hit: Hit) -> Text:
@@ -78,7 +78,7 @@ def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) 
 
 def print_fused_text(rankings: Rankings) -> None:
     """The fused hits at the full width, since a column has room for only a few words."""
-    console = _stdout()
+    console = stdout()
     console.out("\nThe fused hits:")
     for rank, hit in enumerate(rankings.fused, start=1):
         line = Text(f"{rank:>3}  {printable(hit.text[:1000])}")
@@ -86,7 +86,7 @@ def print_fused_text(rankings: Rankings) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    console, arms = _stdout(), comparison.arms
+    console, arms = stdout(), comparison.arms
     labels = list(arms[comparison.baseline].means)
     labels, cutoff = labels[:-2] if comparison.judged else labels, comparison.metric.partition("@")[2]
     rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]
@@ -94,7 +94,7 @@ def print_comparison(comparison: "Comparison") -> None:
     for name, arm in arms.items():
         times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
         rows.append([name, *(f"{arm.means[label]:.{2 if 'Judged' in label else 4}f}" for label in labels), *times])
-    _print_rows(console, rows)
+    print_rows(console, rows)
 
     if comparison.judged:
         rows = [[f"Against {comparison.baseline}", comparison.metric, "95% interval", "won/tied/lost", "corrected p"]]
@@ -104,7 +104,7 @@ def print_comparison(comparison: "Comparison") -> None:
                 rows.append(
                     [name, f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}", f"{d.wins}/{d.ties}/{d.losses}", p]
                 )
-        _print_rows(console, rows)
+        print_rows(console, rows)
     elif comparison.most_different:
         console.out(f"The queries that differ most from {printable(comparison.baseline)}, by {comparison.metric}:")
         for query in comparison.most_different:
@@ -116,7 +116,7 @@ def print_comparison(comparison: "Comparison") -> None:
     console.out(printable(comparison.verdict), style="bold")
 
 
-def _print_rows(console: Console, rows: list[list[str]]) -> None:
+def print_rows(console: Console, rows: list[list[str]]) -> None:
     """No figure is ever cut or folded, however narrow the terminal."""
     rows = [[printable(cell) for cell in row] for row in rows]
     first, *widths = (max(map(cell_len, cells)) for cells in zip(*rows, strict=True))
@@ -125,7 +125,7 @@ def _print_rows(console: Console, rows: list[list[str]]) -> None:
     console.out("")
 
 
-def _stdout() -> Console:
+def stdout() -> Console:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a document can hold letters that the locale lacks
     return Console(highlight=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from esfusion.cli.printing import _print_rows, _stdout, printable
+from esfusion.cli.printing import print_rows, printable, stdout
 from esfusion.errors import EsfusionError
 from esfusion.experiment_log import LogReader
 from esfusion.wire import Json
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"experiments": [asdict(each) for each in reports], "torn_lines": reader.torn}, indent=2))
         return 0
-    console = _stdout()
+    console = stdout()
     for place, report in enumerate(reports):
         if place:
             console.out()
@@ -69,7 +69,7 @@ def _print_report(console: Console, report: "Report") -> None:
         rows = [["Arm", *(_COLUMNS[key][0] for key in keys)]]
         for name, arm in report.arms.items():
             rows.append([name, *("-" if arm[key] is None else _COLUMNS[key][1](arm[key]) for key in keys)])
-        _print_rows(console, rows)
+        print_rows(console, rows)
     for line in (*_details(report), *report.notes):
         console.out(printable(line))
     console.out(printable(report.verdict), style="bold")

@@ -7,7 +7,10 @@ from typing import Any
 
 from esfusion import checks
 from esfusion.config.models import RerankerSpec, read_reranker
+from esfusion.config.stored import Stored
 from esfusion.errors import SettingError, choices
+from esfusion.fusion.adaptive import QueryClass, read_classes
+from esfusion.fusion.fitted import Probability
 from esfusion.fusion.lists import RERANK_TOP
 from esfusion.fusion.rule import RULE_SETTINGS, Rule, read_rule
 
@@ -23,6 +26,9 @@ SETTINGS = (
     "complete",
     "refine",
     "rerank",
+    "classes",
+    "fitted",
+    "probability",
     "on_leg_failure",
     "explain",
     "compat_version",
@@ -61,6 +67,14 @@ class Profile:
     degrade: bool
     explain: bool
     compat_version: tuple[int, int] | None
+    classes: Mapping[str, QueryClass] | None
+    stored: Stored | None
+    probability: Probability | None
+    recording: Any = None  # tuning sets this, to have the legs recorded in place of an answer
+
+    @property
+    def weights_in_order(self) -> tuple[float, ...] | None:
+        return self.rule.weights if isinstance(self.rule.weights, tuple) else None
 
 
 def _build(
@@ -77,6 +91,9 @@ def _build(
     complete = checks.flag(stated.get("complete", False), (*path, "complete"))
     if complete and not rule.reads_scores:
         raise SettingError((*path, "complete"), "rrf reads no scores; choose a method that does, such as combsum")
+    if mode == "compat" and isinstance(rule.weights, Mapping):
+        raise SettingError((*path, "weights"), "must be a list under compat")
+    stored = _stored(stated, rule, path)
     dedup_by, rerank = stated.get("dedup_by"), stated.get("rerank")
     return Profile(
         name=name,
@@ -88,10 +105,28 @@ def _build(
         complete=complete,
         refine=checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD),
         rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
+        classes=read_classes(stated.get("classes", False), (*path, "classes")),
+        stored=stored,
+        probability=stored.fitted.probability if stored and stated.get("probability") else None,
         degrade=checks.one_of(on_failure, (*path, "on_leg_failure"), ("error", "degrade")) == "degrade",
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),
         compat_version=_version(stated.get("compat_version"), (*path, "compat_version")),
     )
+
+
+def _stored(stated: Mapping[str, Any], rule: Rule, path: checks.Path) -> Stored | None:
+    stored = stated.get("fitted")
+    if stored is not None and not isinstance(stored, Stored):
+        raise SettingError((*path, "fitted"), "names a file, which only a profile in the config may do")
+    if rule.method == "learned" and not (stored and stored.fitted.trees and stated.get("refine")):
+        raise SettingError(
+            (*path, "method"), "learned needs the `fitted` and `refine` of a profile that esfusion tune wrote"
+        )
+    if checks.flag(stated.get("probability", False), (*path, "probability")) and not (
+        stored and stored.fitted.probability
+    ):
+        raise SettingError((*path, "probability"), "needs a profile that esfusion calibrate wrote from judgments")
+    return stored
 
 
 def _rerank(given: Any, rerankers: Rerankers, path: checks.Path) -> Rerank:
@@ -152,4 +187,11 @@ def read_profile(
         return _build(str(stated["method"]), "own", stated, path, rerankers)
     else:
         base = otherwise
+    if (
+        base.probability
+        and stated.get("probability", True)
+        and stated.keys() & {*RULE_SETTINGS, "complete", "refine", "classes"}
+    ):
+        problem = "was fitted to this profile's own scores; set it to false, or calibrate the new settings"
+        raise SettingError((*path, "probability"), problem)
     return _build(base.name, base.mode, {**base.stated, **stated}, path, rerankers)

@@ -11,6 +11,7 @@ from esfusion.config.experiment import Experiment, covered, index_patterns, read
 from esfusion.config.models import read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
+from esfusion.config.stored import read_stored
 from esfusion.errors import SettingError
 
 FORMAT_VERSION = 1
@@ -58,7 +59,7 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
     import_plugins(plugins)
     described = checks.mapping(given.get("rerankers", {}), ("rerankers",))
     rerankers = {name: read_reranker(each, ("rerankers", name)) for name, each in described.items()}
-    profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers)
+    profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers, folder)
     pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
     for name, definition in pipelines.items():
         read_pipeline(definition, path=("pipelines", checks.text(name, ("pipelines", name))))
@@ -93,7 +94,7 @@ def import_plugins(names: Sequence[Any]) -> None:
             raise SettingError(("plugins", place), f"cannot import it: {error}; is it on PYTHONPATH?") from error
 
 
-def _profiles(given: Mapping[str, Any], rerankers: Rerankers) -> dict[str, Profile]:
+def _profiles(given: Mapping[str, Any], rerankers: Rerankers, folder: Path) -> dict[str, Profile]:
     profiles = dict(BUILT_IN)
 
     def add(name: str, trail: tuple[str, ...]) -> None:
@@ -103,6 +104,9 @@ def _profiles(given: Mapping[str, Any], rerankers: Rerankers) -> dict[str, Profi
             raise SettingError(path, f"starts from itself: {' -> '.join((*trail, name, str(base)))}")
         if isinstance(base, str) and base in given and base not in profiles:
             add(base, (*trail, name))
+        if isinstance(choice, Mapping) and choice.get("fitted") is not None:
+            where = (*path, "fitted")
+            choice = {**choice, "fitted": read_stored(folder / checks.text(choice["fitted"], where), where)}
         profiles[name] = replace(read_profile(choice, profiles, BUILT_IN["auto"], path, rerankers), name=name)
 
     for name in given:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from esfusion import checks
 from esfusion.errors import SettingError
+from esfusion.fusion.normalize import NEEDS
 from esfusion.fusion.ranking import Listed, Ranking, apply_rule, on_top, screened
 from esfusion.fusion.rule import RULE_SETTINGS, LegRule, leg_rules, read_rule
 
@@ -32,6 +33,8 @@ def fuse(
     and `retriever`.
     """
     rule = read_rule({**checks.mapping(settings, (), RULE_SETTINGS), "method": method})
+    if rule.method == "learned":
+        raise SettingError(("method",), "learned needs a cluster's vectors, and a profile that esfusion tune wrote")
     given = list(legs)
     rules = leg_rules(rule, [f"leg {place}" for place in range(len(given))], ())
     rankings = [_ranking(leg, rules[place], ("legs", place)) for place, leg in enumerate(given)]
@@ -51,6 +54,8 @@ def fuse(
 def _ranking(leg: Any, rule: LegRule, path: checks.Path) -> Ranking:
     if isinstance(leg, str | bytes | set | frozenset) or not isinstance(leg, Iterable):
         raise SettingError(path, f"must be a list of ids or a dict of scores, not {checks.shown(leg)}")
+    if lacking := [key for key in NEEDS.get(rule.normalizer.name, ()) if key not in rule.normalizer.options]:
+        raise SettingError(("normalize",), f"{rule.normalizer.name} needs `{'` and `'.join(lacking)}`")
     try:
         if isinstance(leg, Mapping):
             return _by_score(leg.items(), path)

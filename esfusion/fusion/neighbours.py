@@ -7,6 +7,7 @@ taken about the candidates' centre and in their own deviations, so no constant d
 import math
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,36 +17,61 @@ LIFT = 0.5  # how much of the way to its better neighbours a document moves
 FEEDBACK = 0.3  # in deviations of the scores, for each deviation of likeness to the best candidates
 
 
-def changes(scores: Sequence[float], vectors: Sequence[Sequence[Sequence[float]]]) -> list[float] | None:
-    """What to add to each score, or None if there is too little to go by. A document may have several vectors."""
-    count, given = len(scores), np.asarray(scores)
-    if count <= 2 * NEIGHBOURS or not (spread := _deviation(given)):
-        return None
-    row = struct.Struct(f"{len(vectors[0][0])}f")  # several times quicker than NumPy at reading lists
+class Likeness(NamedTuple):
+    alike: NDArray[np.float64]  # of each pair, and 0 for a document with itself
+    near: NDArray[np.float64]  # each row shares 1 among a document's nearest
+
+
+def packed(vectors: Sequence[Sequence[float]]) -> bytes | None:
+    """A document's vector as float32. Several, as a nested field has, give their mean."""
     try:
-        packed = b"".join([row.pack(*(each[0] if len(each) == 1 else np.mean(each, axis=0))) for each in vectors])
-    except (struct.error, OverflowError, TypeError, ValueError):  # such as indices with vectors of different lengths
+        vector = vectors[0] if len(vectors) == 1 else np.mean(vectors, axis=0)
+        return struct.pack(f"{len(vector)}f", *vector)  # several times quicker than NumPy at reading a list
+    except (struct.error, OverflowError, TypeError, ValueError):
         return None
-    centred = _unit(np.frombuffer(packed, np.float32).reshape(count, -1))
+
+
+def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
+    """None if there is too little to go by. A document without a vector is like no other."""
+    present = [vector for vector in vectors if vector]
+    count = len(present)
+    if count <= 2 * NEIGHBOURS or len(set(map(len, present))) > 1:
+        return None
+    centred = _unit(np.frombuffer(b"".join(present), np.float32).reshape(count, -1))
     centred = _unit(centred - centred.sum(axis=0) / count)
     alike = (centred @ centred.T).astype(np.float64)
     diagonal = alike.reshape(-1)[:: count + 1]
     others = alike.reshape(-1)[1:].reshape(count - 1, count + 1)[:, :-1].reshape(-1)
-    if (unit := _deviation(others)) < 1e-6:
+    if not (unit := _deviation(others)) > 1e-6:
         return None
     alike -= others.sum() / others.size
     alike /= unit
-
-    # Pseudo-relevance feedback (Rocchio 1971): likeness to the others, the better ones counting for more.
-    diagonal[:] = 0.0
-    trust = np.exp((given - max(scores)) / spread)
-    like_the_best = alike @ trust / (trust.sum() - trust)
-
-    # Score regularization (Diaz 2005), but upward only, so a best hit that stands alone is not dragged down.
     diagonal[:] = -np.inf
     near = np.exp(np.minimum(alike, 4.0)) * (alike >= np.sort(alike)[:, -NEIGHBOURS, None])
-    behind = (near * np.maximum(given - given[:, None], 0.0)).sum(axis=1) / near.sum(axis=1)
-    result: list[float] = (LIFT * behind + FEEDBACK * spread * like_the_best).tolist()
+    near /= near.sum(axis=1)[:, None]
+    diagonal[:] = 0.0
+    if count == len(vectors):
+        return Likeness(alike, near)
+    whole, has = np.zeros((2, len(vectors), len(vectors))), [place for place, each in enumerate(vectors) if each]
+    whole[np.ix_([0, 1], has, has)] = alike, near
+    return Likeness(*whole)
+
+
+def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
+    """What to add to each score. A document without a vector gets what is typical of the others."""
+    given = np.asarray(scores)
+    if not (spread := _deviation(given)):
+        return [0.0] * len(scores)
+    has_vector = likeness.near.any(axis=1)
+    # Pseudo-relevance feedback (Rocchio 1971): likeness to the others, the better ones counting for more.
+    trust = np.exp((given - max(scores)) / spread) * has_vector
+    like_the_best = likeness.alike @ trust / (trust.sum() - trust)
+    # Score regularization (Diaz 2005), but upward only, so a best hit that stands alone is not dragged down.
+    behind = (likeness.near * np.maximum(given - given[:, None], 0.0)).sum(axis=1)
+    moves = LIFT * behind + FEEDBACK * spread * like_the_best
+    if not has_vector.all():
+        moves[~has_vector] = np.median(moves[has_vector])
+    result: list[float] = moves.tolist()
     return result
 
 

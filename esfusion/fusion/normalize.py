@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+from esfusion.fusion.fitted import interpolated
+
 Scores = Sequence[float]
 
 FEWEST_FOR_MIXTURE = 10
+REACH = 4  # deviations that quantiles span on either side of the median
 
 
 def none(scores: Scores) -> Scores:
@@ -109,12 +112,30 @@ def mixture(scores: Scores) -> Scores:
     return list(accumulate(relevant[::-1], max))[::-1]
 
 
+def calibrated(scores: Scores, mean: float, deviation: float) -> Scores:
+    """Like `dbsf`, but by the statistics of past queries, and with no upper limit. A weak list then stays weak."""
+    return [max(0.5 + (score - mean) / (6 * deviation), 0.0) for score in scores]
+
+
+def quantile(scores: Scores, quantiles: Scores, target: str = "uniform") -> Scores:
+    """Fernandez, Vallet and Castells 2006: where a score falls among those of past queries.
+
+    `quantiles` are at even steps of a Gaussian's deviations, which resolves the rare high scores that matter.
+    """
+    steps = [2 * REACH * step / (len(quantiles) - 1) for step in range(len(quantiles))]
+    shifted = [interpolated(score, quantiles, steps) for score in scores]
+    return shifted if target == "gaussian" else [(1 + math.erf((z - REACH) / math.sqrt(2))) / 2 for z in shifted]
+
+
 # `rank`, which is 1 / (k + rank), is applied by the rule, since it depends on how ties are ranked.
 NORMALIZERS: dict[str, Callable[..., Scores] | None] = {
     **{function.__name__: function for function in (none, minmax, zscore)},
     "sum": share,
     "rank": None,
-    **{function.__name__: function for function in (softmax, l2, dbsf, theoretical, mixture, excess)},
+    **{
+        function.__name__: function
+        for function in (softmax, l2, dbsf, theoretical, mixture, excess, calibrated, quantile)
+    },
 }
 # Each normalizer's options, with their least values.
 OPTIONS = {
@@ -123,4 +144,7 @@ OPTIONS = {
     "softmax": {"temperature": 1e-9},
     "theoretical": {"minimum": -1e30},
     "excess": {"floor": -1e30},
+    "calibrated": {"mean": -1e30, "deviation": 1e-30},
 }
+# The options that have no default. A fitted file has them for each leg.
+NEEDS = {"calibrated": ("mean", "deviation"), "quantile": ("quantiles",)}

@@ -16,7 +16,7 @@ RULE_SETTINGS = ("method", "normalize", "k", "weights", "ties", "stable_ties", "
 
 class Normalizer(NamedTuple):
     name: str
-    options: Mapping[str, float] = {}
+    options: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Rule:
     method: str = "rrf"
     normalize: Normalizer | list[Normalizer] = Normalizer("minmax")  # noqa: RUF009
     k: float = 60
-    weights: tuple[float, ...] | None = None
+    weights: tuple[float, ...] | Mapping[str, float] | None = None  # in order, or by a leg's kind or name
     shared_ranks: bool = False
     stable_ties: bool = False
     floor: float | list[float | None] | None = None
@@ -57,7 +57,9 @@ def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:
         return read(value, (*path, key))
 
     weights = settings.get("weights")
-    if weights is not None:
+    if isinstance(weights, Mapping):
+        weights = {str(leg): checks.number(weight, (*path, "weights", leg)) for leg, weight in weights.items()}
+    elif weights is not None:
         where = (*path, "weights")
         weights = tuple(checks.number(weight, where) for weight in checks.listed(weights, where))
     return Rule(
@@ -78,6 +80,19 @@ def _normalizer(given: Any, path: checks.Path) -> Normalizer:
     if not isinstance(given, Mapping):
         return Normalizer(checks.one_of(given, path, NORMALIZERS))
     name = checks.one_of(given.get("name"), (*path, "name"), NORMALIZERS)
+    if name == "quantile":
+        checks.mapping(given, path, ("name", "target", "quantiles"))
+        stated: dict[str, Any] = {
+            "target": checks.one_of(given.get("target", "uniform"), (*path, "target"), ("uniform", "gaussian"))
+        }
+        if "quantiles" in given:
+            where = (*path, "quantiles")
+            stated["quantiles"] = sorted(
+                checks.number(each, where, -1e30) for each in checks.listed(given["quantiles"], where)
+            )
+            if len(stated["quantiles"]) < 2:
+                raise SettingError(where, "needs at least two")
+        return Normalizer(name, stated)
     least = OPTIONS.get(name, {})
     checks.mapping(given, path, ("name", *least))
     options = {key: checks.number(given[key], (*path, key), least[key]) for key in least if key in given}
@@ -94,11 +109,27 @@ def one_for_each(given: Sequence[T], what: str, names: Sequence[str], path: chec
     return given
 
 
+def _in_order(weights: Mapping[str, float], names: Sequence[str], ids: Sequence[str], path: checks.Path) -> list[float]:
+    keys = [
+        next((key for key in (leg, name, leg.partition(":")[0]) if key in weights), None)
+        for leg, name in zip(ids, names, strict=True)
+    ]
+    if set(keys) != weights.keys():
+        raise SettingError(path, f"are for {' and '.join(weights)}, but the legs are {' and '.join(ids)}")
+    return [weights[str(key)] for key in keys]
+
+
 def leg_rules(
-    rule: Rule, names: Sequence[str], path: checks.Path, stated_weights: Sequence[float] | None = None
+    rule: Rule,
+    names: Sequence[str],
+    path: checks.Path,
+    stated_weights: Sequence[float] | None = None,
+    ids: Sequence[str] = (),
 ) -> list[LegRule]:
     """The rule for each of these legs. The rule's weights replace those that a request stated."""
     weights = stated_weights if rule.weights is None else rule.weights
+    if isinstance(weights, Mapping):
+        weights = _in_order(weights, names, ids or names, (*path, "weights"))
     cascade = rule.method == "cascade"
     if cascade and rule.retriever >= len(names):
         raise SettingError((*path, "retriever"), f"there are only {len(names)} legs, counted from 0")

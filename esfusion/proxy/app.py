@@ -14,6 +14,7 @@ from esfusion.drive import drive_async, models
 from esfusion.errors import EsfusionError
 from esfusion.experiment_log import MAX_FEEDBACK_BYTES
 from esfusion.proxy.exchange import CallerLeft, Exchange, Receive, Send
+from esfusion.proxy.metrics import drift_metrics
 from esfusion.proxy.upstream import Headers, Upstream
 from esfusion.search import Forward, Fuser, search_endpoint
 from esfusion.search.single import MEANT_FOR_FUSION
@@ -117,11 +118,13 @@ class Proxy:
         return await self._upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
     async def _own_route(self, exchange: Exchange) -> None:
+        if (exchange.method, exchange.path) == ("GET", "/_esfusion/metrics"):
+            return await exchange.reply(Reply(200, drift_metrics(self._fuser.config)))
         if (exchange.method, exchange.path) != ("POST", "/_esfusion/feedback"):
             raise EsfusionError("esfusion has no such route", status=404, kind="resource_not_found_exception")
         _require_json(exchange)
         self._fuser.feedback((await exchange.hold(MAX_FEEDBACK_BYTES))[0])
-        await exchange.reply(Reply(200, {"acknowledged": True}))
+        return await exchange.reply(Reply(200, {"acknowledged": True}))
 
     async def _plan(self, exchange: Exchange, endpoint: tuple[str, str]) -> Plan[Reply | Forward] | None:
         body, whole = await exchange.hold(MAX_SEARCH_BYTES)

@@ -39,13 +39,13 @@ def with_clicks(records: Iterable[Search | Click], oddities: Oddities) -> Iterat
             continue
         seen.add(record.search_id)
         odd["dropped_records"] += record.dropped_before
-        yield record, _places(_page(record), _distinct(clicks.pop(record.search_id, []), odd), odd)
+        yield record, _places(shown_on(record), _distinct(clicks.pop(record.search_id, []), odd), odd)
     for search_id, strays in clicks.items():
         odd = oddities[experiment_of(search_id)]
         odd["clicks_without_search"] += len(_distinct(strays, odd))
 
 
-def _page(search: Search) -> Sequence[Document]:
+def shown_on(search: Search) -> Sequence[Document]:
     if search.shown:
         return [(index, id) for index, id, _ in search.shown]
     return next((arm.hits for arm in search.arms if arm.profile == search.answered), ())

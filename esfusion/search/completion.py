@@ -4,28 +4,18 @@ The leg's own query is run on just those documents. So the scores are the cluste
 wherever they are kept and whoever made them, and the leg's filters and thresholds hold.
 """
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable
 
 from esfusion.engines import knn
+from esfusion.search.asker import Completed
 from esfusion.search.legs import Retrieval, read_hits
 from esfusion.search.page import EVERY_SEARCH
 from esfusion.search.run import Run, Search
 from esfusion.syntax.queries import find, is_vector, without_inner_hits
 from esfusion.syntax.words import words_of
-from esfusion.wire import Json, Plan, Reply
+from esfusion.wire import Json, Reply
 
 _UNSEEN = "esfusion:unseen"
-
-
-@dataclass(slots=True)
-class Completed:
-    hits: dict[Hashable, Json] = field(default_factory=dict)
-    unseen: set[Hashable] = field(default_factory=set)  # these lack the field that the leg searches
-
-    @property
-    def scores(self) -> dict[Hashable, float]:
-        return {key: float(hit["_score"]) for key, hit in self.hits.items()}
 
 
 def obstacle(run: Run, leg: Retrieval | None) -> str | None:
@@ -72,13 +62,5 @@ def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:
         if _UNSEEN in hit.get("matched_queries", ()) and not hit["_score"]:
             completed.unseen.add(key)
         else:
-            completed.hits[key] = hit
-    leg.completed |= completed.hits
+            completed.scores[key], leg.completed[key] = hit["_score"], hit
     return completed
-
-
-def complete(run: Run, wanted: Mapping[Retrieval, Collection[Hashable]]) -> Plan[dict[Retrieval, Completed]]:
-    """All legs in one trip."""
-    asked = {leg: keys for leg, keys in wanted.items() if keys}
-    replies = yield from run.send([completing(run, leg, keys) for leg, keys in asked.items()], apart=True)
-    return {leg: read_completed(run, leg, reply) for leg, reply in zip(asked, replies, strict=True)}

@@ -86,7 +86,7 @@ def _checked(run: Run) -> tuple[Processor, int]:
     processor = run.pipeline.fusion or Processor()
     processor = replace(
         processor,
-        weights=run.profile.rule.weights or processor.weights,
+        weights=run.profile.weights_in_order or processor.weights,
         rank_constant=stated.get("k", processor.rank_constant),
     )
     lists = {

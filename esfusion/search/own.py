@@ -1,25 +1,24 @@
 """Every profile but `compat`: esfusion's own rules, on global ranks."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.errors import Unsupported
-from esfusion.fusion.ranking import Listed, Ranking, apply_rule, is_flat, ranks, screened, with_completed
-from esfusion.fusion.rule import LegRule, Normalizer, leg_rules
-from esfusion.search.completion import complete, obstacle
-from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
+from esfusion.fusion.rule import LegRule, leg_rules
+from esfusion.search.asker import traits_of
+from esfusion.search.completion import obstacle
+from esfusion.search.legs import Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
+from esfusion.search.live import Live
 from esfusion.search.one_trip import fetch_with_legs, keep_fetched
 from esfusion.search.own_page import own_page
 from esfusion.search.page import EVERY_SEARCH
-from esfusion.search.refine import refined
 from esfusion.search.rerank import reranked
-from esfusion.search.retrievers import cut_to, evaluate, prepare_below, rescored
+from esfusion.search.retrievers import evaluate, prepare_below, rescored
 from esfusion.search.run import Run
+from esfusion.search.scoring import scored
 from esfusion.search.totals import start_counting
-from esfusion.syntax.queries import is_vector
 from esfusion.syntax.tree import Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan
 
@@ -39,7 +38,11 @@ def own_fusion(run: Run) -> Plan[Json]:
     while fusion.kind == "rescorer" and isinstance(fusion.children[0], Compound):
         fusion, rescorers = fusion.children[0], [fusion, *rescorers]
     stated = fusion.weights or (run.pipeline.fusion and run.pipeline.fusion.weights) or None
-    rules = leg_rules(profile.rule, [names[child] for child in fusion.children], ("fusion",), stated)
+    traits = traits_of(fusion.children)
+    ids = [leg.id for leg in traits]
+    if profile.stored:
+        profile.stored.require_legs(ids)
+    rules = leg_rules(profile.rule, [names[child] for child in fusion.children], ("fusion",), stated, ids)
 
     legs = yield from _prepare(run, fusion, rules, names, body.get("post_filter"))
     direct = [legs[child] if isinstance(child, Leg) else None for child in fusion.children]
@@ -51,7 +54,7 @@ def own_fusion(run: Run) -> Plan[Json]:
         if leg and cascade and at != profile.rule.retriever and not obstacle(run, leg)
     ]
     retrieving = {leg: each for leg, each in legs.items() if each not in rescoring}
-    staged = cascade or profile.complete or profile.refine or profile.rerank
+    staged = cascade or profile.complete or profile.refine or profile.rerank or profile.recording
     one_trip = not staged and fetch_with_legs(run, list(legs.values()))
     if profile.refine and not cascade:
         start_counting(run, direct)
@@ -67,9 +70,11 @@ def own_fusion(run: Run) -> Plan[Json]:
     children = []
     for child in fusion.children:
         children.append((yield from evaluate(run, child, legs, names)))
-    fused = yield from _fuse(run, names[fusion], children, direct, rules)
-    if profile.refine:
-        fused = yield from refined(run, fused, direct)
+    live = Live(run, direct, [child.name for child in children])
+    if profile.recording:
+        yield from profile.recording.record(live, traits, children, stated)
+        return run.seal({"hits": {"hits": []}})
+    fused = yield from scored(profile, names[fusion], children, traits, rules, live)
     fused = _at_least(fused, fusion.min_score)
     for rescorer in rescorers:
         fused = _at_least((yield from rescored(run, rescorer, fused, names[rescorer])), rescorer.min_score)
@@ -107,63 +112,6 @@ def _prepare(
         each.body |= run.inherit(*EVERY_SEARCH, "indices_boost")
         ask_for_groups(run, each.body)
     return legs
-
-
-def _fuse(
-    run: Run, name: str, children: list[Ranked], legs: Sequence[Retrieval | None], rules: list[LegRule]
-) -> Plan[Ranked]:
-    profile, rule = run.profile, run.profile.rule
-    cut_short = [len(child.scores) >= profile.depth for child in children]
-    lists = [_list_of(run, child, leg) for child, leg in zip(children, legs, strict=True)]
-    group_of = (lambda key: run.value_of(key, profile.dedup_by)) if profile.dedup_by else None
-    lists = screened(lists, rule, rules, group_of)
-
-    # A leg that gave all its hits one score was cut at random, so it must be asked about the other candidates.
-    arbitrary = [short and is_flat(each) for short, each in zip(cut_short, lists, strict=True)]
-    if rule.method == "cascade":
-        candidates = list(lists[rule.retriever])
-        asked = [at != rule.retriever for at in range(len(lists))]
-    else:
-        asked = [flat or (profile.complete and bool(each)) for flat, each in zip(arbitrary, lists, strict=True)]
-        candidates = list(dict.fromkeys(chain.from_iterable(lists))) if any(asked) else []
-    wanted: dict[Retrieval, list[Hashable]] = {}
-    for child, leg, each, ask in zip(children, legs, lists, asked, strict=True):
-        if ask and (why := obstacle(run, leg)):
-            run.incomplete[child.name] = why
-        elif ask and leg:
-            wanted[leg] = [key for key in candidates if key not in each]
-    found = (yield from complete(run, wanted)) if wanted else {}
-
-    completed = [found[leg].scores if leg in found else {} for leg in legs]
-    for at, (each, leg) in enumerate(zip(lists, legs, strict=True)):
-        if arbitrary[at] and not profile.complete:
-            completed[at] = {key: score for key, score in completed[at].items() if score in each.values()}
-        if arbitrary[at] and rule.stable_ties:
-            others = {key for other, flat in zip(lists, arbitrary, strict=True) if not flat for key in other}
-            lists[at] = {key: score for key, score in each.items() if key in others}
-        # A lexical leg that returned all of its matches is known to give the others 0.
-        if rules[at].normalizer == Normalizer("excess") and leg and not cut_short[at] and not is_vector(leg.query):
-            rules[at] = rules[at]._replace(normalizer=Normalizer("excess", {"floor": 0.0}))
-    scores, values = apply_rule(list(map(with_completed, lists, completed)), rule, rules)
-    parts = [
-        Part(Ranked(child.name, dict(each), child.explain), value, leg_rule.weight, more, ranks(each, rule))
-        for child, each, value, leg_rule, more in zip(children, lists, values, rules, completed, strict=True)
-    ]
-    return Ranked(name, scores, None, parts)
-
-
-def _list_of(run: Run, child: Ranked, leg: Retrieval | None) -> Ranking:
-    depth, scores = run.profile.depth, child.scores
-    if leg and "sort" in leg.leg.options:
-        return Listed(cut_to(child, depth).scores)
-    if len(scores) <= depth:
-        return scores
-    kept = cut_to(child, depth).scores
-    beyond = list(scores.values())[depth]
-    if run.profile.rule.stable_ties and not is_flat(scores):
-        # Which of the hits that tie at the cut came first depends on the order of indexing.
-        return {key: score for key, score in kept.items() if score != beyond}
-    return kept
 
 
 def _at_least(ranked: Ranked, least: float | None) -> Ranked:

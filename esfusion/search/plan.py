@@ -106,7 +106,7 @@ def _adjusted(node: Compound, profile: Profile) -> Compound:
         node,
         constant=stated.get("k", node.constant),
         window=stated.get("depth", node.window),
-        weights=profile.rule.weights or node.weights,
+        weights=profile.weights_in_order or node.weights,
     )
 
 

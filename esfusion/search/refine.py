@@ -3,21 +3,19 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from esfusion.engines import knn
-from esfusion.engines.facts import ENGINE_LIFE
+from esfusion.config import Profile
 from esfusion.engines.source import texts_in, values_at
 from esfusion.fusion.ranking import Ranking, is_flat, on_top
-from esfusion.search.completion import Completed, completing, obstacle, read_completed
-from esfusion.search.documents import fetching, read_documents
+from esfusion.search.asker import Asker, Completed, LegTraits, text_of
 from esfusion.search.exact import exact_match
-from esfusion.search.legs import Part, Ranked, Retrieval
-from esfusion.search.run import Run, Search
-from esfusion.search.totals import total_of, uncounted
-from esfusion.syntax.queries import is_vector
-from esfusion.syntax.words import Words, words_of
-from esfusion.wire import Plan, Reply
+from esfusion.search.legs import Part, Ranked
+from esfusion.syntax.words import Words
+from esfusion.wire import Json, Plan
+
+if TYPE_CHECKING:
+    from esfusion.fusion.neighbours import Likeness
 
 # Each leg's best are looked at even if no other leg found them, since another may be unable to see them.
 _FROM_EACH_LEG = 5
@@ -25,80 +23,59 @@ _FROM_EACH_LEG = 5
 _BELOW_THE_LIST = 0.5
 
 
-def refined(run: Run, fused: Ranked, legs: Sequence[Retrieval | None]) -> Plan[Ranked]:
-    """`legs` has the leg of each of the fusion's parts, or None for a compound."""
-    voting = [(part, leg) for part, leg in zip(fused.parts, legs, strict=True) if part.weight and part.values]
-    if sum(not is_flat(part.ranked.scores) for part, _ in voting) < 2:  # one leg's order stands
+def refined(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], asker: Asker) -> Plan[Ranked]:
+    from esfusion.fusion.neighbours import changes, likeness_of  # NumPy is slow to import
+
+    voting = {at: part for at, part in enumerate(fused.parts) if part.weight and part.values}
+    if sum(not is_flat(part.ranked.scores) for part in voting.values()) < 2:  # one leg's order stands
         return fused
-    best = chain(islice(fused.scores, run.profile.refine), *(islice(part.values, _FROM_EACH_LEG) for part, _ in voting))
-    head = {key: fused.scores[key] for key in best if key in fused.scores}
-
-    missing: dict[Retrieval, list[Hashable]] = {}
-    for part, leg in voting if run.profile.rule.method == "combsum" else ():
-        if why := obstacle(run, leg):
-            run.incomplete[part.ranked.name] = why
-        elif leg and (keys := [key for key in head if key not in part.values]):
-            missing[leg] = keys
-    # Asked about all other candidates, a leg that counted its matches also tells how many it has not counted.
-    counter = next((leg for leg in legs if leg and leg.total), None)
-    others = uncounted(counter, legs) if counter else []
-    if counter and counter.total and counter.total["value"] > len(counter.hits) and others:
-        missing[counter] = list(dict.fromkeys([*missing.get(counter, ()), *others]))
-    vector_field = next((name for _, leg in voting if leg for name in knn.vector_fields(leg.query)), None)
-    elsewhere = (
-        _vectors_search(run, head, vector_field) if run.cluster.facts.get(_not_in_source(run, vector_field)) else []
+    best = chain(
+        islice(fused.scores, profile.refine), *(islice(part.values, _FROM_EACH_LEG) for part in voting.values())
     )
-    searches = [fetching(run, head), *(completing(run, leg, keys, True) for leg, keys in missing.items()), *elsewhere]
-    documents, *replies = yield from run.send(searches, apart=True)
-    read_documents(run, head, documents)
-    completed = {leg: read_completed(run, leg, reply) for leg, reply in zip(missing, replies, strict=False)}
+    head = {key: fused.scores[key] for key in best if key in fused.scores}
+    adds = profile.rule.method in ("combsum", "learned")  # only a sum can take in what is found later
+    missing = {at: [key for key in head if key not in part.values] for at, part in voting.items() if adds}
+    evidence = yield from asker.look_at(head, missing)
 
-    if counter and counter.name not in run.incomplete:
-        run.total = total_of(run, counter, len(set(others) - counter.completed.keys()))
-
-    lexical = {leg: (part, words) for part, leg in voting if leg and (words := _words(leg))}
-    for leg in lexical.keys() & completed.keys():
-        unmatched = (head.keys() & missing[leg]) - completed[leg].hits.keys()
-        completed[leg].unseen |= {key for key in unmatched if _is_blank(run, key, lexical[leg][1])}
-    adds = run.profile.rule.method == "combsum"
-    parts = _complete(head, fused.parts, [completed.get(leg) if leg and adds else None for leg in legs])
-    if vector_field:
-        vectors = yield from _vectors(run, head, vector_field, replies[len(missing) :])
-        _smooth(run, head, vectors)
-    for part, words in list(lexical.values())[:1]:
-        if (
-            exact := exact_match(words, {key: run.source_of(key) for key in part.ranked.scores if key in head})
-        ) is not None:
+    parts = list(fused.parts)
+    for at, found in evidence.completed.items():
+        words = legs[at].words
+        unmatched = (key for key in missing[at] if key not in found.scores)
+        blank = {key for key in unmatched if _is_blank(asker.source_of(key), words)} if words else set()
+        parts[at] = _complete(head, at, fused.parts, Completed(found.scores, found.unseen | blank))
+    likeness = None
+    if evidence.vectors is not None and (likeness := likeness_of([evidence.vectors.get(key) for key in head])):
+        moves = changes(list(head.values()), likeness)
+        head = {key: score + move for (key, score), move in zip(head.items(), moves, strict=True)}
+    elif evidence.vectors is not None:
+        asker.notes["not_smoothed"] = "too few of the best hits have vectors that the cluster can return"
+    if profile.rule.method == "learned":
+        head = _learned(profile, head, parts, legs, likeness, asker)
+    for at, words in islice(((at, words) for at in voting if (words := legs[at].words)), 1):
+        sources = {key: asker.source_of(key) for key in parts[at].ranked.scores if key in head}
+        if (exact := exact_match(words, sources)) is not None:
             head = {exact: max(head.values())} | {key: score for key, score in head.items() if key != exact}
     return replace(fused, scores=on_top(fused.scores, head, keep_rest=True), parts=parts)
 
 
-def _words(leg: Retrieval) -> Words | None:
-    return None if is_vector(leg.query) else words_of(leg.query)
-
-
-def _is_blank(run: Run, key: Hashable, words: Words) -> bool:
+def _is_blank(source: Json, words: Words) -> bool:
     """To the cluster an empty text is there, but there is nothing in it to find."""
-    texts = texts_in(run.source_of(key), words.fields)
+    texts = texts_in(source, words.fields)
     return bool(texts) and not any(text.strip() for text in texts)
 
 
-def _complete(head: dict[Hashable, float], parts: Sequence[Part], completed: Sequence[Completed | None]) -> list[Part]:
-    """Adds to the head what each leg says of the documents that it missed, and returns the parts with that."""
-    extended = []
-    for part, found in zip(parts, completed, strict=True):
-        if found is not None and part.weight and part.values:
-            scores = {
-                key: float(found.hits[key]["_score"]) for key in head if key in found.hits and key not in part.values
-            }
-            values = _extrapolated(part, scores)
-            least = min([0.0, *values.values()])  # for a document that the leg does not match at all
-            for key in head.keys() - part.values.keys():
-                value = _as_others_rank(part, parts, key) if key in found.unseen else values.get(key, least)
-                head[key] += part.weight * value
-            part = replace(part, values={**part.values, **values}, completed={**part.completed, **scores})
-        extended.append(part)
-    return extended
+def _complete(head: dict[Hashable, float], at: int, parts: Sequence[Part], found: Completed) -> Part:
+    """Adds to the head what one leg says of the documents that it missed, and returns its part with that."""
+    part = parts[at]
+    missed = [key for key in head if key not in part.values]
+    scores = {key: found.scores[key] for key in missed if key in found.scores}
+    values = _extrapolated(part, scores)
+    least = min([0.0, *values.values()])  # for a document that the leg does not match at all
+    for key in missed:
+        head[key] += part.weight * (
+            _as_others_rank(part, parts, key) if key in found.unseen else values.get(key, least)
+        )
+    return replace(part, values={**part.values, **values}, completed={**part.completed, **scores})
 
 
 def _as_others_rank(part: Part, parts: Sequence[Part], key: Hashable) -> float:
@@ -117,43 +94,35 @@ def _extrapolated(part: Part, scores: Ranking) -> dict[Hashable, float]:
     return {key: part.values[worst] + gap * (1 if gap > 0 else _BELOW_THE_LIST) for key, gap in above.items()}
 
 
-def _not_in_source(run: Run, vector_field: str | None) -> Hashable:
-    return "vectors not in source", run.cluster.caller, run.cluster.target, vector_field
+def _learned(
+    profile: Profile,
+    head: Mapping[Hashable, float],
+    parts: Sequence[Part],
+    legs: Sequence[LegTraits],
+    likeness: "Likeness | None",
+    asker: Asker,
+) -> dict[Hashable, float]:
+    from esfusion.fusion.learned import LegColumns, features
+
+    assert profile.stored
+    forest, columns = profile.stored.forest, {}
+    for part, leg in zip(parts, legs, strict=True):
+        raw, ranks = {**part.ranked.scores, **part.completed}, part.ranks_by_key()
+        values, places = (
+            [part.values.get(key, 0.0) for key in head],
+            [ranks.get(key, profile.depth + 1) for key in head],
+        )
+        columns[leg.id] = LegColumns(list(map(raw.get, head)), values, places)
+    fields = {name: [number_at(asker.source_of(key), name) for key in head] for name in forest.fields}
+    table = features(list(head.values()), columns, likeness, fields, len(text_of(legs).split()))
+    return forest.rescore(list(head), table)
 
 
-def _vectors_search(run: Run, keys: Ranking, vector_field: str | None) -> list[Search]:
-    """Elasticsearch also gives vectors that `_source` lacks. OpenSearch does not."""
-    if run.cluster.engine.is_opensearch:
-        return []
-    body = {
-        "query": run.naming.select(keys),
-        "size": len(keys),
-        "track_total_hits": False,
-        **run.naming.asks,
-        **run.inherit("pit"),
-    }
-    return [Search(body | {"docvalue_fields": [*body.get("docvalue_fields", ()), vector_field]})]
-
-
-def _vectors(run: Run, head: Ranking, name: str, replies: list[Reply]) -> Plan[dict[Hashable, list[Any]]]:
-    """Each document's vectors. A nested field has several."""
-    vectors = {key: list(values_at(run.source_of(key), name)) for key in head}
-    if not any(vectors.values()):
-        run.cluster.facts.put(_not_in_source(run, name), True, ENGINE_LIFE)
-        for reply in replies or (yield from run.send(_vectors_search(run, head, name))):
-            hits = reply.body["hits"]["hits"] if reply.ok else []
-            vectors |= {run.naming.key(hit): list(values_at(hit.get("fields"), name)) for hit in hits}
-    return {key: found for key, found in vectors.items() if found and isinstance(found[0], list)}
-
-
-def _smooth(run: Run, head: dict[Hashable, float], vectors: Mapping[Hashable, list[Any]]) -> None:
-    from esfusion.fusion.neighbours import changes  # NumPy is slow to import
-
-    moves = changes([head[key] for key in vectors], list(vectors.values()))
-    if moves is None:
-        run.notes["not_smoothed"] = "too few of the best hits have vectors that the cluster can return"
-        return
-    typical = sorted(moves)[len(moves) // 2]
-    by_key = dict(zip(vectors, moves, strict=True))
-    for key in head:
-        head[key] += by_key.get(key, typical)
+def number_at(source: Json, name: str) -> float | None:
+    """A field's first value as a number. The engines also take one that is written as text."""
+    value: Any = next(values_at(source, name), None)
+    try:
+        number = float(value[0] if isinstance(value, list) else value)
+    except (TypeError, ValueError):
+        return None
+    return number if abs(number) < 1e300 else None

@@ -87,8 +87,8 @@ class Run:
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
         self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
-        self.naming = BY_ID
-        if not (self.careful or "pit" in body or self.profile.rule.stable_ties or facts.get(self._about("by id"))):
+        self.naming, needs_ids = BY_ID, self.profile.rule.stable_ties or self.profile.recording
+        if not (self.careful or "pit" in body or needs_ids or facts.get(self._about("by id"))):
             self.naming = BySequence() if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
         dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}

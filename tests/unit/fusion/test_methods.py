@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 import esfusion
 from esfusion import fuse
 from esfusion.fusion.combine import COMBINERS
-from esfusion.fusion.neighbours import changes
+from esfusion.fusion.neighbours import changes, likeness_of, packed
 from esfusion.fusion.normalize import NORMALIZERS
 
-BUILT_IN_NORMALIZERS, BUILT_IN_METHODS = [name for name in NORMALIZERS if name != "none"], list(COMBINERS)
+BUILT_IN_NORMALIZERS, BUILT_IN_METHODS = (
+    [name for name in NORMALIZERS if name not in ("none", "calibrated", "quantile")],
+    [name for name in COMBINERS if name != "learned"],
+)
 one_leg = st.dictionaries(st.integers(0, 40), st.integers(0, 4000).map(lambda n: n / 16), max_size=25)
 
 
@@ -184,7 +187,9 @@ def test_smoothing_lifts_the_neighbours_of_the_best_whatever_the_models_spread()
     vectors = [[rng.gauss() for _ in range(32)] for _ in range(16)]
     vectors[10] = [x + rng.gauss(0, 0.1) for x in vectors[0]]
     scores = [1 / (rank + 1) for rank in range(16)]
-    moves = changes(scores, [[vector] for vector in vectors])
+    moves = changes(scores, likeness_of([packed([vector]) for vector in vectors]))
     assert max(range(16), key=moves.__getitem__) == 10
-    narrow = changes(scores, [[[1 + x / 100 for x in vector]] for vector in vectors])  # every cosine is above 0.999
+    narrow = changes(
+        scores, likeness_of([packed([[1 + x / 100 for x in vector]]) for vector in vectors])
+    )  # every cosine is above 0.999
     assert narrow == pytest.approx(moves, abs=0.03)

@@ -1,0 +1,83 @@
+"""What `tune` and `calibrate` fit, as plain data. These types are also the format of their files."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+FORMAT_VERSION = 1
+Sorted = Annotated[list[float], msgspec.Meta(min_length=2)]
+
+
+class LegScores(msgspec.Struct, forbid_unknown_fields=True):
+    """How one leg scored the queries that a file was fitted on."""
+
+    best: Sorted  # each query's best score, thinned out evenly
+    queries: Annotated[int, msgspec.Meta(ge=1)]
+    # These are of all its hits.
+    mean: float
+    deviation: Annotated[float, msgspec.Meta(gt=0)]
+    quantiles: Sorted
+
+
+class Trees(msgspec.Struct, forbid_unknown_fields=True):
+    """Boosted trees as one table of nodes. A leaf leads to itself on both sides."""
+
+    fields: list[str]  # the documents' numeric fields among the features
+    features: list[str]
+    roots: list[int]
+    depth: int
+    feature: list[int]
+    threshold: list[float]
+    left: list[int]
+    right: list[int]
+    value: list[float]
+
+    def __post_init__(self) -> None:
+        count = len(self.feature)
+        columns = (self.threshold, self.left, self.right, self.value)
+        if any(len(column) != count for column in columns) or not 0 <= self.depth <= 64:
+            raise ValueError("its trees' columns differ in length")
+        if not all(0 <= node < count for node in (*self.roots, *self.left, *self.right)):
+            raise ValueError("a tree leads to a node that is not there")
+        if not all(0 <= feature < len(self.features) for feature in self.feature):
+            raise ValueError("a tree reads a feature that is not there")
+
+
+class Weighting(msgspec.Struct, forbid_unknown_fields=True):
+    """For each leg, the log of its weight's factor as a linear function of the query's features."""
+
+    intercepts: dict[str, float]
+    slopes: dict[str, list[float]]
+
+
+class Probability(msgspec.Struct, forbid_unknown_fields=True):
+    """The chance that a hit is relevant, at some fused scores."""
+
+    scores: Sorted
+    chances: Sorted
+
+    def __post_init__(self) -> None:
+        if len(self.scores) != len(self.chances):
+            raise ValueError("it needs one chance for each score")
+
+    def at(self, score: float) -> float:
+        return interpolated(score, self.scores, self.chances)
+
+
+class Fitted(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    version: int
+    legs: dict[str, LegScores]  # by what each leg is, such as "knn:embedding", so their order does not matter
+    trees: Trees | None = None
+    weighting: Weighting | None = None
+    probability: Probability | None = None
+
+
+def interpolated(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
+    """On the line through these points, and level beyond them."""
+    above = bisect_right(xs, x)
+    if above in (0, len(xs)):
+        return ys[-bool(above)]
+    share = (x - xs[above - 1]) / (xs[above] - xs[above - 1])
+    return ys[above - 1] + share * (ys[above] - ys[above - 1])

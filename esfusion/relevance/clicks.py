@@ -1,0 +1,46 @@
+"""Turns the clicks in experiment logs into judgments."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from esfusion.errors import EsfusionError
+from esfusion.experiment_log import LogReader
+from esfusion.relevance.dataset import Dataset
+from esfusion.relevance.experiment_clicks import Oddities, shown_on, with_clicks
+from esfusion.relevance.judgments import tidy
+from esfusion.relevance.queries import Query
+
+_GRADES = 4
+# Each hit starts with this many unclicked looks, so one click far down the page does not make it the best.
+_PRIOR_LOOKS = 0.5
+
+
+def judgments_from(logs: Sequence[Path]) -> Dataset:
+    """A hit at rank r is taken to be seen once in r searches (Joachims, Swaminathan and Schnabel 2017).
+
+    Its clicks for each look, against those of the query's best hit, give a grade from 0 to 4.
+    """
+    looks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    clicks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    oddities: Oddities = defaultdict(Counter)
+    without_text = 0
+    for search, clicked in with_clicks(LogReader(logs), oddities):
+        without_text += not search.query
+        for place, (_, name) in enumerate(shown_on(search) if search.query else ()):
+            looks[tidy(search.query)][name] += 1 / (search.start + place + 1)  # type: ignore[assignment]
+            clicks[tidy(search.query)][name] += place in clicked
+    judgments = {}
+    for text in sorted(clicks):
+        rates = {name: count / (looks[text][name] + _PRIOR_LOOKS) for name, count in clicks[text].items()}
+        if best := max(rates.values()):
+            judgments[text] = {name: round(_GRADES * rate / best) for name, rate in rates.items()}
+    if not judgments:
+        why = (
+            "they hold no query text; set log_query_text"
+            if without_text and not clicks
+            else "no search in them has a click"
+        )
+        raise EsfusionError(f"the logs give no judgments: {why}")
+    notes = [f"{without_text:,} searches in the logs have no query text, and are left out."] * bool(without_text)
+    return Dataset([Query(text, text) for text in judgments], judgments, notes)

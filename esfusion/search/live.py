@@ -1,0 +1,86 @@
+"""Answers scoring's questions from the cluster."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+from esfusion.engines import knn
+from esfusion.engines.facts import ENGINE_LIFE
+from esfusion.engines.source import values_at
+from esfusion.search.asker import Completed, Evidence
+from esfusion.search.completion import completing, obstacle, read_completed
+from esfusion.search.documents import fetching, read_documents
+from esfusion.search.legs import Retrieval
+from esfusion.search.run import Run, Search
+from esfusion.search.totals import total_of, uncounted
+from esfusion.wire import Plan, Reply
+
+Wanted = Mapping[int, Collection[Hashable]]
+
+
+class Live:
+    """`legs` has None for a compound."""
+
+    def __init__(self, run: Run, legs: Sequence[Retrieval | None], names: Sequence[str]) -> None:
+        self._run, self._legs, self._names = run, legs, names
+        self.notes, self.source_of, self.value_of = run.notes, run.source_of, run.value_of
+
+    def _possible(self, wanted: Wanted) -> dict[int, tuple[Retrieval, Collection[Hashable]]]:
+        possible = {}
+        for at, keys in wanted.items():
+            if why := obstacle(self._run, leg := self._legs[at]):
+                self._run.incomplete[self._names[at]] = why
+            elif leg and keys:
+                possible[at] = leg, keys
+        return possible
+
+    def complete(self, wanted: Wanted, tell_unseen: bool = False) -> Plan[Mapping[int, Completed]]:
+        run, asked = self._run, self._possible(wanted)
+        replies = yield from run.send([completing(run, *each, tell_unseen) for each in asked.values()], apart=True)
+        nothing = {at: Completed() for at, keys in wanted.items() if not keys}
+        return nothing | {
+            at: read_completed(run, leg, reply) for (at, (leg, _)), reply in zip(asked.items(), replies, strict=True)
+        }
+
+    def look_at(self, head: Collection[Hashable], wanted: Wanted) -> Plan[Evidence]:
+        run, asked = self._run, self._possible(wanted)
+        # Asked about all other candidates, a leg that counted its matches also tells how many it has not counted.
+        at, counter = next(((at, leg) for at, leg in enumerate(self._legs) if leg and leg.total), (0, None))
+        others = uncounted(counter, self._legs) if counter else []
+        if counter and counter.total and counter.total["value"] > len(counter.hits) and others:
+            asked[at] = counter, dict.fromkeys([*wanted.get(at, ()), *others])
+        name = next((name for leg in self._legs if leg for name in knn.vector_fields(leg.query)), None)
+        elsewhere = self._vectors_search(head, name) if run.cluster.facts.get(self._not_in_source(name)) else []
+        searches = [fetching(run, head), *(completing(run, *each, tell_unseen=True) for each in asked.values())]
+        documents, *replies = yield from run.send([*searches, *elsewhere], apart=True)
+        read_documents(run, head, documents)
+        completed = {
+            at: read_completed(run, leg, reply) for (at, (leg, _)), reply in zip(asked.items(), replies, strict=False)
+        }
+        if counter and counter.name not in run.incomplete:
+            run.total = total_of(run, counter, len(set(others) - counter.completed.keys()))
+        vectors = (yield from self._vectors(head, name, replies[len(asked) :])) if name else None
+        return Evidence({at: each for at, each in completed.items() if at in wanted}, vectors)
+
+    def _not_in_source(self, name: str | None) -> Hashable:
+        return "vectors not in source", self._run.cluster.caller, self._run.cluster.target, name
+
+    def _vectors_search(self, keys: Collection[Hashable], name: str | None) -> list[Search]:
+        """Elasticsearch also gives vectors that `_source` lacks. OpenSearch does not."""
+        run = self._run
+        if run.cluster.engine.is_opensearch:
+            return []
+        body = {"query": run.naming.select(keys), "size": len(keys), "track_total_hits": False, **run.naming.asks}
+        return [Search(body | run.inherit("pit") | {"docvalue_fields": [*body.get("docvalue_fields", ()), name]})]
+
+    def _vectors(
+        self, head: Collection[Hashable], name: str, replies: list[Reply]
+    ) -> Plan[dict[Hashable, bytes | None]]:
+        from esfusion.fusion.neighbours import packed  # NumPy is slow to import
+
+        run = self._run
+        vectors = {key: list(values_at(run.source_of(key), name)) for key in head}
+        if not any(vectors.values()):
+            run.cluster.facts.put(self._not_in_source(name), True, ENGINE_LIFE)
+            for reply in replies or (yield from run.send(self._vectors_search(head, name))):
+                hits = reply.body["hits"]["hits"] if reply.ok else []
+                vectors |= {run.naming.key(hit): list(values_at(hit.get("fields"), name)) for hit in hits}
+        return {key: packed(found) for key, found in vectors.items() if found}

@@ -1,0 +1,1 @@
+"""Fits profiles to judgments, clicks and past queries. It scores with the code that serves."""

@@ -1,0 +1,98 @@
+"""Fits statistics that make scores comparable between queries, and a map from those to a chance of relevance."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from esfusion.errors import EsfusionError, needs_extra
+from esfusion.fusion.drift import FEWEST
+from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
+from esfusion.search.recording import Recording
+from esfusion.tuning.record import leg_scores
+from esfusion.tuning.study import Choice, Places
+from esfusion.tuning.tune import folds_of
+from esfusion.wire import Json
+
+with needs_extra("tune"):
+    from scipy.optimize import isotonic_regression
+
+_FITTED_HITS, _JUDGED_HITS, _BINS = 20, 10, 10
+_FEWEST_RELEVANT = 20
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """On held-out queries' first pages."""
+
+    bins: list[tuple[float, float, int]]  # the mean chance that was given, the share that was relevant, the hits
+    error: float  # expected calibration error
+    brier: float
+    brier_of_a_constant: float
+
+
+def calibrate(
+    recordings: Sequence[Recording], normalize: Json | str, grades: Sequence[Mapping[str, int]] | None, seed: int
+) -> tuple[Choice, Reliability | None]:
+    if len(recordings) < FEWEST:
+        raise EsfusionError(
+            f"{len(recordings)} queries are too few to calibrate on. It takes {FEWEST}, and a few hundred are better"
+        )
+    # A hit that one leg missed must score the same whatever else was found, so its score there is completed.
+    # It is a sum since a mean leaves out an empty leg, and finding nothing is evidence too.
+    settings: Json = {"method": "combsum", "normalize": normalize, "complete": True, "depth": 50}
+    everyone = np.arange(len(recordings))
+
+    def statistics(places: Places) -> Fitted:
+        return Fitted(FORMAT_VERSION, leg_scores([recordings[at] for at in places]))
+
+    if grades is None:
+        return Choice(settings, statistics(everyone)), None
+
+    def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
+        profile = choice.profile()
+        ranked = ((at, islice(recordings[at].ranking(profile).items(), count)) for at in places)
+        return np.array([(score, grades[at].get(key[1], 0) > 0) for at, best in ranked for key, score in best]).reshape(
+            -1, 2
+        )
+
+    def fit(places: Places) -> Choice:
+        fitted = statistics(places)
+        probability = _isotonic(hits(Choice(settings, fitted), places, _FITTED_HITS))
+        return Choice(settings | {"probability": True}, replace(fitted, probability=probability))
+
+    held_out = np.concatenate([hits(fit(fitting), rest, _JUDGED_HITS) for fitting, rest in folds_of(everyone, seed)])
+    return fit(everyone), _reliability(*held_out.T)
+
+
+def _isotonic(hits: NDArray[np.float64]) -> Probability:
+    """Zadrozny and Elkan 2002, on groups of hits, with straight lines between them so that scores stay apart."""
+    if hits[:, 1].sum() < _FEWEST_RELEVANT:
+        raise EsfusionError(
+            f"fewer than {_FEWEST_RELEVANT} of the best hits are judged relevant. Do the ids match the index's?"
+        )
+    hits = hits[np.argsort(hits[:, 0], kind="stable")]
+    # Groups get smaller toward the top, where the chance changes fastest.
+    edges = np.unique(len(hits) - np.geomspace(25, len(hits), 16).round().astype(int).clip(max=len(hits)))
+    groups = [group for group in np.split(hits, edges) if len(group)]
+    sizes = np.array([len(group) for group in groups])
+    scores, shares = np.array([group.mean(axis=0) for group in groups]).T
+    blocks = isotonic_regression(shares, weights=sizes).blocks
+    spans = [slice(start, end) for start, end in pairwise(blocks)]
+    points = [
+        (np.average(scores[span], weights=sizes[span]), np.average(shares[span], weights=sizes[span])) for span in spans
+    ]
+    return Probability([0.0, *(float(x) for x, _ in points)], [0.0, *(float(y) for _, y in points)])
+
+
+def _reliability(chances: NDArray[np.float64], relevant: NDArray[np.float64]) -> Reliability:
+    place = np.minimum(chances * _BINS, _BINS - 1).astype(int)
+    bins = [
+        (float(chances[place == n].mean()), float(relevant[place == n].mean()), int((place == n).sum()))
+        for n in np.unique(place)
+    ]
+    error = sum(abs(given - found) * count for given, found, count in bins) / len(chances)
+    return Reliability(bins, error, float(((chances - relevant) ** 2).mean()), float(relevant.var()))

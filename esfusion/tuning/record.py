@@ -1,0 +1,84 @@
+"""Retrieves each query's legs once."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+
+from esfusion.clients.cluster import Cluster
+from esfusion.config.profile import BUILT_IN
+from esfusion.errors import EsfusionError
+from esfusion.fusion.fitted import LegScores
+from esfusion.fusion.normalize import REACH
+from esfusion.relevance.queries import Query
+from esfusion.relevance.searches import Searches
+from esfusion.search.recording import Documents, Recording
+from esfusion.wire import Json
+
+Progress = Callable[[int, int], None]
+DEPTH = 100
+_KEPT_BEST, _QUANTILES = 200, 81
+
+
+@dataclass(frozen=True)
+class Recorder:
+    cluster: Cluster
+    index: str
+    searches: Searches
+
+    def body(self, query: Query) -> Json:
+        body = self.searches.body(query)
+        for key in ("collapse", "min_score"):
+            if key in body:
+                raise EsfusionError(
+                    f"take [{key}] out of the template: it applies after the fusion that is being fitted"
+                )
+        return body
+
+    def with_profile(self, profile: object) -> Cluster:
+        """The cluster, where the profile `fitting` is this one."""
+        cluster, config = copy.copy(self.cluster), self.cluster.fuser.config
+        cluster.fuser = replace(cluster.fuser, config=replace(config, profiles={**config.profiles, "fitting": profile}))  # type: ignore[dict-item]
+        return cluster
+
+    def record(self, queries: Sequence[Query], documents: Documents, progress: Progress) -> list[Recording]:
+        recordings = []
+        for query in queries:
+            recording = Recording(documents)
+            cluster = self.with_profile(replace(BUILT_IN["combsum"], depth=DEPTH, recording=recording))
+            response = cluster.search(self.index, self.body(query) | {"fusion": "fitting"})
+            if response["_shards"]["failed"] or response["timed_out"]:
+                raise EsfusionError(f"{self.index} answered only in part: {response['_shards']}")
+            recordings.append(recording)
+            if (ours := leg_ids(recording)) != (first := leg_ids(recordings[0])):
+                raise EsfusionError(f"the searches must have the same legs, but have {first} and {ours}")
+            progress(len(recordings), len(queries))
+        if not any(child.scores for recording in recordings for child in recording.children):
+            raise EsfusionError(f"no query finds anything in {self.index}")
+        return recordings
+
+
+def leg_ids(recording: Recording) -> list[str]:
+    return [leg.id for leg in recording.legs]
+
+
+def best_scores(recordings: Sequence[Recording]) -> dict[str, list[float]]:
+    return {
+        leg: [next(iter(recording.children[at].scores.values()), 0.0) for recording in recordings]
+        for at, leg in enumerate(leg_ids(recordings[0]))
+    }
+
+
+def leg_scores(recordings: Sequence[Recording]) -> dict[str, LegScores]:
+    shares = [NormalDist().cdf(z) for z in np.linspace(-REACH, REACH, _QUANTILES)]
+    found = {}
+    for at, (leg, best) in enumerate(best_scores(recordings).items()):
+        scores = np.array(
+            [score for recording in recordings for score in recording.children[at].scores.values()] or [0]
+        )
+        thinned = np.quantile(best, np.linspace(0, 1, max(2, min(len(best), _KEPT_BEST))), method="nearest")
+        deviation, quantiles = float(scores.std()) or 1.0, np.quantile(scores, shares).tolist()
+        found[leg] = LegScores(thinned.tolist(), len(best), float(scores.mean()), deviation, quantiles)
+    return dict(sorted(found.items()))

@@ -1,0 +1,194 @@
+"""Recorded queries with their judgments, on which profiles are scored and fitted."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esfusion.config import Config, Profile
+from esfusion.config.profile import BUILT_IN
+from esfusion.config.stored import Stored
+from esfusion.errors import EsfusionError
+from esfusion.fusion.adaptive import query_features
+from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Trees, Weighting
+from esfusion.fusion.learned import Column
+from esfusion.relevance.metrics import ndcg
+from esfusion.relevance.paired import difference
+from esfusion.search.asker import text_of
+from esfusion.search.recording import Recording
+from esfusion.search.refine import number_at
+from esfusion.tuning.record import DEPTH, leg_ids, leg_scores
+from esfusion.wire import Json, dumps
+
+Places = NDArray[np.intp]  # of queries in the study
+Scores = NDArray[np.float64]
+
+AUTO: Json = {"profile": "auto"}
+LEARNED: Json = {"method": "learned", "normalize": "excess", "depth": DEPTH, "refine": 50}
+# With the auto of a later release these would no longer mean what was measured, so they are spelled out.
+_AUTO_SETTINGS = dict(BUILT_IN["auto"].stated)
+_FACTORS = (0.0, 0.25, 0.5, 0.75, 1.33, 2.0, 4.0)  # on one leg's weight
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A profile's settings, and the file that they need."""
+
+    settings: Json
+    fitted: Fitted | None = None
+
+    def profile(self) -> Profile:
+        stored = {"fitted": Stored(self.fitted)} if self.fitted else {}
+        return Config().profile(self.settings | stored, BUILT_IN["auto"])
+
+
+class _Watcher:
+    """Stands in for the trees, to see the very features that they would be given."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.fields = fields
+        self.seen: tuple[list[Any], Mapping[str, Column]] | None = None
+
+    def rescore(self, keys: Sequence[Hashable], columns: Mapping[str, Column]) -> dict[Hashable, float]:
+        self.seen = list(keys), columns
+        return dict.fromkeys(keys, 0.0)
+
+
+@dataclass
+class Study:
+    recordings: Sequence[Recording]
+    grades: Sequence[Mapping[str, int]]
+    cutoff: int = 10
+    fields: Sequence[str] = ()
+    _scores: dict[bytes, Scores] = field(default_factory=dict)
+    _examples: dict[int, Any] = field(default_factory=dict)
+
+    def served(self, profile: Profile, place: int) -> list[str]:
+        return list(dict.fromkeys(key[1] for key in islice(self.recordings[place].ranking(profile), self.cutoff)))
+
+    def score(self, choice: Choice, places: Places) -> Scores:
+        """Each query's nDCG. Settings without a file are scored once, on every query."""
+        if choice.fitted:
+            return self._replay(choice.profile(), places)
+        if (key := dumps(choice.settings)) not in self._scores:
+            self._scores[key] = self._replay(choice.profile(), np.arange(len(self.recordings)))
+        return self._scores[key][places]
+
+    def _replay(self, profile: Profile, places: Places) -> Scores:
+        return np.array([ndcg(self.served(profile, at), self.grades[at], self.cutoff) for at in places])
+
+    def __post_init__(self) -> None:
+        sources = self.recordings[0].documents.sources
+        for name in self.fields:
+            if all(number_at(source, name) is None for source in sources.values()):
+                raise EsfusionError(f"no hit has a number in its `_source` at {name}")
+
+    def a_leg_agrees(self, places: Places) -> bool:
+        """Whether some leg has more of what is relevant in its first ten hits than in its others.
+
+        If none has, the judgments are not about these queries, and a fit would learn to turn the legs over.
+        """
+        for leg in range(len(self.recordings[0].legs)):
+            lists: list[Any] = [list(self.recordings[at].children[leg].scores) for at in places]
+            grades = [
+                [max(self.grades[at].get(key[1], 0), 0) for key in each] for at, each in zip(places, lists, strict=True)
+            ]
+            first, others = ([fmean(each[part] or [0]) for each in grades] for part in (slice(10), slice(10, None)))
+            if (found := difference(others, first)).mean > 0 and found.p < 0.01:
+                return True
+        return False
+
+    def weighted(self, leg: str, factor: float) -> Json:
+        """`auto` with one leg's weight changed."""
+        first = self.recordings[0]
+        stated = dict(zip(leg_ids(first), first.stated_weights or [1.0] * len(first.legs), strict=True))
+        return _AUTO_SETTINGS | {"weights": stated | {leg: round(stated[leg] * factor, 3)}}
+
+    def grid(self) -> list[Json]:
+        """Few enough that the best of them on some queries says something about others."""
+        legs = leg_ids(self.recordings[0])
+        # Of two legs only the ratio matters, so the second is only ever switched off.
+        grid = [
+            self.weighted(leg, factor)
+            for leg in legs
+            for factor in _FACTORS
+            if len(legs) > 2 or leg == legs[0] or not factor
+        ]
+        grid += [
+            _AUTO_SETTINGS | {"depth": depth, "refine": refine}
+            for depth, refine in ((20, 0), (20, 20), (50, 0), (100, 0), (100, 30), (100, 50))
+        ]
+        grid += [_AUTO_SETTINGS | {"normalize": "zscore"}]
+        textbook: list[Json] = [
+            {"method": "rrf", "k": 10},
+            {"method": "rrf", "k": 60},
+            {"method": "combmnz", "normalize": "minmax"},
+        ]
+        textbook += [{"method": "combsum", "normalize": name} for name in ("minmax", "zscore")]
+        weights = [{}, *({"weights": self.weighted(leg, 2.0)["weights"]} for leg in legs)]
+        grid += [rule | {"depth": DEPTH} | each for rule in textbook for each in weights]
+        return grid + [rule | {"depth": 20} for rule in textbook[1:4:2]]
+
+    def fit_settings(self, places: Places, allowed: Callable[[Json], bool], baseline: Json) -> Choice:
+        """The settings whose gain over the baseline is surest. Each gain counts less its standard error."""
+        base, best, most = self.score(Choice(baseline), places), baseline, 0.0
+        for settings in filter(allowed, self.grid()):
+            gains = self.score(Choice(settings), places) - base
+            if (sure := gains.mean() - gains.std() / math.sqrt(len(places))) > most:
+                best, most = settings, sure
+        return Choice(best)
+
+    def fit_weighting(self, places: Places, constant: Choice) -> Choice:
+        """Ridge regression of what each query would gain from more of a leg than from less."""
+        recordings = [self.recordings[at] for at in places]
+        table = np.array(
+            [
+                query_features(
+                    text_of(each.legs),
+                    {leg.id: child.scores for leg, child in zip(each.legs, each.children, strict=True)},
+                )
+                for each in recordings
+            ]
+        )
+        mean, spread = table.mean(axis=0), np.maximum(table.std(axis=0), 1e-9)
+        standard, legs = (table - mean) / spread, leg_ids(recordings[0])
+        weighting = Weighting({}, {})
+        for leg in legs if len(legs) > 2 else legs[:1]:
+            more, less = (
+                sum(self.score(Choice(self.weighted(leg, f)), places) for f in side)
+                for side in ((2.0, 4.0), (0.25, 0.5))
+            )
+            slopes = np.linalg.solve(
+                standard.T @ standard + 50 * np.eye(len(mean)), standard.T @ np.asarray(more - less)
+            )
+            slopes *= (
+                0.5 / max((standard @ slopes).std(), 1e-9) / spread
+            )  # a typical query's factor is e^0.5 either way
+            weighting.slopes[leg], weighting.intercepts[leg] = slopes.tolist(), float(-slopes @ mean)
+        settings = _AUTO_SETTINGS if constant.settings == AUTO else constant.settings
+        return Choice(settings, Fitted(FORMAT_VERSION, leg_scores(recordings), weighting=weighting))
+
+    def fit_trees(self, places: Places, seed: int) -> Choice | None:
+        """None if no query has a relevant hit among its best."""
+        from esfusion.tuning.trees import train
+
+        legs = leg_scores([self.recordings[at] for at in places])
+        watching = Choice(LEARNED, Fitted(FORMAT_VERSION, legs, Trees([], [], [], 0, [], [], [], [], []))).profile()
+        for at in (at for at in places if at not in self._examples):
+            watcher = vars(watching.stored)["forest"] = _Watcher(self.fields)
+            self.recordings[at].ranking(watching)
+            self._examples[at] = watcher.seen and (
+                watcher.seen[1],
+                [self.grades[at].get(key[1], 0) for key in watcher.seen[0]],
+            )
+        examples = [each for at in places if (each := self._examples[at]) and max(each[1]) > 0]
+        return (
+            Choice(LEARNED, Fitted(FORMAT_VERSION, legs, train(examples, self.fields, self.cutoff, seed)))
+            if examples
+            else None
+        )

@@ -1,0 +1,204 @@
+"""`tune`, `calibrate` and `drift`, from the command line to the proxy."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+
+from esfusion.cli import main
+from esfusion.clients.cluster import Cluster
+from esfusion.config.file import load_config
+from esfusion.corpus.fields import read_fields
+from esfusion.relevance.dataset import read_dataset
+from esfusion.relevance.searches import Searches
+from esfusion.search.recording import Documents
+from esfusion.tuning.record import Recorder
+from esfusion.tuning.study import Choice, Study
+from tests.entries import Failed, http, running_proxy
+from tests.indices import hits, ids, knn, knn_query, match, scores, summed
+
+ON_ONE_ENGINE = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+TOPICS, EACH, DIMS = 80, 6, 16
+
+
+def collection():
+    """Each topic has its words and its direction. Of its documents, those with a high price are the best."""
+    rng = random.Random(0)
+    centres = [[rng.gauss() for _ in range(DIMS)] for _ in range(TOPICS)]
+
+    def text(topic, length):
+        return " ".join(
+            f"w{(topic * 3 + rng.randrange(9)) % 240 if rng.random() < 0.6 else rng.randrange(240)}"
+            for _ in range(length)
+        )
+
+    def near(topic):
+        return [round(x + rng.gauss(0, 0.8), 3) for x in centres[topic]]
+
+    docs = [
+        {"_id": f"d{t}-{n}", "text": text(t, 12), "vec": near(t), "price": n}
+        for t in range(TOPICS)
+        for n in range(EACH)
+    ]
+    queries = [{"_id": f"q{t}", "text": text(t, 6), "vector": near(t)} for t in range(TOPICS)]
+    return docs, queries
+
+
+@pytest.fixture
+def index(engine, make_index):
+    return make_index(engine, collection()[0], shared="topics", dims=DIMS, space="cosine")
+
+
+@pytest.fixture
+def command(engine, index, tmp_path, capsys):
+    def command(name, *more, queries=None, grade=lambda n: 1, shuffle=False, status=0):
+        queries = queries or collection()[1]
+        topics = [int(query["_id"][1:]) for query in queries]
+        judged = random.Random(1).sample(topics, len(topics)) if shuffle else topics
+        (tmp_path / "queries.jsonl").write_text("".join(json.dumps(query) + "\n" for query in queries))
+        arguments = [
+            name,
+            tmp_path / "queries.jsonl",
+            "--url",
+            engine.url.replace("//", "//user:secret@"),
+            "--index",
+            index,
+            *more,
+        ]
+        if grade:
+            lines = [f"q{q} 0 d{t}-{n} {grade(n)}\n" for q, t in zip(topics, judged, strict=True) for n in range(EACH)]
+            (tmp_path / "qrels").write_text("".join(lines))
+            arguments += ["--judgments", tmp_path / "qrels"]
+        assert (
+            main([*map(str, arguments), "--config" if name == "drift" else "--out", str(tmp_path / "out.yaml")])
+            == status
+        )
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return command
+
+
+def tuned(folder):
+    return yaml.safe_load((folder / "out.yaml").read_text())["profiles"]["tuned"]
+
+
+def body(query, **more):
+    return summed(query["text"], query["vector"], k=100, **more)
+
+
+@ON_ONE_ENGINE
+def test_shuffled_judgments_or_ten_queries_keep_auto(command, tmp_path):
+    assert "Keeping auto: no leg ranks the relevant documents first" in command("tune", shuffle=True)
+    assert tuned(tmp_path) == {"profile": "auto"}
+    assert "Keeping auto: 10 judged queries are too few" in command("tune", queries=collection()[1][:10])
+    assert tuned(tmp_path) == {"profile": "auto"}
+
+
+@ON_ONE_ENGINE
+def test_a_leg_of_noise_is_turned_down_wherever_it_stands(command, engine, index, tmp_path):
+    rng = random.Random(2)
+    noisy = [query | {"text": " ".join(f"w{rng.randrange(240)}" for _ in range(6))} for query in collection()[1][:50]]
+    assert "Using fixed settings" in command("tune", queries=noisy)
+    assert tuned(tmp_path)["weights"] == {"lexical:text": 0, "knn:vec": 1}
+    cluster, query = Cluster(engine.url, tmp_path / "out.yaml"), noisy[0]
+    alone = ids(cluster.search(index, {"query": knn_query(query["vector"], 100)}))
+    swapped = {"query": {"hybrid": {"queries": [knn_query(query["vector"], 100), match(query["text"])]}}}
+    assert ids(cluster.search(index, body(query))) == ids(cluster.search(index, swapped)) == alone
+
+
+def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(command, engine, index, tmp_path):
+    best_are_dear = {"grade": lambda n: 3 * (n >= 4)}
+    assert "Using learned" in command("tune", "--feature", "price", **best_are_dear)
+    first = {path.name: path.read_bytes() for path in tmp_path.glob("out*") if path.suffix != ".svg"}
+    assert (len(first), b"secret" in b"".join(first.values())) == (2, False)
+    assert "<svg" in (tmp_path / "out.tuned.svg").read_text()
+    if engine.name == "opensearch":
+        command("tune", "--feature", "price", **best_are_dear)
+        assert {path.name: path.read_bytes() for path in tmp_path.glob("out*") if path.suffix != ".svg"} == first
+
+    moved = shutil.copytree(tmp_path, tmp_path.with_name(tmp_path.name + "-moved"))
+    cluster, queries = Cluster(engine.url), read_dataset(tmp_path / "queries.jsonl").queries[:25]
+    recorder = Recorder(cluster, index, Searches(read_fields(cluster, index)))
+    study = Study(recorder.record(queries, Documents(fields=["price"]), lambda *_: None), [{"d0-0": 1}] * 25)
+    others = [study.fit_weighting(np.arange(25), Choice({"profile": "auto"})), *map(Choice, study.grid()[::3])]
+    with running_proxy("--config", moved / "out.yaml") as proxy:
+        learned = load_config(moved / "out.yaml").profiles["tuned"]
+        for place, query in enumerate(queries):
+            assert ids(http(proxy.url, "POST", f"/{index}/_search", recorder.body(query))) == study.served(
+                learned, place
+            )
+        other_legs = {"query": {"match": {"colour": "red"}}, "knn": knn([0.5] * DIMS), "fusion": "tuned"}
+        with pytest.raises(
+            Failed, match="fitted for knn:vec and lexical:text, but this search has knn:vec and lexical:colour"
+        ):
+            http(proxy.url, "POST", f"/{index}/_search", other_legs)
+    for choice in others:
+        serving, profile = recorder.with_profile(choice.profile()), choice.profile()
+        for place, query in enumerate(queries[:8]):
+            assert ids(serving.search(index, recorder.body(query) | {"fusion": "fitting"})) == study.served(
+                profile, place
+            )
+
+
+@ON_ONE_ENGINE
+def test_a_latency_budget_leaves_out_what_is_too_slow(command, monkeypatch, tmp_path):
+    from esfusion.tuning import latency
+
+    monkeypatch.setattr(latency, "median_times", lambda _, __, shapes, ___: {shape: sum(shape) for shape in shapes})
+    assert "auto cut down to the budget" in command("tune", "--budget-ms", 45)
+    assert tuned(tmp_path)["depth"] + tuned(tmp_path).get("refine", 0) <= 45
+    assert "the quickest settings take 20.0 ms" in command("tune", "--budget-ms", 1, status=2)
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize("more", [(), ("--quantile", "uniform"), ("--quantile", "gaussian")])
+def test_a_calibrated_score_is_a_chance_and_can_say_that_nothing_is_good(command, engine, index, tmp_path, more):
+    printed = command("calibrate", *more)
+    assert float(printed.partition("calibration error: ")[2][:5]) < 0.08
+    cluster, queries = Cluster(engine.url, tmp_path / "out.yaml"), collection()[1]
+    sure = [
+        (hit, query)
+        for query in queries
+        for hit in hits(cluster.search(index, body(query, min_score=0.6, fusion="calibrated")))
+    ]
+    assert np.mean([hit["_id"].startswith(f"d{query['_id'][1:]}-") for hit, query in sure]) > 0.6
+    nonsense = {"text": "nothing like it", "vector": [1, -1] * (DIMS // 2)}
+    assert cluster.search(index, body(nonsense, min_score=0.6, fusion="calibrated"))["hits"]["total"]["value"] == 0
+    assert all(0 <= score <= 1 for score in scores(cluster.search(index, body(queries[0]))))
+
+
+@ON_ONE_ENGINE
+def test_drift_shows_in_the_command_and_in_the_proxy(command, index, tmp_path):
+    assert "calibration error" not in command("calibrate", grade=None)
+    assert "No drift" in command("drift", grade=None, queries=collection()[1][::2])
+    rng = random.Random(3)
+    other_model = [query | {"vector": [rng.gauss() for _ in range(DIMS)]} for query in collection()[1]]
+    rows = command("drift", grade=None, queries=other_model, status=1).splitlines()
+    assert [row.split()[-1] for row in rows if row.startswith("calibrated")] == ["YES", "no"]
+    with running_proxy("--config", tmp_path / "out.yaml") as proxy:
+        for query in other_model[:40]:
+            http(proxy.url, "POST", f"/{index}/_search", body(query))
+        metrics = http(proxy.url, "GET", "/_esfusion/metrics")
+    assert 'esfusion_score_drifted{profile="calibrated",leg="knn:vec"} 1\n' in metrics
+    assert 'esfusion_score_drifted{profile="calibrated",leg="lexical:text"} 0\n' in metrics
+
+
+def test_explain_shows_a_querys_class_and_weights(entry, five):
+    fusion = {"method": "rrf", "weights": {"knn": 2, "lexical": 1}, "explain": True, "classes": True}
+    for text, name, weights in (("fox E4012", "navigational", [3, 2]), ("why fox", "informational", [1, 2])):
+        about = entry.search(five, summed(text, fusion=fusion))["fusion"]
+        assert (about["class"], about["weights"]) == (name, weights)
+    own = fusion | {"classes": {"transactional": {"patterns": ["fox"], "weights": {"knn": 0}}}}
+    assert ids(entry.search(five, summed(fusion=own))) == list("43215")
+
+
+@pytest.mark.parametrize(
+    "fusion", [{"fitted": "/etc/hostname"}, {"method": "learned"}, {"normalize": "calibrated"}, {"probability": True}]
+)
+def test_a_request_cannot_name_a_file_or_do_without_one(entry, five, fusion):
+    error = entry.refusal(five, summed(fusion=fusion))
+    assert (error.status, f"fusion.{next(iter(fusion))}" in str(error)) == (400, True)

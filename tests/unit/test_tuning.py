@@ -1,0 +1,164 @@
+import json
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from esfusion import EsfusionError, fuse
+from esfusion.config.experiment import read_experiment
+from esfusion.config.file import load_config
+from esfusion.experiment_log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
+from esfusion.fusion.adaptive import CLASSES, classify, read_classes
+from esfusion.fusion.drift import drift
+from esfusion.fusion.fitted import LegScores, interpolated
+from esfusion.fusion.learned import Forest
+from esfusion.relevance.clicks import judgments_from
+from esfusion.tuning import trees
+from esfusion.tuning.save import save
+from esfusion.tuning.study import Choice
+
+NEW = {"method": "rrf", "weights": {"lexical:text": 2.0, "knn:vec": 1.0}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "# mine\nupstream: ${URL:-http://a:1} # why",
+        "profiles:\nrules: []\n",
+        "profiles: # ours\n    # about a\n    a: rrf # why\n# next\nrules: []\n",
+        "profiles:\r\n  tuned:\r\n    method: rrf\r\n    weights:\r\n    - 1\r\n    - 2\r\n  # about b\r\n  b: rrf\r\n",
+        "\ufeffprofiles: {a: rrf, tuned: auto}\nlisten: a:1\n",
+        "profiles: {}\n",
+    ],
+)
+def test_saving_changes_only_the_one_profile(tmp_path, text):
+    out = tmp_path / "config.yaml"
+    out.write_bytes(text.encode())
+    out.chmod(0o600)
+    save(out, "tuned", Choice(NEW), "http://elsewhere", "docs")
+    before, after = yaml.safe_load(text) or {}, out.read_bytes().decode()
+    assert yaml.safe_load(after) == before | {"profiles": (before.get("profiles") or {}) | {"tuned": NEW}}
+    assert [line.partition("#")[2] for line in after.splitlines() if "#" in line] == [
+        line.partition("#")[2] for line in text.splitlines() if "#" in line
+    ]
+    assert (out.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o600, [out])
+
+
+@pytest.mark.parametrize("text", ["- a list", "profiles: [unclosed", "profiles:\n  tuned: &t {k: 1}\n  other: *t\n"])
+def test_a_file_that_cannot_be_changed_safely_is_left_alone(tmp_path, text):
+    (out := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(EsfusionError, match="Give --out a new file"):
+        save(out, "tuned", Choice(NEW), "http://a", "docs")
+    assert out.read_text() == text
+
+
+LEG = {"best": [1, 2], "queries": 40, "mean": 1, "deviation": 1, "quantiles": [0, 2]}
+STUMP = {"fields": [], "features": ["score"], "roots": [0], "depth": 1, "feature": [0, 0, 0], "threshold": [0, 0, 0]}
+STUMP |= {"left": [1, 1, 2], "right": [2, 1, 2], "value": [0, 5, -5]}
+VERSION_1 = {
+    "version": 1,
+    "legs": {"knn:vec": LEG},
+    "trees": STUMP,
+    "weighting": {"intercepts": {"knn:vec": 0}, "slopes": {"knn:vec": [1]}},
+    "probability": {"scores": [0, 1], "chances": [0, 0.5]},
+}
+
+
+def profile_with(folder, fitted):
+    (folder / "f.json").write_text(json.dumps(fitted))
+    (folder / "c.yaml").write_text("profiles:\n  p: {method: learned, refine: 9, probability: true, fitted: f.json}")
+    return load_config(folder / "c.yaml").profiles["p"]
+
+
+def test_a_file_of_version_1_opens_whole(tmp_path):
+    profile = profile_with(tmp_path, VERSION_1)
+    assert profile.stored.forest.rescore("ab", {"score": np.array([-1.0, 1.0])}) == {"a": 4, "b": -4}
+    assert (profile.probability.at(0.5), profile.stored.fitted.weighting.slopes) == (0.25, {"knn:vec": [1]})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "upgrade esfusion"),
+        ({"trees": STUMP | {"left": [9, 1, 2]}}, "node that is not there"),
+        ({"legs": 1}, "not a file that"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, change, words):
+    with pytest.raises(EsfusionError, match=f"line 2: profiles.p.fitted: .*{words}"):
+        profile_with(tmp_path, VERSION_1 | change)
+
+
+def test_the_stored_trees_give_lightgbms_own_scores(monkeypatch):
+    rng, boosters, train = np.random.default_rng(0), [], trees.lightgbm.train
+    monkeypatch.setattr(trees.lightgbm, "train", lambda *arguments: boosters.append(train(*arguments)) or boosters[0])
+    tables = [{name: rng.normal(size=20) for name in ("a", "b", "score")} for _ in range(60)]
+    forest = Forest(
+        trees.train([(table, (3 * (table["a"] * table["b"] > 0.5)).tolist()) for table in tables], [], 10, 0)
+    )
+    theirs = boosters[0].predict(np.array(list(tables[0].values())).T)
+    assert theirs.std() > 0.05
+    assert list(forest.rescore(range(20), tables[0]).values()) == pytest.approx(theirs + tables[0]["score"])
+
+
+def test_fixed_statistics_keep_a_weak_list_weak():
+    calibrated = {"name": "calibrated", "mean": 10, "deviation": 2}
+    assert fuse([{"a": 22, "b": 10, "c": 1}], "combsum", normalize=calibrated) == [("a", 1.5), ("b", 0.5), ("c", 0)]
+    quantile = {"name": "quantile", "quantiles": [0, 1, 2, 3, 4, 10, 20, 30, 40]}
+    assert dict(fuse([{"a": 10, "b": 4}], "combsum", normalize=quantile)) == pytest.approx(
+        {"a": 0.8413, "b": 0.5}, abs=1e-4
+    )
+    assert fuse([{"a": 15}], "combsum", normalize=quantile | {"target": "gaussian"}) == [("a", 5.5)]
+    with pytest.raises(ValueError, match="calibrated needs `mean` and `deviation`"):
+        fuse([{"a": 1}], "combsum", normalize="calibrated")
+
+
+@given(st.lists(st.integers(0, 9), min_size=2).map(sorted), st.floats(-1, 10), st.floats(0, 5))
+def test_interpolation_never_falls(xs, x, more):
+    ys = list(range(len(xs)))
+    assert 0 <= interpolated(x, xs, ys) <= interpolated(x + more, xs, ys) <= ys[-1]
+
+
+@pytest.mark.parametrize(
+    ("query", "name"),
+    [
+        *((query, "navigational") for query in ("XK-4021", "acme login", "example.com", '"moby dick"')),
+        *((query, "transactional") for query in ("buy red shoes", "Cheap flights to Oslo")),
+        *((query, "informational") for query in ("how to buy a house", "red foxes", "is E4012 serious?", "")),
+    ],
+)
+def test_query_classes(query, name):
+    assert classify(query, CLASSES) == name
+
+
+def test_the_users_patterns_come_first():
+    assert classify("How to PAY", read_classes({"transactional": {"patterns": ["* pay*"]}}, ())) == "transactional"
+
+
+def test_drift_is_rarely_false_and_finds_a_shift():
+    rng = np.random.default_rng(0)
+    fitted = LegScores(sorted(rng.normal(size=200)), 200, 0, 1, [0, 1])
+    assert not any(drift(fitted, rng.normal(size=size)).moved for size in (30, 100, 500) for _ in range(30))
+    assert drift(fitted, rng.normal(1, size=100)).moved
+    assert not drift(fitted, [99] * 29).moved
+
+
+def test_clicks_are_corrected_for_position(tmp_path):
+    settings = {"type": "shadow", "index": "*", "arms": ["a", "b"], "log": "x", "log_query_text": True}
+    experiment, log, rng = (
+        read_experiment("e", settings, "ab", ()),
+        ExperimentLog(tmp_path / "log"),
+        np.random.default_rng(0),
+    )
+    appeal = {"top": 0.3, "dull": 0, "also dull": 0, "best": 0.9}  # "top" gets more clicks than "best"
+    for _ in range(2000):
+        search_id, run = new_search_id("e"), ArmRun("a", 1, 4, tuple(("docs", name) for name in appeal))
+        log.write(search_record(experiment, search_id, answered="a", arms=[run], query="red  fox"))
+        for rank, name in enumerate(appeal, start=1):
+            if rng.random() < appeal[name] / rank:
+                log.write(click_record(search_id, name))
+    log.close()
+    assert judgments_from([tmp_path / "log"]).judgments == {"red fox": {"top": 1, "dull": 0, "also dull": 0, "best": 4}}
