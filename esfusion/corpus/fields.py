@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError, choices
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class IndexFields:
 
     def text_of(self, source: dict[str, Any]) -> str:
         """The words that the lexical leg searched in a hit's `_source`, the title first."""
-        return " ".join(word for name in (*self.copied, *self.text) for word in values_at(source, name) if word)
+        return " ".join(word for name in (*self.copied, *self.text) for word in strings_at(source, name) if word)
 
 
 def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vector: str | None = None) -> IndexFields:
@@ -119,14 +120,7 @@ def _searchable(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from _searchable(field, f"{prefix}{name}.")
 
 
-def values_at(value: Any, path: str) -> Iterator[str]:
-    """The values at a dotted path, which `_source` may spell as one key or as objects inside objects."""
-    if isinstance(value, list):
-        for item in value:
-            yield from values_at(item, path)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if f"{path}.".startswith(f"{key}."):
-                yield from values_at(item, path[len(key) + 1 :])
-    elif value is not None and not path:
-        yield str(value)
+def strings_at(source: Any, path: str) -> Iterator[str]:
+    """Each single value at a dotted path, as text."""
+    for value in values_at(source, path):
+        yield from map(str, value if isinstance(value, list) else [value])

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 4_000_000
 FAILURES_SHOWN = 5
-# A longer string is still stored. It only cannot be filtered on.
 ID_COPY = "doc_id"
+# A longer string is still stored. It only cannot be filtered on.
 KEYWORD = {"type": "keyword", "ignore_above": 1024}
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import os
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,10 +10,10 @@ from pathlib import Path
 import orjson
 
 from esfusion.errors import EsfusionError, needs_extra
+from esfusion.local.install import cache_folder
 
 with needs_extra("demo"):
     import numpy as np
-    import platformdirs
 
     from esfusion.models.embedder import Embedder
 
@@ -61,8 +60,7 @@ def embedded_folder(documents: list[dict[str, str]], embedder: Embedder, progres
     """The documents and their vectors as a BEIR folder, which is kept in the user's cache."""
     corpus = b"".join(orjson.dumps(document) + b"\n" for document in documents)
     digest = hashlib.sha256(embedder.name.encode() + corpus).hexdigest()[:16]
-    cache = Path(os.environ.get("ESFUSION_CACHE_DIR") or platformdirs.user_cache_dir("esfusion"))
-    folder = cache.expanduser() / "demo" / digest
+    folder = cache_folder() / "demo" / digest
     if all((folder / name).exists() for name in ("corpus.jsonl", "corpus.npy")):
         return folder
 

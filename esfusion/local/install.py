@@ -13,14 +13,19 @@ from esfusion.local.recipes import Recipe
 _UNUSED_MODULES = ("ingest-geoip", "ingest-user-agent", "opensearch-dashboards", "repository-url", "systemd")
 
 
+def cache_folder() -> Path:
+    with needs_extra("engine"):
+        import platformdirs
+
+    return Path(os.environ.get("ESFUSION_CACHE_DIR") or platformdirs.user_cache_dir("esfusion")).expanduser().absolute()
+
+
 def install(recipe: Recipe) -> Path:
     """The folder that holds this engine, fetched first if the cache lacks it."""
     with needs_extra("engine"):
         import filelock
-        import platformdirs
 
-    cache = Path(os.environ.get("ESFUSION_CACHE_DIR") or platformdirs.user_cache_dir("esfusion"))
-    engines = cache.expanduser().absolute() / "engines"
+    engines = cache_folder() / "engines"
     target = engines / f"{recipe.product.lower()}-{recipe.version}"
     try:
         if target.exists():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.fields import IndexFields, read_fields, values_at
+from esfusion.corpus.fields import IndexFields, read_fields, strings_at
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
@@ -30,8 +30,8 @@ def gather(cluster: Cluster, index: str, seed: int, **named: Any) -> Material:
     texts = [words for source in sources if (words := re.findall(r"\w+", fields.text_of(source)))]
     if not texts or not fields.dimensions:
         raise EsfusionError(f"{index} has no text and vectors to make searches from; give your own with --requests")
-    vectors = [[float(x) for x in values_at(source, fields.vector)] for source in sources]
-    values = {name: [value for source in sources for value in values_at(source, name)] for name in fields.exact}
+    vectors = [[float(x) for x in strings_at(source, fields.vector)] for source in sources]
+    values = {name: [value for source in sources for value in strings_at(source, name)] for name in fields.exact}
     return Material(
         fields,
         texts,

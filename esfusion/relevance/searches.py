@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.fields import IndexFields, read_fields, values_at
+from esfusion.corpus.fields import IndexFields, read_fields, strings_at
 from esfusion.errors import EsfusionError
 from esfusion.relevance.dataset import Dataset
 from esfusion.relevance.queries import Query
@@ -63,7 +63,7 @@ class Searches:
         source = found.get("_source", {})
         words = (value for value in source.values() if isinstance(value, str))
         text = self.fields.text_of(source) if self.fields else " ".join(words)
-        group = next(values_at(source, self.group_by), None) if self.group_by else None
+        group = next(strings_at(source, self.group_by), None) if self.group_by else None
         return Hit(found["_id"], found["_score"] or 0.0, text, group)
 
 
