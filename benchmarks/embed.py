@@ -6,20 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
+from esfusion.config.models import EmbedderSpec
 from esfusion.corpus.records import read_records
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
 
 
-def embed_collection(source: Path, out: Path, embedder: Embedder, query_prefix: str, document_prefix: str) -> None:
+def embed_collection(source: Path, out: Path, embedder: Embedder) -> None:
     if out.resolve() == source.resolve():
         raise EsfusionError(f"{out} is the collection itself, whose vectors would be lost; give another OUT")
-    for part, prefix in (("queries", query_prefix), ("corpus", document_prefix)):
+    for part in ("queries", "corpus"):
         file = min(source.glob(f"{part}.jsonl*"), default=source / f"{part}.jsonl")
         records = [record.values for record in read_records(file, ("title", "text"))]
         texts = [f"{record.get('title') or ''} {record.get('text') or ''}".strip() for record in records]
         out.mkdir(parents=True, exist_ok=True)
-        np.save(out / f"{part}.f16.npy", embedder.embed(texts, prefix).astype(np.float16))
+        np.save(out / f"{part}.f16.npy", embedder.embed(texts, documents=part == "corpus").astype(np.float16))
     for file in source.iterdir():
         if file.suffix != ".npy" and not (out / file.name).exists():
             (out / file.name).symlink_to(file.resolve())
@@ -38,10 +39,12 @@ def main() -> None:
     if not names:
         parser.error(f"{args.datasets} holds no BEIR folder")
     try:
-        embedder = Embedder(args.model)
+        embedder = Embedder(
+            EmbedderSpec(args.model, args.model, query_prefix=args.query_prefix, document_prefix=args.document_prefix)
+        )
         for name in names:
             start = time.monotonic()
-            embed_collection(args.datasets / name, args.out / name, embedder, args.query_prefix, args.document_prefix)
+            embed_collection(args.datasets / name, args.out / name, embedder)
             print(f"{name}: done in {time.monotonic() - start:.0f} s", flush=True)
     except EsfusionError as error:
         raise SystemExit(str(error)) from error

@@ -15,7 +15,7 @@ import msgspec
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
-    from esfusion.config.models import RerankerSpec
+    from esfusion.config.models import ModelSpec
 
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
@@ -76,9 +76,9 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class ModelCall:
-    """Work for a reranker. The reply's body is its scores."""
+    """Work for a model. The reply's body is a reranker's scores for the texts, or an embedder's vector."""
 
-    spec: "RerankerSpec"
+    spec: "ModelSpec"
     query: str
     texts: list[str]
 

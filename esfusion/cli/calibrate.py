@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.plots import Panel, Point, svg
         from esfusion.tuning.record import Recorder
-        from esfusion.tuning.save import check_writable, save, write_atomically
+        from esfusion.tuning.save import check_writable, save, unused, write_atomically
 
     dataset = read_data(args, "train")
     check_writable(args.out, "calibrated")
@@ -60,4 +60,5 @@ def run(args: argparse.Namespace) -> int:
     for note in dataset.notes:
         print(printable(note))
     print(f"Wrote profiles.calibrated to {args.out}: {json.dumps(settings)}")
+    print(unused(args.out, "calibrated"), end="")
     return 0

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--embedder",
         metavar="MODEL",
-        help="embeds the documents that have no vector, and later the queries: a folder or a hub name "
-        "such as Xenova/all-MiniLM-L6-v2",
+        help="embeds the documents that have no vector, and later the queries: a folder, a hub name "
+        "such as Xenova/all-MiniLM-L6-v2, or one of --config's embedders",
     )
     parser.add_argument("--shards", type=positive, default=1, metavar="N", help="primary shards (default 1)")
     parser.add_argument("--replace", action="store_true", help="replace the index, once the new one is whole")

@@ -1,6 +1,7 @@
 """A small client for the command line, which must work without either official one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
@@ -31,7 +32,11 @@ class Cluster:
         if parsed.scheme not in ("http", "https") or not parsed.host:
             raise EsfusionError("the cluster's URL must look like http://127.0.0.1:9200")
         self.url = parsed._replace(auth=None, query=None, fragment=None).url.rstrip("/")
-        self.fuser = make_fuser(None, config)
+        fuser = make_fuser(None, config)
+        # The commands search each leg alone too, so their text searches must not gain a kNN leg.
+        rules = [replace(rule, text=rule.text and replace(rule.text, fields=())) for rule in fuser.config.rules]
+        self.config = replace(fuser.config, rules=tuple(rules))
+        self.fuser = replace(fuser, config=self.config)
         self._prefix = (parsed.path or "").rstrip("/")
         self._headers = urllib3.make_headers(basic_auth=unquote(parsed.auth)) if parsed.auth else {}
         timeout = urllib3.Timeout(connect=5, read=300)

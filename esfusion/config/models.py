@@ -1,54 +1,102 @@
-"""A reranker's settings: where its scores come from, and how long to wait for them."""
+"""The settings of rerankers and embedders: where their numbers come from, and how long to wait for them."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, ClassVar
 
 from esfusion import checks
 from esfusion.errors import SettingError
 
-ScoreFunction: TypeAlias = Callable[[str, list[str]], Iterable[float]]
-
 TIMEOUT = 5.0
-_URL_HINTS = ("http://127.0.0.1:8080/rerank", "a key goes in `api_key`")
-# The first of these keys that is given decides the kind of reranker, and with it the other settings.
-_KINDS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
-SETTINGS = (*_KINDS, "api_key", "format", "timeout")
+# About 350 tokens of English, which leaves room in a service whose model takes 512.
+MAX_CHARACTERS = 1500
+# The first of these keys that is given decides the kind of model, and with it the other settings.
+_RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
+_PREFIXES = ("query_prefix", "document_prefix")
+_EMBEDDERS = {
+    "url": ("model", "api_key", "max_characters", *_PREFIXES),
+    "function": _PREFIXES,
+    "model": ("pooling", "max_tokens", *_PREFIXES),
+}
 
 
 @dataclass(frozen=True, slots=True)
-class RerankerSpec:
+class ModelSpec:
+    role: ClassVar[str]
     name: str = "reranker"  # for messages
-    model: str | None = None  # a local cross-encoder, or with `url` the service's name for its model
+    model: str | None = None  # a local model, or with `url` the service's name for its model
     url: str | None = None
-    format: str = "cohere"
     api_key: str | None = field(default=None, repr=False)
-    function: str | ScoreFunction | None = field(default=None, repr=False)  # a partial's repr can hold a key
+    function: str | Callable[..., Any] | None = field(default=None, repr=False)  # a partial's repr can hold a key
     timeout: float = TIMEOUT
 
+    @property
+    def is_local(self) -> bool:
+        return self.url is None and self.function is None
 
-def read_reranker(settings: Any, path: checks.Path) -> RerankerSpec:
+
+@dataclass(frozen=True, slots=True)
+class RerankerSpec(ModelSpec):
+    role = "reranker"
+    format: str = "cohere"
+
+
+@dataclass(frozen=True, slots=True)
+class EmbedderSpec(ModelSpec):
+    role = "embedder"
+    query_prefix: str = ""
+    document_prefix: str = ""
+    pooling: str | None = None  # None here and below: as the model's files say
+    max_tokens: int | None = None
+    max_characters: int = MAX_CHARACTERS
+
+
+def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
     """The last part of `path` becomes the reranker's name."""
+    given = _read(settings, path, folder, _RERANKERS, "a local cross-encoder", "http://127.0.0.1:8080/rerank")
+    checks.one_of(given.get("format", "cohere"), (*path, "format"), ("cohere", "tei"))
+    return RerankerSpec(str(path[-1]) if path else "reranker", **given)
+
+
+def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> EmbedderSpec:
+    given = _read(settings, path, folder, _EMBEDDERS, "a local model", "http://127.0.0.1:8080/v1/embeddings")
+    checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
+    checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, 8192)
+    checks.whole(given.get("max_characters", 1), (*path, "max_characters"), 1)
+    for key in _PREFIXES:
+        if given.get(key, "") != "":
+            checks.text(given[key], (*path, key))
+    return EmbedderSpec(checks.text(path[-1], path), **given)
+
+
+def _read(
+    settings: Any, path: checks.Path, folder: Path, kinds: Mapping[str, tuple[str, ...]], local: str, example: str
+) -> dict[str, Any]:
+    """The settings that are given. Those that every model has are checked."""
     if not isinstance(settings, Mapping):  # not shown, since it may hold a key
         raise SettingError(path, "must be an object with one of `model`, `url` and `function`")
-    given = {key: value for key, value in checks.mapping(settings, path, SETTINGS).items() if value is not None}
-    kind = next((key for key in _KINDS if key in given), None)
+    keys = dict.fromkeys([*kinds, *(key for more in kinds.values() for key in more), "timeout"])
+    given = {key: value for key, value in checks.mapping(settings, path, keys).items() if value is not None}
+    kind = next((key for key in kinds if key in given), None)
     if kind is None:
-        raise SettingError(path, "needs one of `model` (a local cross-encoder), `url` (a service) and `function`")
-    valid = (kind, *_KINDS[kind], "timeout")
+        raise SettingError(path, f"needs one of `model` ({local}), `url` (a service) and `function`")
+    valid = (kind, *kinds[kind], "timeout")
     for key in given:
         if key not in valid:
             raise SettingError((*path, key), f"does not go with `{kind}`; valid settings: {', '.join(valid)}")
-    return RerankerSpec(
-        name=str(path[-1]) if path else "reranker",
-        model=checks.text(given["model"], (*path, "model")) if "model" in given else None,
-        url=checks.url(given["url"], (*path, "url"), *_URL_HINTS) if "url" in given else None,
-        format=checks.one_of(given.get("format", "cohere"), (*path, "format"), ("cohere", "tei")),
-        api_key=_api_key(given.get("api_key", ""), (*path, "api_key")),
-        function=_function(given["function"], (*path, "function")) if "function" in given else None,
-        timeout=checks.number(given.get("timeout", TIMEOUT), (*path, "timeout"), 0.001, 600),
-    )
+    readers: dict[str, Callable[[Any, checks.Path], Any]] = {
+        "model": checks.text,
+        "url": lambda value, where: checks.url(value, where, example, "a key goes in `api_key`"),
+        "api_key": _api_key,
+        "function": _function,
+        "timeout": lambda value, where: checks.number(value, where, 0.001, 600),
+    }
+    given |= {key: read(given[key], (*path, key)) for key, read in readers.items() if key in given}
+    if kind == "model" and given["model"].startswith("."):
+        given["model"] = str((folder / given["model"]).absolute())
+    return given
 
 
 def _api_key(value: Any, path: checks.Path) -> str | None:
@@ -58,11 +106,11 @@ def _api_key(value: Any, path: checks.Path) -> str | None:
     return value.strip() or None
 
 
-def _function(value: Any, path: checks.Path) -> str | ScoreFunction:
+def _function(value: Any, path: checks.Path) -> str | Callable[..., Any]:
     if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
         return value
     if not callable(value):
         raise SettingError(path, f'must be "package.module:name" or a Python callable, not {checks.shown(value)}')
-    function: ScoreFunction = value
+    function: Callable[..., Any] = value
     # A bound method is hashable even if its object is not.
     return function if isinstance(function, Hashable) else value.__call__

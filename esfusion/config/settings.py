@@ -8,14 +8,28 @@ from typing import Any
 
 from esfusion import checks
 from esfusion.config.experiment import Experiment, covered, index_patterns, read_experiment
-from esfusion.config.models import read_reranker
+from esfusion.config.models import EmbedderSpec, read_embedder, read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
 from esfusion.errors import SettingError
 
 FORMAT_VERSION = 1
-KEYS = ("version", "upstream", "listen", "profiles", "rules", "pipelines", "rerankers", "plugins", "experiments")
+KEYS = (
+    *("version", "upstream", "listen", "playground", "profiles", "rules", "pipelines"),
+    *("embedders", "rerankers", "plugins", "experiments"),
+)
+_TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids")
+
+
+@dataclass(frozen=True, slots=True)
+class TextRule:
+    """How an index's searches get their query vectors."""
+
+    embedder: EmbedderSpec
+    vector_field: str
+    fields: tuple[str, ...]  # a free-text search on these gains a kNN leg
+    model_ids: tuple[str, ...]  # what requests call the embedder
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +37,7 @@ class IndexRule:
     patterns: tuple[str, ...]
     profile: str | None = None
     pipeline: str | None = None
+    text: TextRule | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +51,8 @@ class Config:
     rerankers: Rerankers = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
     experiments: Mapping[str, Experiment] = field(default_factory=dict)
+    embedders: Mapping[str, EmbedderSpec] = field(default_factory=dict)
+    playground: bool | None = None  # None: only on loopback
 
     def __post_init__(self) -> None:
         checks.url(self.upstream, ("upstream",), "http://127.0.0.1:9200", "the proxy sends each caller's own")
@@ -58,7 +75,9 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
     plugins = tuple(checks.listed(given.get("plugins", []), ("plugins",)))
     import_plugins(plugins)
     described = checks.mapping(given.get("rerankers", {}), ("rerankers",))
-    rerankers = {name: read_reranker(each, ("rerankers", name)) for name, each in described.items()}
+    rerankers = {name: read_reranker(each, ("rerankers", name), folder) for name, each in described.items()}
+    described = checks.mapping(given.get("embedders", {}), ("embedders",))
+    embedders = {name: read_embedder(each, ("embedders", name), folder) for name, each in described.items()}
     profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers, folder)
     pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
     for name, definition in pipelines.items():
@@ -72,9 +91,11 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
         profiles=profiles,
         pipelines=pipelines,
         rerankers=rerankers,
+        embedders=embedders,
+        playground=checks.flag(given["playground"], ("playground",)) if "playground" in given else None,
         plugins=plugins,
         experiments={each.name: replace(each, log=(folder / each.log).absolute()) for each in experiments},
-        rules=tuple(_rule(rule, profiles, pipelines, ("rules", place)) for place, rule in enumerate(rules)),
+        rules=tuple(_rule(rule, profiles, pipelines, embedders, ("rules", place)) for place, rule in enumerate(rules)),
     )
     if "listen" in given:
         host, _, port = str(given["listen"]).rpartition(":")
@@ -116,12 +137,37 @@ def _profiles(given: Mapping[str, Any], rerankers: Rerankers, folder: Path) -> d
     return profiles
 
 
-def _rule(given: Any, profiles: Mapping[str, Any], pipelines: Mapping[str, Any], path: checks.Path) -> IndexRule:
-    rule = checks.mapping(given, path, ("index", "profile", "pipeline"))
+def _rule(
+    given: Any,
+    profiles: Mapping[str, Any],
+    pipelines: Mapping[str, Any],
+    embedders: Mapping[str, EmbedderSpec],
+    path: checks.Path,
+) -> IndexRule:
+    rule = checks.mapping(given, path, ("index", "profile", "pipeline", *_TEXT_KEYS))
     if "index" not in rule or len(rule) == 1:
-        raise SettingError(path, "needs an `index` pattern, and a `profile` or a `pipeline`")
+        raise SettingError(path, "needs an `index` pattern, and a `profile`, a `pipeline` or an `embedder`")
     return IndexRule(
         index_patterns(rule["index"], (*path, "index")),
         checks.one_of(rule["profile"], (*path, "profile"), profiles) if "profile" in rule else None,
         checks.one_of(rule["pipeline"], (*path, "pipeline"), pipelines) if "pipeline" in rule else None,
+        _text_rule(rule, embedders, path) if rule.keys() & _TEXT_KEYS else None,
     )
+
+
+def _text_rule(rule: Mapping[str, Any], embedders: Mapping[str, EmbedderSpec], path: checks.Path) -> TextRule:
+    def names(key: str) -> list[str]:
+        given = rule.get(key, [])
+        listed = [given] if isinstance(given, str) else checks.listed(given, (*path, key))
+        return [checks.text(each, (*path, key)) for each in listed]
+
+    if "embedder" not in rule or "vector_field" not in rule:
+        raise SettingError(path, "needs both an `embedder` and a `vector_field` to make query vectors")
+    if not embedders:
+        raise SettingError((*path, "embedder"), "must be a name under `embedders`, and the config has none")
+    embedder = embedders[checks.one_of(rule["embedder"], (*path, "embedder"), embedders)]
+    vector_field = checks.text(rule["vector_field"], (*path, "vector_field"))
+    if patterns := [name for name in names("text_fields") if "*" in name or "^" in name]:
+        raise SettingError((*path, "text_fields"), f"must be whole names without boosts, not {patterns[0]!r}")
+    model_ids = (embedder.name, embedder.model or embedder.name, *names("model_ids"))
+    return TextRule(embedder, vector_field, tuple(names("text_fields")), model_ids)

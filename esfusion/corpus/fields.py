@@ -1,10 +1,12 @@
 """What an index's mapping says about searching it, and the search bodies that follow from that."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.config.models import EmbedderSpec
 from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError, choices
 
@@ -26,6 +28,7 @@ class IndexFields:
     embedder: str | None  # as `load` recorded it
     copied: tuple[str, ...] = ()  # fields such as a title, which are searched as part of a text field
     exact: tuple[str, ...] = ()  # fields to filter and aggregate on
+    configured: Mapping[str, EmbedderSpec] = dataclasses.field(default_factory=dict, compare=False)
 
     def load_embedder(self, model: str | None = None) -> "Embedder":
         """The model for this index's queries: the one named, else the one recorded."""
@@ -35,9 +38,9 @@ class IndexFields:
                 f"the index does not record which model made the vectors in {self.vector}. Name it with "
                 "--embedder, for example --embedder Xenova/all-MiniLM-L6-v2"
             )
-        from esfusion.models.embedder import Embedder
+        from esfusion.models.embedder import find_embedder
 
-        return Embedder(model)
+        return find_embedder(model, self.configured)
 
     def match(self, text: str) -> dict[str, Any]:
         if len(self.text) == 1:
@@ -108,6 +111,7 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
             name for name, field in fields.items() if name not in texts and set(field.get("copy_to", ())) & set(texts)
         ),
         exact=tuple(name for name, field in fields.items() if field.get("type") in EXACT_TYPES),
+        configured=cluster.config.embedders,
     )
 
 

@@ -52,9 +52,9 @@ def load(
     check_free(cluster, index, replace=replace)
     corpus = Corpus(Path(path), columns)
     if isinstance(embedder, str):
-        from esfusion.models.embedder import Embedder
+        from esfusion.models.embedder import find_embedder
 
-        embedder = Embedder(embedder)
+        embedder = find_embedder(embedder, cluster.config.embedders)
     if embedder and corpus.dimensions not in (None, embedder.dimensions):
         raise EsfusionError(
             f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "
@@ -97,7 +97,7 @@ def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
     elif embedder:
         sample = list(islice((document for document in corpus if document.vector), 8))
         given = [document.vector for document in sample]
-        products = embedder.embed([document.text for document in sample]) * given
+        products = embedder.embed([document.text for document in sample], documents=True) * given
         cosines = [row.sum() / sum(x * x for x in v) ** 0.5 for row, v in zip(products, given, strict=True)]
         # One model gives 1 for the same text, and unrelated models give about 0.
         if max(cosines) < 0.7:
@@ -172,7 +172,7 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 def _send(
     cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None", copy_id: bool
 ) -> None:
-    made = iter(embedder.embed([d.text for d in batch if d.vector is None]) if embedder else ())
+    made = iter(embedder.embed([d.text for d in batch if d.vector is None], documents=True) if embedder else ())
     lines: list[dict[str, Any]] = []
     for document in batch:
         vector = document.vector or next(made, None)

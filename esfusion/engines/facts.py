@@ -14,7 +14,6 @@ T = TypeVar("T")
 # longer than the default wait for a refresh.
 ENGINE_LIFE = 300.0
 INDEX_LIFE = 1.0
-_MOST = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +25,8 @@ class Engine:
 class Facts:
     """One cluster's memory. Threads can share it: each step is one operation on a dict."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, most: int = 4096) -> None:
+        self._clock, self._most = clock, most
         self._known: dict[Hashable, tuple[float, Any]] = {}
 
     def get(self, key: Hashable) -> Any:
@@ -35,7 +34,7 @@ class Facts:
         return value if expiry > self._clock() else None
 
     def put(self, key: Hashable, value: object, life: float) -> None:
-        if len(self._known) >= _MOST:  # keys come from requests
+        if len(self._known) >= self._most:  # keys come from requests
             self._known = {}
         self._known[key] = (self._clock() + life, value)
 

@@ -39,6 +39,16 @@ def nested_path(target: str, params: Mapping[str, str], field: str) -> Plan[str 
     return next((name for name in parents[::-1] if "nested" in reply.body["fields"].get(name, {})), None)
 
 
+def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[tuple[list[str], list[str]]]:
+    """The indices in which this is no vector field, and all of them. The right to search is enough to ask."""
+    reply = yield from ask(read(target, "_field_caps", params, fields=field, include_unmapped="true"))
+    indices, kinds = sorted(reply.body["indices"]), reply.body["fields"].get(field, {})
+    having = {
+        name for kind in ("dense_vector", "knn_vector") if kind in kinds for name in kinds[kind].get("indices", indices)
+    }
+    return [name for name in indices if name not in having], indices
+
+
 def space_type(target: str, params: Mapping[str, str], field: str) -> Plan[str]:
     """How an OpenSearch vector field measures distance."""
     mapped = yield from _mapped(target, params, "knn.similarity")

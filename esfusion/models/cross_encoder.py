@@ -3,8 +3,8 @@
 import json
 
 from esfusion.errors import needs_extra
-from esfusion.models.network import ModelFiles, Network, batches, loading
-from esfusion.models.rerankers import TimeLeft
+from esfusion.models.base import TimeLeft
+from esfusion.models.network import CHARACTERS_PER_TOKEN, ModelFiles, Network, batches, loading
 
 with needs_extra("embed"):
     import numpy as np
@@ -12,8 +12,7 @@ with needs_extra("embed"):
 
 # Also for a model that takes more, because one text's run cannot be stopped at a deadline.
 MAX_TOKENS = 512
-# Far more than MAX_TOKENS can cover. It saves tokenizing a whole book to read its first page.
-MAX_CHARACTERS = 32 * MAX_TOKENS
+MAX_CHARACTERS = CHARACTERS_PER_TOKEN * MAX_TOKENS
 
 
 class CrossEncoder:

@@ -1,38 +1,90 @@
-"""Text into unit vectors, with a sentence-embedding model."""
+"""The three kinds of embedder behind one class, whose vectors are checked."""
 
-from collections.abc import Sequence
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from esfusion.errors import needs_extra
-from esfusion.models.network import ModelFiles, Network, batches, loading
+import numpy as np
+import orjson
+from numpy.typing import NDArray
 
-with needs_extra("embed"):
-    import numpy as np
-    from numpy.typing import NDArray
+from esfusion.config.models import EmbedderSpec
+from esfusion.errors import EsfusionError, choices
+from esfusion.models.base import Failure, TimeLeft, users_function
 
-# Where sentence-transformers cuts the MiniLM models, so vectors made by that library stay comparable.
-MAX_TOKENS = 256
+# An index records an embedder of a config as this and its name, which no hub name or full path can be.
+_OF_A_CONFIG = "config:"
+_BATCH = 32  # the most that TEI takes by default
+
+
+def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedder":
+    """One of a config's embedders, or else a local model."""
+    plain = name.removeprefix(_OF_A_CONFIG)
+    if plain != name and plain not in configured:
+        hint = choices(plain, configured) if configured else "give that file with --config"
+        raise EsfusionError(f"the vectors are from the embedder {plain!r} of a config; {hint}")
+    return Embedder(configured.get(plain, name))
 
 
 class Embedder:
-    """A model from the Hugging Face hub or a folder. A text's vector is the mean of its tokens' vectors."""
+    def __init__(self, source: EmbedderSpec | str) -> None:
+        """Text names a model on the Hugging Face hub, or a folder."""
+        self._spec = spec = EmbedderSpec(source, source) if isinstance(source, str) else source
+        self.name = _OF_A_CONFIG + spec.name
+        self._encode: Callable[[list[str], TimeLeft], Any]
+        if spec.function is not None:
+            function = users_function(spec.function, "a list of texts")
+            self._encode = lambda texts, time_left: function(texts)
+        elif spec.url is not None:
+            from esfusion.models.service import EmbeddingService
 
-    def __init__(self, model: str) -> None:
-        files = ModelFiles(model)
-        self.name = files.name
-        with loading("embedder", model, "Xenova/all-MiniLM-L6-v2"):
-            self._network = Network(files)
-            self._tokenizer = files.tokenizer(MAX_TOKENS)
-            states = self._network.run([self._tokenizer.encode("")])
-            if states.ndim != 3:
-                raise ValueError("it does not give a vector for each token; is it a reranker?")
-            self.dimensions: int = states.shape[2]
+            self._encode = EmbeddingService(spec).encode
+        else:
+            from esfusion.models.encoder import Encoder
 
-    def embed(self, texts: Sequence[str], prefix: str = "") -> NDArray[np.float32]:
-        """One row for each text, in the order given. Some models expect a `prefix`, such as E5's "query: "."""
-        encoded = self._tokenizer.encode_batch([prefix + text for text in texts])
-        # The sum points the same way as the mean, and only the direction is kept.
-        sums = np.empty((len(encoded), self.dimensions), dtype=np.float32)
-        for rows in batches(encoded):
-            for row, states in zip(rows, self._network.run([encoded[row] for row in rows]), strict=True):
-                sums[row] = states[: len(encoded[row].ids)].sum(axis=0)
-        return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True), dtype=np.float32)
+            encoder = Encoder(spec)
+            self._encode, self.name = encoder.encode, encoder.name if isinstance(source, str) else self.name
+
+    @functools.cached_property
+    def dimensions(self) -> int:
+        return len(self.embed(["a"])[0])
+
+    def embed(self, texts: Sequence[str], documents: bool = False) -> NDArray[np.float32]:
+        """One row for each query or document, in the order given. Each text may take the embedder's timeout."""
+        spec = self._spec
+        prefix = spec.document_prefix if documents else spec.query_prefix
+        size = max(1, len(texts)) if spec.is_local else _BATCH
+        parts = [texts[start : start + size] for start in range(0, len(texts), size)]
+        try:
+            rows = [self._checked(part, prefix, _within(spec.timeout * len(part))) for part in parts]
+        except (Failure, TimeoutError) as failure:
+            raise EsfusionError(f"embedder [{spec.name}] {str(failure) or 'did not finish in time'}") from None
+        return np.concatenate(rows) if rows else np.empty((0, self.dimensions), dtype=np.float32)
+
+    def serve(self, query: str, _: list[str], time_left: TimeLeft) -> list[float]:
+        """A query's vector, with no more digits than float32 has, since the cluster must parse them."""
+        (vector,) = self._checked([query], self._spec.query_prefix, time_left)
+        return list(orjson.loads(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)))
+
+    def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft) -> NDArray[np.float32]:
+        # JSON can hold half of a surrogate pair, which tokenizers refuse.
+        result = self._encode([(prefix + text).encode(errors="replace").decode() for text in texts], time_left)
+        try:
+            vectors = np.ascontiguousarray(result, dtype=np.float32)
+        except (TypeError, ValueError, OverflowError):
+            vectors = np.empty(0, dtype=np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size or not np.isfinite(vectors).all():
+            raise Failure("did not give one vector of finite numbers for each text")
+        return vectors
+
+
+def _within(seconds: float) -> TimeLeft:
+    deadline = time.monotonic() + seconds
+
+    def time_left() -> float:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    return time_left

@@ -15,6 +15,8 @@ with needs_extra("embed"):
 
 # Larger batches outgrow the processor's cache and run slower.
 BATCH_TOKENS = 512
+# Far more than a token covers. Cutting a text by it saves tokenizing a whole book to read its first page.
+CHARACTERS_PER_TOKEN = 32
 ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 CHECKPOINT = "model.safetensors"
 
@@ -34,6 +36,16 @@ class ModelFiles:
         if self._is_folder:
             raise FileNotFoundError(f"{Path(self.name, file)} is missing")
         return Path(huggingface_hub.hf_hub_download(self.name, file))
+
+    def optional(self, file: str) -> Path | None:
+        """None if the model has no such file. That is remembered, so that the next start needs no network."""
+        if (found := self._on_disk(file)) or self._is_folder:
+            return found
+        absent = huggingface_hub.cached_assets_path("esfusion", self.name, "absent") / file.replace("/", "--")
+        if not absent.exists() and file in huggingface_hub.list_repo_files(self.name):
+            return self.get(file)
+        absent.touch()
+        return None
 
     def first_of(self, *files: str) -> str:
         """The first that is on disk, else the first that the hub has."""

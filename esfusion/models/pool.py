@@ -1,17 +1,18 @@
-"""Runs rerankers in the background, so that a slow or broken one costs only the searches that ask for it."""
+"""Runs models in the background, so that a slow or broken one costs only the searches that ask for it."""
 
 import atexit
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from esfusion.config.models import RerankerSpec
+from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.models import rerankers
+from esfusion.models.base import Failure, TimeLeft
 
 MAX_QUEUED = 64  # for each model
 # One run of a local model already uses every core.
@@ -20,7 +21,8 @@ LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16
 RELOAD_SECONDS = 30.0
 EXIT_SECONDS = 5.0
 
-_LOCAL_THREAD = "esfusion-cross-encoder"
+Model = Callable[[str, list[str], TimeLeft], list[float]]
+_LOCAL_THREAD = "esfusion-local-model"
 _exiting = threading.Event()
 
 
@@ -37,11 +39,12 @@ class Models:
     """Loads each model once, when it is first needed. An idle pool has no threads, so there is nothing to close."""
 
     def __init__(self) -> None:
-        self._lanes: dict[RerankerSpec, _Lane] = {}
+        self._lanes: dict[ModelSpec, _Lane] = {}
 
-    def submit(self, spec: RerankerSpec, query: str, texts: list[str]) -> Future[list[float]]:
-        """One score for each text, in order. Never blocks or raises: a failure is the future's EsfusionError.
+    def submit(self, spec: ModelSpec, query: str, texts: list[str]) -> Future[list[float]]:
+        """A reranker's score for each text, or an embedder's vector for the query.
 
+        It never blocks or raises: a failure is the future's EsfusionError.
         Wait at most `spec.timeout`, then cancel the future. It can be cancelled until it is done.
         """
         job = _Job(spec, query, list(texts), time.monotonic() + spec.timeout)
@@ -51,32 +54,42 @@ class Models:
             job.finish([])
         return job.future
 
-    def preload(self, specs: Iterable[RerankerSpec]) -> None:
+    def preload(self, specs: Iterable[ModelSpec]) -> None:
         """Blocks until the models are loaded. It does not call a service."""
         for spec in specs:
             try:
                 self._lane(spec).load()
-            except rerankers.Failure as failure:
+            except Failure as failure:
                 raise _error(spec, str(failure)) from None
 
-    def _lane(self, spec: RerankerSpec) -> "_Lane":
-        # Rerankers that differ only in name and timeout share one copy of the model.
+    def _lane(self, spec: ModelSpec) -> "_Lane":
+        # Models that differ only in name and timeout share one copy of the model.
         source = replace(spec, name="", timeout=0)
         return self._lanes.get(source) or self._lanes.setdefault(source, _Lane(source))
 
 
-def _error(spec: RerankerSpec, cause: str, status: int = 502, kind: str = "rerank_exception") -> EsfusionError:
-    return EsfusionError(f"reranker [{spec.name}] {cause}", status=status, kind=kind)
+def _error(spec: ModelSpec, cause: str, status: int = 502, kind: str | None = None) -> EsfusionError:
+    kind = kind or ("embedding_exception" if isinstance(spec, EmbedderSpec) else "rerank_exception")
+    return EsfusionError(f"{spec.role} [{spec.name}] {cause}", status=status, kind=kind)
 
 
-def timed_out(spec: RerankerSpec) -> EsfusionError:
+def _load(spec: ModelSpec) -> Model:
+    if isinstance(spec, RerankerSpec):
+        return rerankers.load(spec)
+    from esfusion.models.embedder import Embedder
+
+    assert isinstance(spec, EmbedderSpec)
+    return Embedder(spec).serve
+
+
+def timed_out(spec: ModelSpec) -> EsfusionError:
     """Also for a caller that stops waiting."""
     return _error(spec, f"did not finish within its timeout of {spec.timeout:g} s", 504, "timeout_exception")
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class _Job:
-    spec: RerankerSpec
+    spec: ModelSpec
     query: str
     texts: list[str]
     deadline: float
@@ -102,28 +115,28 @@ class _Job:
 class _Lane:
     """One model, with its own queue and threads."""
 
-    def __init__(self, source: RerankerSpec) -> None:
+    def __init__(self, source: ModelSpec) -> None:
         self._source = source
-        local = source.url is None and source.function is None
-        self._thread_name = _LOCAL_THREAD if local else "esfusion-reranker"
+        local = source.is_local
+        self._thread_name = _LOCAL_THREAD if local else "esfusion-model"
         self._queue: deque[_Job] = deque()
         self._free = LOCAL_THREADS if local else SERVICE_THREADS if source.url else FUNCTION_THREADS
         self._lock = threading.Lock()  # guards the two above, and is never held for long
         self._loading = threading.Lock()
-        self._reranker: rerankers.Reranker | None = None
+        self._model: Model | None = None
         self._load_failure, self._failed_at = "", 0.0
 
-    def load(self) -> rerankers.Reranker:
+    def load(self) -> Model:
         with self._loading:
-            if self._reranker is not None:
-                return self._reranker
+            if self._model is not None:
+                return self._model
             if not self._load_failure or time.monotonic() - self._failed_at >= RELOAD_SECONDS:
                 try:
-                    self._reranker = rerankers.load(self._source)
-                    return self._reranker
+                    self._model = _load(self._source)
+                    return self._model
                 except EsfusionError as error:
                     self._load_failure, self._failed_at = str(error), time.monotonic()
-            raise rerankers.Failure(f"is not available: {self._load_failure}")
+            raise Failure(f"is not available: {self._load_failure}")
 
     def add(self, job: _Job) -> None:
         with self._lock:
@@ -164,10 +177,10 @@ class _Lane:
     def _run(self, job: _Job) -> list[float] | EsfusionError:
         """Errors are returned, not raised, so that none is chained to an exception that quotes the query."""
         try:
-            reranker, count = self.load(), len(job.texts)
+            model = self.load()
             job.time_left()
-            return rerankers.checked(reranker(job.query, job.texts, job.time_left), count)
-        except rerankers.Failure as failure:
+            return model(job.query, job.texts, job.time_left)
+        except Failure as failure:
             return _error(job.spec, str(failure))
         except BaseException as error:  # even a function's sys.exit() must not cost a thread
             if isinstance(error, TimeoutError) and job.remaining() <= 0:

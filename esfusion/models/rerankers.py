@@ -1,28 +1,25 @@
-"""The three kinds of reranker behind one call, whose scores are checked and whose errors are safe to show."""
+"""The three kinds of reranker behind one call, whose scores are checked."""
 
-import inspect
 import math
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
 
-from esfusion.config.models import RerankerSpec, ScoreFunction
-from esfusion.errors import EsfusionError
-
-# Gives the seconds that remain. Raises TimeoutError once nobody waits for the result.
-TimeLeft: TypeAlias = Callable[[], float]
-Reranker: TypeAlias = Callable[[str, list[str], TimeLeft], Iterable[float]]
+from esfusion.config.models import RerankerSpec
+from esfusion.models.base import Failure, TimeLeft, users_function
 
 
-class Failure(Exception):
-    """A cause in esfusion's own words. Any other exception's message may quote the query or a key."""
+def load(spec: RerankerSpec) -> Callable[[str, list[str], TimeLeft], list[float]]:
+    score = _scorer(spec)
+
+    def rerank(query: str, texts: list[str], time_left: TimeLeft) -> list[float]:
+        count = len(texts)  # a function may change its list
+        return _checked(score(query, texts, time_left), count)
+
+    return rerank
 
 
-def load(spec: RerankerSpec) -> Reranker:
+def _scorer(spec: RerankerSpec) -> Callable[[str, list[str], TimeLeft], Iterable[float]]:
     if spec.function is not None:
-        function = _import(spec.function) if isinstance(spec.function, str) else spec.function
-        if not callable(function) or inspect.iscoroutinefunction(function):
-            raise EsfusionError("its `function` must be a plain function of a query and a list of texts, not async")
+        function = users_function(spec.function, "a query and a list of texts")
         return lambda query, texts, time_left: function(query, texts)
     if spec.url is not None:
         from esfusion.models.service import RerankService
@@ -33,7 +30,7 @@ def load(spec: RerankerSpec) -> Reranker:
     return CrossEncoder(str(spec.model)).score
 
 
-def checked(result: Iterable[float], count: int) -> list[float]:
+def _checked(result: Iterable[float], count: int) -> list[float]:
     if isinstance(result, Mapping | set | bytes) or not isinstance(result, Iterable):
         raise Failure(f"gave a {type(result).__name__} instead of a list of scores")
     scores = list(result)
@@ -45,11 +42,3 @@ def checked(result: Iterable[float], count: int) -> list[float]:
     except (TypeError, OverflowError):
         pass
     raise Failure("gave a score that is not a finite number")
-
-
-def _import(name: str) -> ScoreFunction:
-    try:
-        function: ScoreFunction = pkgutil.resolve_name(name)
-    except (Exception, SystemExit) as error:  # importing runs the user's code
-        raise EsfusionError(f"cannot import {name}: {type(error).__name__}: {error}") from error
-    return function

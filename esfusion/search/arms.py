@@ -6,11 +6,13 @@ from esfusion.engines.facts import path_to
 from esfusion.engines.native import native_body
 from esfusion.errors import EsfusionError
 from esfusion.search.call import Call, Forward, failure
+from esfusion.search.embedding import Vectors
 from esfusion.search.experiments import Trial, fits, unit_of
 from esfusion.search.pipelines import Source, find_pipeline
 from esfusion.search.route import answer
 from esfusion.search.run import PRESENTATION, Cluster
 from esfusion.syntax import read_search
+from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps
 
@@ -20,8 +22,10 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
     experiment = call.experiment
     if not experiment:
         return None
+    rule = call.rule.text if call.rule else None
     try:
-        search = read_search(syntax, body, call.params)
+        upgraded = with_knn_leg(body, call.params, rule) if rule and syntax == "text" else None
+        search = read_search("sum", upgraded, call.params) if upgraded else read_search(syntax, body, call.params)
     except (EsfusionError, RecursionError):
         return None
     key = call.headers.get(experiment.key_header) or None
@@ -38,7 +42,12 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
             params = {key: value for key, value in params.items() if key not in ("from", "size")}
         armed = replace(call, params=params, client_choice=name or call.client_choice)
         try:
-            if mode == "native":
+            if mode == "native" and not upgraded:  # a text search's native form is the one that it came in
+                if rule:
+                    vectors = Vectors(armed, rule)
+                    paged = vectors.put_into(paged)
+                    yield from vectors.permit()
+                    yield from vectors.require()
                 outcome: Reply | Forward = yield from _native(armed, read_search(syntax, paged, params))
             else:
                 outcome = yield from answer(armed, raw if best is None else dumps(paged), paged, syntax)

@@ -19,10 +19,8 @@ from esfusion.search.retrievers import evaluate, prepare_below, rescored
 from esfusion.search.run import Run
 from esfusion.search.scoring import scored
 from esfusion.search.totals import start_counting
-from esfusion.syntax.tree import Compound, Leg, Node, as_list
+from esfusion.syntax.tree import BY_SCORE, Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan
-
-BY_SCORE: tuple[Any, ...] = ("_score", {"_score": "desc"}, {"_score": {"order": "desc"}}, {"_score": {}})
 
 
 def own_fusion(run: Run) -> Plan[Json]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
+
+from msgspec import Raw
 
 from esfusion.config import Profile
 from esfusion.engines.source import text_keys, values_at
@@ -48,19 +51,14 @@ class Recording:
         self.completed = yield from live.complete(missing, tell_unseen=True)
         new = [key for key in candidates if key not in kept.sources and kept.wanted]
         names = {*kept.fields, *(name for leg in legs if leg.words for name in leg.words.fields)}
+        tops = {name.partition(".")[0] for name in names}
         for start in range(0, len(new), _AT_ONCE):
             batch = new[start : start + _AT_ONCE]
             evidence = yield from live.look_at(batch, {})
             kept.vectors |= evidence.vectors or {}
             kept.has_vectors |= evidence.vectors is not None
             for key in batch:
-                source = live.source_of(key)
-                texts, tops = text_keys(source), {name.partition(".")[0] for name in names}
-                kept.sources[key] = {name: next(values_at(source, name), "") for name in texts} | {
-                    name: list(values_at(source, name))
-                    for name in source
-                    if name not in texts and name.partition(".")[0] in tops
-                }
+                kept.sources[key] = _kept_of(live.source_of(key), tops)
 
     def ranking(self, profile: Profile) -> dict[Any, float]:
         """What that profile would serve, down to the end of its fused list."""
@@ -93,3 +91,13 @@ class Recording:
 
     def value_of(self, key: Hashable, name: str | None) -> Hashable:
         raise EsfusionError("a recording has no values for `dedup_by`")
+
+
+def _kept_of(source: Json, tops: Collection[str]) -> Json:
+    """The texts, and all that is under these top-level names or patterns."""
+    texts = {name: next(values_at(source, name), "") for name in text_keys(source)}
+    return texts | {
+        name: value.copy() if isinstance(value, Raw) else value  # a view would keep the whole reply in memory
+        for name, value in source.items()
+        if name not in texts and any(fnmatchcase(name.partition(".")[0], top) for top in tops)
+    }

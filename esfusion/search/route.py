@@ -9,11 +9,13 @@ from esfusion.config import Config, Profile
 from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.search.call import Call, Forward, failure
+from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, fits_index
 from esfusion.search.pipelines import find_pipeline
 from esfusion.search.plan import fused_search
 from esfusion.search.run import Cluster
 from esfusion.syntax import read_search
 from esfusion.syntax.body import refuse_repeated_keys
+from esfusion.syntax.text import with_knn_leg
 from esfusion.wire import Json, Plan, Refused, Reply, dumps, loads
 
 log = logging.getLogger("esfusion")
@@ -29,10 +31,21 @@ def answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Reply
     try:
         refuse_repeated_keys(body, raw)
         requested = [_text_choice(call.header_choice), _text_choice(call.params.get("fusion")), body.get("fusion")]
-        response = yield from _route(replace(call, params=params), rest, syntax, requested)
+        call = replace(call, params=params)
+        rule = call.rule
+        if syntax == "text":
+            response = yield from _route_text(call, rest, requested)
+        else:
+            vectors = Vectors(call, rule.text) if rule and rule.text and MAY_ASK_FOR_A_VECTOR.search(raw) else None
+            if vectors is not None:
+                rest = vectors.put_into(rest)
+                yield from vectors.permit()
+            response = yield from _route(call, rest, syntax, requested, vectors)
+            if response is None and vectors:
+                yield from vectors.require()
         if response is None:
             stated = rest.get("search_pipeline") or params.get("search_pipeline")
-            if syntax == "hybrid" and not stated and (rule := call.rule) and rule.pipeline:
+            if syntax == "hybrid" and not stated and rule and rule.pipeline:
                 rest["search_pipeline"] = call.config.pipelines[rule.pipeline]  # the cluster does not know it
             return Forward(params, raw if rest == body else dumps(rest))
     except (EsfusionError, Refused, RecursionError) as error:
@@ -60,11 +73,51 @@ def _profile(choices: list[Any], config: Config, default: str) -> Profile:
     return profile
 
 
-def _route(call: Call, body: Json, syntax: str | None, requested: list[Any]) -> Plan[Json | None]:
-    """The fused response, or None to forward."""
+def _choices(call: Call, requested: list[Any]) -> list[Any]:
     rule = call.rule
+    return [choice for choice in (rule and rule.profile, call.client_choice, *requested) if choice is not None]
+
+
+def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | None]:
+    """A free-text search with the kNN leg that it gains, or None to forward it untouched."""
+    rule, profile = call.rule, _profile(_choices(call, requested), call.config, "auto")
+    upgraded = with_knn_leg(body, call.params, rule.text) if rule and rule.text and profile.mode == "own" else None
+    if not (upgraded and rule and rule.text):
+        return None
+    vectors = Vectors(call, rule.text)
+    try:
+        if not (yield from fits_index(call, rule.text, upgraded["knn"])):
+            return None
+    except Refused:  # the cluster refuses the search in its own words
+        return None
+    upgraded = vectors.put_into(upgraded)
+    try:
+        yield from vectors.permit()
+        engine = yield from call.facts.engine(call.target, call.caller)
+        cluster = Cluster(engine, call.facts, call.caller, call.target, vectors)
+        search = read_search("sum", upgraded, call.params)
+        source = yield from find_pipeline(cluster, search, call.config, rule)
+        return (yield from fused_search(cluster, search, profile, source))
+    except (EsfusionError, Refused) as error:
+        vectors.explain(error)
+        insists = any(choice is not None for choice in requested)
+        if insists or not (isinstance(error, NothingToSearch) or failure(error).status == 400):
+            raise
+        _give_way(profile, error)
+        return None
+
+
+def _give_way(profile: Profile, error: EsfusionError | Refused) -> None:
+    reason = error.reply.cause["type"] if isinstance(error, Refused) else error
+    log.warning("forwarded a search that the profile %s could not fuse: %s", profile.name, reason)
+
+
+def _route(
+    call: Call, body: Json, syntax: str | None, requested: list[Any], vectors: Vectors | None
+) -> Plan[Json | None]:
+    """The fused response, or None to forward."""
+    rule, choices = call.rule, _choices(call, requested)
     insists = any(choice is not None for choice in requested)
-    choices = [choice for choice in (rule and rule.profile, call.client_choice, *requested) if choice is not None]
     default = "compat" if syntax in ("retriever", "rank") else "auto"
     # A `hybrid` query's default depends on its pipeline, which only matters if no choice stands alone.
     settled = syntax != "hybrid" or any(map(_stands_alone, choices))
@@ -83,7 +136,7 @@ def _route(call: Call, body: Json, syntax: str | None, requested: list[Any]) -> 
         return None
     try:
         search = read_search(syntax, body, call.params)
-        cluster = Cluster(engine, call.facts, caller, call.target)
+        cluster = Cluster(engine, call.facts, caller, call.target, vectors)
         source = yield from find_pipeline(cluster, search, call.config, rule)
         if syntax == "hybrid":
             worked = source.cluster_fuses or source.forbidden is not None
@@ -95,10 +148,11 @@ def _route(call: Call, body: Json, syntax: str | None, requested: list[Any]) -> 
                 return None
         return (yield from fused_search(cluster, search, profile, source))
     except (EsfusionError, Refused) as error:
+        if vectors is not None:
+            vectors.explain(error)
         # A profile that the request did not ask for must not break a search that worked.
         ours = isinstance(error, Unsupported) or (profile.mode == "own" and failure(error).status == 400)
         if insists or not worked or not ours:
             raise
-        reason = failure(error).cause["type"] if isinstance(error, Refused) else error
-        log.warning("forwarded a search that the profile %s could not fuse: %s", profile.name, reason)
+        _give_way(profile, error)
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from esfusion.config import Profile
 from esfusion.config.pipeline import Pipeline
@@ -10,9 +10,10 @@ from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
+from esfusion.search.embedding import Vectors
 from esfusion.syntax.tree import HybridSearch
 from esfusion.syntax.url import flag
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps, together
 
 # These shape the caller's response, not a search.
 PRESENTATION = ("filter_path", "pretty", "format")
@@ -39,6 +40,7 @@ class Cluster:
     facts: Facts
     caller: Hashable
     target: str
+    vectors: Vectors | None = None  # those that the search is waiting for
 
 
 class Search(NamedTuple):
@@ -150,6 +152,19 @@ class Run:
 
     def send(self, searches: Sequence[Search], apart: bool = False) -> Plan[list[Reply]]:
         """Runs searches concurrently. With `apart`, one that does not parse fails only itself."""
+        if (vectors := self.cluster.vectors) is not None:
+            vectors.take_cached()
+        if not vectors:
+            return (yield from self._send(searches, apart))
+        # Those that need no vector run while the embedder does.
+        waits = [vectors.are_in(search.body) for search in searches]
+        ready, waiting = ([each for each, wait in zip(searches, waits, strict=True) if wait == side] for side in (0, 1))
+        plans: list[Plan[Any]] = [self._send(ready, apart), vectors.fill()]
+        early, failure = yield from together(plans, 2)
+        late = [failure] * len(waiting) if failure else (yield from self._send(waiting, apart))
+        return [(late if wait else early).pop(0) for wait in waits]
+
+    def _send(self, searches: Sequence[Search], apart: bool) -> Plan[list[Reply]]:
         cluster = self.cluster
         bodies = [self._with_pipeline(search) for search in searches]
         params = [

@@ -4,10 +4,12 @@ import re
 
 from esfusion.errors import EsfusionError
 from esfusion.search.call import Call, Forward, answer_with, failure
+from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR
 from esfusion.search.route import answer
 from esfusion.syntax import syntax_of
 from esfusion.syntax.body import parse_body
 from esfusion.syntax.queries import find
+from esfusion.syntax.text import with_knn_leg
 from esfusion.wire import Plan, Reply
 
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
@@ -24,6 +26,10 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         chooses = keyed or call.header_choice
         if chooses and not syntax and find(body.get("query"), "hybrid") and "q" not in call.params:
             syntax = "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
+        rule = call.rule if call.config.embedders else None
+        embeds = bool(rule and rule.text and MAY_ASK_FOR_A_VECTOR.search(raw))
+        if not syntax and rule and rule.text and with_knn_leg(body, call.params, rule.text):
+            syntax = "text"
     except (ValueError, RecursionError) as error:
         if not MEANT_FOR_FUSION.search(raw) and not keyed:
             return None
@@ -34,6 +40,8 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
 
         if trial := plan_trial(call, raw, body, syntax):
             return trial
-    if not keyed and (syntax is None or (syntax == "sum" and not (chooses or call.client_choice or call.rule))):
+    if not (keyed or embeds) and (
+        syntax is None or (syntax == "sum" and not (chooses or call.client_choice or call.rule))
+    ):
         return None
     return answer(call, raw, body, syntax)

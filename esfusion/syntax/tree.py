@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
+BY_SCORE: tuple[Any, ...] = ("_score", {"_score": "desc"}, {"_score": {"order": "desc"}}, {"_score": {}})
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Leg:

@@ -8,6 +8,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from esfusion.config.models import EmbedderSpec
 from esfusion.corpus.documents import Corpus
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
@@ -55,9 +56,39 @@ def test_a_folder_without_a_model_names_the_missing_file(tmp_path):
 
 
 def test_a_missing_package_names_the_extra():
-    code = "import sys; sys.modules['onnxruntime'] = None; import esfusion.models.embedder"
+    code = "import sys; sys.modules['onnxruntime'] = None; import esfusion.models.encoder"
     assert "[embed] extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 def test_a_prefix_goes_before_each_text(embedder):
-    np.testing.assert_array_equal(embedder.embed(["tea", "a"], "query: "), embedder.embed(["query: tea", "query: a"]))
+    prefixed = Embedder(EmbedderSpec("e", MODEL, query_prefix="query: ", document_prefix="passage: "))
+    np.testing.assert_array_equal(prefixed.embed(["tea", "a"]), embedder.embed(["query: tea", "query: a"]))
+    np.testing.assert_array_equal(prefixed.embed(["tea"], documents=True), embedder.embed(["passage: tea"]))
+
+
+def test_a_models_own_files_say_how_to_pool_and_where_to_cut(embedder, tmp_path):
+    for name in ("tokenizer.json", "onnx/model.onnx"):
+        (tmp_path / Path(name).name).symlink_to(huggingface_hub.try_to_load_from_cache(MODEL, name))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(
+        '{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}'
+    )
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    text = "one two three four five six seven eight nine"
+    stated = Embedder(str(tmp_path)).embed([text])
+    np.testing.assert_array_equal(stated, Embedder(EmbedderSpec("e", MODEL, pooling="cls")).embed([text[:27]]))
+    assert stated[0] @ embedder.embed([text[:27]])[0] < 0.9
+    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
+    with pytest.raises(EsfusionError, match="pools by pooling_mode_max_tokens"):
+        Embedder(str(tmp_path))
+
+
+def test_a_limit_that_the_model_cannot_take_is_refused_at_once():
+    with pytest.raises(EsfusionError, match="cannot load the embedder"):
+        Embedder(EmbedderSpec("e", MODEL, max_tokens=600))
+
+
+@pytest.mark.parametrize("result", [None, [], [[]], [[1], [2]], [[float("nan")]], [["a"]], [1.0], {"a": 1}])
+def test_what_is_no_vector_is_refused(result):
+    with pytest.raises(EsfusionError, match=r"embedder \[mine\] did not give one vector"):
+        Embedder(EmbedderSpec("mine", function=lambda texts: result)).embed(["a"])

@@ -1,0 +1,152 @@
+"""Query vectors from the rule's embedder, for legs that bring only their text."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Hashable
+from typing import Any
+
+from esfusion.config.settings import TextRule
+from esfusion.engines.facts import Facts, path_to
+from esfusion.engines.knn import reads_chunks
+from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking
+from esfusion.errors import EsfusionError
+from esfusion.search.call import Call
+from esfusion.syntax.queries import clause
+from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, Request, ask, dumps, loads
+
+log = logging.getLogger("esfusion")
+
+MAY_ASK_FOR_A_VECTOR = re.compile(rb'"(query_vector_builder|neural)"')
+_MOST_TEXTS = 16  # in one search
+_MARK = "esfusion:vector"
+_QUERIES = ("query", "knn", "retriever", "sub_searches", "rescore")
+_CACHE_SECONDS, _MAPPING_SECONDS = 3600.0, 10.0
+_cache = Facts(most=1024)  # of vectors as JSON, which is a third of their size as a list
+
+
+class Vectors:
+    """One search's query vectors. Each stands in its body as a list that is filled later, so other legs can start."""
+
+    def __init__(self, call: Call, rule: TextRule) -> None:
+        self._call, self._rule = call, rule
+        self._wanted: dict[str, list[Any]] = {}
+        self._cached: dict[str, bytes] = {}
+        self._failure: Reply | None = None
+        self._dimensions = 0
+
+    def __bool__(self) -> bool:
+        """Whether a vector is still to come."""
+        return bool(self._wanted)
+
+    def put_into(self, body: Json) -> Json:
+        """A copy of the body, with a vector wherever it asks for one from the rule's model."""
+        return body | {key: self._walk(body[key]) for key in _QUERIES if key in body}
+
+    def _walk(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._walk(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        value = {key: self._walk(each) for key, each in value.items()}
+        kind, builder = clause(value.get("query_vector_builder"))
+        if kind == "text_embedding" and "query_vector" not in value and self._is_ours(builder, "model_text"):
+            del value["query_vector_builder"]
+            value["query_vector"] = self.of(builder["model_text"])
+        field, neural = clause(value.get("neural"))
+        if len(value) == 1 and "query_image" not in neural and self._is_ours(neural, "query_text"):
+            rest = {key: each for key, each in neural.items() if key not in ("model_id", "query_text")}
+            default = {} if rest.keys() & {"min_score", "max_distance"} else {"k": 10}
+            return {"knn": {field: default | rest | {"vector": self.of(neural["query_text"])}}}
+        return value
+
+    def _is_ours(self, spec: Json, text: str) -> bool:
+        return spec.get("model_id") in self._rule.model_ids and isinstance(spec.get(text), str)
+
+    def of(self, text: str) -> list[Any]:
+        if text not in self._wanted and len(self._wanted) >= _MOST_TEXTS:
+            raise EsfusionError(f"a search may ask for the vectors of at most {_MOST_TEXTS} texts")
+        return self._wanted.setdefault(text, [_MARK, text])
+
+    @staticmethod
+    def are_in(body: Json) -> bool:
+        return _MARK.encode() in dumps(body)
+
+    def _key(self, text: str) -> Hashable:
+        """With the caller in it, a quick answer tells nobody what others have searched for."""
+        return self._rule.embedder, self._call.caller, hashlib.blake2b(dumps(text), digest_size=16).digest()
+
+    def permit(self) -> Plan[None]:
+        """Before a service or a function may cost money, the cluster must agree that this caller may search."""
+        call = self._call
+        self._cached = {text: vector for text in self._wanted if (vector := _cache.get(self._key(text)))}
+        if len(self._cached) < len(self._wanted) and not self._rule.embedder.is_local:
+            options = {key: call.params[key] for key in INDEX_OPTIONS if key in call.params}
+            nothing = dumps({"size": 0, "query": {"match_none": {}}})
+            reply = yield from ask(Request("POST", path_to(call.target, "_search"), options, nothing))
+            if not reply.body["_shards"]["total"]:  # a pattern leaves out the indices that the caller may not read
+                raise NothingToSearch
+
+    def take_cached(self) -> None:
+        while self._cached:
+            text, vector = self._cached.popitem()
+            self._set(text, loads(vector))
+
+    def _set(self, text: str, vector: list[float]) -> None:
+        self._wanted.pop(text)[:], self._dimensions = vector, len(vector)
+
+    def fill(self) -> Plan[Reply | None]:
+        """Returns the embedder's failure, if any. It is asked only once."""
+        self.take_cached()
+        texts = [] if self._failure else list(self._wanted)
+        replies = (yield [ModelCall(self._rule.embedder, text, [text]) for text in texts]) if texts else []
+        for text, reply in zip(texts, replies, strict=True):
+            if reply.ok:
+                _cache.put(self._key(text), dumps(reply.body), _CACHE_SECONDS)
+                self._set(text, reply.body)
+            else:
+                self._failure = reply
+        return self._failure
+
+    def require(self) -> Plan[None]:
+        if failure := (yield from self.fill()):
+            raise Refused(failure)
+
+    def explain(self, error: Exception) -> None:
+        """Raises a clearer error if the cluster refused the vectors' length."""
+        if self._dimensions and isinstance(error, Refused) and "dimension" in (reason := error.reply.cause["reason"]):
+            raise EsfusionError(
+                f"embedder [{self._rule.embedder.name}] makes vectors of {self._dimensions} dimensions, which the "
+                f"index's mapping does not take. Use the model that made its vectors. The cluster said: {reason}"
+            )
+
+
+class NothingToSearch(EsfusionError):
+    def __init__(self) -> None:
+        super().__init__("no index that this caller may search matches", status=404, kind="index_not_found_exception")
+
+
+def embedded(call: Call, rule: TextRule, text: str) -> Plan[list[float]]:
+    vectors = Vectors(call, rule)
+    vector = vectors.of(text)
+    yield from vectors.permit()
+    yield from vectors.require()
+    return vector
+
+
+def fits_index(call: Call, rule: TextRule, knn: Json) -> Plan[bool]:
+    """Whether the target can run the `knn` section that a text search gained, with all its restrictions."""
+    name = rule.vector_field
+    if reads_chunks(knn.get("filter"), [name[:end] for end, letter in enumerate(name) if letter == "."]):
+        return False  # inside a nested vector search, it would mean something else
+    key = ("has vectors", call.caller, call.target, name)
+    if call.facts.get(key):
+        return True
+    lacking, indices = yield from indices_lacking(call.target, call.params, name)
+    if indices and len(lacking) == len(indices):
+        raise EsfusionError(f"the rule's vector_field [{name}] is not a vector field of [{', '.join(indices[:3])}]")
+    if lacking:
+        log.warning("forwarded a text search, since %s has no vector field %s", lacking[0], name)
+    elif indices:
+        call.facts.put(key, True, _MAPPING_SECONDS)
+    return bool(indices) and not lacking

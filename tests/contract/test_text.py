@@ -1,0 +1,203 @@
+"""An application that sends only text gets hybrid search."""
+
+import json
+import random
+import threading
+
+import pytest
+
+import esfusion
+from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import read_config
+from tests.embedders import CONFIG, RULE
+from tests.entries import http
+from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, knn_query, match, pipeline, summed, total
+
+
+@pytest.fixture
+def entry(configured):
+    return configured(**CONFIG)
+
+
+def same(response):
+    return [(hit["_id"], hit["_score"]) for hit in hits(response)], total(response)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        match(),
+        {"match": {"text": {"query": "fox", "operator": "and"}}},
+        {"multi_match": {"query": "fox", "fields": ["te*^2", "colour"]}},
+        {"query_string": {"query": "fox red-headed", "default_field": "text"}},
+        {"simple_query_string": {"query": "fox!", "fields": ["text"]}},
+        {"bool": {"should": [match(), {"match_phrase": {"text": "fox fox"}}]}},
+        {"function_score": {"query": match(), "weight": 2}},
+    ],
+)
+def test_free_text_gets_the_answer_of_auto(entry, five, query):
+    expected = entry.search(five, {"query": query, "knn": knn(), "fusion": "auto"})
+    assert "5" in ids(expected)
+    assert same(entry.search(five, {"query": query})) == same(expected)
+
+
+def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
+    body = {"query": {"bool": {"must": match(), "filter": RED}}, "aggs": COLOURS, "highlight": {"fields": {"text": {}}}}
+    response = entry.search(five, body | {"fusion": "rrf"})
+    assert (ids(response), buckets(response)) == (["3", "1", "5"], {"red": 3})
+    assert hits(response)[1]["highlight"] == {"text": ["<em>fox</em>"]}
+    assert "5" in ids(entry.search(five, {}, {"q": "fox", "df": "text"}))
+    both = entry.request(
+        "POST", f"/{five}/_msearch", [{}, {"query": match()}, {}, {"query": match(), "fusion": "native"}]
+    )
+    assert list(map(total, both["responses"])) == [5, 4]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"query": match(), "sort": ["price"]},
+        {"query": match(), "size": 0},
+        {"query": match(), "min_score": 0.01},
+        {"query": match(), "rescore": {"query": {"rescore_query": RED}}},
+        {"query": match(" ")},
+        {"query": {"match_all": {}}},
+        {"query": {"match": {"colour": "blue"}}},
+        {"query": {"match_phrase": {"text": "fox"}}},
+        {"query": {"multi_match": {"query": "fox", "type": "phrase"}}},
+        {"query": {"bool": {"filter": match()}}},
+        {"query": {"bool": {"must": [match(), match("fox dog")]}}},
+        {"query": {"function_score": {"query": match(), "min_score": 0.01}}},
+        *({"query": {"query_string": {"query": q}}} for q in ("text:fox", '"fox"', "fox AND fox", "fox -dog", "fo?")),
+        *({"query": {"simple_query_string": {"query": q}}} for q in ("fox + fox", "fo*", "fox | dog")),
+    ],
+)
+@pytest.mark.parametrize("way", ["proxy"])
+def test_any_other_search_is_forwarded_untouched(connect, way, engine, tap, five, body):
+    connect(way, tap.url, engine.is_opensearch, CONFIG).search(five, body)
+    assert [seen.body for seen in tap.seen] == [json.dumps(body).encode()]
+
+
+def random_query(rng, text, depth=0):
+    def restriction():
+        return rng.choice(
+            [
+                {"term": {"colour": rng.choice(["red", "blue"])}},
+                {"range": {"price": {"lt": rng.randrange(100)}}},
+                {"match_phrase": {"text": rng.choice(WORDS)}},
+            ]
+        )
+
+    def some():
+        return [random_query(rng, text, depth + 1) for _ in range(rng.randrange(3))]
+
+    kind = rng.random()
+    if depth and (depth > 2 or kind < 0.6):
+        return text if kind < 0.3 else restriction()
+    if kind > 0.9:
+        return rng.choice([{"dis_max": {"queries": [text, *some()]}}, {"function_score": {"query": text}}])
+    clauses = {"must": some(), "should": some()}
+    clauses |= {place: restriction() for place in ("filter", "must_not") if rng.random() < 0.4}
+    clauses |= {"minimum_should_match": rng.choice([0, 1, 2, "100%", -1])} if rng.random() < 0.3 else {}
+    return {"bool": clauses}
+
+
+@pytest.mark.parametrize("way", ["sync"])
+def test_no_search_returns_what_its_restrictions_exclude(entry, engine, many):
+    """The cluster says what is allowed: the hits of the same query, with text that matches everything."""
+    gained = 0
+    for seed in range(100):
+        query, allowed = (random_query(random.Random(seed), text) for text in (match(), {"match_all": {}}))
+        page = {"size": 300, "_source": False}
+        plain, most = (
+            set(ids(http(engine.url, "POST", f"/{many}/_search", {"query": q} | page))) for q in (query, allowed)
+        )
+        found = set(ids(entry.search(many, {"query": query} | page)))
+        assert plain <= found <= most, query
+        assert (found > plain) or len(most - plain) < 60, query
+        gained += found > plain
+    assert gained > 15
+
+
+def builder(text="fox", model="origin"):
+    section = knn() | {"query_vector_builder": {"text_embedding": {"model_id": model, "model_text": text}}}
+    del section["query_vector"]
+    return section
+
+
+NEURAL = {"neural": {"vec": {"query_text": "fox", "model_id": "abc", "k": 4}}}
+
+
+@pytest.mark.parametrize("fusion", ["compat", "auto", "rrf"])
+def test_legs_that_name_the_model_get_its_vector(entry, five, fusion):
+    def retriever(leg):
+        return {"retriever": {"rrf": {"retrievers": [{"standard": {"query": match()}}, {"knn": leg}]}}}
+
+    def hybrid(leg):
+        return {"query": {"hybrid": {"queries": [match(), leg]}}, "search_pipeline": pipeline()}
+
+    for asking, given in ((retriever(builder()), retriever(knn())), (hybrid(NEURAL), hybrid(knn_query()))):
+        assert same(entry.search(five, asking | {"fusion": fusion})) == same(
+            entry.search(five, given | {"fusion": fusion})
+        )
+
+
+def test_a_vector_search_alone_gets_its_vector_too(entry, engine, five):
+    assert ids(entry.search(five, {"query": NEURAL} if engine.is_opensearch else {"knn": builder()})) == list("3215")
+
+
+def test_another_model_is_left_to_the_cluster(entry, five):
+    assert entry.refusal(five, {"query": match(), "knn": builder(model="other"), "fusion": "auto"}).status >= 400
+
+
+def test_a_rule_that_does_not_fit_the_index_is_a_clear_error(entry, configured, five):
+    assert "embedder [origin] makes vectors of 3 dimensions" in str(entry.refusal(five, {"query": match("wide fox")}))
+    mistaken = configured(**CONFIG | {"rules": [RULE | {"vector_field": "price"}]})
+    assert "vector_field [price] is not a vector field" in str(mistaken.refusal(five, {"query": match()}))
+    assert entry.refusal("test-missing", {"query": match()}).status == 404
+    assert total(entry.search("test-missing*", {"query": match()})) == 0
+
+
+def test_indices_of_which_one_has_no_vectors_get_the_plain_search(entry, engine, make_index, five):
+    plain = make_index(engine, [{"text": "fox"}], shared="no-vectors", properties={"vec": {"type": "float"}})
+    assert total(entry.search(f"{five},{plain}", {"query": match()})) == 5  # four and one, without the vixen
+
+
+def test_a_failed_embedder_fails_the_search_unless_it_may_degrade(entry, five):
+    failed = entry.refusal(five, {"query": match("broken fox")})
+    assert (failed.status, "embedder [origin] raised RuntimeError" in str(failed)) == (502, True)
+    assert "broken" not in str(failed)
+    degraded = entry.search(five, {"query": match("broken fox"), "fusion": {"on_leg_failure": "degrade"}})
+    assert (ids(degraded), degraded["fusion"]["failed_legs"]) == (list("4321"), ["knn"])
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refused_caller_costs_no_embedding_and_a_repeat_costs_none(connect, way, engine, tap, five, tmp_path, status):
+    entry, calls = connect(way, tap.url, engine.is_opensearch, CONFIG), tmp_path / "calls"
+    for _ in range(2):
+        entry.search(five, {"query": match(f"fox {calls}")})
+    refusal = {"error": {"type": "security_exception", "reason": "no"}, "status": status}
+    tap.before = lambda seen: (status, refusal) if seen.path.endswith("search") else None
+    for body in ({"query": match(f"dog {calls}")}, summed(fusion="rrf") | {"knn": builder(f"dog {calls}")}):
+        assert entry.refusal(five, body).status == status
+    assert calls.read_text() == f"fox {calls}\n"
+
+
+def test_the_lexical_leg_does_not_wait_for_the_embedding(engine, tap, five):
+    sent = threading.Event()
+    tap.before = lambda seen: sent.set() if b'"match":' in seen.body else None
+    waits = {"origin": {"function": lambda texts: [[0, 0]] if sent.wait(3) else None}}
+    client = esfusion.OpenSearch if engine.is_opensearch else esfusion.Elasticsearch
+    with client(tap.url, fusion_config=read_config(CONFIG | {"embedders": waits})) as client:
+        assert total(client.search(index=five, body={"query": match()})) == 5
+
+
+def test_an_experiment_compares_the_search_as_it_came_with_the_hybrid_one(connect, way, engine, five, tmp_path):
+    split = {"type": "split", "index": "test-*", "arms": ["native", "auto"], "log": str(tmp_path / "log")}
+    entry = connect(way, engine.url, engine.is_opensearch, CONFIG | {"experiments": {"e": split}}, keep=False)
+    responses = [entry.search(five, {"query": match()}, headers={"x-esfusion-key": str(key)}) for key in range(8)]
+    assert {(each["fusion"]["profile"], total(each)) for each in responses} == {("native", 4), ("auto", 5)}
+
+
+def test_the_commands_still_search_the_lexical_leg_alone(engine, five):
+    assert total(Cluster(engine.url, read_config(CONFIG)).search(five, {"query": match()})) == len(FIVE) - 1

@@ -1,0 +1,19 @@
+"""An embedder that the proxy's process can import too. The text "fox" is at the origin, and so is any other."""
+
+import os
+from pathlib import Path
+
+
+def origin(texts):
+    """A text that names a file is written to it, so that a test can count the calls."""
+    for text in texts:
+        if os.sep in text and "pytest" in text:
+            with Path(text.split()[-1]).open("a") as file:
+                file.write(text + "\n")
+    if "broken" in texts[0]:
+        raise RuntimeError(texts[0])
+    return [[0, 0, 0] if "wide" in text else [0, 0] for text in texts]
+
+
+RULE = {"index": "test-*", "text_fields": ["text"], "vector_field": "vec", "embedder": "origin", "model_ids": "abc"}
+CONFIG = {"embedders": {"origin": {"function": "tests.embedders:origin"}}, "rules": [RULE]}
