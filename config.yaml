@@ -15,6 +15,13 @@ profiles:
     normalize: minmax
     weights: [0.3, 0.7] # one for each leg: query, then knn
 
+# With an embedder, a plain text search gains a kNN leg. Add these keys to a rule:
+#   text_fields: [title, text]
+#   vector_field: embedding
+#   embedder: minilm
+# embedders:
+#   minilm: {model: Xenova/all-MiniLM-L6-v2}
+
 # The profile for a search that picks none. The first rule that matches wins.
 rules:
   - index: articles-*

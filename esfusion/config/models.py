@@ -10,13 +10,13 @@ from esfusion import checks
 from esfusion.errors import SettingError
 
 TIMEOUT = 5.0
-# About 350 tokens of English, which leaves room in a service whose model takes 512.
-MAX_CHARACTERS = 1500
+# About 350 tokens of English or 500 of Chinese, which fits a service whose model takes 512.
+MAX_BYTES = 1500
 # The first of these keys that is given decides the kind of model, and with it the other settings.
 _RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
 _PREFIXES = ("query_prefix", "document_prefix")
 _EMBEDDERS = {
-    "url": ("model", "api_key", "max_characters", *_PREFIXES),
+    "url": ("model", "api_key", "max_bytes", *_PREFIXES),
     "function": _PREFIXES,
     "model": ("pooling", "max_tokens", *_PREFIXES),
 }
@@ -50,7 +50,7 @@ class EmbedderSpec(ModelSpec):
     document_prefix: str = ""
     pooling: str | None = None  # None here and below: as the model's files say
     max_tokens: int | None = None
-    max_characters: int = MAX_CHARACTERS
+    max_bytes: int = MAX_BYTES
 
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
@@ -64,7 +64,7 @@ def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> Em
     given = _read(settings, path, folder, _EMBEDDERS, "a local model", "http://127.0.0.1:8080/v1/embeddings")
     checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
     checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, 8192)
-    checks.whole(given.get("max_characters", 1), (*path, "max_characters"), 1)
+    checks.whole(given.get("max_bytes", 1), (*path, "max_bytes"), 1)
     for key in _PREFIXES:
         if given.get(key, "") != "":
             checks.text(given[key], (*path, key))

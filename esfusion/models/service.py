@@ -65,11 +65,12 @@ class _Service:
 
 class EmbeddingService(_Service):
     def __init__(self, spec: EmbedderSpec) -> None:
-        super().__init__(spec, "embeddings", "`model`, and `max_characters` if the text is long")
-        self._characters = spec.max_characters
+        super().__init__(spec, "embeddings", "`model`, and `max_bytes` if the text is long")
+        self._bytes = spec.max_bytes
 
     def encode(self, texts: list[str], time_left: TimeLeft) -> list[Any]:
-        request = {**self._model, "input": [text[: self._characters] or " " for text in texts]}
+        cut = [text.encode()[: self._bytes].decode(errors="ignore") for text in texts]
+        request = {**self._model, "input": [text or " " for text in cut]}  # OpenAI refuses an empty text
         pauses = list(RETRY_SECONDS)
         while True:
             try:

@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from esfusion.config.models import read_reranker
+from esfusion.config.models import read_embedder, read_reranker
+from esfusion.models.embedder import Embedder
 from esfusion.models.pool import Models
 
 
@@ -23,6 +24,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             with suppress(OSError):
                 self.server.faults.pop()(self)
+            return
+        if "input" in body:
+            self.answer({"data": [{"index": n, "embedding": [len(t), 0.1]} for n, t in enumerate(body["input"])][::-1]})
             return
         texts, key = (body["texts"], "score") if "texts" in body else (body["documents"], "relevance_score")
         results = sorted(({"index": n, key: len(text)} for n, text in enumerate(texts)), key=lambda r: -r[key])
@@ -56,6 +60,7 @@ def server():
         server.ask = lambda texts, **settings: models.submit(
             read_reranker({"url": url, "api_key": "SECRET-key", **settings}, ("remote",)), "SECRET query", texts
         )
+        server.embedder = lambda **settings: read_embedder({"url": url, "api_key": "SECRET", **settings}, ("remote",))
         yield server
         server.over.set()
         server.shutdown()
@@ -119,3 +124,30 @@ def test_a_service_that_is_down_is_named_as_such(server):
         unheard.bind(("127.0.0.1", 0))
         error = server.ask(["a"], url=f"http://127.0.0.1:{unheard.getsockname()[1]}/rerank").exception(30)
     assert "[remote] cannot be reached" in str(error)
+
+
+def test_an_embedding_service_gets_prefixed_and_cut_texts_in_batches(server):
+    embedder = Embedder(server.embedder(model="m", document_prefix="d: ", max_bytes=40))
+    vectors = embedder.embed(["x" * n for n in range(40)] + ["字" * 99], documents=True)
+    assert vectors[:, 0].tolist() == [*range(3, 41), 40, 40, 15]
+    assert [(key, body["model"], len(body["input"])) for _, key, body, _ in server.seen] == [
+        ("Bearer SECRET", "m", 32),
+        ("Bearer SECRET", "m", 9),
+    ]
+
+
+@pytest.mark.parametrize(("statuses", "calls"), [([429, 503], 3), ([500] * 3, 3), ([400], 1), ([401], 1)])
+def test_a_busy_embedding_service_is_tried_twice_more(server, statuses, calls):
+    server.faults += [lambda handler, status=status: handler.answer({"error": "SECRET"}, status) for status in statuses]
+    error = (future := Models().submit(server.embedder(), "SECRET", ["SECRET"])).exception(30)
+    assert len(server.seen) == calls
+    if calls > len(statuses):
+        assert future.result() == [6, 0.1]
+    else:
+        assert f"embedder [remote] answered with status {statuses[0]}" in str(error)
+        assert "SECRET" not in str(error)
+
+
+def test_an_embedding_service_that_trickles_meets_the_time_limit(server):
+    server.faults.append(Handler.trickle)
+    assert Models().submit(server.embedder(timeout=0.2), "a", ["a"]).exception(30).status == 504
