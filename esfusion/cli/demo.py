@@ -1,19 +1,19 @@
 """`esfusion demo`: shows what fusion adds to each leg, then serves the proxy."""
 
 import argparse
+import json
+import os
 import shlex
 import shutil
 import signal
 import sys
-import tempfile
+import threading
+import webbrowser
 from contextlib import ExitStack
-from pathlib import Path
-
-import orjson
+from urllib.parse import urlencode
 
 from esfusion.cli.printing import print_comparison, print_top_ids, progress_bar
-from esfusion.config import Config
-from esfusion.local.demo import INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
+from esfusion.local.demo import EXAMPLES, INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
 from esfusion.local.demo_corpus import MODEL
 
 SHOWN = 3
@@ -74,20 +74,31 @@ def _compare(demo: Demo) -> None:
 
 
 def _serve(demo: Demo) -> None:
+    from esfusion.proxy.playground.routes import PATH
     from esfusion.proxy.server import serve
 
-    port = free_port(9201)
-    proxy = f"http://127.0.0.1:{port}"
     # Under `make demo` the command is in an environment that the user's shell has not activated.
     command = "esfusion" if shutil.which("esfusion") else shlex.quote(sys.argv[0])
-    with tempfile.TemporaryDirectory(prefix="esfusion-demo-") as folder:
-        request = Path(folder, "search.json")
-        request.write_bytes(orjson.dumps(demo.request()))
+
+    def listening(proxy: str) -> None:
+        playground = f"{proxy}{PATH}#{urlencode({'q': next(iter(EXAMPLES))})}"
         print(
-            f"\nServing the proxy on {proxy} until Ctrl-C. In another terminal, try:\n\n"
+            f"\nServing the proxy on {proxy} until Ctrl-C. See what fusion does in its playground:\n\n"
+            f"  {playground}\n\n"
+            "Or try these in another terminal. The second sends only text, and the proxy adds the vector leg.\n\n"
             f'  {command} search "biggest n items" --url {proxy} --index {INDEX}\n\n'
-            f"  curl '{proxy}/{INDEX}/_search?pretty' \\\n"
-            f"    -H 'Content-Type: application/json' -d @{shlex.quote(str(request))}\n",
+            f"  curl '{proxy}/{INDEX}/_search?pretty' -H 'Content-Type: application/json' \\\n"
+            f"    -d {shlex.quote(json.dumps(demo.request()))}\n",
             flush=True,
         )
-        serve(Config(upstream=demo.url, port=port))
+        if sys.stdout.isatty():
+            _open(playground)
+
+    serve(demo.config(free_port(9201)), listening=listening)
+
+
+def _open(url: str) -> None:
+    # Without a display, Python would choose a text browser, which takes over the terminal and runs no scripts.
+    if sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}:
+        # Some browsers return only when they are closed.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()

@@ -17,10 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from esfusion.config.file import load_config
+    from esfusion.proxy.playground import routes
     from esfusion.proxy.server import serve
 
     given = {key: value for key in ("upstream", "host", "port") if (value := getattr(args, key)) is not None}
     config = replace(load_config(args.config) if args.config else Config(), **given)
     workers = checks.whole(args.workers, ("--workers",), 1, 256)
-    serve(config, workers, lambda url: print(f"esfusion is listening on {url}, for {config.upstream}", flush=True))
+
+    def listening(url: str) -> None:
+        print(f"esfusion is listening on {url}, for {config.upstream}", flush=True)
+        if routes.is_on(config) and any(rule.text for rule in config.rules):
+            print(f"Its playground is at {url}{routes.PATH}", flush=True)
+
+    serve(config, workers, listening)
     return 0

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import Config, read_config
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
 from esfusion.corpus.load import load
@@ -82,11 +83,16 @@ class Demo:
             arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries[0])
         return compare(arms, Dataset(queries, JUDGMENTS))
 
+    def config(self, port: int) -> Config:
+        """A proxy that makes the index's text searches hybrid."""
+        fields = {"text_fields": list(self.fields.text), "vector_field": self.fields.vector}
+        rule = {"index": INDEX, **fields, "embedder": "minilm"}
+        config = read_config({"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]})
+        return replace(config, upstream=self.url, port=port)
+
     def request(self) -> dict[str, Any]:
-        """A hybrid search to send through the proxy."""
-        query = next(iter(EXAMPLES))
-        vector = self.embedder.embed([query])[0].tolist()
-        return self.fields.hybrid_body(query, vector, 3, PROFILE) | {"_source": ["text"]}
+        """A search of text alone, whose answer the lexical leg misses."""
+        return self.fields.lexical_body(next(iter(EXAMPLES)), 3) | {"_source": ["text"]}
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from esfusion.config.settings import import_plugins
 from esfusion.drive import drive_async, models
 from esfusion.errors import EsfusionError
 from esfusion.experiment_log import MAX_FEEDBACK_BYTES
-from esfusion.proxy.exchange import CallerLeft, Exchange, Receive, Send
+from esfusion.proxy.exchange import CallerLeft, Exchange, RawHeaders, Receive, Send
 from esfusion.proxy.metrics import drift_metrics
+from esfusion.proxy.playground import routes
 from esfusion.proxy.upstream import Headers, Upstream
 from esfusion.search import Forward, Fuser, search_endpoint
 from esfusion.search.single import MEANT_FOR_FUSION
@@ -27,13 +28,6 @@ log = logging.getLogger("esfusion")
 MAX_SEARCH_BYTES = 32 * 2**20
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _ABOUT_BODY = ("accept", "accept-encoding", "content-type", "content-length", "content-encoding", "content-md5")
-
-
-def _require_json(exchange: Exchange) -> None:
-    """The engines insist on this too, so that a form on some web page cannot make a browser send a request."""
-    media_type = exchange.headers.get("content-type", "")
-    if "json" not in media_type.partition(";")[0]:
-        raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
 
 
 class _Driver:
@@ -69,8 +63,8 @@ class Proxy:
         # Each worker process does this for itself, before its first request.
         import_plugins(config.plugins)
         importlib.import_module("esfusion.fusion.neighbours")
-        if config.rerankers:
-            models().preload(config.rerankers.values())
+        if config.rerankers or config.embedders:
+            models().preload([*config.rerankers.values(), *config.embedders.values()])
         self._fuser = Fuser(config)
         self._upstream: Upstream
 
@@ -117,12 +111,18 @@ class Proxy:
             headers.append(("content-type", JSON))
         return await self._upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
+    async def _run(self, exchange: Exchange, plan: Plan[Reply]) -> tuple[Reply, RawHeaders]:
+        driver = _Driver(self._upstream, exchange)
+        return await driver.run(plan), driver.response_headers
+
     async def _own_route(self, exchange: Exchange) -> None:
+        if f"{exchange.path}/".startswith(f"{routes.PATH}/"):
+            return await routes.playground(exchange, self._fuser, self._run)
         if (exchange.method, exchange.path) == ("GET", "/_esfusion/metrics"):
             return await exchange.reply(Reply(200, drift_metrics(self._fuser.config)))
         if (exchange.method, exchange.path) != ("POST", "/_esfusion/feedback"):
             raise EsfusionError("esfusion has no such route", status=404, kind="resource_not_found_exception")
-        _require_json(exchange)
+        exchange.require_json()
         self._fuser.feedback((await exchange.hold(MAX_FEEDBACK_BYTES))[0])
         return await exchange.reply(Reply(200, {"acknowledged": True}))
 
@@ -138,7 +138,7 @@ class Proxy:
             params.setdefault("format", other[0])
         plan = self._fuser.plan(endpoint, params, body, exchange.headers)
         if plan and body:
-            _require_json(exchange)
+            exchange.require_json()
         return plan
 
     async def _headers_for_cluster(self, exchange: Exchange, target: str) -> Headers:

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, quote
 
 import msgspec
 
+from esfusion.errors import EsfusionError
 from esfusion.wire import JSON, OUR_HEADERS, Reply, dumps
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -52,6 +53,12 @@ class Exchange:
     @property
     def uses_vendor_types(self) -> bool:
         return VENDOR in self.headers.get("accept", "") or VENDOR in self.headers.get("content-type", "")
+
+    def require_json(self) -> None:
+        """The engines insist on this too, so that a form on some web page cannot make a browser send a request."""
+        media_type = self.headers.get("content-type", "")
+        if "json" not in media_type.partition(";")[0]:
+            raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
 
     async def _next(self) -> bytes:
         message = await self._receive()

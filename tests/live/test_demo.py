@@ -1,3 +1,4 @@
+import json
 import re
 import socket
 import subprocess
@@ -51,14 +52,15 @@ def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsy
     command = [Path(sys.executable).with_name("esfusion"), "demo", "--url", url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         try:
-            target = next(match[1] for line in demo.stdout if (match := re.search(r"curl '(.*)'", line)))
-            body = Path(demo.stdout.readline().partition("@")[2].strip()).read_bytes()
-            retries = urllib3.Retry(connect=10, backoff_factor=0.05)
-            headers = {"Content-Type": "application/json"}
-            hits = urllib3.request("POST", target, body=body, headers=headers, retries=retries).json()["hits"]
+            playground = next(line.strip() for line in demo.stdout if "/_esfusion/ui" in line)
+            curl = next(line for line in demo.stdout if "curl" in line) + demo.stdout.readline()
+            hits = json.loads(subprocess.check_output(curl, shell=True))["hits"]
+            setup = urllib3.request("GET", playground.partition("#")[0] + "/setup").json()
         finally:
             demo.terminate()
         assert demo.wait() == 0
+    assert "vector" not in curl
+    assert setup["indices"] == [INDEX]
     assert next(iter(EXAMPLES.values())) in [hit["_id"] for hit in hits["hits"]]
 
 

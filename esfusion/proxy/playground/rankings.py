@@ -1,0 +1,160 @@
+"""One query in the playground: each leg, the fused list and the native one, with the documents to show."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from esfusion import checks
+from esfusion.config import Profile
+from esfusion.config.profile import BUILT_IN
+from esfusion.config.settings import TextRule
+from esfusion.engines.facts import path_to
+from esfusion.engines.source import texts_in
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.rule import leg_rules
+from esfusion.proxy.playground.snippets import snippets
+from esfusion.proxy.playground.visitor import Visitor, whole
+from esfusion.search.arms import natively
+from esfusion.search.asker import traits_of
+from esfusion.search.call import Call
+from esfusion.search.embedding import embedded
+from esfusion.search.pipelines import find_pipeline
+from esfusion.search.run import Cluster
+from esfusion.syntax import read_search
+from esfusion.syntax.text import with_knn_leg
+from esfusion.syntax.tree import HybridSearch
+from esfusion.wire import Json, Plan, Request, dumps, together
+
+PAGE = 10
+_MOST_RANKS = 400  # in one list
+_MOST_CHARACTERS = 1500  # of a document's text
+# None of these can name a model, a URL or a file.
+_SETTINGS = ("profile", "method", "normalize", "k", "weights", "depth")
+
+
+def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
+    asked = checks.mapping(given, (), ("index", "query", "fusion", "native"))
+    index = checks.text(asked.get("index"), ("index",))
+    text = " ".join(checks.text(asked.get("query"), ("query",)).split())
+    fusion = dict(checks.mapping(asked.get("fusion", {}), ("fusion",), _SETTINGS))
+    with_native = checks.flag(asked.get("native", False), ("native",))
+
+    call = yield from visitor.admit(index)
+    assert call.rule
+    assert call.rule.text
+    rule, profiles = call.rule.text, call.config.profiles
+    if not fusion.keys() & {"profile", "method"}:
+        usual = call.rule.profile
+        fusion = {"profile": usual if usual and profiles[usual].mode == "own" else "auto"} | fusion
+    profile = call.config.profile(fusion, BUILT_IN["auto"])
+    if profile.mode != "own":
+        raise SettingError(
+            ("fusion", "profile"), f"{profile.name} has no settings to try; see it as the native ranking"
+        )
+
+    query = {"multi_match": {"query": text, "fields": list(rule.fields)}}
+    if not (hybrid := with_knn_leg({"query": query}, {}, rule)):
+        raise EsfusionError("a query needs a letter or a digit to be searched by its meaning")
+    knn = {key: value for key, value in hybrid["knn"].items() if key != "query_vector_builder"}
+    knn |= {"query_vector": (yield from embedded(call, rule, text)), "k": profile.depth}
+    knn["num_candidates"] = max(knn.get("num_candidates", 0), profile.depth)
+    search = read_search("sum", {"query": query, "knn": knn, "size": PAGE, "_source": False}, {})
+    cluster = Cluster((yield from call.facts.engine(call.target, call.caller)), call.facts, call.caller, call.target)
+
+    def ranked(body: Json, size: int, settings: Json) -> Plan[Json]:
+        return visitor.search(call, body | {"size": min(size, _MOST_RANKS), "_source": False, "fusion": settings})
+
+    def alone(leg: Json) -> Plan[Json]:
+        """Fusing one leg keeps its order and scores, and suits either engine."""
+        settings = {"method": "combsum", "normalize": "none", "weights": [1], "depth": profile.depth}
+        return ranked({"retriever": {"rrf": {"retrievers": [leg]}}}, profile.depth, settings)
+
+    plans = {
+        "lexical": alone({"standard": {"query": query}}),
+        "vector": alone({"knn": knn}),
+        # The request that an application would send, and that the snippets show.
+        "fused": ranked({"query": query}, max(PAGE, 2 * profile.depth), fusion | {"explain": True}),
+    }
+    if with_native:
+        plans["native"] = _native(visitor, call, cluster, search, profile.depth)
+    responses = dict(zip(plans, (yield from together(list(plans.values()), len(plans))), strict=True))
+    lists = {name: response["hits"]["hits"] for name, response in responses.items()}
+    # Past its candidates, a fused search goes on with the other matches. Fusion did not rank those.
+    lists["fused"] = [
+        hit for at, hit in enumerate(lists["fused"]) if at < PAGE or any(leg["rank"] for leg in hit["_fusion"]["legs"])
+    ]
+    return {
+        "index": index,
+        "query": text,
+        "fields": rule.fields,
+        "vector_field": rule.vector_field,
+        "page": PAGE,
+        "took": responses["fused"]["took"],
+        "setting": _setting(fusion, profile, search),
+        "stand_in": responses.get("native", {}).get("stand_in"),
+        "lists": {
+            name: [{"key": _key(hit), "score": hit["_score"], **hit.get("_fusion", {})} for hit in hits]
+            for name, hits in lists.items()
+        },
+        "documents": (yield from _documents(call, rule, (hit for hits in lists.values() for hit in hits[:PAGE]))),
+        "snippets": snippets(proxy, index, call.rule, query, fusion, cluster.engine.is_opensearch),
+    }
+
+
+def _key(hit: Json) -> str:
+    return dumps([hit["_index"], hit["_id"]]).decode()
+
+
+def _setting(fusion: Json, profile: Profile, search: HybridSearch) -> Json:
+    """Where the page's controls stand."""
+    traits = traits_of(search.root.children)
+    legs = leg_rules(profile.rule, [leg.kind for leg in traits], ("fusion",), None, [leg.id for leg in traits])
+    normalizers = {leg.normalizer.name for leg in legs}
+    return {
+        "name": profile.name + (", adjusted" if len(fusion) > 1 and "profile" in fusion else ""),
+        "choice": f"{'method' if profile.name in COMBINERS else 'profile'}:{profile.name}",
+        "normalize": next(iter(normalizers)) if len(normalizers) == 1 else None,
+        "reads_scores": profile.rule.reads_scores,
+        "reads_k": "rank" in normalizers,
+        "k": profile.rule.k,
+        "lexical": legs[0].weight,
+        "vector": legs[1].weight,
+        "depth": profile.depth,
+    }
+
+
+def _native(visitor: Visitor, call: Call, cluster: Cluster, search: HybridSearch, depth: int) -> Plan[Json]:
+    """The engine's default fusion. If the cluster refuses that, compat answers, and `stand_in` says why."""
+    root = replace(search.root, kind="sum" if cluster.engine.is_opensearch else "rrf", window=max(depth, PAGE))
+    search = replace(search, root=root)
+    source = yield from find_pipeline(cluster, search, call.config, call.rule)
+    body = natively(search, cluster, source)
+    (reply,) = yield [Request("POST", path_to(call.target, "_search"), body=dumps(body))]
+    if reply.status not in (400, 403):  # without the plugin, or without the licence
+        return whole(reply)
+    return (yield from visitor.search(call, body | {"fusion": "compat"})) | {"stand_in": reply.cause["reason"]}
+
+
+def _documents(call: Call, rule: TextRule, hits: Iterable[Json]) -> Plan[Json]:
+    shown = {_key(hit): hit for hit in hits}
+    each = [
+        {"bool": {"filter": [{"term": {"_index": hit["_index"]}}, {"ids": {"values": [hit["_id"]]}}]}}
+        for hit in shown.values()
+    ]
+    body = {"query": {"bool": {"should": each}}, "size": len(each), "_source": {"excludes": [rule.vector_field]}}
+    (reply,) = yield [Request("POST", path_to(call.target, "_search"), body=dumps(body))]
+    sources = {_key(hit): hit.get("_source", {}) for hit in whole(reply)["hits"]["hits"]}
+    documents = {}
+    for key, hit in shown.items():
+        source = sources.get(key, {})
+        title = " ".join(texts_in(source, ["title"]) or texts_in(source, ["name"]))
+        # A field that others are copied to is not in the source.
+        texts = texts_in(source, rule.fields) or texts_in(source, ["*"])
+        text = " ".join(text for text in texts if text != title)
+        documents[key] = {"id": hit["_id"], "title": _cut(title), "text": _cut(text)}
+    return documents
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"

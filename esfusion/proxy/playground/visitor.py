@@ -1,0 +1,89 @@
+"""What one visitor may see and search. The cluster decides, by that visitor's own credentials."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from esfusion.config.settings import IndexRule
+from esfusion.engines.facts import path_to
+from esfusion.errors import EsfusionError
+from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.normalize import NEEDS, NORMALIZERS
+from esfusion.search import Forward, Fuser
+from esfusion.search.call import Call
+from esfusion.search.embedding import NothingToSearch
+from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, dumps
+
+_NOTHING = dumps({"size": 0, "query": {"match_none": {}}})
+
+
+@dataclass(frozen=True, slots=True)
+class Visitor:
+    fuser: Fuser
+    headers: Mapping[str, str]
+
+    def setup(self) -> Plan[Json]:
+        """The indices and settings to choose from."""
+        config = self.fuser.config
+        patterns = dict.fromkeys(pattern for rule in config.rules for pattern in rule.patterns)
+        offered = [pattern for pattern in patterns if _takes_text(config.rule_for([pattern]))]
+        replies = (yield [_probe(pattern) for pattern in offered]) if offered else []
+        for reply in replies:
+            if reply.status == 401 or reply.status >= 500:
+                raise Refused(reply)
+        indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if _found(reply)]
+        if not indices:
+            return {"indices": []}
+        return {
+            "indices": indices,
+            # The built-in profiles that are only a method are listed as methods.
+            "profiles": [
+                name for name, each in config.profiles.items() if each.mode == "own" and name not in COMBINERS
+            ],
+            # What must be fitted first comes only with a profile.
+            "methods": [name for name in COMBINERS if name != "learned"],
+            "normalizers": [name for name in NORMALIZERS if name not in NEEDS],
+        }
+
+    def admit(self, index: str) -> Plan[Call]:
+        """The cluster is asked first, so that not even an error tells a stranger about the config."""
+        if not _found((yield from ask(_probe(index)))):
+            raise NothingToSearch
+        headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
+        call = Call(self.fuser.config, self.fuser.facts, quote(index, safe=",*"), {}, headers, None)
+        if not _takes_text(call.rule):
+            raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
+        return call
+
+    def search(self, call: Call, body: Json) -> Plan[Json]:
+        """Answers a body as the proxy would answer the visitor's own `_search`."""
+        plan = self.fuser.plan((call.target, "_search"), {}, dumps(body), call.headers)
+        answer = (yield from plan) if plan else Forward({}, dumps(body))
+        if isinstance(answer, Forward):
+            raise EsfusionError(
+                "the proxy forwards this search unfused; does every index have the rule's vector field?"
+            )
+        return whole(answer)
+
+
+def whole(reply: Reply) -> Json:
+    """A list that lacks a shard would pass for a poor ranking."""
+    if not reply.ok:
+        raise Refused(reply)
+    response: Json = reply.body
+    if response["_shards"]["failed"] or response["timed_out"]:
+        raise EsfusionError(f"the cluster answered only in part: {response['_shards']}", status=502)
+    return response
+
+
+def _takes_text(rule: IndexRule | None) -> bool:
+    return bool(rule and rule.text and rule.text.fields)
+
+
+def _probe(index: str) -> Request:
+    return Request("POST", path_to(quote(index, safe=",*", errors="replace"), "_search"), body=_NOTHING)
+
+
+def _found(reply: Reply) -> bool:
+    """A pattern leaves out the indices that the caller may not read."""
+    return reply.ok and reply.body["_shards"]["total"] > 0
