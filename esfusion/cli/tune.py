@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.tuning.latency import median_times, shape_of
         from esfusion.tuning.plots import svg, tuning_panels
         from esfusion.tuning.record import Recorder
-        from esfusion.tuning.save import check_writable, save, write_atomically
+        from esfusion.tuning.save import check_writable, save, unused, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Study
         from esfusion.tuning.tune import tune
 
@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
         f"and {times[shape_of(AUTO)]:.1f} ms with auto."
     )
     print(f"Wrote profiles.tuned to {args.out}: {json.dumps(settings)}\nQuality against depth and latency: {plot}")
+    print(unused(args.out, "tuned"), end="")
     return 0
 
 

@@ -43,13 +43,20 @@ def read_classes(given: Any, path: checks.Path) -> Mapping[str, QueryClass] | No
         stated = checks.mapping(settings.get("weights", {}), (*where, "weights"), ("lexical", "knn"))
         factors = {kind: checks.number(value, (*where, "weights", kind)) for kind, value in stated.items()}
         patterns = checks.listed(settings.get("patterns", []), (*where, "patterns"))
-        folded = tuple(checks.text(each, (*where, "patterns")).casefold() for each in patterns)
+        # Only `*` is special. To fnmatch, so are `?` and `[` unless they stand in brackets.
+        folded = tuple(
+            re.sub(r"[?\[]", r"[\g<0>]", _folded(checks.text(each, (*where, "patterns")))) for each in patterns
+        )
         classes[name] = QueryClass({**CLASSES[name].factors, **factors}, folded)
     return classes
 
 
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def classify(text: str, classes: Mapping[str, QueryClass]) -> str:
-    query = " ".join(text[:1000].casefold().split())
+    query = _folded(text[:1000])
     for name, each in classes.items():
         if any(fnmatchcase(query, pattern) for pattern in each.patterns):
             return name

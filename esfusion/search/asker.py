@@ -55,12 +55,20 @@ def traits_of(children: Sequence[Node]) -> list[LegTraits]:
             kind, about = "knn", vector_fields(child.query)
         else:
             words = words_of(child.query)
-            kind, about = "lexical", words.fields if words else [clause(child.query)[0]]
+            kind, about = "lexical", words.fields if words else [_kind_and_field(child.query)]
         name = f"{kind}:{','.join(sorted(about))}".rstrip(":")
         seen[name] += 1
         is_sorted = isinstance(child, Leg) and "sort" in child.options
         traits.append(LegTraits(kind, name if seen[name] == 1 else f"{name}#{seen[name]}", words, is_sorted))
     return traits
+
+
+def _kind_and_field(query: Json) -> str:
+    """Two sparse or term legs on different fields must not take each other's weights when they are reordered."""
+    kind, spec = clause(query)
+    if kind in ("term", "terms", "neural_sparse", "text_expansion", "weighted_tokens"):
+        return ":".join([kind, *(key for key in spec if key not in ("boost", "_name"))])
+    return f"{kind}:{spec.get('field')}" if kind == "sparse_vector" else kind
 
 
 def text_of(legs: Sequence[LegTraits]) -> str:

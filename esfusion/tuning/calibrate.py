@@ -12,7 +12,7 @@ from esfusion.errors import EsfusionError, needs_extra
 from esfusion.fusion.drift import FEWEST
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
 from esfusion.search.recording import Recording
-from esfusion.tuning.record import leg_scores
+from esfusion.tuning.record import leg_ids, leg_scores
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of
 from esfusion.wire import Json
@@ -41,6 +41,9 @@ def calibrate(
         raise EsfusionError(
             f"{len(recordings)} queries are too few to calibrate on. It takes {FEWEST}, and a few hundred are better"
         )
+    for at, leg in enumerate(leg_ids(recordings[0])):
+        if not any(recording.children[at].scores for recording in recordings):
+            raise EsfusionError(f"the leg {leg} finds nothing for any query, so it has no scores to measure")
     # A hit that one leg missed must score the same whatever else was found, so its score there is completed.
     # It is a sum since a mean leaves out an empty leg, and finding nothing is evidence too.
     settings: Json = {"method": "combsum", "normalize": normalize, "complete": True, "depth": 50}

@@ -15,6 +15,7 @@ from esfusion.fusion.normalize import REACH
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
 from esfusion.search.recording import Documents, Recording
+from esfusion.syntax import read_search, syntax_of
 from esfusion.wire import Json
 
 Progress = Callable[[int, int], None]
@@ -30,8 +31,14 @@ class Recorder:
 
     def body(self, query: Query) -> Json:
         body = self.searches.body(query)
-        for key in ("collapse", "min_score"):
-            if key in body:
+        root = read_search(syntax_of(body, {}) or "", body, {}).root
+        later = {
+            "collapse": "collapse" in body,
+            "min_score": "min_score" in body or root.min_score,
+            "rescorer": root.kind == "rescorer",
+        }
+        for key, present in later.items():
+            if present:
                 raise EsfusionError(
                     f"take [{key}] out of the template: it applies after the fusion that is being fitted"
                 )
@@ -79,6 +86,8 @@ def leg_scores(recordings: Sequence[Recording]) -> dict[str, LegScores]:
             [score for recording in recordings for score in recording.children[at].scores.values()] or [0]
         )
         thinned = np.quantile(best, np.linspace(0, 1, max(2, min(len(best), _KEPT_BEST))), method="nearest")
-        deviation, quantiles = float(scores.std()) or 1.0, np.quantile(scores, shares).tolist()
+        # Of equal scores the deviation is rounding noise, which would blow up the least change in them.
+        deviation = float(scores.std()) if np.ptp(scores) else 1.0
+        quantiles = np.quantile(scores, shares).tolist()
         found[leg] = LegScores(thinned.tolist(), len(best), float(scores.mean()), deviation, quantiles)
     return dict(sorted(found.items()))

@@ -5,12 +5,15 @@ import json
 import os
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
+from esfusion.config.file import load_config
+from esfusion.config.settings import KEYS
 from esfusion.errors import EsfusionError
 from esfusion.tuning.study import Choice
 from esfusion.wire import Json
@@ -18,7 +21,7 @@ from esfusion.wire import Json
 
 def check_writable(out: Path, name: str) -> None:
     """Fails before the slow work, if `save` would after it."""
-    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+    if not all(folder.is_dir() and os.access(folder, os.W_OK) for folder in _folders(out)):
         raise EsfusionError(f"cannot write {out}: its folder does not exist, or is not writable")
     if out.exists():
         _with_profile(out, name, {})
@@ -31,14 +34,47 @@ def save(out: Path, name: str, choice: Choice, upstream: str, index: str) -> Jso
         data = msgspec.json.encode(choice.fitted) + b"\n"
         # Named by its content, so the config that is in use keeps its own file until it is replaced.
         settings["fitted"] = f"{out.stem}.{name}.{hashlib.sha256(data).hexdigest()[:12]}.json"
-        write_atomically(out.with_name(settings["fitted"]), data)
+        for folder in _folders(out):
+            write_atomically(folder / settings["fitted"], data)
     if out.exists():
         text = _with_profile(out, name, settings)
+        _require_loadable(out, name, settings, text)
     else:
         new = {"version": 1, "upstream": upstream, "rules": [{"index": index, "profile": name}]}
         text = _spliced(_literal(yaml.safe_dump(new, sort_keys=False)), name, settings)
     write_atomically(out, text.encode())
     return settings
+
+
+def unused(out: Path, name: str) -> str:
+    """A line for the user if no rule names the profile, as in a file that was there before."""
+    rules = yaml.safe_load(out.read_bytes()).get("rules")
+    if isinstance(rules, list) and any(isinstance(rule, dict) and rule.get("profile") == name for rule in rules):
+        return ""
+    return f'No rule in {out} names it. To serve it, set `profile: {name}` in a rule, or send "fusion": "{name}".\n'
+
+
+def _folders(out: Path) -> set[Path]:
+    """A config that is a link can be opened by either path, and its files are looked for beside that one."""
+    return {Path(os.path.realpath(out.parent)), Path(os.path.realpath(out)).parent}
+
+
+def _require_loadable(out: Path, name: str, settings: Json, text: str) -> None:
+    """A profile that starts from this one may not fit its new settings, and the proxy would then not start."""
+    try:
+        load_config(out)
+    except EsfusionError:  # it may need variables that only the server has
+        return
+    with tempfile.NamedTemporaryFile(dir=out.parent, prefix=".esfusion-") as draft:
+        draft.write(text.encode())
+        draft.flush()
+        try:
+            load_config(draft.name)
+        except EsfusionError as error:
+            why = str(error).replace(draft.name, str(out))
+            raise EsfusionError(
+                f"left {out} as it is, since it would not load with profiles.{name}: {json.dumps(settings)}. {why}"
+            ) from None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -50,7 +86,11 @@ def write_atomically(path: Path, data: bytes) -> None:
                 file.write(data)
                 os.fsync(file.fileno())
             if path.exists():
-                draft.chmod(path.stat().st_mode)
+                before = path.stat()
+                with suppress(PermissionError, AttributeError):  # only root can give a file away; Windows has no owners
+                    os.chown(draft, -1, before.st_gid)
+                    os.chown(draft, before.st_uid, -1)
+                draft.chmod(before.st_mode)
             draft.replace(path)
     except OSError as error:
         raise EsfusionError(f"cannot write {path}: {error.strerror}") from error
@@ -62,17 +102,21 @@ def _literal(text: str) -> str:
 
 
 def _with_profile(out: Path, name: str, settings: Json) -> str:
+    # The parser's own messages would quote the file, which may hold a key.
+    why: str | None = "it is not an esfusion config file in UTF-8"
     try:
         text = out.read_bytes().decode()
         before = yaml.safe_load(text) or {}
-        edited = _spliced(text, name, settings)
-        profiles = (before.get("profiles") or {}) | {name: yaml.safe_load(_literal(json.dumps(settings)))}
-        if yaml.safe_load(edited) == before | {"profiles": profiles}:
-            return edited
-        why = "the file's layout does not allow it"
-    except (OSError, UnicodeError, yaml.YAMLError, AttributeError, TypeError) as error:
-        # The parser's own message would quote the file, which may hold a key.
-        why = error.strerror if isinstance(error, OSError) else "it is not a config file in UTF-8"  # type: ignore[assignment]
+        if before.keys() <= set(KEYS):
+            why = "the file's layout does not allow it"
+            edited = _spliced(text, name, settings)
+            profiles = (before.get("profiles") or {}) | {name: yaml.safe_load(_literal(yaml.safe_dump(settings)))}
+            if yaml.safe_load(edited) == before | {"profiles": profiles}:
+                return edited
+    except OSError as error:
+        why = error.strerror
+    except (ValueError, yaml.YAMLError, AttributeError, TypeError):
+        pass
     raise EsfusionError(f"cannot change only profiles.{name} in {out}: {why}. Give --out a new file")
 
 

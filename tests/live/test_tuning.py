@@ -13,6 +13,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
 from esfusion.relevance.dataset import read_dataset
+from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
 from esfusion.search.recording import Documents
 from esfusion.tuning.record import Recorder
@@ -202,3 +203,34 @@ def test_explain_shows_a_querys_class_and_weights(entry, five):
 def test_a_request_cannot_name_a_file_or_do_without_one(entry, five, fusion):
     error = entry.refusal(five, summed(fusion=fusion))
     assert (error.status, f"fusion.{next(iter(fusion))}" in str(error)) == (400, True)
+
+
+def test_fields_inside_objects_are_recorded_as_they_are_served(engine, make_index):
+    docs, queries = collection()
+    docs = [doc | {"about": {"price": doc["price"], "name": f"item {doc['_id']}"}} for doc in docs[:60]]
+    index, cluster = make_index(engine, docs, dims=DIMS, space="cosine"), Cluster(engine.url)
+    template = {"query": {"match": {"about.name": "{{query}}"}}, "knn": knn(queries[0]["vector"], 100)}
+    recorder, query = Recorder(cluster, index, Searches(None, template)), Query("q", "item d7-3")
+    study = Study(
+        recorder.record([query], Documents(fields=["about.price"]), lambda *_: None), [{}], 10, ["about.price"]
+    )
+    served = ids(cluster.search(index, recorder.body(query) | {"fusion": "auto"}))
+    assert (served[0], served) == ("d7-3", study.served(Choice({"profile": "auto"}).profile(), 0))
+
+
+LEGS = [{"standard": {"query": match("{{query}}")}}, {"standard": {"query": {"match": {"absent": "{{query}}"}}}}]
+RESCORE = {"query": {"rescore_query": match("w1")}}
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize(
+    ("retriever", "words"),
+    [
+        ({"rrf": {"retrievers": LEGS, "min_score": 0.1}}, "take [min_score] out"),
+        ({"rescorer": {"retriever": {"rrf": {"retrievers": LEGS}}, "rescore": RESCORE}}, "take [rescorer] out"),
+        ({"rrf": {"retrievers": LEGS}}, "lexical:absent finds nothing"),
+    ],
+)
+def test_a_template_whose_fit_would_not_hold_is_refused(command, tmp_path, retriever, words):
+    (tmp_path / "t.json").write_text(json.dumps({"retriever": retriever}))
+    assert words in command("calibrate", "--template", tmp_path / "t.json", status=2)

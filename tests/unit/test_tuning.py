@@ -1,5 +1,7 @@
 import json
+import os
 
+import msgspec
 import numpy as np
 import pytest
 import yaml
@@ -12,11 +14,16 @@ from esfusion.config.file import load_config
 from esfusion.experiment_log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
 from esfusion.fusion.adaptive import CLASSES, classify, read_classes
 from esfusion.fusion.drift import drift
-from esfusion.fusion.fitted import LegScores, interpolated
+from esfusion.fusion.fitted import Fitted, LegScores, interpolated
 from esfusion.fusion.learned import Forest
 from esfusion.relevance.clicks import judgments_from
+from esfusion.search.asker import traits_of
+from esfusion.search.legs import Ranked
+from esfusion.search.recording import Documents, Recording
+from esfusion.syntax.tree import Leg
 from esfusion.tuning import trees
-from esfusion.tuning.save import save
+from esfusion.tuning.record import leg_scores
+from esfusion.tuning.save import check_writable, save, unused
 from esfusion.tuning.study import Choice
 
 NEW = {"method": "rrf", "weights": {"lexical:text": 2.0, "knn:vec": 1.0}}
@@ -162,3 +169,73 @@ def test_clicks_are_corrected_for_position(tmp_path):
                 log.write(click_record(search_id, name))
     log.close()
     assert judgments_from([tmp_path / "log"]).judgments == {"red fox": {"top": 1, "dull": 0, "also dull": 0, "best": 4}}
+
+
+def test_only_a_star_is_special_in_a_pattern():
+    classes = read_classes({"navigational": {"patterns": ["[sale]  *", "where?"]}}, ())
+    assert [classify(query, classes) for query in ("[Sale] shoes", "where?")] == ["navigational"] * 2
+    assert [classify(query, classes) for query in ("a shoe", "wheres")] == ["informational"] * 2
+
+
+CALIBRATED = Choice({"method": "combsum", "probability": True}, msgspec.convert(VERSION_1, Fitted))
+
+
+def test_a_linked_config_opens_by_either_path(tmp_path):
+    link, target = tmp_path / "config.yaml", tmp_path / "real" / "config.yaml"
+    target.parent.mkdir()
+    target.write_text("# mine\n")
+    link.symlink_to(target)
+    save(link, "calibrated", CALIBRATED, "http://a", "docs")
+    assert link.is_symlink()
+    assert all(load_config(path).profiles["calibrated"].probability for path in (link, target))
+
+
+def test_saving_never_breaks_a_config_that_loads(tmp_path):
+    text = "profiles:\n  calibrated: combsum\n  shop: {profile: calibrated, classes: true}\n"
+    (out := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(EsfusionError, match=r"would not load .*config.yaml, line 3: profiles.shop.probability"):
+        save(out, "calibrated", CALIBRATED, "http://a", "docs")
+    assert out.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [("services: {}\n", "not an esfusion config"), ("a: 2020-13-45\n", "not an esfusion"), ("{version: 1}", "layout")],
+)
+def test_a_file_is_refused_for_its_true_reason(tmp_path, text, why):
+    (out := tmp_path / "compose.yaml").write_text(text)
+    with pytest.raises(EsfusionError, match=why):
+        check_writable(out, "tuned")
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() != 0, reason="only root can give a file away")
+def test_a_config_keeps_its_owner(tmp_path):
+    (out := tmp_path / "config.yaml").write_text("")
+    os.chown(out, 1234, 5678)
+    save(out, "tuned", Choice(NEW), "http://a", "docs")
+    assert (out.stat().st_uid, out.stat().st_gid) == (1234, 5678)
+
+
+def test_the_user_is_told_when_no_rule_serves_the_profile(tmp_path):
+    save(out := tmp_path / "config.yaml", "tuned", Choice(NEW), "http://a", "docs")
+    assert unused(out, "tuned") == ""
+    assert "set `profile: calibrated` in a rule" in unused(out, "calibrated")
+
+
+@pytest.mark.parametrize(
+    "leg",
+    [
+        lambda name: {"sparse_vector": {"field": name, "query_vector": {"fox": 1}}},
+        lambda name: {"neural_sparse": {name: {"query_tokens": {"fox": 1}}}},
+        lambda name: {"terms": {"boost": 2, name: ["fox"]}},
+    ],
+)
+def test_legs_without_text_keep_their_ids_when_reordered(leg):
+    legs = [Leg(leg("a")), Leg(leg("b"))]
+    assert [each.id for each in traits_of(legs)] == [each.id for each in traits_of(legs[::-1])][::-1]
+
+
+def test_a_leg_with_one_score_is_not_given_a_deviation_of_rounding_noise():
+    hits = Ranked("", dict.fromkeys(range(100), 0.6931472), None)
+    recordings = [Recording(Documents(), traits_of([Leg({"term": {"a": "b"}})]), [hits])] * 37
+    assert leg_scores(recordings)["lexical:term:a"].deviation == 1
