@@ -34,6 +34,8 @@ DOCS = [
     }
     for n in range(30)
 ] + [{"_id": "=<i>1</i>", "title": MARKUP, "text": MARKUP + " fox fox fox", "vec": [0.5, 1]}]
+# The page is the same on every engine, so only the tests of what the server asks run on all of them.
+on_one_engine = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 
 
 def embed(texts):
@@ -111,6 +113,7 @@ def asked(proxy, index, **more):
     return http(proxy, "POST", f"{UI}/search", {"index": index, "query": "fox", **more})
 
 
+@on_one_engine
 def test_the_columns_follow_the_controls_and_the_url_holds_them(page, proxy, index):
     page.goto(f"{proxy}{UI}/")
     page.fill("#query", "fox")
@@ -138,6 +141,7 @@ def test_the_columns_follow_the_controls_and_the_url_holds_them(page, proxy, ind
     expect(page.locator("#method")).to_have_value("profile:auto")
 
 
+@on_one_engine
 def test_a_hit_is_traced_opened_and_marked_by_keyboard_and_its_html_stays_text(page, proxy, index):
     page.emulate_media(color_scheme="dark")
     page.goto(f"{proxy}{UI}#q=fox&method=rrf&k=1&lexical=1&vector=2")
@@ -155,6 +159,7 @@ def test_a_hit_is_traced_opened_and_marked_by_keyboard_and_its_html_stays_text(p
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 20, 26)")
 
 
+@on_one_engine
 def test_a_late_answer_never_replaces_a_newer_one(page, proxy, relay):
     release = threading.Event()
     relay.before = lambda seen: b'"filler"' in seen.body and release.wait(20) and None
@@ -169,6 +174,7 @@ def test_a_late_answer_never_replaces_a_newer_one(page, proxy, relay):
     expect(names(page, "lexical").first).to_have_text("Title 20")
 
 
+@on_one_engine
 def test_exported_marks_are_judgments_for_compare_and_tune(page, proxy, index, engine, tmp_path, capsys, monkeypatch):
     queries = [AWKWARD, *(f"fox {n}" for n in range(4))]
     page.goto(proxy + UI)
@@ -242,6 +248,7 @@ def test_compat_stands_in_where_the_cluster_cannot_fuse(page, proxy, index, rela
     expect(page.locator(".column.native h2")).to_contain_text("compat stands in")
 
 
+@on_one_engine
 def test_a_visitor_whom_the_cluster_refuses_learns_nothing_of_the_config(proxy, index, relay):
     for status in (401, 403):
         relay.before = lambda seen, status=status: (status, {"error": {"type": "security_exception", "reason": "no"}})
@@ -253,6 +260,7 @@ def test_a_visitor_whom_the_cluster_refuses_learns_nothing_of_the_config(proxy, 
         assert not re.search(f"secret|{index}", (search.data + setup.data).decode())
 
 
+@on_one_engine
 def test_the_browser_is_asked_for_credentials_and_every_search_carries_them(browser, proxy, relay, monkeypatch):
     password = "Basic " + base64.b64encode(b"ann:open sesame").decode()
     relay.before = lambda seen: seen.headers.get("authorization") != password and (401, {"error": "who are you?"})
@@ -282,11 +290,13 @@ def test_the_browser_is_asked_for_credentials_and_every_search_carries_them(brow
         ({"index": "test-no such/index"}, "no such index"),
     ],
 )
+@on_one_engine
 def test_a_wrong_search_is_refused_with_its_cause(proxy, index, more, reason):
     with pytest.raises(Failed, match=reason):
         asked(proxy, **{"index": index} | more)
 
 
+@on_one_engine
 def test_only_json_is_taken_and_only_covered_indices_are_searched(proxy, index, five):
     with pytest.raises(Failed, match="406"):
         http(proxy, "POST", f"{UI}/search", {"index": index, "query": "fox"}, headers={"content-type": "text/plain"})
@@ -296,6 +306,7 @@ def test_only_json_is_taken_and_only_covered_indices_are_searched(proxy, index, 
     assert "default-src 'none'" in urllib3.request("GET", proxy + UI).headers["content-security-policy"]
 
 
+@on_one_engine
 def test_without_a_rule_the_page_shows_one_and_a_pattern_asks_for_the_index(page, connect, engine, index):
     page.goto(connect("proxy", engine.url, engine.is_opensearch).url + UI)
     expect(page.locator("#no-rule pre")).to_be_visible()

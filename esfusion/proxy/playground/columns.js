@@ -63,7 +63,7 @@ function hitRow(answer, list, hit, rank) {
   const { id, title, text } = answer.documents[hit.key];
   const fused = placeOf(answer, "fused", hit.key)?.rank;
   const chips = list === "fused" ? LEGS.map((leg, at) => chip(leg, hit.legs[at]?.rank, hit.legs[at]?.rank, rank)) : [chip("fused", fused, rank, fused)];
-  const summary = element("summary", "", element("span", "rank", rank), element("span", "name", title || id), element("span", "soft", number(hit.score)),
+  const summary = element("summary", "", element("span", "rank", rank), Object.assign(element("span", "name", title || id), { title: title || id }), element("span", "score soft", number(hit.score)),
     element("span", "line", element("span", "text soft", text), ...chips));
   const more = element("div", "more", breakdown(answer, hit.key), element("p", "", text), element("p", "soft", `${id} in ${JSON.parse(hit.key)[0]}`));
   const mark = Object.assign(element("button", "mark"), { type: "button", value: id, title: "Relevant (R)", ariaLabel: `Relevant: ${title || id}` });
@@ -95,7 +95,7 @@ export function trace(answer, key) {
   for (const column of document.querySelectorAll(".column")) {
     const hits = answer.lists[column.dataset.list], place = placeOf(answer, column.dataset.list, key);
     const away = Boolean(traced) && !(place?.rank <= answer.page), foot = column.querySelector(".beyond");
-    const rest = hits.length > answer.page ? `${hits.length - answer.page} more below` : "";
+    const rest = hits.length > answer.page ? `${hits.length - answer.page} more candidates` : "";
     foot.textContent = away ? `${place ? `Rank ${place.rank}` : `Not among these ${hits.length}`}: ${traced.title || traced.id}` : rest;
     foot.classList.toggle("traced", away);
   }

@@ -59,6 +59,7 @@ async function search() {
   [shown, answer] = [turn, got];
   complain(problem);
   $("hint").hidden = Boolean(query);
+  $("controls").hidden = !query; // only an answer says where they stand
   $("results").hidden = $("take").hidden = !answer;
   if (answer) draw(turn === asked && !due);
 }
@@ -81,7 +82,6 @@ function draw(latest) {
   const focused = document.activeElement.closest(".hit"), list = focused?.closest(".column").dataset.list;
   $("columns").replaceChildren(...columns(answer));
   if (focused) hitsIn(list).find((hit) => hit.dataset.key === focused.dataset.key)?.querySelector("summary").focus();
-  $("status").textContent = `Fused in ${answer.took} ms.`;
   showOpen();
   showMarks();
   showSnippet();
@@ -204,7 +204,7 @@ async function start() {
   const group = (label, kind, names) => Object.assign(element("optgroup", "", ...names.map((name) => new Option(name, `${kind}:${name}`))), { label });
   $("method").append(group("Profiles", "profile", setup.profiles), group("Methods", "method", setup.methods));
   $("normalize").append(...setup.normalizers.map((name) => new Option(name)));
-  $("ask").hidden = $("controls").hidden = false;
+  $("ask").hidden = false;
   listenToControls();
   listenToHits();
   readUrl();

@@ -59,7 +59,8 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
     knn = {key: value for key, value in hybrid["knn"].items() if key != "query_vector_builder"}
     knn |= {"query_vector": (yield from embedded(call, rule, text)), "k": profile.depth}
     knn["num_candidates"] = max(knn.get("num_candidates", 0), profile.depth)
-    search = read_search("sum", {"query": query, "knn": knn, "size": PAGE, "_source": False}, {})
+    size = min(max(profile.depth, PAGE), _MOST_RANKS)
+    search = read_search("sum", {"query": query, "knn": knn, "size": size, "_source": False}, {})
     cluster = Cluster((yield from call.facts.engine(call.target, call.caller)), call.facts, call.caller, call.target)
 
     def ranked(body: Json, size: int, settings: Json) -> Plan[Json]:
@@ -90,7 +91,6 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
         "fields": rule.fields,
         "vector_field": rule.vector_field,
         "page": PAGE,
-        "took": responses["fused"]["took"],
         "setting": _setting(fusion, profile, search),
         "stand_in": responses.get("native", {}).get("stand_in"),
         "lists": {
