@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import select
+import shlex
 import socket
 import subprocess
 import sys
@@ -62,6 +65,27 @@ def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsy
     assert "vector" not in curl
     assert setup["indices"] == [INDEX]
     assert next(iter(EXAMPLES.values())) in [hit["_id"] for hit in hits["hits"]]
+
+
+def test_on_a_terminal_the_demo_opens_its_playground(url, tmp_path):
+    os.mkfifo(opened := tmp_path / "opened")
+    browser = tmp_path / "browser"
+    browser.write_text(f'#!/bin/sh\necho "$1" > {shlex.quote(str(opened))}\n')
+    browser.chmod(0o700)
+    command = [Path(sys.executable).with_name("esfusion"), "demo", "--url", url]
+    screen, terminal = os.openpty()
+    told = os.open(opened, os.O_RDWR)
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"BROWSER": str(browser)}) as demo:
+        os.close(terminal)
+        try:
+            while told not in (ready := select.select([screen, told], [], [], 120)[0]):
+                assert ready, "the demo opened nothing"
+                assert os.read(screen, 2**16), "the demo ended"
+            assert b"esfusion playground" in urllib3.request("GET", os.read(told, 4096).decode().strip()).data
+        finally:
+            demo.terminate()
+    os.close(screen)
+    os.close(told)
 
 
 def test_a_busy_port_gives_way_to_a_free_one():
