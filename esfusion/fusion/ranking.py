@@ -94,7 +94,8 @@ def apply_rule(rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule])
     # Ties go to the strongest single rank, then to the earlier leg. The sort that follows is stable.
     ordering = [at for at in voters if not is_flat(rankings[at])]
     first = _by_best_rank([rankings[at] for at in ordering], [places[at] for at in ordering])
-    keys = list(dict.fromkeys(chain(first, *sorted(rankings, key=is_flat))))
+    rest = sorted((each for at, each in enumerate(rankings) if at not in voters), key=is_flat)
+    keys = list(dict.fromkeys(chain(first, *(rankings[at] for at in voters if at not in ordering), *rest)))
     totals = list(map(scores.get, keys, repeat(0.0)))
     return Fused(_best_first(keys, totals), values)
 

@@ -4,7 +4,7 @@ import sys
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from esfusion import fuse
@@ -110,6 +110,7 @@ def test_the_scale_of_a_leg_does_not_matter(legs, rule):
 
 
 @given(one_leg, one_leg, any_rule)
+@example({0: 0.0, 11: 0.0}, {11: 0.0}, {"method": "rrf"})
 def test_a_leg_of_weight_zero_has_no_say(first, second, rule):
     alone = fuse([first], **rule)
     assert fuse([second, first], weights=[0, 1], **rule)[: len(alone)] == alone
