@@ -60,6 +60,10 @@ class Embedder:
             rows = [self._checked(part, prefix, _within(spec.timeout * len(part))) for part in parts]
         except (Failure, TimeoutError) as failure:
             raise EsfusionError(f"embedder [{spec.name}] {str(failure) or 'did not finish in time'}") from None
+        except Exception as error:
+            if spec.function is None:
+                raise
+            raise EsfusionError(f"embedder [{spec.name}] raised {error!r}") from error
         return np.concatenate(rows) if rows else np.empty((0, self.dimensions), dtype=np.float32)
 
     def serve(self, query: str, _: list[str], time_left: TimeLeft) -> list[float]:

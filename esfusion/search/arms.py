@@ -6,7 +6,7 @@ from esfusion.engines.facts import path_to
 from esfusion.engines.native import native_body
 from esfusion.errors import EsfusionError
 from esfusion.search.call import Call, Forward, failure
-from esfusion.search.embedding import Vectors
+from esfusion.search.embedding import NothingToSearch, Vectors
 from esfusion.search.experiments import Trial, fits, unit_of
 from esfusion.search.pipelines import Source, find_pipeline
 from esfusion.search.route import answer
@@ -51,6 +51,8 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
                 outcome: Reply | Forward = yield from _native(armed, read_search(syntax, paged, params))
             else:
                 outcome = yield from answer(armed, raw if best is None else dumps(paged), paged, syntax)
+        except NothingToSearch as nothing:
+            return nothing.empty
         except (EsfusionError, Refused) as error:
             return failure(error)
         if isinstance(outcome, Reply):

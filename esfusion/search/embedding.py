@@ -81,11 +81,13 @@ class Vectors:
         call = self._call
         self._cached = {text: vector for text in self._wanted if (vector := _cache.get(self._key(text)))}
         if len(self._cached) < len(self._wanted) and not self._rule.embedder.is_local:
-            options = {key: call.params[key] for key in INDEX_OPTIONS if key in call.params}
+            options = {
+                key: call.params[key] for key in (*INDEX_OPTIONS, "rest_total_hits_as_int") if key in call.params
+            }
             nothing = dumps({"size": 0, "query": {"match_none": {}}})
             reply = yield from ask(Request("POST", path_to(call.target, "_search"), options, nothing))
             if not reply.body["_shards"]["total"]:  # a pattern leaves out the indices that the caller may not read
-                raise NothingToSearch
+                raise NothingToSearch(reply)
 
     def take_cached(self) -> None:
         while self._cached:
@@ -114,7 +116,8 @@ class Vectors:
 
     def explain(self, error: Exception) -> None:
         """Raises a clearer error if the cluster refused the vectors' length."""
-        if self._dimensions and isinstance(error, Refused) and "dimension" in (reason := error.reply.cause["reason"]):
+        reason = error.reply.cause["reason"] if self._dimensions and isinstance(error, Refused) else ""
+        if re.search(rf"dimensions?:? \[?{self._dimensions}\b", reason):  # the word alone may be a field's name
             raise EsfusionError(
                 f"embedder [{self._rule.embedder.name}] makes vectors of {self._dimensions} dimensions, which the "
                 f"index's mapping does not take. Use the model that made its vectors. The cluster said: {reason}"
@@ -122,8 +125,9 @@ class Vectors:
 
 
 class NothingToSearch(EsfusionError):
-    def __init__(self) -> None:
+    def __init__(self, empty: Reply) -> None:
         super().__init__("no index that this caller may search matches", status=404, kind="index_not_found_exception")
+        self.empty = empty  # the cluster's answer to any search of no index
 
 
 def embedded(call: Call, rule: TextRule, text: str) -> Plan[list[float]]:

@@ -48,6 +48,8 @@ def answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Reply
             if syntax == "hybrid" and not stated and rule and rule.pipeline:
                 rest["search_pipeline"] = call.config.pipelines[rule.pipeline]  # the cluster does not know it
             return Forward(params, raw if rest == body else dumps(rest))
+    except NothingToSearch as nothing:
+        return nothing.empty
     except (EsfusionError, Refused, RecursionError) as error:
         return failure(error)
     return Reply(200, response | {"took": round((time.monotonic() - started) * 1000)})
@@ -101,7 +103,7 @@ def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | Non
     except (EsfusionError, Refused) as error:
         vectors.explain(error)
         insists = any(choice is not None for choice in requested)
-        if insists or not (isinstance(error, NothingToSearch) or failure(error).status == 400):
+        if insists or failure(error).status != 400:
             raise
         _give_way(profile, error)
         return None

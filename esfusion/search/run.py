@@ -85,6 +85,7 @@ class Run:
     _timed_out: bool = False
     _profiles: list[Json] = field(default_factory=list)
     _pit_id: str | None = None
+    _embedder_error: Json | None = None
 
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
@@ -161,6 +162,10 @@ class Run:
         ready, waiting = ([each for each, wait in zip(searches, waits, strict=True) if wait == side] for side in (0, 1))
         plans: list[Plan[Any]] = [self._send(ready, apart), vectors.fill()]
         early, failure = yield from together(plans, 2)
+        if failure and waiting:
+            if not self.profile.degrade:  # also for a leg that only rescores, whose other failures are let pass
+                raise Refused(failure)
+            self._embedder_error = failure.cause
         late = [failure] * len(waiting) if failure else (yield from self._send(waiting, apart))
         return [(late if wait else early).pop(0) for wait in waits]
 
@@ -247,6 +252,8 @@ class Run:
         if self.total_as_int:
             sealed["hits"]["total"] = sealed["hits"].get("total", {"value": -1})["value"]
         about = dict(about or {})
+        if error := self._embedder_error:
+            self.failed_legs |= {leg: error for leg, why in self.incomplete.items() if why == error["reason"]}
         if self.failed_legs:
             about |= {"failed_legs": list(self.failed_legs), "errors": self.failed_legs}
         if self.partial_legs:

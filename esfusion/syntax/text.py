@@ -28,6 +28,8 @@ _SYNTAX = {
 _WORD_BY_WORD = ("best_fields", "most_fields", "cross_fields")
 _BOOL = {"must", "should", "filter", "must_not", "minimum_should_match", "boost", "_name", "adjust_pure_negative"}
 _RESCORED = {"function_score": "query", "script_score": "query", "boosting": "positive"}
+_READS_SCORE = re.compile(rb"\b_score\b")
+_READS_VECTORS = re.compile(rb"\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(")
 
 
 def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule) -> Json | None:
@@ -39,6 +41,8 @@ def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule) -> Json | 
     if _AS_IT_IS & {*body, *params} or body.get("size") == 0 or _SCORED_OR_SEMANTIC.search(dumps(body.get("query"))):
         return None
     if any(key not in BY_SCORE for key in as_list(body.get("sort"))):
+        return None
+    if "pit" in body and "sort" in body:  # its next page is a `search_after`, which needs the cluster's own sort values
         return None
     texts: list[str] = []
     allowed = _restrictions(body.get("query"), rule.fields, texts)
@@ -58,13 +62,20 @@ def _restrictions(query: Any, fields: Sequence[str], texts: list[str]) -> Any:
     before, allowed = len(texts), _EVERYTHING
     if text := _free_text(kind, spec, fields):
         texts.append(text)
-    elif kind in _RESCORED:
+    elif kind in _RESCORED and _ranks_by_text(kind, spec):
         allowed = _restrictions(spec.get(_RESCORED[kind]), fields, texts)
     elif kind == "dis_max":
         allowed = _of_bool({"should": spec.get("queries")}, fields, texts)
     elif kind == "bool" and spec.keys() <= _BOOL:
         allowed = _of_bool(spec, fields, texts)
     return allowed if len(texts) > before else query
+
+
+def _ranks_by_text(kind: str, spec: Json) -> bool:
+    """A formula that drops the text's score is a sort in all but name, and one that reads vectors is already hybrid."""
+    formula = dumps({key: value for key, value in spec.items() if key != _RESCORED[kind]})
+    replaces = kind == "script_score" or str(spec.get("boost_mode")).lower() == "replace"
+    return not _READS_VECTORS.search(formula) and (not replaces or bool(_READS_SCORE.search(formula)))
 
 
 def _of_bool(spec: Json, fields: Sequence[str], texts: list[str]) -> Json:

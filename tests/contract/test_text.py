@@ -9,6 +9,7 @@ import pytest
 import esfusion
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import read_config
+from esfusion.syntax.text import with_knn_leg
 from tests.embedders import CONFIG, RULE
 from tests.entries import http
 from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, knn_query, match, pipeline, summed, total
@@ -17,6 +18,9 @@ from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, kn
 @pytest.fixture
 def entry(configured):
     return configured(**CONFIG)
+
+
+PRICE = {"field": "price"}
 
 
 def same(response):
@@ -68,6 +72,7 @@ def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
         {"query": {"bool": {"filter": match()}}},
         {"query": {"bool": {"must": [match(), match("fox dog")]}}},
         {"query": {"function_score": {"query": match(), "min_score": 0.01}}},
+        {"query": {"function_score": {"query": match(), "field_value_factor": PRICE, "boost_mode": "replace"}}},
         *({"query": {"query_string": {"query": q}}} for q in ("text:fox", '"fox"', "fox AND fox", "fox -dog", "fo?")),
         *({"query": {"simple_query_string": {"query": q}}} for q in ("fox + fox", "fo*", "fox | dog")),
     ],
@@ -163,11 +168,24 @@ def test_indices_of_which_one_has_no_vectors_get_the_plain_search(entry, engine,
     assert total(entry.search(f"{five},{plain}", {"query": match()})) == 5  # four and one, without the vixen
 
 
-def test_a_failed_embedder_fails_the_search_unless_it_may_degrade(entry, five):
-    failed = entry.refusal(five, {"query": match("broken fox")})
+def test_a_pattern_that_matches_no_index_finds_nothing_without_an_embedding(entry):
+    body = {"query": match(), "knn": builder("broken fox"), "fusion": "auto"}
+    assert total(entry.search("test-missing*", body)) == 0
+    assert entry.search("test-missing*", body, {"rest_total_hits_as_int": "true"})["hits"]["total"] == 0
+
+
+def test_an_error_about_a_field_named_dimensions_is_not_blamed_on_the_embedder(entry, engine, make_index):
+    index = make_index(engine, FIVE, shared="dimensions", properties={"dimensions": {"type": "text"}})
+    refusal = str(entry.refusal(index, {"query": match(), "aggs": {"a": {"terms": {"field": "dimensions"}}}}))
+    assert ("fielddata" in refusal, "embedder" in refusal) == (True, False)
+
+
+@pytest.mark.parametrize("fusion", [{}, {"method": "cascade"}])
+def test_a_failed_embedder_fails_the_search_unless_it_may_degrade(entry, five, fusion):
+    failed = entry.refusal(five, {"query": match("broken fox"), "fusion": fusion})
     assert (failed.status, "embedder [origin] raised RuntimeError" in str(failed)) == (502, True)
     assert "broken" not in str(failed)
-    degraded = entry.search(five, {"query": match("broken fox"), "fusion": {"on_leg_failure": "degrade"}})
+    degraded = entry.search(five, {"query": match("broken fox"), "fusion": fusion | {"on_leg_failure": "degrade"}})
     assert (ids(degraded), degraded["fusion"]["failed_legs"]) == (list("4321"), ["knn"])
 
 
@@ -201,3 +219,21 @@ def test_an_experiment_compares_the_search_as_it_came_with_the_hybrid_one(connec
 
 def test_the_commands_still_search_the_lexical_leg_alone(engine, five):
     assert total(Cluster(engine.url, read_config(CONFIG)).search(five, {"query": match()})) == len(FIVE) - 1
+
+
+def scripted(source):
+    return {"query": {"script_score": {"query": match(), "script": {"source": source}}}}
+
+
+@pytest.mark.parametrize(
+    ("body", "gains"),
+    [
+        (scripted("_score * doc['price'].value"), True),
+        (scripted("doc['price'].value"), False),
+        (scripted("_score + cosineSimilarity(params.vector, 'vec')"), False),
+        ({"query": match(), "pit": {"id": "a"}}, True),
+        ({"query": match(), "pit": {"id": "a"}, "sort": ["_score"]}, False),
+    ],
+)
+def test_a_search_that_orders_or_pages_in_its_own_way_gains_no_leg(body, gains):
+    assert bool(with_knn_leg(body, {}, read_config(CONFIG).rules[0].text)) == gains

@@ -92,3 +92,8 @@ def test_a_limit_that_the_model_cannot_take_is_refused_at_once():
 def test_what_is_no_vector_is_refused(result):
     with pytest.raises(EsfusionError, match=r"embedder \[mine\] did not give one vector"):
         Embedder(EmbedderSpec("mine", function=lambda texts: result)).embed(["a"])
+
+
+def test_a_function_that_raises_is_a_clear_error_for_the_commands():
+    with pytest.raises(EsfusionError, match=r"embedder \[mine\] raised ZeroDivisionError.*by zero"):
+        Embedder(EmbedderSpec("mine", function=lambda texts: 1 / 0)).embed(["fox"])
