@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -56,6 +56,11 @@ class Facts:
 
 def path_to(target: str, endpoint: str) -> str:
     return f"/{target}/{endpoint}" if target else f"/{endpoint}"
+
+
+def empty_search(target: str, params: Mapping[str, str]) -> Request:
+    """Shows whether the caller may search the target, at almost no cost."""
+    return Request("POST", path_to(target, "_search"), params, dumps({"size": 0, "query": {"match_none": {}}}))
 
 
 def _identify(target: str) -> Plan[Engine]:

@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from esfusion.config.settings import TextRule
-from esfusion.engines.facts import Facts, path_to
+from esfusion.engines.facts import Facts, empty_search
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking
 from esfusion.errors import EsfusionError
 from esfusion.search.call import Call
 from esfusion.syntax.queries import clause
-from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, Request, ask, dumps, loads
+from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, ask, dumps, loads
 
 log = logging.getLogger("esfusion")
 
@@ -84,8 +84,7 @@ class Vectors:
             options = {
                 key: call.params[key] for key in (*INDEX_OPTIONS, "rest_total_hits_as_int") if key in call.params
             }
-            nothing = dumps({"size": 0, "query": {"match_none": {}}})
-            reply = yield from ask(Request("POST", path_to(call.target, "_search"), options, nothing))
+            reply = yield from ask(empty_search(call.target, options))
             if not reply.body["_shards"]["total"]:  # a pattern leaves out the indices that the caller may not read
                 raise NothingToSearch(reply)
 

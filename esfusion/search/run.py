@@ -245,6 +245,8 @@ class Run:
             shards["failures"] = list(self._failures.values())
         sealed: Json = {"took": 0, "timed_out": False, "_shards": shards} | response
         sealed |= {"timed_out": self._timed_out, "_shards": shards}
+        if "terminate_after" not in self.search.body:  # OpenSearch 3 also says so when it merely skipped a count
+            sealed.pop("terminated_early", None)
         if self._pit_id:
             sealed["pit_id"] = self._pit_id
         if self._profiles:

@@ -237,3 +237,7 @@ def scripted(source):
 )
 def test_a_search_that_orders_or_pages_in_its_own_way_gains_no_leg(body, gains):
     assert bool(with_knn_leg(body, {}, read_config(CONFIG).rules[0].text)) == gains
+
+
+def test_a_whole_answer_does_not_say_that_it_ended_early(entry, five):
+    assert "terminated_early" not in entry.search(five, {"query": match(), "aggs": COLOURS, "post_filter": RED})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import path_to
+from esfusion.engines.facts import empty_search
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
@@ -13,8 +13,6 @@ from esfusion.search import Forward, Fuser
 from esfusion.search.call import Call
 from esfusion.search.embedding import NothingToSearch
 from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, dumps
-
-_NOTHING = dumps({"size": 0, "query": {"match_none": {}}})
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +79,7 @@ def _takes_text(rule: IndexRule | None) -> bool:
 
 
 def _probe(index: str) -> Request:
-    return Request("POST", path_to(quote(index, safe=",*", errors="replace"), "_search"), body=_NOTHING)
+    return empty_search(quote(index, safe=",*", errors="replace"), {})
 
 
 def _found(reply: Reply) -> bool:
