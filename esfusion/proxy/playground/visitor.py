@@ -45,8 +45,8 @@ class Visitor:
 
     def admit(self, index: str) -> Plan[Call]:
         """The cluster is asked first, so that not even an error tells a stranger about the config."""
-        if not _found((yield from ask(_probe(index)))):
-            raise NothingToSearch
+        if not _found(reply := (yield from ask(_probe(index)))):
+            raise NothingToSearch(reply)
         headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
         call = Call(self.fuser.config, self.fuser.facts, quote(index, safe=",*"), {}, headers, None)
         if not _takes_text(call.rule):
