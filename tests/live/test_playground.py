@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from esfusion.cli import main
 from esfusion.config import Config
 from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.register import _BUILT_IN
 from esfusion.proxy.playground.routes import is_on
 from esfusion.relevance.dataset import read_dataset
 from tests.engines import unavailable
@@ -226,7 +227,8 @@ def test_each_copied_snippet_gives_the_fused_column(page, proxy, index, engine, 
 def test_every_setting_on_offer_fuses_and_agrees_with_the_legs(proxy, index):
     setup = http(proxy, "GET", f"{UI}/setup")
     assert setup["profiles"] == ["auto", "secret-profile"]
-    assert set(COMBINERS) - set(setup["methods"]) == {"learned"}
+    # Other tests register methods in this process, which the proxy does not have.
+    assert (_BUILT_IN & set(COMBINERS)) - set(setup["methods"]) == {"learned"}
     choices = [{"profile": name} for name in setup["profiles"]] + [{"method": name} for name in setup["methods"]]
     for fusion in choices + [{"method": "combsum", "normalize": name} for name in setup["normalizers"]]:
         lists = asked(proxy, index, fusion=fusion)["lists"]

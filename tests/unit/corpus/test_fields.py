@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from esfusion.config import Config
 from esfusion.corpus.fields import read_fields
 from esfusion.errors import EsfusionError
 
@@ -10,7 +11,9 @@ VECTOR = {"type": "dense_vector", "dims": 2}
 
 
 def fields_of(properties, **named):
-    cluster = SimpleNamespace(call=lambda method, path: {"docs": {"mappings": {"properties": properties}}})
+    cluster = SimpleNamespace(
+        config=Config(), call=lambda method, path: {"docs": {"mappings": {"properties": properties}}}
+    )
     return read_fields(cluster, "docs", **named)
 
 
