@@ -35,8 +35,7 @@ class Cluster:
         fuser = make_fuser(None, config)
         # The commands search each leg alone too, so their text searches must not gain a kNN leg.
         rules = [replace(rule, text=rule.text and replace(rule.text, fields=())) for rule in fuser.config.rules]
-        self.config = replace(fuser.config, rules=tuple(rules))
-        self.fuser = replace(fuser, config=self.config)
+        self.fuser = replace(fuser, config=replace(fuser.config, rules=tuple(rules)))
         self._prefix = (parsed.path or "").rstrip("/")
         self._headers = urllib3.make_headers(basic_auth=unquote(parsed.auth)) if parsed.auth else {}
         timeout = urllib3.Timeout(connect=5, read=300)

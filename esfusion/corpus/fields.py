@@ -111,7 +111,7 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
             name for name, field in fields.items() if name not in texts and set(field.get("copy_to", ())) & set(texts)
         ),
         exact=tuple(name for name, field in fields.items() if field.get("type") in EXACT_TYPES),
-        configured=cluster.config.embedders,
+        configured=cluster.fuser.config.embedders,
     )
 
 

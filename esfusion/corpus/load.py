@@ -54,7 +54,7 @@ def load(
     if isinstance(embedder, str):
         from esfusion.models.embedder import find_embedder
 
-        embedder = find_embedder(embedder, cluster.config.embedders)
+        embedder = find_embedder(embedder, cluster.fuser.config.embedders)
     if embedder and corpus.dimensions not in (None, embedder.dimensions):
         raise EsfusionError(
             f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "

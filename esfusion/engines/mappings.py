@@ -32,11 +32,15 @@ def _mapped(target: str, params: Mapping[str, str], feature: str) -> Plan[list[t
     return [field for index in reply.body.values() for field in _fields(index["mappings"])]
 
 
+def parents_of(field: str) -> list[str]:
+    """The objects that hold a field, outermost first."""
+    return [field[:end] for end, letter in enumerate(field) if letter == "."]
+
+
 def nested_path(target: str, params: Mapping[str, str], field: str) -> Plan[str | None]:
     """The innermost `nested` object that holds a field. The right to search is enough to ask."""
-    parents = [field[:end] for end, letter in enumerate(field) if letter == "."]
     reply = yield from ask(read(target, "_field_caps", params, fields=field))
-    return next((name for name in parents[::-1] if "nested" in reply.body["fields"].get(name, {})), None)
+    return next((name for name in parents_of(field)[::-1] if "nested" in reply.body["fields"].get(name, {})), None)
 
 
 def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[tuple[list[str], list[str]]]:

@@ -10,6 +10,8 @@ from esfusion.errors import EsfusionError
 # Gives the seconds that remain. Raises TimeoutError once nobody waits for the result.
 TimeLeft: TypeAlias = Callable[[], float]
 
+BATCH = 32  # texts in one call: the most that TEI takes by default
+
 
 class Failure(Exception):
     """A cause in esfusion's own words. Any other exception's message may quote the query or a key."""

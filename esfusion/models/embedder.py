@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
-from esfusion.models.base import Failure, TimeLeft, users_function
+from esfusion.models.base import BATCH, Failure, TimeLeft, users_function
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
-_BATCH = 32  # the most that TEI takes by default
 
 
 def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedder":
@@ -54,7 +53,7 @@ class Embedder:
         """One row for each query or document, in the order given. Each text may take the embedder's timeout."""
         spec = self._spec
         prefix = spec.document_prefix if documents else spec.query_prefix
-        size = max(1, len(texts)) if spec.is_local else _BATCH
+        size = max(1, len(texts)) if spec.is_local else BATCH
         parts = [texts[start : start + size] for start in range(0, len(texts), size)]
         try:
             rows = [self._checked(part, prefix, _within(spec.timeout * len(part))) for part in parts]

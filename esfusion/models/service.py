@@ -6,11 +6,10 @@ from typing import Any
 import urllib3
 
 from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
-from esfusion.models.base import Failure, TimeLeft
+from esfusion.models.base import BATCH, Failure, TimeLeft
 from esfusion.wire import JSON, dumps, loads
 
 CONNECTIONS = 16
-TEI_BATCH = 32  # the most that TEI takes by default
 # An answer may repeat the texts, with each byte escaped as six.
 ECHO, SLACK_BYTES = 6, 2**20
 VECTOR_BYTES = 2**18  # 8,192 numbers, in indented JSON
@@ -92,8 +91,8 @@ class RerankService(_Service):
             answer = self._post({**self._model, "query": query, "documents": texts, "top_n": len(texts)}, time_left)
             return _in_order(answer, "results", "relevance_score", len(texts), "`format`")
         scores = []
-        for start in range(0, len(texts), TEI_BATCH):
-            part = texts[start : start + TEI_BATCH]
+        for start in range(0, len(texts), BATCH):
+            part = texts[start : start + BATCH]
             answer = self._post({"query": query, "texts": part, "truncate": True}, time_left)
             scores += _in_order(answer, None, "score", len(part), "`format`")
         return scores

@@ -9,7 +9,7 @@ from typing import Any
 from esfusion.config.settings import TextRule
 from esfusion.engines.facts import Facts, empty_search
 from esfusion.engines.knn import reads_chunks
-from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking
+from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking, parents_of
 from esfusion.errors import EsfusionError
 from esfusion.search.call import Call
 from esfusion.syntax.queries import clause
@@ -140,7 +140,7 @@ def embedded(call: Call, rule: TextRule, text: str) -> Plan[list[float]]:
 def fits_index(call: Call, rule: TextRule, knn: Json) -> Plan[bool]:
     """Whether the target can run the `knn` section that a text search gained, with all its restrictions."""
     name = rule.vector_field
-    if reads_chunks(knn.get("filter"), [name[:end] for end, letter in enumerate(name) if letter == "."]):
+    if reads_chunks(knn.get("filter"), parents_of(name)):
         return False  # inside a nested vector search, it would mean something else
     key = ("has vectors", call.caller, call.target, name)
     if call.facts.get(key):

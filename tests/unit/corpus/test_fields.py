@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from esfusion.config import Config
 from esfusion.corpus.fields import read_fields
 from esfusion.errors import EsfusionError
+from esfusion.search import Fuser
 
 TEXT = {"type": "text"}
 VECTOR = {"type": "dense_vector", "dims": 2}
@@ -12,7 +12,7 @@ VECTOR = {"type": "dense_vector", "dims": 2}
 
 def fields_of(properties, **named):
     cluster = SimpleNamespace(
-        config=Config(), call=lambda method, path: {"docs": {"mappings": {"properties": properties}}}
+        fuser=Fuser(), call=lambda method, path: {"docs": {"mappings": {"properties": properties}}}
     )
     return read_fields(cluster, "docs", **named)
 
