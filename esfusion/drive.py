@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from esfusion import tracing
 from esfusion.errors import EsfusionError
 from esfusion.wire import Background, ModelCall, Plan, Reply, Request, Step
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
 # Background work that finds this many others running is dropped, so a slow arm cannot pile up.
 _background = threading.BoundedSemaphore(4)
-_BACKGROUND_SECONDS = 30
+BACKGROUND_SECONDS = 30
 _tasks: set["asyncio.Future[None]"] = set()  # the event loop does not keep them alive
 _STARTED = Reply(202, None)
 
@@ -38,7 +39,8 @@ def _submitted(call: ModelCall) -> Iterator[Future[list[float]]]:
 
     future = models().submit(call.spec, call.query, call.texts)
     try:
-        yield future
+        with tracing.span(f"esfusion.{call.spec.role}"):
+            yield future
     except TimeoutError:
         raise timed_out(call.spec) from None
     finally:
@@ -92,7 +94,7 @@ async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]
             return await send(step)
         if isinstance(step, Background):
             if _background.acquire(blocking=False):
-                task = asyncio.ensure_future(asyncio.wait_for(drive_async(step.plan, send), _BACKGROUND_SECONDS))
+                task = asyncio.ensure_future(asyncio.wait_for(drive_async(step.plan, send), BACKGROUND_SECONDS))
                 _tasks.add(task)
                 task.add_done_callback(_ended)
             return _STARTED

@@ -33,6 +33,15 @@ class Unsupported(EsfusionError):
 
     def __init__(self, feature: str, why: str = "") -> None:
         super().__init__(f"[{feature}] is not supported in a fused search" + (f": {why}" if why else ""))
+        self.feature = feature
+
+
+class OverLimit(EsfusionError):
+    """A request past one of the config's `limits` or `timeouts`."""
+
+    def __init__(self, setting: str, problem: str, status: int = 400, kind: str = "illegal_argument_exception") -> None:
+        super().__init__(f"{problem}; esfusion's setting for this is {setting}", status=status, kind=kind)
+        self.setting = setting
 
 
 class MissingExtra(EsfusionError, ImportError):

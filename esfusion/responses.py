@@ -47,6 +47,7 @@ class _Documents(TypedDict, total=False):
 
 
 class _Found(TypedDict, total=False):
+    took: int
     timed_out: bool
     _shards: Any
     hits: _Documents

@@ -39,7 +39,8 @@ class Cluster:
         self._prefix = (parsed.path or "").rstrip("/")
         self._headers = urllib3.make_headers(basic_auth=unquote(parsed.auth)) if parsed.auth else {}
         timeout = urllib3.Timeout(connect=5, read=300)
-        self._pool = urllib3.connection_from_url(self.url, maxsize=16, timeout=timeout, retries=False)
+        tls = {"ssl_context": fuser.config.upstream_tls.context()} if parsed.scheme == "https" else {}
+        self._pool = urllib3.connection_from_url(self.url, maxsize=16, timeout=timeout, retries=False, **tls)
 
     @property
     def engine(self) -> Engine:

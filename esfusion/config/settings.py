@@ -1,13 +1,17 @@
 """Everything that `config.yaml` can say."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+import ipaddress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from esfusion import checks
+from esfusion.config import access
 from esfusion.config.experiment import Experiment, covered, index_patterns, read_experiment
+from esfusion.config.limits import Limits, Timeouts, read_limits, read_timeouts
 from esfusion.config.models import EmbedderSpec, read_embedder, read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
@@ -16,8 +20,9 @@ from esfusion.errors import SettingError
 
 FORMAT_VERSION = 1
 KEYS = (
-    *("version", "upstream", "listen", "playground", "profiles", "rules", "pipelines"),
-    *("embedders", "rerankers", "plugins", "experiments"),
+    *("version", "profiles", "rules", "pipelines", "embedders", "rerankers", "plugins", "experiments"),
+    *("forward_only", "limits", "timeouts", "upstream", "upstream_tls", "sigv4", "listen", "tls", "users"),
+    *("playground", "access_log"),
 )
 _TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids")
 
@@ -42,7 +47,7 @@ class IndexRule:
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    upstream: str = "http://127.0.0.1:9200"
+    upstream: tuple[str, ...] = ("http://127.0.0.1:9200",)
     host: str = "127.0.0.1"
     port: int = 9201
     profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
@@ -53,10 +58,39 @@ class Config:
     experiments: Mapping[str, Experiment] = field(default_factory=dict)
     embedders: Mapping[str, EmbedderSpec] = field(default_factory=dict)
     playground: bool | None = None  # None: only on loopback
+    forward_only: bool = False
+    limits: Limits = field(default_factory=Limits)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    upstream_tls: access.UpstreamTls = field(default_factory=access.UpstreamTls)
+    sigv4: access.SigV4 | None = None
+    tls: access.Tls | None = None
+    users: Mapping[str, str] = field(default_factory=dict, repr=False)
+    access_log: bool = False
 
     def __post_init__(self) -> None:
-        checks.url(self.upstream, ("upstream",), "http://127.0.0.1:9200", "the proxy sends each caller's own")
         checks.whole(self.port, ("port",), 0, 65535)
+        if self.sigv4 and not self.knows_callers:
+            problem = "gives the proxy's own rights to every caller, so it needs `users` or `tls.client_ca`"
+            raise SettingError(("sigv4",), problem)
+
+    @property
+    def knows_callers(self) -> bool:
+        """Whether the proxy itself authenticates its callers."""
+        return bool(self.users or (self.tls and self.tls.client_ca))
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def has_own_names(self) -> bool:
+        """Whether an error about a search could quote something from the file."""
+        return bool(
+            len(self.profiles) > len(BUILT_IN) or self.rules or self.pipelines or self.rerankers or self.plugins
+        )
 
     def profile(self, choice: Any, otherwise: Profile) -> Profile:
         """From the value of a `fusion` key."""
@@ -87,12 +121,24 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
         read_experiment(name, each, profiles, ("experiments", name))
         for name, each in checks.mapping(given.get("experiments", {}), ("experiments",)).items()
     ]
+    readers: dict[str, Callable[[Any], Any]] = {
+        "upstream": access.read_upstream,
+        "upstream_tls": lambda value: access.read_upstream_tls(value, folder),
+        "sigv4": access.read_sigv4,
+        "tls": lambda value: access.read_tls(value, folder),
+        "users": access.read_users,
+        "limits": read_limits,
+        "timeouts": read_timeouts,
+        **{key: partial(checks.flag, path=(key,)) for key in ("playground", "forward_only", "access_log")},
+    }
+    # An empty `users:` or `tls:` must not read as the wish to have none.
+    stated = given | {key: document[key] for key in ("users", "tls") if key in document}
     config = Config(
+        **{key: read(stated[key]) for key, read in readers.items() if key in stated},
         profiles=profiles,
         pipelines=pipelines,
         rerankers=rerankers,
         embedders=embedders,
-        playground=checks.flag(given["playground"], ("playground",)) if "playground" in given else None,
         plugins=plugins,
         experiments={each.name: replace(each, log=(folder / each.log).absolute()) for each in experiments},
         rules=tuple(_rule(rule, profiles, pipelines, embedders, ("rules", place)) for place, rule in enumerate(rules)),
@@ -103,7 +149,7 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
             problem = f"must be HOST:PORT, such as 127.0.0.1:9201, not {checks.shown(given['listen'])}"
             raise SettingError(("listen",), problem)
         config = replace(config, host=host.strip("[]"), port=int(port))
-    return replace(config, upstream=given.get("upstream", config.upstream))
+    return config
 
 
 def import_plugins(names: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
+from esfusion.config.access import read_upstream
 from esfusion.config.settings import Config, read_config
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
@@ -88,7 +89,7 @@ class Demo:
         fields = {"text_fields": list(self.fields.text), "vector_field": self.fields.vector}
         rule = {"index": INDEX, **fields, "embedder": "minilm"}
         config = read_config({"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]})
-        return replace(config, upstream=self.url, port=port)
+        return replace(config, upstream=read_upstream(self.url), port=port)
 
     def request(self) -> dict[str, Any]:
         """A search of text alone, whose answer the lexical leg misses."""

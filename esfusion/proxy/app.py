@@ -1,156 +1,131 @@
-"""The ASGI application."""
+"""The ASGI application of one worker. It admits requests, sees each to its end, and swaps the config under them."""
 
-import functools
-import importlib
+import asyncio
 import logging
-import re
+import time
 from collections.abc import Mapping
-from typing import Any, TypeVar
-from urllib.parse import urlencode
+from typing import Any
 
-from esfusion.config import Config
-from esfusion.config.settings import import_plugins
-from esfusion.drive import drive_async, models
-from esfusion.errors import EsfusionError
-from esfusion.experiment_log import MAX_FEEDBACK_BYTES
-from esfusion.proxy.exchange import CallerLeft, Exchange, RawHeaders, Receive, Send
-from esfusion.proxy.metrics import drift_metrics
-from esfusion.proxy.playground import routes
-from esfusion.proxy.upstream import Headers, Upstream
-from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.search.single import MEANT_FOR_FUSION
-from esfusion.wire import JSON, Plan, Refused, Reply, Request, caller_of
+from esfusion import tracing
+from esfusion.drive import BACKGROUND_SECONDS
+from esfusion.errors import EsfusionError, OverLimit
+from esfusion.proxy import logs, metrics, routes
+from esfusion.proxy.exchange import CallerLeft, Exchange, Load, RawHeaders, Receive, Send, head_too_large, overloaded
+from esfusion.proxy.traffic import Traffic
+from esfusion.wire import Reply
 
-T = TypeVar("T")
 log = logging.getLogger("esfusion")
 
-# A search must be read whole to be fused. This holds about 4,000 searches with 384-dimension vectors.
-MAX_SEARCH_BYTES = 32 * 2**20
-_VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
-_ABOUT_BODY = ("accept", "accept-encoding", "content-type", "content-length", "content-encoding", "content-md5")
-
-
-class _Driver:
-    """Runs plans for one caller, with its credentials, and gathers the headers that its answer should have."""
-
-    def __init__(self, upstream: Upstream, exchange: Exchange) -> None:
-        self._upstream = upstream
-        self._headers = [pair for pair in exchange.passed_on if pair[0] not in _ABOUT_BODY]
-        self._latest: list[tuple[bytes, bytes]] = []
-        self._warnings: dict[tuple[bytes, bytes], None] = {}
-
-    @property
-    def response_headers(self) -> list[tuple[bytes, bytes]]:
-        return [*self._latest, *self._warnings]
-
-    async def run(self, plan: Plan[T]) -> T:
-        return await drive_async(plan, self._send)
-
-    async def _send(self, request: Request) -> Reply:
-        reply, headers = await self._upstream.send(request, self._headers)
-        self._latest = []
-        for pair in headers:
-            name = pair[0].lower()
-            if name == b"warning":
-                self._warnings[pair] = None
-            elif not name.startswith((b"content-", b"etag", b"allow")):
-                self._latest.append(pair)
-        return reply
+_LEFT = 499  # as nginx counts a request whose caller has gone
+_SPARE_FOR_METRICS = 8  # requests in flight, so that an overload can be seen
+_MEASURE_SECONDS = 5
+_WITH_REFUSAL: Mapping[int, RawHeaders] = {429: [(b"retry-after", b"1")], 408: [(b"connection", b"close")]}
 
 
 class Proxy:
-    def __init__(self, config: Config) -> None:
-        # Each worker process does this for itself, before its first request.
-        import_plugins(config.plugins)
-        importlib.import_module("esfusion.fusion.neighbours")
-        if config.rerankers or config.embedders:
-            models().preload([*config.rerankers.values(), *config.embedders.values()])
-        self._fuser = Fuser(config)
-        self._upstream: Upstream
+    def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
+        self.stopping = False
+        self._load = Load()
+        self._lives: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            scope["state"]["config"] = lambda: self.traffic.config
             return await self._live(receive, send)
-        exchange = Exchange(scope, receive, send)
-        try:
-            return await self._handle(exchange)
-        except CallerLeft:
-            return None
-        except EsfusionError as error:
-            log.warning("%s", error)
-            # Once a response has begun, only an unfinished one can tell the caller that it is not whole.
-            return None if exchange.responding else await exchange.reply(Reply(error.status, error.body()))
+        traffic = self.traffic
+        exchange = Exchange(scope, receive, send, traffic.config, self._load)
+        if exchange.path in (routes.HEALTH, routes.READY) and exchange.method in ("GET", "HEAD"):
+            well = exchange.path == routes.HEALTH or (not self.stopping and await traffic.upstream.is_reachable())
+            return await exchange.reply(Reply(200 if well else 503, {"status": "ok" if well else "unavailable"}))
+        with tracing.span(exchange.method, "SERVER", exchange.headers):
+            return await self._serve(traffic, exchange, scope["state"]["connection"])
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        self._upstream = Upstream(self._fuser.config.upstream)
+        await self.switch_to(self.traffic)
         await send({"type": "lifespan.startup.complete"})
         await receive()
-        await self._upstream.close()
+        for life in self._lives:
+            life.cancel()
+        await asyncio.wait(self._lives)
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _handle(self, exchange: Exchange) -> None:
-        if not exchange.path.startswith("/"):
-            raise EsfusionError("the request's target must be a path")
-        if exchange.path.startswith("/_esfusion/"):
-            return await self._own_route(exchange)
-        forward = None
-        if endpoint := search_endpoint(exchange.method, exchange.path):
-            driver = _Driver(self._upstream, exchange)
-            plan = await self._plan(exchange, endpoint)
-            answer = await driver.run(plan) if plan else None
-            if isinstance(answer, Reply):
-                return await exchange.reply(answer, driver.response_headers)
-            forward = answer
-        headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "")
-        if forward is None:
-            passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
-            return await self._upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
-        headers = [pair for pair in headers if pair[0] not in ("content-length", "content-encoding")]
-        if "content-type" not in exchange.headers:
-            headers.append(("content-type", JSON))
-        return await self._upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
+    async def switch_to(self, traffic: Traffic) -> None:
+        """New requests go to `traffic`. Open ones end under the config that they began with."""
+        began = asyncio.Event()
+        self._lives.add(life := asyncio.create_task(self._keep_open(traffic, began)))
+        life.add_done_callback(self._lives.discard)
+        await began.wait()
+        metrics.RELOADED.set(1)
 
-    async def _run(self, exchange: Exchange, plan: Plan[Reply]) -> tuple[Reply, RawHeaders]:
-        driver = _Driver(self._upstream, exchange)
-        return await driver.run(plan), driver.response_headers
+    async def _keep_open(self, traffic: Traffic, began: asyncio.Event) -> None:
+        async with traffic.upstream:
+            self.traffic = traffic
+            began.set()
+            while self.traffic is traffic or traffic.open_requests:
+                metrics.measure(self.traffic.config)
+                await asyncio.sleep(_MEASURE_SECONDS)
+            traffic.upstream.stop_watching()
+            await asyncio.sleep(BACKGROUND_SECONDS if traffic.config.experiments else 0)
 
-    async def _own_route(self, exchange: Exchange) -> None:
-        if f"{exchange.path}/".startswith(f"{routes.PATH}/"):
-            return await routes.playground(exchange, self._fuser, self._run)
-        if (exchange.method, exchange.path) == ("GET", "/_esfusion/metrics"):
-            return await exchange.reply(Reply(200, drift_metrics(self._fuser.config)))
-        if (exchange.method, exchange.path) != ("POST", "/_esfusion/feedback"):
-            raise EsfusionError("esfusion has no such route", status=404, kind="resource_not_found_exception")
-        exchange.require_json()
-        self._fuser.feedback((await exchange.hold(MAX_FEEDBACK_BYTES))[0])
-        return await exchange.reply(Reply(200, {"acknowledged": True}))
+    async def _serve(self, traffic: Traffic, exchange: Exchange, connection: Any) -> None:
+        started, load, task = time.perf_counter(), self._load, asyncio.current_task()
+        left = False
 
-    async def _plan(self, exchange: Exchange, endpoint: tuple[str, str]) -> Plan[Reply | Forward] | None:
-        body, whole = await exchange.hold(MAX_SEARCH_BYTES)
-        params = exchange.params
-        if not whole:
-            if body and (MEANT_FOR_FUSION.search(body) or "fusion" in params):
-                reason = f"a search to be fused may be at most {MAX_SEARCH_BYTES // 2**20} MiB, uncompressed"
-                raise EsfusionError(reason, status=413)
-            return None
-        if other := re.search("yaml|cbor|smile", exchange.headers.get("accept", "")):
-            params.setdefault("format", other[0])
-        plan = self._fuser.plan(endpoint, params, body, exchange.headers)
-        if plan and body:
-            exchange.require_json()
-        return plan
+        def leave() -> None:
+            nonlocal left
+            if task and not exchange.ended:
+                left = task.cancel()  # which closes its connections to the cluster, and that cancels its searches
 
-    async def _headers_for_cluster(self, exchange: Exchange, target: str) -> Headers:
-        """The caller's headers. OpenSearch refuses Elasticsearch's media types, so it gets the plain ones."""
-        headers = exchange.passed_on
-        if not exchange.uses_vendor_types:
-            return headers
+        connection.on_lost = leave
+        load.requests += 1
+        traffic.open_requests += 1
+        metrics.IN_FLIGHT.inc()
         try:
-            plan = self._fuser.facts.engine(target, caller_of(exchange.headers))
-            plain = (await _Driver(self._upstream, exchange).run(plan)).is_opensearch
-        except Refused:
-            plain = True  # either engine takes these, and will answer the request itself
-        if not plain:
-            return headers
-        return [(name, _VENDOR_TYPE.sub(r"\1", value) if name in _ABOUT_BODY else value) for name, value in headers]
+            self._admit(traffic, exchange)
+            await traffic.handle(exchange)
+        except CallerLeft:
+            left = True
+        except asyncio.CancelledError:
+            if not left:
+                reason = "esfusion has stopped waiting, since it is shutting down; the cluster may have the request"
+                await _fail(exchange, EsfusionError(reason, status=503, kind="node_closed_exception"))
+        except EsfusionError as error:
+            await _fail(exchange, error)
+        except Exception:
+            log.exception("a request met a fault in esfusion")
+            await _fail(exchange, EsfusionError("esfusion failed; its log says where", status=500, kind="exception"))
+        finally:
+            if connection.on_lost is leave:
+                connection.on_lost = None
+            load.requests -= 1
+            load.held_bytes -= exchange.held_bytes
+            traffic.open_requests -= 1
+            metrics.IN_FLIGHT.dec()
+            # A response that broke off is a failure, whatever status it began with.
+            status = exchange.status if exchange.ended and exchange.status else _LEFT if left else 502
+            seconds = time.perf_counter() - started
+            metrics.REQUESTS.labels(exchange.route, status).inc()
+            metrics.REQUEST_SECONDS.labels(exchange.route).observe(seconds)
+            if traffic.config.access_log or tracing.is_on():
+                logs.log_request(exchange, status, seconds, traffic.config.access_log)
+
+    def _admit(self, traffic: Traffic, exchange: Exchange) -> None:
+        limits = traffic.config.limits
+        if exchange.head_bytes > limits.head_bytes:
+            raise head_too_large(limits.head_bytes)
+        if self._load.requests > limits.in_flight + _SPARE_FOR_METRICS * (exchange.path == routes.METRICS):
+            raise overloaded("in_flight", f"esfusion has {limits.in_flight:,} requests in flight")
+
+
+async def _fail(exchange: Exchange, error: EsfusionError) -> None:
+    exchange.notes["error"] = error.kind
+    if isinstance(error, OverLimit):
+        metrics.watch(error)
+    # The other messages may quote the request, and are the caller's business alone.
+    if isinstance(error, OverLimit) or error.status >= 500 or error.kind == "security_exception":
+        log.warning("%s", error, extra={"about": {"opaque_id": exchange.headers.get("x-opaque-id")}})
+    # Once a response has begun, only an unfinished one can tell the caller that it is not whole.
+    if exchange.status is None:
+        await exchange.reply(Reply(error.status, error.body()), _WITH_REFUSAL.get(error.status, ()))

@@ -1,14 +1,19 @@
 """One caller's request and its response, over plain ASGI."""
 
+import asyncio
 import gzip
+import io
+import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
 import msgspec
 
-from esfusion.errors import EsfusionError
+from esfusion.config import Config
+from esfusion.errors import EsfusionError, OverLimit
 from esfusion.wire import JSON, OUR_HEADERS, Reply, dumps
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -21,6 +26,7 @@ HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade"}
 )
+SLOWEST_RATE = 1024  # bytes a second. A caller that keeps up this much is never too slow
 _WORTH_COMPRESSING = 1024
 
 
@@ -28,8 +34,28 @@ class CallerLeft(Exception):
     """The caller hung up before its request was whole."""
 
 
+def too_slow(doing: str) -> OverLimit:
+    return OverLimit("timeouts.caller", f"the caller took too long over {doing}", 408, "timeout_exception")
+
+
+def head_too_large(most: int) -> OverLimit:
+    return OverLimit("limits.head_bytes", f"a request's URL and headers may be at most {most:,} bytes", 431)
+
+
+def overloaded(limit: str, problem: str) -> OverLimit:
+    return OverLimit(f"limits.{limit}", f"{problem}; try again shortly", 429, "rejected_execution_exception")
+
+
+@dataclass(slots=True)
+class Load:
+    """What one worker's open requests add up to."""
+
+    requests: int = 0
+    held_bytes: int = 0
+
+
 class Exchange:
-    def __init__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Mapping[str, Any], receive: Receive, send: Send, config: Config, load: Load) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["raw_path"].decode("latin-1")
         self.query: str = scope["query_string"].decode("latin-1")
@@ -41,7 +67,15 @@ class Exchange:
             for pair in pairs
             if pair[0] not in HOP_BY_HOP and pair[0] not in private and not pair[0].startswith(OUR_HEADERS)
         ]
-        self.responding = False
+        self.scheme: str = scope["scheme"]
+        self.head_bytes = len(self.path) + len(self.query) + sum(len(name) + len(value) for name, value in pairs)
+        self.status: int | None = None  # once the response has begun
+        self.ended = False  # the response is whole
+        self.route = "forwarded"  # or "fused", or "own"
+        self.notes: dict[str, Any] = {}  # for the access log
+        self.held_bytes = 0
+        self._config, self._load = config, load
+        self._patience = config.timeouts.caller
         self._receive, self._send = receive, send
         self._held = b""
         self._more = True
@@ -61,25 +95,48 @@ class Exchange:
             raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
 
     async def _next(self) -> bytes:
-        message = await self._receive()
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(self._patience):
+                message = await self._receive()
+        except TimeoutError:
+            raise too_slow("sending its request's body") from None
         if message["type"] == "http.disconnect":
             raise CallerLeft
         self._more = message.get("more_body", False)
-        return bytes(message.get("body", b""))
+        data = bytes(message.get("body", b""))
+        left = self._patience - (time.monotonic() - started) + len(data) / SLOWEST_RATE
+        self._patience = min(left, self._config.timeouts.caller)
+        return data
+
+    def _keep(self, data: bytes) -> bytes:
+        """Counts bytes that stay in memory until the request ends. One request alone is never too much."""
+        self.held_bytes += len(data)
+        self._load.held_bytes += len(data)
+        if self._load.held_bytes > max(self._config.limits.buffered_bytes, self.held_bytes):
+            raise overloaded("buffered_bytes", "esfusion holds too many large requests")
+        return data
+
+    async def _read_ahead(self, limit: int) -> bytes:
+        chunks, size = [self._held], len(self._held)
+        while self._more and size <= limit:
+            chunks.append(self._keep(await self._next()))
+            size += len(chunks[-1])
+        self._held = b"".join(chunks)
+        return self._held
 
     async def hold(self, limit: int) -> tuple[bytes, bool]:
         """Reads ahead up to about `limit` bytes. Returns them decompressed, and whether that is the whole body."""
-        chunks, size = [], 0
-        while self._more and size <= limit:
-            chunks.append(await self._next())
-            size += len(chunks[-1])
-        data = self._held = b"".join(chunks)
+        data, intact = await self._read_ahead(limit), True
         if data and self.headers.get("content-encoding", "identity").lower() != "identity":
-            try:
-                data = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, limit + 1)  # gzip or deflate
-            except zlib.error:
-                return b"", False
-        return data, not self._more and len(data) <= limit
+            data, intact = _inflated(data, limit + 1)
+            self._keep(data)
+        return data, intact and not self._more and len(data) <= limit
+
+    async def whole_body(self, limit: int) -> bytes | None:
+        """The body as it was sent, or None if it is longer than `limit`."""
+        data = await self._read_ahead(limit)
+        return data if len(data) <= limit else None
 
     async def body(self) -> bytes | AsyncIterator[bytes] | None:
         """The body as it was sent: whole if it has all come, else as a stream."""
@@ -94,16 +151,21 @@ class Exchange:
             yield await self._next()
 
     async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        headers = list(headers)
+        headers, due = list(headers), {}
         # Elasticsearch's clients refuse a server that does not say this, and OpenSearch never does.
-        elastic_client = "x-elastic-client-meta" in self.headers or self.uses_vendor_types
-        if elastic_client and not any(name.lower() == b"x-elastic-product" for name, _ in headers):
-            headers.append((b"x-elastic-product", b"Elasticsearch"))
-        self.responding = True
+        if "x-elastic-client-meta" in self.headers or self.uses_vendor_types:
+            due[b"x-elastic-product"] = b"Elasticsearch"
+        if "x-opaque-id" in self.headers:  # the engines send it back
+            due[b"x-opaque-id"] = self.headers["x-opaque-id"].encode()
+        if due:
+            present = {name.lower() for name, _ in headers}
+            headers += [pair for pair in due.items() if pair[0] not in present]
+        self.status = status
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        self.ended = not more
 
     async def reply(self, reply: Reply, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         accept = self.headers.get("accept", "")
@@ -122,3 +184,15 @@ class Exchange:
             headers.append((b"content-encoding", b"gzip"))
         await self.start(reply.status, [*headers, (b"content-length", b"%d" % len(data))])
         await self.write(data, more=False)
+
+
+def _inflated(data: bytes, limit: int) -> tuple[bytes, bool]:
+    """Up to `limit` bytes of gzip or deflate, and whether it ended there, as it should."""
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+    try:
+        inflated = inflater.decompress(data, limit)
+        if inflater.unused_data:  # gzip may come in several members
+            inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit)
+    except (zlib.error, OSError, EOFError):
+        return b"", False
+    return inflated, inflater.eof

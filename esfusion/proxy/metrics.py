@@ -1,27 +1,118 @@
-"""The proxy's metrics, in Prometheus's text format."""
+"""The proxy's Prometheus metrics. Several workers keep theirs in one folder, and any of them answers for all."""
 
-import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+
+import prometheus_client as prometheus
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from esfusion.config import Config
+from esfusion.config.limits import Limits
+from esfusion.errors import OverLimit
 from esfusion.fusion.drift import drift
+from esfusion.search.report import Report
 
-_GAUGES = {
-    "esfusion_score_drift": "How far a leg's recent best scores are from those that the profile was fitted on, 0 to 1.",
-    "esfusion_score_drifted": "1 if that is too far to be chance or harmless.",
-    "esfusion_score_drift_searches": "The recent searches of this worker that it is measured on.",
-}
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+_OWN = CollectorRegistry()
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
-def drift_metrics(config: Config) -> str:
-    samples = {}
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"esfusion_{name}", meaning, labels, registry=_OWN)
+
+
+def _histogram(name: str, meaning: str, buckets: Iterable[float], *labels: str) -> Histogram:
+    return Histogram(f"esfusion_{name}", meaning, labels, registry=_OWN, buckets=tuple(buckets))
+
+
+def _gauge(name: str, meaning: str, of_workers: str, *labels: str) -> Gauge:
+    return Gauge(f"esfusion_{name}", meaning, labels, registry=_OWN, multiprocess_mode=f"live{of_workers}")  # type: ignore[arg-type]
+
+
+REQUESTS = _counter("requests", "Requests that have ended. Status 499: the caller left.", "route", "status")
+REQUEST_SECONDS = _histogram("request_seconds", "From a request's headers to its response's end.", _SECONDS, "route")
+IN_FLIGHT = _gauge("requests_in_flight", "Open requests.", "sum")
+UPSTREAM = _counter("upstream_requests", "Requests to each node, by its place in upstream.", "node", "outcome")
+NODE_UP = _gauge("node_up", "1 unless a worker has found the node down.", "min", "node")
+RELOADED = _gauge("config_reload_ok", "0 if the last reload was refused.", "min")
+_FORWARD_ONLY = _gauge("forward_only", "1 while nothing is fused.", "max")
+_REFUSALS = _counter("refusals", "Requests that a limit or a timeout has ended.", "setting")
+_SEARCHES = _counter("searches", "Fused searches.", "profile", "outcome")
+_SEARCH_SECONDS = _histogram("search_seconds", "A fused search's time.", _SECONDS, "profile")
+_SUB_REQUESTS = _histogram(
+    "search_sub_requests", "The cluster's searches for one fused search.", (2, 3, 4, 5, 6, 8, 12, 20, 50), "profile"
+)
+_OVERLAP = _histogram(
+    "leg_overlap", "The share of the shortest leg that every leg found.", (0, 0.1, 0.25, 0.5, 0.75, 0.9), "profile"
+)
+_LEGS = _counter("legs", "Legs that found hits, were empty or failed.", "profile", "leg", "outcome")
+_LEG_SECONDS = _histogram("leg_seconds", "A leg's time, by the cluster's clock.", _SECONDS, "profile", "leg")
+_DRIFT = [
+    _gauge("score_drift", "How far a leg's best scores are from the fitted ones, 0 to 1.", "max", "profile", "leg"),
+    _gauge("score_drifted", "1 if that is too far to be chance or harmless.", "max", "profile", "leg"),
+    _gauge("score_drift_searches", "The recent searches that it is measured on.", "sum", "profile", "leg"),
+]
+
+# An alert on the rate of a series misses its first rise unless it starts at 0.
+for _setting in [f"limits.{each.name}" for each in fields(Limits)]:
+    _REFUSALS.labels(_setting)
+for _setting in ("search", "forward", "caller"):
+    _REFUSALS.labels(f"timeouts.{_setting}")
+
+
+def watch(event: Report | OverLimit) -> None:
+    if isinstance(event, OverLimit):
+        return _REFUSALS.labels(event.setting).inc()
+    profile = event.profile
+    _SEARCHES.labels(profile, event.outcome).inc()
+    _SEARCH_SECONDS.labels(profile).observe(event.seconds)
+    _SUB_REQUESTS.labels(profile).observe(event.sub_requests)
+    for leg in event.legs:
+        _LEGS.labels(profile, leg.kind, "failed" if leg.failed else "hits" if leg.found else "empty").inc()
+        if not leg.failed:
+            _LEG_SECONDS.labels(profile, leg.kind).observe(leg.seconds)
+    if (overlap := event.overlap) is not None:
+        _OVERLAP.labels(profile).observe(overlap)
+    return None
+
+
+def measure(config: Config) -> None:
+    """Sets the gauges that no request sets."""
+    _FORWARD_ONLY.set(config.forward_only)
     for name, profile in config.profiles.items():
         for leg, fitted in profile.stored.fitted.legs.items() if profile.stored else ():
             assert profile.stored
             found = drift(fitted, list(profile.stored.recent[leg]))
-            labels = f"profile={json.dumps(name, ensure_ascii=False)},leg={json.dumps(leg, ensure_ascii=False)}"
-            samples[labels] = (round(found.distance, 4), int(found.moved), found.queries)
-    lines = []
-    for place, (gauge, meaning) in enumerate(_GAUGES.items()):
-        lines += [f"# HELP {gauge} {meaning}", f"# TYPE {gauge} gauge"]
-        lines += [f"{gauge}{{{labels}}} {values[place]}" for labels, values in samples.items()]
-    return "\n".join([*lines, ""])
+            for gauge, value in zip(_DRIFT, (round(found.distance, 4), found.moved, found.queries), strict=True):
+                gauge.labels(name, leg).set(value)
+
+
+@dataclass(frozen=True)
+class _Shown:
+    config: Config
+    with_names: bool
+
+    def collect(self) -> Iterator[Metric]:
+        shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        for metric in MultiProcessCollector(None).collect() if shared else _OWN.collect():  # type: ignore[no-untyped-call]
+            metric.samples = [each for each in metric.samples if self._shows(metric, each.labels)]
+            yield metric
+
+    def _shows(self, metric: Metric, labels: dict[str, str]) -> bool:
+        if "profile" in labels and not self.with_names:
+            return False
+        # A gauge outlives the node or the profile that a reload took away.
+        if metric.type != "gauge" or not labels:
+            return True
+        if "node" in labels:
+            return int(labels["node"]) < len(self.config.upstream)
+        profile = self.config.profiles.get(labels["profile"])
+        return bool(profile and profile.stored and labels["leg"] in profile.stored.fitted.legs)
+
+
+def exposition(config: Config, with_names: bool) -> str:
+    """Without `with_names`, it leaves out each series that names something in the config."""
+    measure(config)
+    return prometheus.generate_latest(_Shown(config, with_names)).decode()

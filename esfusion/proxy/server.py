@@ -1,66 +1,107 @@
-"""Runs the proxy on uvicorn."""
+"""Runs the proxy: its socket, its signals and its reloads."""
 
-import functools
+import logging
+import os
+import queue
 import signal
 import socket
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
-import uvicorn
-from uvicorn.supervisors import Multiprocess
-
 from esfusion.config import Config
-from esfusion.errors import EsfusionError
-from esfusion.proxy.app import Proxy
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.proxy.logs import start_logging
+from esfusion.proxy.supervisor import Supervisor
+from esfusion.proxy.traffic import Traffic
+from esfusion.proxy.worker import Worker
+
+log = logging.getLogger("esfusion")
 
 
-def serve(config: Config, workers: int = 1, listening: Callable[[str], None] | None = None) -> None:
-    """Serves until Ctrl-C or SIGTERM, and lets open requests finish. `listening` is told the proxy's URL."""
+def serve(
+    config: Config,
+    workers: int = 1,
+    listening: Callable[[str], None] | None = None,
+    reload: Callable[[], Config] | None = None,
+) -> None:
+    """Serves until Ctrl-C or SIGTERM. `listening` is told the proxy's URL, and SIGHUP calls `reload`."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except OSError as error:
         raise EsfusionError(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from error
-    with listener:
-        _refuse_loop(config, listener)
-        Proxy(config)  # a model or plugin that does not load is reported here, and not by each worker
-        settings = uvicorn.Config(
-            functools.partial(Proxy, config),
-            factory=True,
-            workers=workers,
-            interface="asgi3",
-            lifespan="on",
-            ws="none",
-            log_level="warning",
-            access_log=False,  # a URL can hold a query
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            # The engines never close an idle connection, so their clients do not expect it.
-            timeout_keep_alive=3600,
-            timeout_graceful_shutdown=30,
-        )
+    with listener, ExitStack() as stack:
+        address = listener.getsockname()[:2]
+        _refuse_loop(config, address)
+        traffic = Traffic(config)  # what does not load is reported here, and not by each worker
+        start_logging(logging.INFO if reload else logging.WARNING)
+        _allow_many_sockets()
+        hangups = queue.SimpleQueue[int]()  # the one queue that a signal handler may use
+        reloads = _reloads(config, address, reload or (lambda: config), hangups)
+        server = Supervisor(config, workers, reloads) if workers > 1 else Worker(traffic, reloads)
+
+        def stop(*_: object) -> None:
+            if not server.should_exit:
+                return server.stop()
+            if isinstance(server, Supervisor):
+                return server.kill()
+            os._exit(1)
+
+        handlers: dict[int, Callable[..., None]] = {signal.SIGINT: stop, signal.SIGTERM: stop}
+        if reload and sys.platform != "win32":
+            handlers[signal.SIGHUP] = lambda number, _: hangups.put(number)
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
         if listening:
             host = f"[{config.host}]" if family == socket.AF_INET6 else config.host
-            listening(f"http://{host}:{listener.getsockname()[1]}")
-        if workers > 1:
-            Multiprocess(settings, sockets=[listener]).run()
-            return
-        # uvicorn raises the signal again once it has stopped.
-        before = {each: signal.signal(each, lambda *_: None) for each in (signal.SIGINT, signal.SIGTERM)}
+            listening(f"{'https' if config.tls else 'http'}://{host}:{address[1]}")
+        server.run([listener])
+        log.info("stopped")
+
+
+def _reloads(
+    first: Config, address: tuple[str, int], reload: Callable[[], Config], hangups: queue.SimpleQueue[int]
+) -> Iterator[Config | None]:
+    """A config that is known to work for each SIGHUP, or None."""
+    while hangups.get():
+        config = None
         try:
-            uvicorn.Server(settings).run([listener])
-        finally:
-            for each, handler in before.items():
-                signal.signal(each, handler)
+            _check_reload(first, new := reload(), address)
+            config = new
+        except EsfusionError as error:
+            log.error("kept the old config: %s", error)
+        except Exception:  # from a plugin, say
+            log.exception("kept the old config, since loading the new one failed")
+        yield config
 
 
-def _refuse_loop(config: Config, listener: socket.socket) -> None:
-    upstream = urlsplit(config.upstream)
-    address, port = listener.getsockname()[:2]
+def _check_reload(first: Config, config: Config, address: tuple[str, int]) -> None:
+    if (config.host, config.port) != (first.host, first.port):
+        raise SettingError(("listen",), "changes only with a restart")
+    if len({(each.tls is None, each.tls is None or each.tls.client_ca is None) for each in (first, config)}) > 1:
+        raise SettingError(
+            ("tls",), "a reload renews its files, but only a restart adds or drops it or its `client_ca`"
+        )
+    _refuse_loop(config, address)
+    Traffic(config)
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight takes two or more, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else hard), hard))
+
+
+def _refuse_loop(config: Config, address: tuple[str, int]) -> None:
     local = ("localhost", "127.0.0.1", "::1")
-    same_host = upstream.hostname == config.host or (
-        upstream.hostname in local and address in (*local, "0.0.0.0", "::")
-    )
-    if same_host and upstream.port == port:
-        raise EsfusionError(f"upstream: {config.upstream} is the proxy's own address; give the cluster's")
+    for url in config.upstream:
+        node = urlsplit(url)
+        same_host = node.hostname == config.host or (node.hostname in local and address[0] in (*local, "0.0.0.0", "::"))
+        if same_host and node.port == address[1]:
+            raise EsfusionError(f"upstream: {url} is the proxy's own address; give the cluster's")

@@ -1,96 +1,244 @@
-"""The proxy's pooled connections to the cluster."""
+"""The proxy's pooled connections to the cluster, and what it does when a node fails."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from urllib.parse import urlencode
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote, urlencode
 
 import aiohttp
 from yarl import URL
 
-from esfusion.errors import EsfusionError
+from esfusion import tracing
+from esfusion.config import Config
+from esfusion.errors import EsfusionError, OverLimit
+from esfusion.proxy import metrics
 from esfusion.proxy.exchange import HOP_BY_HOP, CallerLeft, Exchange, RawHeaders
+from esfusion.proxy.nodes import Node, Nodes
 from esfusion.responses import parser_for
 from esfusion.wire import JSON, Reply, Request, read_reply
 
 Headers = Sequence[tuple[str, str]]
+Body = bytes | AsyncIterator[bytes] | None
+
+_READS_BY_POST = ("/_search", "/_msearch", "/_count", "/_mget", "/_field_caps")
+_UNAVAILABLE = (502, 503, 504)  # from a node that has left its cluster, or from a gateway in front of it
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_VETTED_SECONDS, _READY_SECONDS = 10.0, 2.0
+
+
+class _Outgoing(NamedTuple):
+    method: str
+    target: str
+    headers: Headers
+    body: Body
+    buffered: bool  # the response is read whole, so it is not too late to ask again if it breaks off
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether arriving twice does no harm. A scroll moves on each time, and `_doc/_search` is a document."""
+        path = self.target.partition("?")[0].rstrip("/")
+        reads = self.method in ("GET", "HEAD") or (
+            self.method == "POST" and path.endswith(_READS_BY_POST) and path.count("/") <= 2
+        )
+        return reads and isinstance(self.body, bytes | None) and not _scrolls(self.target)
+
+
+def _scrolls(target: str) -> bool:
+    plain = unquote(target)
+    return "/_search/scroll" in plain or "scroll=" in plain
 
 
 class Upstream:
-    """Create it inside the event loop that uses it."""
+    """Reads the files that the config names. Use it inside `async with`."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._tls = config.upstream_tls.context()
+        self._signer = None
+        if config.sigv4:
+            from esfusion.proxy.signing import Signer
+
+            self._signer = Signer(config.sigv4)
+        self._may_lend = config.upstream_tls.cert is not None and not config.knows_callers
+
+    async def __aenter__(self) -> "Upstream":
+        self.nodes = Nodes(self._config.upstream)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            # A reindex or a snapshot may take hours to answer.
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            timeout=aiohttp.ClientTimeout(total=None, connect=self._config.timeouts.connect),
             # The session serves every caller, so it must keep nothing of any.
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            max_field_size=2**17,
         )
         # aiohttp would send a PUT or DELETE again when the connection drops, though it may have arrived.
         self._session._retry_connection = False
+        self._watching = asyncio.create_task(self.nodes.watch(self.probe)) if len(self.nodes.all) > 1 else None
+        return self
 
-    async def close(self) -> None:
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop_watching()
         await self._session.close()
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    async def probe(self, node: Node) -> int | str:
+        """The status with which a node answers someone without credentials, or why it does not."""
         try:
-            yield
+            async with asyncio.timeout(self._config.timeouts.connect):
+                async with self._session.get(URL(node.url + "/", encoded=True), allow_redirects=False) as response:
+                    await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            if isinstance(error.__cause__, CallerLeft):
-                raise error.__cause__ from None
-            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
-            reason = f"esfusion got no whole answer from the cluster at {self.url}: {cause}"
-            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-                reason = f"esfusion cannot reach the cluster at {self.url}: {cause}"
-            raise EsfusionError(reason, status=502, kind="connection_exception") from error
+            node.failed(cause := _cause(error))
+            return cause
+        if response.status >= 500:
+            node.failed(cause := f"it answers with status {response.status}")
+            return cause
+        node.answered()
+        return response.status
 
-    async def _open(
-        self, method: str, target: str, headers: Headers, body: bytes | AsyncIterator[bytes] | None, reads: bool
-    ) -> aiohttp.ClientResponse:
-        url = URL(self.url + target, encoded=True)
+    async def is_reachable(self) -> bool:
+        """Asks only if no node has answered just now, and waits no longer than a readiness probe would."""
+        nodes = self.nodes.all
+        if any(not node.failures and time.monotonic() - node.heard_at < 1 for node in nodes):
+            return True
+        probes = [asyncio.create_task(self.probe(node)) for node in nodes]
         try:
-            return await self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-            # The cluster may have closed a pooled connection just as it was taken.
-            if not reads or isinstance(error, aiohttp.ClientConnectorError):
-                raise
-            return await self._open(method, target, headers, body, reads=False)
+            with suppress(TimeoutError):
+                for probe in asyncio.as_completed(probes, timeout=_READY_SECONDS):
+                    if isinstance(await probe, int):
+                        return True
+            return False
+        finally:
+            for task in probes:
+                task.cancel()
 
     async def send(self, request: Request, headers: Headers) -> tuple[Reply, RawHeaders]:
         """One of a plan's requests, with the caller's headers."""
         target = request.path + (f"?{urlencode(request.params)}" if request.params else "")
         # Compressing would cost the cluster more than the search.
         headers = [*headers, ("accept", JSON), ("accept-encoding", "identity"), ("content-type", request.media_type)]
-        with self._reaching():
-            async with await self._open(request.method, target, headers, request.body, reads=True) as response:
-                data = await response.read()
-        reply = read_reply(response.status, data, self.url, parser_for(request))
-        return reply, _end_to_end(response)
+        node, response, data = await self._ask(_Outgoing(request.method, target, headers, request.body, True))
+        return read_reply(response.status, data, self._name(node), parser_for(request)), _end_to_end(response)
 
     async def relay(
-        self,
-        exchange: Exchange,
-        query: str,
-        headers: Headers,
-        body: bytes | AsyncIterator[bytes] | None,
-        answered: Callable[[], None] = lambda: None,
+        self, exchange: Exchange, query: str, headers: Headers, body: Body, answered: Callable[[], None] = lambda: None
     ) -> None:
         """Streams a request to the cluster, and its response to the caller. `answered` is called in between."""
         target = exchange.path + (f"?{query}" if query else "")
-        reads = exchange.method in ("GET", "HEAD") and isinstance(body, bytes | None) and "scroll" not in target
-        with self._reaching():
-            async with await self._open(exchange.method, target, headers, body, reads) as response:
-                answered()
-                await exchange.start(response.status, _end_to_end(response))
-                more = True
-                while more:
-                    data = await response.content.readany()
-                    more = not response.content.at_eof()
-                    await exchange.write(data, more)
+        if self._signer and not isinstance(body, bytes | None):
+            from esfusion.proxy.signing import MOST_BYTES
+
+            if (body := await exchange.whole_body(MOST_BYTES)) is None:
+                raise EsfusionError(f"AWS takes a request of at most {MOST_BYTES // 2**20} MiB", status=413)
+        seconds = self._config.timeouts.forward
+        try:
+            async with asyncio.timeout(seconds):
+                node, response, _ = await self._ask(_Outgoing(exchange.method, target, headers, body, False))
+                async with response:
+                    answered()
+                    await exchange.start(response.status, _end_to_end(response))
+                    more = True
+                    while more:
+                        data = await response.content.readany()
+                        more = not response.content.at_eof()
+                        await exchange.write(data, more)
+        except aiohttp.ClientError as error:
+            raise self._failure(node, _cause(error), sent=True) from error
+        except TimeoutError:
+            problem = f"the cluster did not answer within {seconds:g} s, and may yet carry out the request"
+            raise OverLimit("timeouts.forward", problem, 504, "timeout_exception") from None
+
+    async def _ask(self, request: _Outgoing) -> tuple[Node, aiohttp.ClientResponse, bytes]:
+        """Tries each node at most once, and after one that may have got the request only if it may be repeated."""
+        nodes, may_repeat = self.nodes.in_turn(), request.may_repeat
+        if may_repeat and len(nodes) == 1:  # it may have closed a pooled connection just as that was taken
+            nodes = nodes * 2
+        for place, node in enumerate(nodes, start=1):
+            others = [each for each in nodes[place:] if each is not node]
+            sent, cause = False, await self._vet(node) if self._may_lend else None
+            try:
+                if cause is None:
+                    response, data = await self._attempt(node, request, may_repeat)
+                    elsewhere = may_repeat and any(not each.failures for each in others)
+                    if not (elsewhere and response.status in _UNAVAILABLE):
+                        return node, response, data
+                    response.release()
+                    metrics.UPSTREAM.labels(node.label, "unavailable").inc()
+                    continue
+            except (aiohttp.ClientError, TimeoutError) as error:
+                if isinstance(error.__cause__, CallerLeft | OverLimit):  # from the stream of the caller's body
+                    raise error.__cause__ from None
+                sent, cause = not isinstance(error, _NOT_SENT), _cause(error)
+            metrics.UPSTREAM.labels(node.label, "broken" if sent else "unreachable").inc()
+            if not sent:
+                node.failed(cause)
+            if place == len(nodes) or not (may_repeat if sent else others):
+                raise self._failure(node, cause, sent)
+        raise AssertionError("the last node's answer or failure stands")
+
+    async def _attempt(self, node: Node, request: _Outgoing, may_repeat: bool) -> tuple[aiohttp.ClientResponse, bytes]:
+        url, headers, body = node.url + request.target, request.headers, request.body
+        with tracing.span(request.method, "CLIENT"):
+            if carried := tracing.carried():
+                headers = [*(pair for pair in headers if pair[0] not in carried), *carried.items()]
+            if self._signer:
+                assert isinstance(body, bytes | None)
+                url, headers = await self._signer.signed(request.method, url, headers, body or b"")
+            async with asyncio.timeout(None) as wait:  # `Nodes` ends it if the node proves to be gone
+                node.waits[wait] = time.monotonic(), may_repeat
+                try:
+                    response = await self._session.request(
+                        request.method, URL(url, encoded=True), headers=headers, data=body, allow_redirects=False
+                    )
+                    data = await response.read() if request.buffered else b""
+                finally:
+                    del node.waits[wait]
+            tracing.describe({"server.address": response.url.host, "http.response.status_code": response.status})
+        if response.status not in _UNAVAILABLE:
+            node.answered()
+            metrics.UPSTREAM.labels(node.label, "answered").inc()
+        return response, data
+
+    async def _vet(self, node: Node) -> str | None:
+        """A cluster can take a client certificate for a user. Returns why the node could not be asked, if so."""
+        if node.vetted_until > time.monotonic() or not node.url.startswith("https:"):
+            return None
+        status = await self.probe(node)
+        if status == 401:
+            node.vetted_until = time.monotonic() + _VETTED_SECONDS
+        elif isinstance(status, int):
+            reason = (
+                "the cluster admits the proxy by its client certificate alone, and the proxy does not lend its rights "
+                "to callers that it does not know; give it `users` or `tls.client_ca`"
+            )
+            raise EsfusionError(reason, status=403, kind="security_exception")
+        return status if isinstance(status, str) else None
+
+    def _name(self, node: Node) -> str:
+        """Only a caller on this machine is told where the cluster is. The log tells the operator."""
+        return f"the cluster at {node.url}" if self._config.on_loopback else "the cluster"
+
+    def _failure(self, node: Node, cause: str, sent: bool) -> EsfusionError:
+        reason = f"esfusion cannot reach {self._name(node)}"
+        if sent:
+            reason = f"esfusion got no whole answer from {self._name(node)}, which may have carried out the request"
+        reason += f": {cause}" if sent or self._config.on_loopback else ""
+        return EsfusionError(reason, status=502, kind="connection_exception")
+
+
+def _cause(error: Exception) -> str:
+    """Never the message of an error that may quote a URL, and with it a query."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"{error.certificate_error}; `upstream_tls.ca` names the CA to trust"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return str(error.os_error)
+    return "it did not answer in time" if isinstance(error, TimeoutError) else type(error).__name__
 
 
 def _end_to_end(response: aiohttp.ClientResponse) -> RawHeaders:

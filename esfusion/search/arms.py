@@ -10,7 +10,7 @@ from esfusion.search.embedding import NothingToSearch, Vectors
 from esfusion.search.experiments import Trial, fits, unit_of
 from esfusion.search.pipelines import Source, find_pipeline
 from esfusion.search.route import answer
-from esfusion.search.run import PRESENTATION, Cluster
+from esfusion.search.run import PRESENTATION, Cluster, cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch
@@ -65,8 +65,7 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
 
 
 def _native(call: Call, search: HybridSearch) -> Plan[Forward]:
-    engine = yield from call.facts.engine(call.target, call.caller)
-    cluster = Cluster(engine, call.facts, call.caller, call.target)
+    cluster = yield from cluster_of(call)
     source = yield from find_pipeline(cluster, search, call.config, call.rule)
     return Forward(search.params, dumps(natively(search, cluster, source)))
 

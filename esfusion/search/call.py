@@ -9,7 +9,8 @@ from esfusion.config import Config
 from esfusion.config.experiment import Experiment
 from esfusion.config.settings import IndexRule
 from esfusion.engines.facts import Facts
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, OverLimit
+from esfusion.search.report import Watcher
 from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply, caller_of
 
 
@@ -31,6 +32,8 @@ class Call:
     params: Mapping[str, str]
     headers: Mapping[str, str]  # in lower case
     client_choice: Any
+    watcher: Watcher | None = None
+    may_be_stranger: bool = False  # the config is not the caller's own
 
     @property
     def caller(self) -> Hashable:
@@ -48,6 +51,11 @@ class Call:
     @property
     def experiment(self) -> Experiment | None:
         return next((each for each in self.config.experiments.values() if each.covers(self._indices())), None)
+
+    def refusal(self, error: EsfusionError | Refused | RecursionError) -> Reply:
+        if self.watcher and isinstance(error, OverLimit):
+            self.watcher(error)
+        return failure(error)
 
     def _indices(self) -> list[str]:
         names = [name for name in unquote(self.target).split(",") if not name.startswith("-")]

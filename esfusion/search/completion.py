@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable
 
 from esfusion.engines import knn
 from esfusion.search.asker import Completed
-from esfusion.search.legs import Retrieval, read_hits
+from esfusion.search.legs import Retrieval, give_up, read_hits
 from esfusion.search.page import EVERY_SEARCH
 from esfusion.search.run import Run, Search
 from esfusion.syntax.queries import find, is_vector, without_inner_hits
@@ -53,9 +53,13 @@ def _has_field(query: Json) -> list[Json]:
 
 
 def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:
-    """A leg that cannot be completed leaves the search as good as it would be without."""
     if not reply.ok:
         run.incomplete[leg.name] = reply.cause["reason"]
+        if not leg.has_run:  # it only rescores, so this was its one search
+            run.report.legs = [*run.report.legs, leg.report([reply], failed=True)]
+            give_up(run, [(leg, reply)], None)
+        elif reply.status != 400:  # a query that cannot be completed always ranks the same way without it
+            run.missed(reply, leg.name)
         return Completed()
     completed = Completed()
     for key, hit in read_hits(run, run.accept(reply, leg.name)).items():

@@ -16,6 +16,8 @@ from esfusion.wire import PROFILE_HEADER, SEARCH_ID_HEADER, Background, Json, Pl
 # Answers with a profile, or with None as if there were no experiment. A number asks for that many of the best hits.
 Arm = Callable[[str | None, int | None], Plan[Reply]]
 
+_NOT_ALLOWED = (401, 403)  # such a caller is told nothing of the experiment, and cannot fill its log
+
 
 @functools.cache
 def log_at(path: Path) -> ExperimentLog:
@@ -40,6 +42,7 @@ class Trial:
     search: HybridSearch
     key: str | None
     arm: Arm
+    _allowed: bool = True
 
     def run(self) -> Plan[Reply]:
         experiment, search_id = self.experiment, new_search_id(self.experiment.name)
@@ -47,7 +50,9 @@ class Trial:
             return _named((yield from self.arm(experiment.arms[0], None)), experiment.arms[0])
         method = {"shadow": self._shadow, "split": self._split, "interleave": self._interleave}[experiment.type]
         reply, profile = yield from method(search_id)
-        if not reply.ok and reply.status < 500 and reply.status not in (401, 403, 404, 429):
+        if reply.status in _NOT_ALLOWED:
+            return reply
+        if not reply.ok and reply.status < 500 and reply.status not in (404, 429):
             return (yield from self.arm(None, None))  # an arm must not break a search that worked
         block = {"experiment": experiment.name, "profile": profile, "search_id": search_id}
         if reply.ok:
@@ -58,6 +63,7 @@ class Trial:
         started = time.perf_counter()
         runs[profile] = ArmRun(profile, 0, error="connection_exception")  # stands if the driver gives up
         reply = yield from self.arm(profile, best)
+        self._allowed &= reply.status not in _NOT_ALLOWED
         ms = (time.perf_counter() - started) * 1000
         if reply.ok:
             hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])
@@ -67,6 +73,8 @@ class Trial:
         return reply
 
     def _log(self, search_id: str, answered: str | None, runs: dict[str, ArmRun], **more: object) -> None:
+        if not self._allowed:
+            return
         words = words_of(*(leg.query for leg in legs_of(self.search.root)))
         about: Json = {"key": self.key, "query": words and words.text, "start": self.search.start, **more}
         record = search_record(self.experiment, search_id, answered=answered, arms=runs.values(), **about)
@@ -138,4 +146,4 @@ def _total(response: Json) -> int | None:
 
 
 def _named(reply: Reply, profile: str) -> Reply:
-    return replace(reply, headers={PROFILE_HEADER: profile})
+    return reply if reply.status in _NOT_ALLOWED else replace(reply, headers={PROFILE_HEADER: profile})

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
+from esfusion import tracing
 from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.facts import Facts
 from esfusion.errors import SettingError
-from esfusion.search.call import Call, Forward
+from esfusion.search.call import Call, Forward, answer_with
 from esfusion.search.filter_path import filtered
 from esfusion.search.multi import plan_multi
+from esfusion.search.report import Watcher
 from esfusion.search.single import plan_search
+from esfusion.search.unfused import unfused
 from esfusion.wire import Plan, Reply
 
 _SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch)/?")
@@ -33,6 +36,7 @@ class Fuser:
     config: Config = field(default_factory=Config)
     choice: Any = None  # a client's `fusion=`
     facts: Facts = field(default_factory=Facts)
+    serves_strangers: bool = False
 
     def __post_init__(self) -> None:
         if self.choice is not None:
@@ -57,18 +61,34 @@ class Fuser:
             self.facts.forget_indices()
 
     def plan(
-        self, endpoint: tuple[str, str], params: Mapping[str, str], body: bytes, headers: Mapping[str, str]
+        self,
+        endpoint: tuple[str, str],
+        params: Mapping[str, str],
+        body: bytes,
+        headers: Mapping[str, str],
+        watcher: Watcher | None = None,
     ) -> Plan[Reply | Forward] | None:
         """None means that the request goes to the cluster as it is. Header names are in lower case."""
         target, name = endpoint
         if not body and "source" in params:
             body = params["source"].encode()
             params = {key: value for key, value in params.items() if key not in ("source", "source_content_type")}
+        if self.config.forward_only:
+            forward = unfused(name, params, body)
+            return answer_with(forward) if forward else None
         if not target and params.get("index"):
             target = quote(params["index"], safe=",*", errors="replace")
-        call = Call(self.config, self.facts, target, params, headers, self.choice)
+        call = Call(self.config, self.facts, target, params, headers, self.choice, watcher, self.serves_strangers)
         plan = plan_search(call, body) if name == "_search" else plan_multi(call, body)
-        return _filter(plan, params["filter_path"]) if plan and params.get("filter_path") else plan
+        if plan and params.get("filter_path"):
+            plan = _filter(plan, params["filter_path"])
+        return _traced(plan) if plan and tracing.is_on() else plan
+
+
+def _traced(plan: Plan[Reply | Forward]) -> Plan[Reply | Forward]:
+    """The driver's requests are sent while this span is the current one."""
+    with tracing.span("esfusion.search"):
+        return (yield from plan)
 
 
 def _filter(plan: Plan[Reply | Forward], paths: str) -> Plan[Reply | Forward]:

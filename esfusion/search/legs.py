@@ -10,6 +10,7 @@ from esfusion.engines.documents import BY_ID
 from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
 from esfusion.fusion.ranking import Ranking
+from esfusion.search.report import LegReport
 from esfusion.search.run import Run, Search, error_reply
 from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find, is_vector, rewrite, without_inner_hits
 from esfusion.syntax.tree import Compound, Leg, Node, as_list, as_object, nodes
@@ -53,10 +54,16 @@ class Retrieval:
     hits: dict[Hashable, Json] = field(default_factory=dict)
     completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
     total: Json | None = None  # of its matches, if it counted them
+    has_run: bool = False
 
     def ranked(self) -> Ranked:
         scores = {key: hit["_score"] or 0.0 for key, hit in self.hits.items()}
         return Ranked(self.name, scores, self._explanation)
+
+    def report(self, replies: Sequence[Reply], failed: bool) -> LegReport:
+        """Its hits show in the report as they are filled in."""
+        took = max((reply.body.get("took", 0) for reply in replies if reply.ok), default=0)
+        return LegReport("knn" if is_vector(self.leg.query) else "lexical", took / 1000, self.hits.keys(), failed)
 
     def _explanation(self, key: Hashable) -> Json:
         """Under `dedup_by`, the leg may have found another copy."""
@@ -195,21 +202,23 @@ def retrieve(
     ]
     replies = yield from run.send(searches, apart=run.profile.degrade)
     failed = [(each, reply) for each, reply in zip(retrievals, replies, strict=True) if not reply.ok]
+    run.report.legs = [each.report([reply], not reply.ok) for each, reply in zip(retrievals, replies, strict=True)]
     give_up(run, failed, len(retrievals), wrap)
     for each, reply in zip(retrievals, replies, strict=True):
         if reply.ok:
             response = run.accept(reply, each.name)
             run.saw_shards(response["_shards"]["total"])
-            each.hits, each.total = read_hits(run, response), response["hits"].get("total")
+            each.hits |= read_hits(run, response)
+            each.total, each.has_run = response["hits"].get("total"), True
 
 
 def give_up(
     run: Run,
     failed: list[tuple[Retrieval, Reply]],
-    legs: int,
+    legs: int | None,
     wrap: Callable[[list[tuple[Retrieval, Reply]]], Reply] | None = None,
 ) -> None:
-    """Ends the search because of these legs, unless the profile lets it go on without them."""
+    """Ends the search because of these legs, unless the profile lets it go on without them. `legs` counts all."""
     if not failed:
         return
     if run.naming is not BY_ID and any("seq" in reply.cause["reason"].lower() for _, reply in failed):

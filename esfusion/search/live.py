@@ -81,6 +81,10 @@ class Live:
         if not any(vectors.values()):
             run.cluster.facts.put(self._not_in_source(name), True, ENGINE_LIFE)
             for reply in replies or (yield from run.send(self._vectors_search(head, name))):
-                hits = reply.body["hits"]["hits"] if reply.ok else []
+                if not reply.ok and reply.status != 400:
+                    run.missed(
+                        reply, next(leg.name for leg in self._legs if leg and name in knn.vector_fields(leg.query))
+                    )
+                hits = run.accept(reply)["hits"]["hits"] if reply.ok else []
                 vectors |= {run.naming.key(hit): list(values_at(hit.get("fields"), name)) for hit in hits}
         return {key: packed(found) for key, found in vectors.items() if found}

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from esfusion.engines.facts import path_to
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, OverLimit
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.run import PRESENTATION
-from esfusion.search.single import MEANT_FOR_FUSION, plan_search
+from esfusion.search.single import asks_for_fusion, meant_for_fusion, plan_search
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, together
 
 _AT_ONCE = 8
@@ -23,11 +23,16 @@ class _Item:
 
 
 def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
-    lines = raw.rstrip().split(b"\n")
+    raw, limits = raw.rstrip(), call.config.limits
+    try:
+        limits.check("msearch_items", "the number of searches in this _msearch", (raw.count(b"\n") + 1) // 2)
+    except OverLimit as error:
+        return answer_with(call.refusal(error)) if asks_for_fusion(raw, call.params, call.headers) else None
+    lines = raw.split(b"\n")
     if len(lines) % 2 and not lines[0].strip():  # a blank first line is a header only if the pairs need it
         del lines[0]
     if len(lines) % 2:
-        if not MEANT_FOR_FUSION.search(raw) and "fusion" not in call.params:
+        if not meant_for_fusion(raw, call.params):
             return None
         reason = f"an _msearch body is pairs of a header line and a search line, but this has {len(lines)} lines"
         return answer_with(failure(EsfusionError(reason)))

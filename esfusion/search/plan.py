@@ -1,11 +1,14 @@
 """One fused search, from its parsed request to its response."""
 
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import unquote
 
+from esfusion import tracing
 from esfusion.config import Profile
+from esfusion.config.limits import Limits
 from esfusion.config.pipeline import NEWEST, read_pipeline
 from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
 from esfusion.engines.mappings import copy_of_id, semantic_fields
@@ -14,6 +17,7 @@ from esfusion.search.like_elasticsearch import like_retrievers, like_summed
 from esfusion.search.like_opensearch import like_hybrid
 from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
+from esfusion.search.report import Report
 from esfusion.search.run import Cluster, Run, Stale, about
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, legs_of, nodes
@@ -25,6 +29,30 @@ _QUICK_ATTEMPTS = 2
 
 
 def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, source: Source) -> Plan[Json]:
+    _check_size(cluster.limits, search, profile)
+    report, started = Report(profile.name), time.perf_counter()
+    try:
+        return (yield from _fused(cluster, search, profile, source, report))
+    except GeneratorExit:
+        report.outcome = "abandoned"
+        raise
+    finally:
+        report.seconds = time.perf_counter() - started
+        if cluster.watcher:
+            cluster.watcher(report)
+        if tracing.is_on():
+            tracing.describe({f"esfusion.{key}": value for key, value in report.fields().items()})
+
+
+def _check_size(limits: Limits, search: HybridSearch, profile: Profile) -> None:
+    limits.check("legs", "the number of legs", len(legs_of(search.root)))
+    depths = [node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)]
+    if profile.mode == "own" or "depth" in profile.stated:
+        depths[0] = profile.depth
+    limits.check("depth", "the number of candidates from one leg", max(depths))
+
+
+def _fused(cluster: Cluster, search: HybridSearch, profile: Profile, source: Source, report: Report) -> Plan[Json]:
     kind, compat = search.root.kind, profile.mode == "compat"
     if ":" in unquote(cluster.target).partition("<")[0]:  # date math has colons too
         raise Unsupported("cross-cluster search")
@@ -67,9 +95,10 @@ def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, sourc
     def attempt(careful: bool) -> Plan[Json]:
         id_field = yield from _copy_of_id(cluster, search)
         replaces_default = source.replaces_default
-        run = Run(cluster, search, profile, pipeline, replaces_default, opensearch_version, careful, id_field)
+        run = Run(cluster, search, profile, pipeline, replaces_default, opensearch_version, careful, id_field, report)
         response = yield from strategy(run)
         yield from _copy_of_id(cluster, search)  # the first search learns all that later ones need
+        report.outcome = "partial" if run.is_partial else "ok"
         return response
 
     for _ in range(_QUICK_ATTEMPTS):

@@ -7,12 +7,13 @@ from typing import Any
 
 from esfusion.config import Config, Profile
 from esfusion.config.profile import BUILT_IN
-from esfusion.errors import EsfusionError, Unsupported
+from esfusion.engines.facts import empty_search
+from esfusion.errors import EsfusionError, OverLimit, Unsupported
 from esfusion.search.call import Call, Forward, failure
 from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, fits_index
 from esfusion.search.pipelines import find_pipeline
 from esfusion.search.plan import fused_search
-from esfusion.search.run import Cluster
+from esfusion.search.run import cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.body import refuse_repeated_keys
 from esfusion.syntax.text import with_knn_leg
@@ -51,7 +52,12 @@ def answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Reply
     except NothingToSearch as nothing:
         return nothing.empty
     except (EsfusionError, Refused, RecursionError) as error:
-        return failure(error)
+        if call.may_be_stranger and call.config.has_own_names and not isinstance(error, Refused):
+            # Our errors list the config's profiles and models, so the cluster has the first word.
+            (reply,) = yield [empty_search(call.target, {})]
+            if reply.status in (401, 403):
+                return reply
+        return call.refusal(error)
     return Reply(200, response | {"took": round((time.monotonic() - started) * 1000)})
 
 
@@ -95,8 +101,7 @@ def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | Non
     upgraded = vectors.put_into(upgraded)
     try:
         yield from vectors.permit()
-        engine = yield from call.facts.engine(call.target, call.caller)
-        cluster = Cluster(engine, call.facts, call.caller, call.target, vectors)
+        cluster = yield from cluster_of(call, vectors)
         search = read_search("sum", upgraded, call.params)
         source = yield from find_pipeline(cluster, search, call.config, rule)
         return (yield from fused_search(cluster, search, profile, source))
@@ -110,7 +115,9 @@ def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | Non
 
 
 def _give_way(profile: Profile, error: EsfusionError | Refused) -> None:
-    reason = error.reply.cause["type"] if isinstance(error, Refused) else error
+    """Any other message may quote the search."""
+    reason = error if isinstance(error, OverLimit) else failure(error).cause["type"]
+    reason = f"[{error.feature}]" if isinstance(error, Unsupported) else reason
     log.warning("forwarded a search that the profile %s could not fuse: %s", profile.name, reason)
 
 
@@ -131,14 +138,12 @@ def _route(
         if not choices or any(stated.get(key) not in (None, []) for key in _SUMMED_ONLY):
             return None
 
-    caller = call.caller
-    engine = yield from call.facts.engine(call.target, caller)
-    worked = syntax == "sum" and not engine.is_opensearch  # whether the cluster could answer by itself
+    cluster = yield from cluster_of(call, vectors)
+    worked = syntax == "sum" and not cluster.engine.is_opensearch  # whether the cluster could answer by itself
     if worked and profile.mode == "compat":
         return None
     try:
         search = read_search(syntax, body, call.params)
-        cluster = Cluster(engine, call.facts, caller, call.target, vectors)
         source = yield from find_pipeline(cluster, search, call.config, rule)
         if syntax == "hybrid":
             worked = source.cluster_fuses or source.forbidden is not None

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from esfusion.config import Profile
+from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline
 from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
+from esfusion.search.call import Call
 from esfusion.search.embedding import Vectors
+from esfusion.search.report import Report, Watcher
 from esfusion.syntax.tree import HybridSearch
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps, together
@@ -41,6 +44,14 @@ class Cluster:
     caller: Hashable
     target: str
     vectors: Vectors | None = None  # those that the search is waiting for
+    limits: Limits = field(default_factory=Limits)
+    watcher: Watcher | None = None
+
+
+def cluster_of(call: Call, vectors: Vectors | None = None) -> Plan[Cluster]:
+    caller = call.caller
+    engine = yield from call.facts.engine(call.target, caller)
+    return Cluster(engine, call.facts, caller, call.target, vectors, call.config.limits, call.watcher)
 
 
 class Search(NamedTuple):
@@ -51,8 +62,8 @@ class Search(NamedTuple):
 
 
 def about(what: str, cluster: Cluster, search: HybridSearch) -> Hashable:
-    """The key of a hint about the target. Each search checks such a hint, so callers can share it."""
-    return what, cluster.target, "routing" in search.params
+    """The key of a hint about the target. Each search checks such a hint."""
+    return what, cluster.caller, cluster.target, "routing" in search.params
 
 
 @dataclass(slots=True)
@@ -66,6 +77,7 @@ class Run:
     # The last attempt relies on nothing remembered, and has the cluster check each hit against the legs again.
     careful: bool
     id_field: str | None  # seems to repeat `_id`
+    report: Report
 
     one_shard: bool = field(init=False)
     naming: Naming = field(init=False)
@@ -85,7 +97,6 @@ class Run:
     _timed_out: bool = False
     _profiles: list[Json] = field(default_factory=list)
     _pit_id: str | None = None
-    _embedder_error: Json | None = None
 
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
@@ -162,15 +173,14 @@ class Run:
         ready, waiting = ([each for each, wait in zip(searches, waits, strict=True) if wait == side] for side in (0, 1))
         plans: list[Plan[Any]] = [self._send(ready, apart), vectors.fill()]
         early, failure = yield from together(plans, 2)
-        if failure and waiting:
-            if not self.profile.degrade:  # also for a leg that only rescores, whose other failures are let pass
-                raise Refused(failure)
-            self._embedder_error = failure.cause
+        if failure and waiting and not self.profile.degrade:
+            raise Refused(failure)
         late = [failure] * len(waiting) if failure else (yield from self._send(waiting, apart))
         return [(late if wait else early).pop(0) for wait in waits]
 
     def _send(self, searches: Sequence[Search], apart: bool) -> Plan[list[Reply]]:
         cluster = self.cluster
+        self.report.sub_requests += len(searches)
         bodies = [self._with_pipeline(search) for search in searches]
         params = [
             {key: value for key, value in {**self.params, **search.params}.items() if value is not None}
@@ -221,6 +231,8 @@ class Run:
             raise Refused(error_reply(reply))
         response: Json = reply.body
         shards = response["_shards"]
+        # A shard that has no live copy may be counted as neither.
+        shards["failed"] = max(shards["failed"], shards["total"] - shards["successful"])
         self.shards = max(self.shards, shards["total"])
         self._timed_out |= response["timed_out"]
         self._pit_id = response.get("pit_id", self._pit_id)
@@ -229,12 +241,22 @@ class Run:
             self.shards_failed(shards["failed"], shards.get("failures", []), leg)
         return response
 
+    def missed(self, reply: Reply, leg: str) -> None:
+        """A later search for a leg that has found its hits has failed."""
+        if not self.profile.degrade:
+            raise Refused(error_reply(reply))
+        self.shards_failed(0, [], leg)
+
     def shards_failed(self, count: int, failures: list[Json], leg: str | None) -> None:
         for failure in failures:
             self._failures.setdefault((failure.get("index"), failure.get("shard")), failure)
         self._failed = max(self._failed, count, len(self._failures))
         if leg and leg not in self.partial_legs:
             self.partial_legs.append(leg)
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self._failed or self._timed_out or self.failed_legs or self.partial_legs)
 
     def seal(self, response: Json, about: Json | None = None) -> Json:
         """The response, telling of every search that went into it."""
@@ -254,8 +276,6 @@ class Run:
         if self.total_as_int:
             sealed["hits"]["total"] = sealed["hits"].get("total", {"value": -1})["value"]
         about = dict(about or {})
-        if error := self._embedder_error:
-            self.failed_legs |= {leg: error for leg, why in self.incomplete.items() if why == error["reason"]}
         if self.failed_legs:
             about |= {"failed_legs": list(self.failed_legs), "errors": self.failed_legs}
         if self.partial_legs:

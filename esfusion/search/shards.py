@@ -1,7 +1,7 @@
 """Runs each leg on each shard by itself, which is how OpenSearch's `hybrid` query takes its candidates."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from esfusion.engines.facts import ENGINE_LIFE
@@ -30,7 +30,7 @@ _WHOLE = _Shard(-1)  # the target has one shard, so it need not be named
 def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
     """Fills in each leg's hits, and returns them by shard."""
     layout = [_WHOLE] if run.one_shard else (yield from _layout(run))
-    whole, remembered = layout == [_WHOLE], run.cluster.facts.get(("layout", run.cluster.target)) is layout
+    whole, remembered = layout == [_WHOLE], run.cluster.facts.get(_layout_key(run)) is layout
     if not whole and run.params.get("search_type", "").startswith("dfs"):
         raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
     searches = [_search(run, leg.body, shard, len(layout)) for shard in layout for leg in legs]
@@ -44,11 +44,12 @@ def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
             if _is_wanted(run, shard)
         ]
         if sum(reached) != expected or max(reached, default=0) > 1:
-            run.cluster.facts.put(("layout", run.cluster.target), None, 0)
+            run.cluster.facts.put(_layout_key(run), None, 0)
             raise Stale
     by_shard = [replies[start : start + len(legs)] for start in range(0, len(replies), len(legs))]
-    by_leg = zip(legs, zip(*by_shard, strict=True), strict=True)
+    by_leg = list(zip(legs, zip(*by_shard, strict=True), strict=True))
     failed = [(leg, max(row, key=lambda reply: reply.status)) for leg, row in by_leg if _all_failed(row)]
+    run.report.legs = [leg.report(row, _all_failed(row)) for leg, row in by_leg]
     give_up(run, failed, len(legs))
 
     pools = []
@@ -110,9 +111,13 @@ def _is_wanted(run: Run, shard: _Shard) -> bool:
     return not listed or str(shard.number) in listed[1].split(",")
 
 
+def _layout_key(run: Run) -> Hashable:
+    return "layout", run.cluster.caller, run.cluster.target
+
+
 def _layout(run: Run) -> Plan[list[_Shard]]:
     """The target's shards in the engine's order: by number, then by index. Searching is the only right needed."""
-    cluster, key = run.cluster, ("layout", run.cluster.target)
+    cluster, key = run.cluster, _layout_key(run)
     pit = run.inherit("pit")
     known: list[_Shard] | None = None if pit or run.careful else cluster.facts.get(key)
     if known:

@@ -1,27 +1,55 @@
 """`_search`, or one item of `_msearch`: a quick look at whether it concerns esfusion at all."""
 
 import re
+from collections.abc import Mapping
+from itertools import islice
 
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, OverLimit
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR
 from esfusion.search.route import answer
 from esfusion.syntax import syntax_of
-from esfusion.syntax.body import parse_body
+from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.syntax.queries import find
 from esfusion.syntax.text import with_knn_leg
-from esfusion.wire import Plan, Reply
+from esfusion.wire import PROFILE_HEADER, Plan, Reply
 
+_WORDS = (b"knn", b"hybrid", b"rrf", b"linear", b"fusion", b"\\u")  # a body with none of them is not worth parsing
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
-MEANT_FOR_FUSION = re.compile(rb'"(fusion|rrf|retrievers|hybrid)"\s*:')
+_MEANT_FOR_FUSION = re.compile(rb'"(fusion|rrf|retrievers|hybrid)"\s*:')
+# For a body too large to parse. These are stricter, since a field may well be called "hybrid" or "fusion".
+_FUSES = re.compile(
+    rb'"retrievers"\s*:\s*\[\s*\{|"(rank|retriever)"\s*:\s*\{\s*"(rrf|linear)"\s*:'
+    rb'|"hybrid"\s*:\s*\{\s*"(queries|pagination_depth|filter)"'
+)
+_KEY = re.compile(rb'"fusion"\s*:')
+_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*+"')
+_MOST_KEYS = 4
+
+
+def asks_for_fusion(raw: bytes, params: Mapping[str, str], headers: Mapping[str, str]) -> bool:
+    """Whether forwarding this search, or the start of one, would ignore what it asks for."""
+    if "fusion" in params or _FUSES.search(raw) or (headers.get(PROFILE_HEADER) and b'"knn"' in raw):
+        return True
+    # If esfusion's key is missed here, the cluster refuses it.
+    for key in islice(_KEY.finditer(raw), _MOST_KEYS):
+        before = _TEXT.sub(b"", raw[: key.start()]) if key.start() < 2**20 else b""
+        if before.count(b"{") - before.count(b"}") == 1:
+            return True
+    return False
+
+
+def meant_for_fusion(raw: bytes, params: Mapping[str, str]) -> bool:
+    return "fusion" in params or bool(_MEANT_FOR_FUSION.search(raw))
 
 
 def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
-    keyed = "fusion" in call.params
+    if not (call.config.embedders or "fusion" in call.params or any(word in raw for word in _WORDS)):
+        return None
     try:
         body, raw = parse_body(raw)
         body = body if isinstance(body, dict) else {}
-        keyed = keyed or "fusion" in body
+        keyed = "fusion" in call.params or "fusion" in body
         syntax = syntax_of(body, call.params)
         chooses = keyed or call.header_choice
         if chooses and not syntax and find(body.get("query"), "hybrid") and "q" not in call.params:
@@ -31,17 +59,25 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         if not syntax and rule and rule.text and with_knn_leg(body, call.params, rule.text):
             syntax = "text"
     except (ValueError, RecursionError) as error:
-        if not MEANT_FOR_FUSION.search(raw) and not keyed:
+        if not meant_for_fusion(raw, call.params):
             return None
+        if isinstance(error, RecursionError):
+            return answer_with(call.refusal(_too_deep(call)))
         reason = f"the request body is not valid JSON: {error}"
         return answer_with(failure(EsfusionError(reason, kind="x_content_parse_exception")))
+    summed_by_cluster = syntax == "sum" and not (chooses or call.client_choice or call.rule)
+    concerns_us = keyed or embeds or not (syntax is None or summed_by_cluster)
+    if (concerns_us or syntax) and nests_deeper(body, raw, call.config.limits.nesting):
+        asked = chooses or syntax not in (None, "sum", "text")
+        return answer_with(call.refusal(_too_deep(call))) if asked else None
     if syntax and not chooses and call.config.experiments:
         from esfusion.search.arms import plan_trial  # most processes never need it
 
         if trial := plan_trial(call, raw, body, syntax):
             return trial
-    if not (keyed or embeds) and (
-        syntax is None or (syntax == "sum" and not (chooses or call.client_choice or call.rule))
-    ):
-        return None
-    return answer(call, raw, body, syntax)
+    return answer(call, raw, body, syntax) if concerns_us else None
+
+
+def _too_deep(call: Call) -> OverLimit:
+    problem = f"a search to be fused may be nested at most {call.config.limits.nesting} levels deep"
+    return OverLimit("limits.nesting", problem, kind="parsing_exception")

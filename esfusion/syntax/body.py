@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
 from esfusion.errors import EsfusionError
@@ -17,6 +18,17 @@ def parse_body(raw: bytes) -> tuple[Any, bytes]:
     except ValueError:
         plain = _TEXT_OR_COMMENT.sub(lambda match: match[1] or b" ", raw)
         return loads(plain), plain
+
+
+def nests_deeper(value: Any, raw: bytes, most: int) -> bool:
+    if raw.count(b"{") + raw.count(b"[") <= most:
+        return False
+    level = [value]
+    for _ in range(most):
+        inside = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for each in inside if isinstance(each, dict | list)]):
+            return False
+    return True
 
 
 def refuse_repeated_keys(value: Any, raw: bytes) -> None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from esfusion.proxy.app import MAX_SEARCH_BYTES
+from esfusion.config.limits import Limits
 from tests.entries import Failed, http, running_proxy
 from tests.indices import rrf, total
 from tests.tap import tapping
@@ -119,13 +119,13 @@ def test_a_response_cut_short_is_not_finished_for_the_caller(wires):
 
 
 def test_a_search_too_large_to_fuse_is_refused_after_gunzip(wires):
-    body = gzip.compress(json.dumps(rrf()).encode() + b" " * MAX_SEARCH_BYTES)
-    with pytest.raises(Failed, match=r"413 .* at most 32 MiB"):
+    body = gzip.compress(json.dumps(rrf()).encode() + b" " * Limits().search_bytes)
+    with pytest.raises(Failed, match=r"413 .* at most 33,554,432 bytes"):
         http(wires.url, "POST", "/a/_search", body, headers={"content-encoding": "gzip"})
 
 
 def test_a_large_plain_search_is_forwarded(wires):
-    body = gzip.compress(b'{"size": 1}' + b" " * MAX_SEARCH_BYTES)
+    body = gzip.compress(b'{"size": 1}' + b" " * Limits().search_bytes)
     wires.call(
         b"POST /_search HTTP/1.1\r\nhost: x\r\ncontent-encoding: gzip\r\ncontent-length: %d\r\n\r\n%s"
         % (len(body), body)

@@ -184,8 +184,8 @@ def test_drift_shows_in_the_command_and_in_the_proxy(command, index, tmp_path):
         for query in other_model[:40]:
             http(proxy.url, "POST", f"/{index}/_search", body(query))
         metrics = http(proxy.url, "GET", "/_esfusion/metrics")
-    assert 'esfusion_score_drifted{profile="calibrated",leg="knn:vec"} 1\n' in metrics
-    assert 'esfusion_score_drifted{profile="calibrated",leg="lexical:text"} 0\n' in metrics
+    assert 'esfusion_score_drifted{leg="knn:vec",profile="calibrated"} 1.0\n' in metrics
+    assert 'esfusion_score_drifted{leg="lexical:text",profile="calibrated"} 0.0\n' in metrics
 
 
 def test_explain_shows_a_querys_class_and_weights(entry, five):

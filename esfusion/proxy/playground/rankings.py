@@ -20,7 +20,7 @@ from esfusion.search.asker import traits_of
 from esfusion.search.call import Call
 from esfusion.search.embedding import embedded
 from esfusion.search.pipelines import find_pipeline
-from esfusion.search.run import Cluster
+from esfusion.search.run import Cluster, cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch
@@ -61,7 +61,7 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
     knn["num_candidates"] = max(knn.get("num_candidates", 0), profile.depth)
     size = min(max(profile.depth, PAGE), _MOST_RANKS)
     search = read_search("sum", {"query": query, "knn": knn, "size": size, "_source": False}, {})
-    cluster = Cluster((yield from call.facts.engine(call.target, call.caller)), call.facts, call.caller, call.target)
+    cluster = yield from cluster_of(call)
 
     def ranked(body: Json, size: int, settings: Json) -> Plan[Json]:
         return visitor.search(call, body | {"size": min(size, _MOST_RANKS), "_source": False, "fusion": settings})

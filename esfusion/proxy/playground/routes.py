@@ -1,12 +1,11 @@
 """The playground's URLs: the page's files, and the two calls that it makes."""
 
-import ipaddress
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
 from esfusion.config import Config
 from esfusion.errors import EsfusionError
-from esfusion.proxy.exchange import Exchange, RawHeaders
+from esfusion.proxy.driver import Driver
+from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.playground.rankings import rankings
 from esfusion.proxy.playground.visitor import Visitor
 from esfusion.search import Fuser
@@ -27,20 +26,12 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
 ]
 
-# Runs a plan with the caller's credentials, and also gives the headers of the cluster's last answer.
-Runner = Callable[[Exchange, Plan[Reply]], Awaitable[tuple[Reply, RawHeaders]]]
-
 
 def is_on(config: Config) -> bool:
-    if config.playground is not None:
-        return config.playground
-    try:
-        return ipaddress.ip_address(config.host).is_loopback
-    except ValueError:
-        return config.host == "localhost"
+    return config.on_loopback if config.playground is None else config.playground
 
 
-async def playground(exchange: Exchange, fuser: Fuser, run: Runner) -> None:
+async def playground(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
     if not is_on(fuser.config):
         reason = "the playground is off; `playground: true` in the proxy's config turns it on"
         raise EsfusionError(reason, status=404, kind="resource_not_found_exception")
@@ -54,15 +45,14 @@ async def playground(exchange: Exchange, fuser: Fuser, run: Runner) -> None:
         plan = visitor.setup()
     elif route == ("POST", f"{PATH}/search"):
         exchange.require_json()
-        proxy = exchange.headers.get("origin") or f"http://{exchange.headers.get('host')}"
+        proxy = exchange.headers.get("origin") or f"{exchange.scheme}://{exchange.headers.get('host')}"
         plan = rankings(visitor, await _body(exchange), proxy)
     else:
         raise EsfusionError("the playground has no such route", status=404, kind="resource_not_found_exception")
     # The page is the proxy's own, and a cluster with CORS rules would refuse it as a stranger.
     exchange.passed_on = [pair for pair in exchange.passed_on if pair[0] != "origin"]
-    reply, headers = await run(exchange, _answered(plan))
-    challenges = [pair for pair in headers if pair[0].lower() == b"www-authenticate" and reply.status == 401]
-    return await exchange.reply(reply, [*_HEADERS, *challenges])
+    reply = await driver.run(_answered(plan))
+    return await exchange.reply(reply, [*_HEADERS, *driver.challenges])
 
 
 async def _body(exchange: Exchange) -> object:

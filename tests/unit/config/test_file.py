@@ -18,7 +18,7 @@ def load(tmp_path):
 
 def test_the_shipped_file_works_as_it_is():
     config = load_config(Path(__file__).parents[3] / "config.yaml")
-    assert (config.upstream, config.host, config.port) == ("http://127.0.0.1:9200", "127.0.0.1", 9201)
+    assert (config.upstream, config.host, config.port) == (("http://127.0.0.1:9200",), "127.0.0.1", 9201)
     assert config.profiles[config.rule_for(["articles-2026"]).profile].rule.weights == (0.3, 0.7)
 
 

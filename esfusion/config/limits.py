@@ -1,0 +1,48 @@
+"""How much a request may ask for, and how long anything may take."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from esfusion import checks
+from esfusion.errors import OverLimit
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    search_bytes: int = 32 * 2**20  # about 4,000 searches with 384-dimension vectors
+    nesting: int = 200  # the engines' own 30 levels of `bool` take 90
+    legs: int = 100
+    depth: int = 10_000  # the engines' own limit on k, and their default on a window
+    msearch_items: int = 10_000
+    in_flight: int = 1024  # a node's search queue holds 1,000
+    buffered_bytes: int = 256 * 2**20
+    head_bytes: int = 128 * 2**10  # the engines take 16 KiB unless told otherwise
+
+    def check(self, limit: str, what: str, found: int) -> None:
+        if found > (most := getattr(self, limit)):
+            raise OverLimit(f"limits.{limit}", f"{what} is {found:,}, and may be at most {most:,}")
+
+
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    """In seconds."""
+
+    connect: float = 5
+    search: float = 30  # most of the engines' clients have given up by then
+    forward: float = 6 * 3600  # a reindex or a snapshot may take hours to answer
+    caller: float = 60
+    notice: float = 0
+    drain: float = 30
+
+
+def read_limits(given: Any) -> Limits:
+    stated = checks.mapping(given, ("limits",), [each.name for each in fields(Limits)])
+    # Python's stack holds no deeper a search.
+    highs = {"nesting": 300}
+    return Limits(**{key: checks.whole(stated[key], ("limits", key), 1, highs.get(key, 2**40)) for key in stated})
+
+
+def read_timeouts(given: Any) -> Timeouts:
+    stated = checks.mapping(given, ("timeouts",), [each.name for each in fields(Timeouts)])
+    lows = {"notice": 0, "drain": 0}
+    return Timeouts(**{key: checks.number(stated[key], ("timeouts", key), lows.get(key, 0.01), 1e6) for key in stated})

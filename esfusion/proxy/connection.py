@@ -1,0 +1,103 @@
+"""One caller's connection. It adds what uvicorn lacks: limits on a request's head, and on a caller that is slow."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from esfusion.config import Config
+from esfusion.errors import OverLimit
+from esfusion.proxy import metrics
+from esfusion.proxy.exchange import SLOWEST_RATE, head_too_large, too_slow
+from esfusion.wire import dumps
+
+
+class Connection(HttpToolsProtocol):
+    """The application's state has `config`, a function. A request's state gains `connection`."""
+
+    on_lost: Callable[[], None] | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head: int | None = 0  # bytes so far, or None once the head is whole
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._await_head()
+
+    @property
+    def _config(self) -> Config:
+        return cast(Config, self.app_state["config"]())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # after a reset, its timer would keep this object for an hour
+        for timer in (self._head_timer, self._write_timer):
+            if timer:
+                timer.cancel()
+        if self.on_lost:
+            self.on_lost()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head = 0
+        self.scope["state"]["connection"] = self
+
+    def on_headers_complete(self) -> None:
+        self._head = None
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        before = self._head
+        super().data_received(data)
+        if self._head is None or self.transport.is_closing():
+            return
+        # The data in which a head begins may be mostly the end of another request.
+        self._head += len(data) if before is not None else 0
+        if self._head > (most := self._config.limits.head_bytes):
+            self._refuse(head_too_large(most))
+        elif not self._head_timer:
+            self._await_head()
+
+    def _await_head(self) -> None:
+        self._head_timer = self.loop.call_later(self._config.timeouts.caller, self._head_is_late)
+
+    def _head_is_late(self) -> None:
+        if self.cycle and not self.cycle.response_complete:  # it waits behind an earlier request
+            self._await_head()
+        elif self.scope:
+            self._refuse(too_slow("sending its request's headers"))
+        else:  # a connection that was never used
+            self.transport.close()
+
+    def _refuse(self, error: OverLimit) -> None:
+        metrics.watch(error)
+        if not self.cycle or self.cycle.response_complete:
+            body = dumps(error.body())
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[error.status] + head + body)
+        self.transport.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._await_reader()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    def _await_reader(self) -> None:
+        seconds = self._config.timeouts.caller
+        due = self.transport.get_write_buffer_size() - seconds * SLOWEST_RATE
+        self._write_timer = self.loop.call_later(seconds, self._check_reader, due)
+
+    def _check_reader(self, due: float) -> None:
+        if self.transport.get_write_buffer_size() <= due:
+            self._await_reader()
+        else:
+            metrics.watch(too_slow("reading its response"))
+            self.transport.abort()  # `close` would wait for it to read

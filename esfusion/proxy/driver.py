@@ -1,0 +1,65 @@
+"""Runs plans for one caller."""
+
+import asyncio
+from typing import TypeVar
+
+from esfusion.drive import drive_async
+from esfusion.errors import OverLimit
+from esfusion.proxy import metrics
+from esfusion.proxy.exchange import Exchange, RawHeaders
+from esfusion.proxy.upstream import Upstream
+from esfusion.search.report import Report
+from esfusion.wire import Plan, Reply, Request
+
+T = TypeVar("T")
+ABOUT_BODY = ("accept", "accept-encoding", "content-type", "content-length", "content-encoding", "content-md5")
+
+
+class Driver:
+    """Sends a plan's requests with the caller's credentials, and gathers the headers that its answer should have."""
+
+    def __init__(self, upstream: Upstream, exchange: Exchange, seconds: float) -> None:
+        self._upstream, self._exchange, self._seconds = upstream, exchange, seconds
+        self._latest: RawHeaders = []
+        self._warnings: dict[tuple[bytes, bytes], None] = {}
+        self._deadline: asyncio.Timeout | None = None
+
+    @property
+    def response_headers(self) -> RawHeaders:
+        return [*self._latest, *self._warnings]
+
+    @property
+    def challenges(self) -> RawHeaders:
+        """How the cluster's last answer asked for credentials, if it did."""
+        return [pair for pair in self._latest if pair[0].lower() == b"www-authenticate"]
+
+    async def run(self, plan: Plan[T]) -> T:
+        """One deadline covers all of the plan's requests, their retries and its models."""
+        try:
+            async with asyncio.timeout(self._seconds) as self._deadline:
+                return await drive_async(plan, self._send)
+        except TimeoutError:
+            problem = f"the search did not finish within {self._seconds:g} s"
+            raise OverLimit("timeouts.search", problem, 504, "timeout_exception") from None
+        finally:
+            self._deadline = None
+
+    def watch(self, event: Report | OverLimit) -> None:
+        metrics.watch(event)
+        if isinstance(event, Report) and self._deadline:
+            self._exchange.notes["search"] = event
+            # The items of an `_msearch` run a few at a time, and the later ones are not to pay for their wait.
+            if self._exchange.path.rstrip("/").endswith("_msearch") and not self._deadline.expired():
+                self._deadline.reschedule(asyncio.get_running_loop().time() + self._seconds)
+
+    async def _send(self, request: Request) -> Reply:
+        sent = [pair for pair in self._exchange.passed_on if pair[0] not in ABOUT_BODY]
+        reply, headers = await self._upstream.send(request, sent)
+        self._latest = []
+        for pair in headers:
+            name = pair[0].lower()
+            if name == b"warning":
+                self._warnings[pair] = None
+            elif not name.startswith((b"content-", b"etag", b"allow")):
+                self._latest.append(pair)
+        return reply

@@ -1,0 +1,73 @@
+"""The proxy's own routes. Whatever tells of its config goes only to a caller whom the cluster accepts."""
+
+import asyncio
+from contextlib import suppress
+from urllib.parse import quote
+
+from esfusion.engines.facts import empty_search
+from esfusion.errors import EsfusionError
+from esfusion.experiment_log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
+from esfusion.proxy import metrics
+from esfusion.proxy.driver import Driver
+from esfusion.proxy.exchange import Exchange
+from esfusion.proxy.playground import routes as playground
+from esfusion.search import Fuser
+from esfusion.wire import Plan, Reply, Request
+
+PREFIX = "/_esfusion/"
+HEALTH, READY, METRICS = (PREFIX + name for name in ("health", "ready", "metrics"))
+_SCRAPE_SECONDS = 2
+
+
+async def own_route(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
+    route = exchange.method, exchange.path
+    if f"{exchange.path}/".startswith(f"{playground.PATH}/"):
+        return await playground.playground(exchange, fuser, driver)
+    if route == ("GET", METRICS):
+        reply = await _metrics(fuser, driver)
+    elif route == ("POST", PREFIX + "feedback"):
+        exchange.require_json()
+        body, whole = await exchange.hold(MAX_FEEDBACK_BYTES)
+        if not whole:
+            raise EsfusionError(f"feedback may be at most {MAX_FEEDBACK_BYTES:,} bytes", status=413)
+        reply = await driver.run(_feedback(fuser, body))
+    else:
+        raise EsfusionError("esfusion has no such route", status=404, kind="resource_not_found_exception")
+    return await exchange.reply(reply, driver.challenges)
+
+
+def _status_of(request: Request) -> Plan[int]:
+    (reply,) = yield [request]
+    return reply.status
+
+
+def _not_allowed(status: int, needs: str) -> Reply:
+    """The cluster's own words could name an index from the config."""
+    reason = f"this needs credentials with which the cluster allows {needs}"
+    return Reply(status, EsfusionError(reason, status=status, kind="security_exception").body())
+
+
+async def _metrics(fuser: Fuser, driver: Driver) -> Reply:
+    """Metrics matter most when the cluster is down. Nobody can vouch for the caller then, so it gets no names."""
+    status = 200 if fuser.config.users or fuser.config.sigv4 else None
+    with suppress(EsfusionError, TimeoutError):
+        async with asyncio.timeout(_SCRAPE_SECONDS):
+            status = status or await driver.run(_status_of(Request("GET", "/_cluster/health", {"local": "true"})))
+    if status in (401, 403):
+        return _not_allowed(status, "`GET /_cluster/health`, which is the right `monitor`")
+    return Reply(200, metrics.exposition(fuser.config, with_names=status == 200))
+
+
+def _feedback(fuser: Fuser, body: bytes) -> Plan[Reply]:
+    experiment = fuser.config.experiments.get(experiment_of(read_feedback(body).search_id))
+    # With rights to one of its indices, a caller can have taken part. With none, it cannot tell that it exists.
+    targets = [quote(pattern, safe="*") for pattern in experiment.patterns] if experiment else ["_esfusion*"]
+    replies = yield [empty_search(target, {}) for target in targets]
+    if not (experiment and any(reply.ok and reply.body["_shards"]["total"] for reply in replies)):
+        if (status := max(reply.status for reply in replies)) >= 500 or status == 429:
+            raise EsfusionError("the cluster cannot say just now whether this caller may search", status=503)
+        if any(reply.status == 401 for reply in replies):
+            return _not_allowed(401, "a search of the experiment's index")
+        raise EsfusionError("feedback.search_id: is not from an experiment in this config that this caller can see")
+    fuser.feedback(body)
+    return Reply(200, {"acknowledged": True})

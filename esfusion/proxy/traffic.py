@@ -1,0 +1,107 @@
+"""What becomes of one request, under one version of the config."""
+
+import base64
+import functools
+import hmac
+import importlib
+import re
+from urllib.parse import unquote, urlencode, urlsplit
+
+from esfusion.config import Config
+from esfusion.config.settings import import_plugins
+from esfusion.drive import models
+from esfusion.errors import EsfusionError, OverLimit
+from esfusion.proxy import routes, sniffing
+from esfusion.proxy.driver import ABOUT_BODY, Driver
+from esfusion.proxy.exchange import Exchange
+from esfusion.proxy.upstream import Headers, Upstream
+from esfusion.search import Forward, Fuser, search_endpoint
+from esfusion.search.single import asks_for_fusion
+from esfusion.wire import JSON, Plan, Refused, Reply, caller_of
+
+_VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
+_CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
+
+
+class Traffic:
+    def __init__(self, config: Config) -> None:
+        """Loads all that the config names, so what is wrong with it shows here and no request waits for it."""
+        import_plugins(config.plugins)
+        importlib.import_module("esfusion.fusion.neighbours")
+        if (config.rerankers or config.embedders) and not config.forward_only:
+            models().preload([*config.rerankers.values(), *config.embedders.values()])
+        self.config = config
+        self.tls = config.tls.context() if config.tls else None
+        self.upstream = Upstream(config)
+        self.open_requests = 0
+        self._fuser = Fuser(config, serves_strangers=True)
+        self._logins = [base64.b64encode(f"{name}:{word}".encode()) for name, word in config.users.items()]
+        self._has_prefix = any(urlsplit(url).path for url in config.upstream)
+
+    async def handle(self, exchange: Exchange) -> None:
+        if self._logins and not self._log_in(exchange):
+            error = EsfusionError("esfusion needs a user name and a password", status=401, kind="security_exception")
+            return await exchange.reply(Reply(401, error.body()), [_CHALLENGE])
+        # A gateway would resolve `..`, and so let a caller out of the upstream's prefix.
+        if not exchange.path.startswith("/") or (
+            self._has_prefix and re.search(r"/\.\.([/\\;]|$)", unquote(exchange.path))
+        ):
+            raise EsfusionError("the request's target must be a path in the cluster")
+        driver = Driver(self.upstream, exchange, self.config.timeouts.search)
+        if exchange.path.startswith(routes.PREFIX):
+            exchange.route = "own"
+            return await routes.own_route(exchange, self._fuser, driver)
+        if sniffing.is_sniff(exchange):
+            reply = await driver.run(sniffing.sniffed(exchange))
+            return await exchange.reply(reply, [*driver.response_headers, sniffing.WARNING])
+        forward, endpoint = None, search_endpoint(exchange.method, exchange.path)
+        if endpoint and (plan := await self._plan(exchange, endpoint, driver)):
+            exchange.route = "fused"
+            answer = await driver.run(plan)
+            if isinstance(answer, Reply):
+                return await exchange.reply(answer, driver.response_headers)
+            exchange.route, forward = "forwarded", answer
+        headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "", driver)
+        if forward is None:
+            passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
+            return await self.upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
+        headers = [pair for pair in headers if pair[0] not in ("content-length", "content-encoding", "content-md5")]
+        if "content-type" not in exchange.headers:
+            headers.append(("content-type", JSON))
+        return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
+
+    def _log_in(self, exchange: Exchange) -> bool:
+        """These credentials are for the proxy, so the cluster does not get them."""
+        scheme, _, login = exchange.headers.get("authorization", "").partition(" ")
+        exchange.passed_on = [pair for pair in exchange.passed_on if pair[0] != "authorization"]
+        return scheme.lower() == "basic" and any(hmac.compare_digest(login.encode(), each) for each in self._logins)
+
+    async def _plan(
+        self, exchange: Exchange, endpoint: tuple[str, str], driver: Driver
+    ) -> Plan[Reply | Forward] | None:
+        most = self.config.limits.search_bytes
+        body, whole = await exchange.hold(most)
+        params = exchange.params
+        if not whole:
+            if len(body) > most and not self.config.forward_only and asks_for_fusion(body, params, exchange.headers):
+                raise OverLimit("limits.search_bytes", f"a search to be fused may be at most {most:,} bytes", 413)
+            return None
+        if other := re.search("yaml|cbor|smile", exchange.headers.get("accept", "")):
+            params.setdefault("format", other[0])
+        plan = self._fuser.plan(endpoint, params, body, exchange.headers, driver.watch)
+        if plan and body:
+            exchange.require_json()
+        return plan
+
+    async def _headers_for_cluster(self, exchange: Exchange, target: str, driver: Driver) -> Headers:
+        """The caller's headers. OpenSearch refuses Elasticsearch's media types, so it gets the plain ones."""
+        headers = exchange.passed_on
+        if not exchange.uses_vendor_types:
+            return headers
+        try:
+            plain = (await driver.run(self._fuser.facts.engine(target, caller_of(exchange.headers)))).is_opensearch
+        except Refused:
+            plain = True  # either engine takes these, and will answer the request itself
+        if not plain:
+            return headers
+        return [(name, _VENDOR_TYPE.sub(r"\1", value) if name in ABOUT_BODY else value) for name, value in headers]

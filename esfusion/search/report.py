@@ -1,0 +1,45 @@
+"""What a fused search tells about itself, for metrics, logs and spans. Nothing in it is the caller's own text."""
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from esfusion.errors import OverLimit
+from esfusion.wire import Json
+
+
+class LegReport(NamedTuple):
+    kind: str  # "lexical" or "knn"
+    seconds: float  # by the cluster's clock
+    found: Set[object]
+    failed: bool
+
+
+@dataclass(slots=True)
+class Report:
+    profile: str
+    outcome: str = "error"  # or "ok", "partial" if shards or legs are missing, "abandoned" if the driver gave up
+    seconds: float = 0.0
+    sub_requests: int = 0  # searches sent to the cluster, however they were packed
+    legs: Sequence[LegReport] = ()
+
+    @property
+    def overlap(self) -> float | None:
+        """The share of the shortest leg's hits that every leg found."""
+        found = sorted((leg.found for leg in self.legs), key=len)
+        if len(found) < 2 or not found[0]:
+            return None
+        return len(set(found[0]).intersection(*found[1:])) / len(found[0])
+
+    def fields(self) -> Json:
+        about = {"profile": self.profile, "outcome": self.outcome, "sub_requests": self.sub_requests}
+        return about | {
+            "overlap": self.overlap,
+            "legs": [leg.kind for leg in self.legs],
+            "leg_hits": [len(leg.found) for leg in self.legs],
+            "leg_ms": [round(leg.seconds * 1000) for leg in self.legs],
+        }
+
+
+# Is told of each search as it ends, and of each refusal at a limit.
+Watcher: TypeAlias = Callable[[Report | OverLimit], None]
