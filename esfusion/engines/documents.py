@@ -10,18 +10,24 @@ from esfusion.wire import Json
 # A query may have about 1,000 clauses.
 _MOST_ROUTINGS = 64
 _UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
+SEQUENCE = {"seq_no_primary_term": ("_seq_no", "_primary_term")}
+_VERSION = {"version": ("_version",)}
 
 
 class Naming:
     """Gives each document a key, which unless said otherwise begins with its index and its name there.
 
-    Only `BY_ID` is always right. A search that uses another checks that its keys picked out one document each.
+    Only the id is always right. A search that uses another name checks that its keys picked out one document each.
     """
 
     asks: Mapping[str, Any]  # what a leg asks for, so that its hits have keys
-    # The search key that asks for a stamp, and what it adds to a hit. The stamp changes when the document does.
-    stamp_key: str
-    stamp_fields: tuple[str, ...]
+    is_id = False
+    # Each search key that asks for a stamp, and what it adds to a hit. A stamp changes when the document does.
+    stamps: Mapping[str, tuple[str, ...]] = SEQUENCE
+
+    @property
+    def asks_stamps(self) -> Json:
+        return dict.fromkeys(self.stamps, True)
 
     def key(self, hit: Json) -> Hashable:
         raise NotImplementedError
@@ -60,8 +66,11 @@ class Naming:
 class _ById(Naming):
     """(index, id, routing). Custom routing can put one id on several shards, as different documents."""
 
-    asks: Mapping[str, Any] = {"_source": False, "version": True}
-    stamp_key, stamp_fields = "version", ("_version",)
+    is_id = True
+
+    def __init__(self, stamps: Mapping[str, tuple[str, ...]]) -> None:
+        self.stamps = stamps
+        self.asks = {"_source": False, **self.asks_stamps}
 
     def key(self, hit: Json) -> Hashable:
         return hit["_index"], hit["_id"], hit.get("_routing")
@@ -97,8 +106,6 @@ class BySequence(Naming):
     """
 
     asks: Mapping[str, Any] = {"stored_fields": "_none_", "seq_no_primary_term": True}
-    stamp_key, stamp_fields = "seq_no_primary_term", ("_seq_no", "_primary_term")
-
     _index: str | None = None
 
     def key(self, hit: Json) -> Hashable:
@@ -121,8 +128,6 @@ class BySequence(Naming):
 class ByCopyOfId(Naming):
     """(index, id), read from a keyword field that repeats `_id`. It is in doc values, on any number of shards."""
 
-    stamp_key, stamp_fields = "seq_no_primary_term", ("_seq_no", "_primary_term")
-
     def __init__(self, field: str) -> None:
         self._field = field
         self.asks = {"stored_fields": "_none_", "seq_no_primary_term": True, "docvalue_fields": [field]}
@@ -134,4 +139,5 @@ class ByCopyOfId(Naming):
         return {"terms": {self._field: [key[1] for key in keys]}}
 
 
-BY_ID = _ById()
+# Under `external_gte`, a document can change and keep its version. An index can be set to keep no sequence numbers.
+BY_ID, BY_ID_WITHOUT_SEQUENCE = _ById(_VERSION | SEQUENCE), _ById(_VERSION)

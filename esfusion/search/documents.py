@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Hashable, Sequence
 
-from esfusion.engines.documents import BY_ID
 from esfusion.engines.source import narrowed
 from esfusion.search.legs import keyed
 from esfusion.search.run import Run, Search
@@ -15,21 +14,21 @@ _NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mapping
 def fetching(run: Run, keys: Collection[Hashable]) -> Search:
     # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
     body = {"query": {"bool": {"filter": run.naming.select(keys)}}, "size": len(keys), "track_total_hits": True}
-    return Search(body | {run.naming.stamp_key: True, **run.inherit("pit", "timeout")}, fetches=True)
+    return Search(body | run.naming.asks_stamps | run.inherit("pit", "timeout"), fetches=True)
 
 
 def read_documents(run: Run, keys: Collection[Hashable], reply: Reply) -> None:
     response = run.accept(reply)
     run.check_names(response, len(keys))
     hits = keyed(run, response)
-    if run.naming is not BY_ID and not hits.keys() <= set(keys):
+    if not run.naming.is_id and not hits.keys() <= set(keys):
         raise run.distrust_naming()
     run.documents |= hits
 
 
 def shown_from_fetched(run: Run, page: Sequence[Hashable], showing: Json) -> dict[Hashable, Json] | None:
     """The page without another trip, if it has been fetched and the caller wants no more than a part of its sources."""
-    asked = {key for key, value in showing.items() if value is not False} - {run.naming.stamp_key}
+    asked = {key for key, value in showing.items() if value is not False} - run.naming.stamps.keys()
     if run.careful or run.pipeline.on_hits or not asked <= _NEUTRAL or any(key not in run.documents for key in page):
         return None
     hits, wanted = {key: dict(run.documents[key]) for key in page}, showing.get("_source", True)

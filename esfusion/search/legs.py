@@ -221,8 +221,8 @@ def give_up(
     """Ends the search because of these legs, unless the profile lets it go on without them. `legs` counts all."""
     if not failed:
         return
-    if run.naming is not BY_ID and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
-        raise run.distrust_naming()  # an index can be set to keep none
+    if run.by_id is BY_ID and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
+        raise run.distrust_naming(has_sequence=False)
     if not run.profile.degrade or len(failed) == legs:
         raise Refused(wrap(failed) if wrap else error_reply(failed[0][1]))
     run.failed_legs |= {each.name: reply.cause for each, reply in failed}
@@ -234,7 +234,7 @@ def keyed(run: Run, response: Json) -> dict[Hashable, Json]:
         hits = run.naming.by_key(listed)
     except KeyError:
         raise run.distrust_naming() from None
-    if len(hits) < len(listed) and run.naming is not BY_ID:
+    if len(hits) < len(listed) and not run.naming.is_id:
         raise run.distrust_naming()
     return hits
 

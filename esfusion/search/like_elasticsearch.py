@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 
-from esfusion.engines.documents import BY_ID
 from esfusion.fusion.float32 import SMALLEST, f32, printed
 from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrieve, working
 from esfusion.search.one_trip import fetch_with_legs, keep_fetched
@@ -78,7 +77,7 @@ def _child_failure(root: Compound, failed: list[tuple[Retrieval, Reply]]) -> Rep
 def like_summed(run: Run) -> Plan[Json]:
     """Top-level `query` and `knn` on OpenSearch: each document scores the sum of its raw scores."""
     root = run.search.root
-    run.naming, names, legs = BY_ID, names_in(root), []
+    run.naming, names, legs = run.by_id, names_in(root), []
     scroll = run.params.pop("scroll", None)
     for leg in legs_of(root):
         legs.append((yield from prepare(run, leg, names[leg], leg.query["knn"]["k"] if leg.section else 0)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from esfusion.engines.documents import BY_ID
 from esfusion.search.legs import Retrieval
 from esfusion.search.run import Run
 from esfusion.search.totals import start_counting, total_of, uncounted
@@ -32,11 +31,11 @@ def fetch_with_legs(run: Run, legs: Sequence[Retrieval]) -> bool:
         leg.body = {key: value for key, value in leg.body.items() if key not in run.naming.asks} | run.inherit(
             "_source"
         )
-        leg.body[BY_ID.stamp_key] = True
+        leg.body |= run.by_id.asks_stamps
         if counter and leg.by_hits:  # this filter lets every hit pass, and marks those that the counting leg matches
             marked = {"bool": {"filter": counter.query, "_name": _MATCHED}}
             leg.body["post_filter"] = {"bool": {"should": [{"match_all": {}}, marked]}}
-    run.naming, run.legs_fetch = BY_ID, True
+    run.naming, run.legs_fetch = run.by_id, True
     return True
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence
+from esfusion.engines.documents import ByCopyOfId, BySequence
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import explain
 from esfusion.search.documents import shown_from_fetched
@@ -79,7 +79,7 @@ def _showing(run: Run, final: Final) -> Json:
     if not final.collapse and "collapse" in shown:
         field_name = shown.pop("collapse")["field"]
         shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), field_name]
-    shown |= {"track_total_hits": False, naming.stamp_key: True}
+    shown |= {"track_total_hits": False, **naming.asks_stamps}
     if not isinstance(naming, BySequence) and as_list(shown.get("stored_fields")) == [
         "_none_"
     ]:  # that would hide `_id`
@@ -124,7 +124,7 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
     if counts:
         counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
         searches["counts"] = Search(counts, unique)
-    if naming is not BY_ID and searches and run.candidates:
+    if not naming.is_id and searches and run.candidates:
         check = {"query": naming.select(run.candidates), "size": 0, "track_total_hits": True}
         searches["check"] = Search(check, {"request_cache": "false"})
     return searches
@@ -176,14 +176,17 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[H
             hits[key] = hit
         elif key not in scores:
             hits[key] = hit | {"_score": final.beyond_score}
-    stamp = naming.stamp_fields[0]
-    changed = any(hit.get(stamp) != run.candidates.get(key, hit).get(stamp) for key, hit in hits.items())
+    changed = any(
+        hit.get(stamp) != run.candidates.get(key, hit).get(stamp)
+        for stamp, *_ in naming.stamps.values()
+        for key, hit in hits.items()
+    )
     if not whole and isinstance(naming, ByCopyOfId) and responses["page"]["hits"]["hits"]:
         raise run.distrust_naming()  # the field found a document of another id
     if (changed or not whole) and not run.careful:
         raise Stale
 
-    unasked = [] if body.get(naming.stamp_key) else list(naming.stamp_fields)
+    unasked = [name for key, names in naming.stamps.items() if not body.get(key) for name in names]
     if as_list(body.get("stored_fields")) == ["_none_"]:
         unasked += ["_id", "_routing"]
     block = explain.fusion_blocks(final.fused.parts) if run.profile.explain else None

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline
-from esfusion.engines.documents import BY_ID, ByCopyOfId, BySequence, Naming
+from esfusion.engines.documents import BY_ID, BY_ID_WITHOUT_SEQUENCE, ByCopyOfId, BySequence, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.errors import Unsupported
@@ -81,6 +81,7 @@ class Run:
 
     one_shard: bool = field(init=False)
     naming: Naming = field(init=False)
+    by_id: Naming = field(init=False)  # for a plan that reads ids anyway
     params: dict[str, str] = field(init=False)
     candidates: dict[Hashable, Json] = field(default_factory=dict)  # a leg's hit for each document
     positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
@@ -101,8 +102,9 @@ class Run:
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
         self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
-        self.naming, needs_ids = BY_ID, self.profile.rule.stable_ties or self.profile.recording
-        if not (self.careful or "pit" in body or needs_ids or facts.get(self._about("by id"))):
+        learnt = facts.get(self._about("by id"))
+        self.naming = self.by_id = BY_ID_WITHOUT_SEQUENCE if self.careful else learnt or BY_ID
+        if not (self.careful or "pit" in body or learnt or self.profile.rule.stable_ties or self.profile.recording):
             self.naming = BySequence() if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
         dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
@@ -153,13 +155,15 @@ class Run:
         """`response` counted the documents that so many keys pick out."""
         found = response["hits"]["total"]["value"]
         # Shrinking an index puts several shards' sequence numbers into one, and a field need not be unique.
-        if found > expected and self.naming is not BY_ID:
+        if found > expected and not self.naming.is_id:
             raise self.distrust_naming()
         if found < expected and not (self.careful or response["_shards"]["failed"] or response["timed_out"]):
             raise Stale
 
-    def distrust_naming(self) -> Stale:
-        self.cluster.facts.put(self._about("by id"), True, ENGINE_LIFE)
+    def distrust_naming(self, has_sequence: bool = True) -> Stale:
+        self.cluster.facts.put(
+            self._about("by id"), self.by_id if has_sequence else BY_ID_WITHOUT_SEQUENCE, ENGINE_LIFE
+        )
         return Stale()
 
     def send(self, searches: Sequence[Search], apart: bool = False) -> Plan[list[Reply]]:

@@ -1,5 +1,6 @@
 """A real engine whose shards fail, whose documents change between trips, or that grants few rights."""
 
+import itertools
 import threading
 
 import pytest
@@ -91,6 +92,88 @@ def test_a_document_that_changes_between_trips(tapped, tap, engine, make_index, 
     assert sorted(ids(response)) == (["1", "3", "5"] if change == "always changing" else ["1", "5"])
     assert total(response) == len(ids(response))
     assert {hit["_source"]["colour"] for hit in hits(response)} == {"red"}
+
+
+@pytest.mark.parametrize("engine", ["opensearch", "elasticsearch"], indirect=True)
+@pytest.mark.parametrize("way", ["sync"])
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("change", ["deleted", "filtered out at the same version"])
+@pytest.mark.parametrize(
+    "fusion", ["auto", {"method": "combsum", "complete": True}, {"profile": "compat", "depth": 50}], ids=str
+)
+def test_no_trip_of_any_plan_lets_a_changed_document_in(tapped, tap, engine, make_index, shards, change, fusion):
+    index = make_index(engine, FIVE, shards=shards, shared=f"changing{shards}")
+    body = hybrid(search_pipeline=pipeline(), fusion=fusion, track_total_hits=False)
+    body["query"] = {"bool": {"must": body["query"], "filter": RED}}
+    path, doc = f"/{index}/_doc/3", {"text": "fox fox fox", "vec": [0, 0], "colour": "red"}
+    for trip in itertools.count(1):
+        version = http(engine.url, "PUT", path, doc, {"refresh": "true"})["_version"]
+        tap.reset()
+        assert "3" in ids(tapped.search(index, body))
+
+        def write(seen, trip=trip, version=version):
+            if seen.searches and sum(bool(each.searches) for each in tap.seen) == trip + 1:
+                tap.before = None
+                same = {} if change == "deleted" else {"version": version, "version_type": "external_gte"}
+                method, sent = ("DELETE", None) if change == "deleted" else ("PUT", doc | {"colour": "blue"})
+                http(engine.url, method, path, sent, {"refresh": "true"} | same)
+
+        tap.reset()
+        tap.before = write
+        response = tapped.search(index, body)
+        if tap.before:  # the plan has no more trips
+            assert trip > 1
+            return
+        # By a later trip it may have been read whole, as it was when it matched.
+        assert set(ids(response)) - ({"3"} if trip > 1 else set()) == {"1", "5"}
+        assert {hit["_source"]["colour"] for hit in hits(response)} == {"red"}
+
+
+def test_an_index_that_keeps_no_sequence_numbers(tapped, tap, five):
+    refusal = {"error": {"type": "illegal_argument_exception", "reason": "no seq_no here"}, "status": 400}
+
+    def refuse(seen, answer):
+        for place, search in enumerate(seen.searches if "responses" in answer else ()):
+            if search.get("seq_no_primary_term"):
+                answer["responses"][place] = refusal
+
+    expected = tapped.search(five, summed(fusion="rrf"))["hits"]
+    tap.after = refuse
+    assert tapped.search(five, summed(fusion="rrf"), headers={"authorization": "Basic anew"})["hits"] == expected
+
+
+@BODIES
+def test_a_shard_without_a_live_copy_shows(entry, engine, five, body):
+    nowhere = {"index.routing.allocation.require._name": "no-such-node"}
+    name = f"{five}-red"
+    http(engine.url, "PUT", f"/{name}", {"settings": nowhere}, {"wait_for_active_shards": "0"})
+    try:
+        shards = entry.search(f"{five},{name}", body)["_shards"]
+    finally:
+        http(engine.url, "DELETE", f"/{name}")
+    assert (shards["total"], shards["successful"], shards["failed"]) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("fusion", [{"profile": "auto"}, {"method": "combsum", "complete": True}], ids=str)
+def test_a_leg_that_fails_on_its_second_trip_is_not_hidden(tapped, tap, five, fusion):
+    def reject(seen, answer):
+        for place, search in enumerate(seen.searches if "responses" in answer else ()):
+            if search.get("query", {}).get("bool", {}).get("minimum_should_match") and "text" in str(search):
+                error = {"type": "rejected_execution_exception", "reason": "the queue is full"}
+                answer["responses"][place] = {"error": error, "status": 429}
+
+    tap.after, body = reject, summed(k=2, fusion=fusion | {"depth": 2})
+    assert tapped.refusal(five, body).status == 429
+    body["fusion"]["on_leg_failure"] = "degrade"
+    assert tapped.search(five, body)["fusion"] == {"partial_legs": ["lexical"]}
+
+
+def test_a_leg_that_only_rescores_and_fails_is_not_hidden(entry, five):
+    body = summed(vector=(1, 2, 3), fusion={"method": "cascade"})
+    assert entry.refusal(five, body).status == 400
+    body["fusion"]["on_leg_failure"] = "degrade"
+    response = entry.search(five, body)
+    assert (ids(response), response["fusion"]["failed_legs"]) == (list("4321"), ["knn"])
 
 
 @BODIES
