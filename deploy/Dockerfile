@@ -17,6 +17,8 @@ COPY --from=build /opt/esfusion /opt/esfusion
 COPY deploy/health.py /opt/esfusion/health.py
 # Only /tmp need be writable. Downloaded models go there too, unless a volume is mounted at HF_HOME.
 ENV PATH=/opt/esfusion/bin:$PATH HF_HOME=/tmp/models
+# ONNX Runtime, in the embed extra, would report its use to Microsoft.
+ENV ORT_DISABLE_TELEMETRY=1
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 9201

@@ -9,7 +9,7 @@ data:
     upstream: http://elasticsearch:9200
     limits: # these fit the container's memory limit
       search_bytes: 8388608 # 8 MiB
-      buffered_bytes: 33554432 # 32 MiB
+      buffered_bytes: 16777216 # 16 MiB
     timeouts:
       notice: 10 # a stopping pod is sent requests until every node has heard of it
       drain: 30

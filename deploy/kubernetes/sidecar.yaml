@@ -9,9 +9,9 @@ data:
     upstream: http://elasticsearch:9200
     limits: # these fit the container's memory limit
       search_bytes: 4194304 # 4 MiB
-      buffered_bytes: 16777216 # 16 MiB
+      buffered_bytes: 8388608 # 8 MiB
     timeouts:
-      drain: 5 # it is stopped after its only caller
+      drain: 5 # short, since its only caller has stopped by then
 ---
 apiVersion: apps/v1
 kind: Deployment

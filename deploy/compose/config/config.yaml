@@ -3,6 +3,6 @@ version: 1
 upstream: ${ESFUSION_UPSTREAM}
 limits: # these fit mem_limit in proxy.yaml
   search_bytes: 8388608 # 8 MiB
-  buffered_bytes: 67108864 # 64 MiB
+  buffered_bytes: 33554432 # 32 MiB
 timeouts:
   drain: 30
