@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -54,6 +55,20 @@ def is_ours(header: Any) -> bool:
 
 def without_ours(headers: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: value for name, value in (headers or {}).items() if not is_ours(name)}
+
+
+class Deadline:
+    """Makes a client's timeout cover all of a search's requests, as it covers the one request of any other search."""
+
+    def __init__(self, timeout: Any, retries: int) -> None:
+        """`retries` counts those that the client makes after a timeout, each of which has that much time again."""
+        self._timeout = timeout
+        self._end = time.monotonic() + timeout * (1 + retries) if isinstance(timeout, int | float) else None
+
+    @property
+    def next_timeout(self) -> Any:
+        # With no time left the request fails at once, with the client's own exception.
+        return self._timeout if self._end is None else min(self._timeout, max(self._end - time.monotonic(), 1e-6))
 
 
 class Feedback:

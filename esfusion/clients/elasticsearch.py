@@ -3,9 +3,19 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
-from esfusion.clients.calls import ConfigSource, Feedback, is_ours, make_fuser, plan_call, with_mixin, without_ours
+from esfusion.clients.calls import (
+    ConfigSource,
+    Deadline,
+    Feedback,
+    is_ours,
+    make_fuser,
+    plan_call,
+    with_mixin,
+    without_ours,
+)
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
@@ -14,7 +24,8 @@ from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("elasticsearch"):
     import elasticsearch as official
-    from elastic_transport import ApiResponseMeta, HttpHeaders, ObjectApiResponse
+    from elastic_transport import ApiResponseMeta, HttpHeaders, NodeConfig, ObjectApiResponse
+    from elastic_transport.client_utils import DEFAULT
     from elasticsearch.exceptions import HTTP_EXCEPTIONS
 
 OFFICIAL = (official.Elasticsearch, official.AsyncElasticsearch)
@@ -38,16 +49,32 @@ class _Call:
             options.get("body"),
             client.transport.serializers.get_serializer(JSON),
         )
+        if self.plan:
+            self.deadline = self._deadline()
         if headers:
             options["headers"] = without_ours(headers)
         if any(map(is_ours, client._headers)):
             self.client = copy.copy(client)
             self.client._headers = HttpHeaders(without_ours(client._headers))
 
+    @cached_property
+    def _node(self) -> NodeConfig:
+        config: NodeConfig = next(iter(self.client.transport.node_pool.all())).config
+        return config
+
+    def _deadline(self) -> Deadline:
+        def option(name: str, otherwise: Any) -> Any:
+            return getattr(otherwise, name) if (own := getattr(self.client, f"_{name}")) is DEFAULT else own
+
+        transport = self.client.transport
+        retries = option("max_retries", transport) if option("retry_on_timeout", transport) else 0
+        return Deadline(option("request_timeout", self._node), retries)
+
     def sender(self, request: Request) -> Any:
         client = object.__new__(self.client.__class__)
         client.__dict__ = vars(self.client) | {
-            "_transport": transport_for(self.client.transport, "serializers", request)
+            "_transport": transport_for(self.client.transport, "serializers", request),
+            "_request_timeout": self.deadline.next_timeout,
         }
         return client
 
@@ -79,8 +106,7 @@ class _Call:
         if self.meta:
             meta = replace(self.meta, status=answer.status)
         else:
-            node = next(iter(self.client.transport.node_pool.all())).config
-            meta = ApiResponseMeta(answer.status, "1.1", HttpHeaders({"content-type": JSON}), 0.0, node)
+            meta = ApiResponseMeta(answer.status, "1.1", HttpHeaders({"content-type": JSON}), 0.0, self._node)
         if answer.headers:
             meta.headers = HttpHeaders({**meta.headers, **answer.headers})
         if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects

@@ -6,7 +6,16 @@ Fusion happens in the transport, because every API method, the DSL and some fram
 import copy
 from typing import Any
 
-from esfusion.clients.calls import ConfigSource, Feedback, is_ours, make_fuser, plan_call, with_mixin, without_ours
+from esfusion.clients.calls import (
+    ConfigSource,
+    Deadline,
+    Feedback,
+    is_ours,
+    make_fuser,
+    plan_call,
+    with_mixin,
+    without_ours,
+)
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
@@ -46,6 +55,12 @@ class _Call:
         self.plan: Plan[Reply | Forward] | None = plan_call(
             transport.fuser, method, url, params, headers, body, transport.serializer
         )
+        if self.plan:
+            inner = self.inner
+            # An async client has no connections until its first request.
+            connection = next(iter(inner.connection_pool.connections), None)
+            timeout = self.timeout or getattr(connection, "timeout", inner.kwargs.get("timeout"))
+            self.deadline = Deadline(timeout, inner.max_retries if inner.retry_on_timeout else 0)
 
     def sender(self, request: Request) -> Any:
         return transport_for(self.inner, "deserializer", request)
@@ -58,7 +73,7 @@ class _Call:
             "url": request.path,
             "params": dict(request.params),
             "body": request.body,
-            "timeout": self.timeout,
+            "timeout": self.deadline.next_timeout,
             "headers": headers | {"content-type": request.media_type},
         }
 

@@ -187,7 +187,8 @@ def test_the_users_transport_class_and_per_call_options_hold(engine, five):
     assert isinstance(client.transport, Mine)
     assert client.search(index="no-such-index", body=rrf(), ignore=404, request_timeout=7)["status"] == 404
     assert ids(client.search(index=five, body=rrf(fusion="rrf"), request_timeout=7)) == FUSED
-    assert set(timeouts) == {7}
+    assert all(0 < timeout <= 7 for timeout in timeouts)
+    assert timeouts[-1] < timeouts[-2]  # the two trips share the time
 
 
 def test_a_value_that_the_client_would_not_send_is_not_turned_into_another(client, library, five):
