@@ -39,9 +39,9 @@ def http(url, method, path, body=None, params=None, headers=None):
 
 
 @contextmanager
-def running_proxy(*arguments):
+def running_proxy(*arguments, **options):
     command = [sys.executable, "-m", "esfusion", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             process.url = process.stdout.readline().split()[4].rstrip(",")
             yield process

@@ -70,7 +70,7 @@ def watch(event: Report | OverLimit) -> None:
     _SEARCH_SECONDS.labels(profile).observe(event.seconds)
     _SUB_REQUESTS.labels(profile).observe(event.sub_requests)
     for leg in event.legs:
-        _LEGS.labels(profile, leg.kind, "failed" if leg.failed else "hits" if leg.found else "empty").inc()
+        _LEGS.labels(profile, leg.kind, "failed" if leg.failed else "hits" if leg.hits else "empty").inc()
         if not leg.failed:
             _LEG_SECONDS.labels(profile, leg.kind).observe(leg.seconds)
     if (overlap := event.overlap) is not None:

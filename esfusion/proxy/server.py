@@ -46,7 +46,8 @@ def serve(
             if not server.should_exit:
                 return server.stop()
             if isinstance(server, Supervisor):
-                return server.kill()
+                server.kill()
+                sys.exit(1)
             os._exit(1)
 
         handlers: dict[int, Callable[..., None]] = {signal.SIGINT: stop, signal.SIGTERM: stop}

@@ -8,7 +8,6 @@ from esfusion.wire import Plan, Reply, Request
 
 _SNIFF = re.compile(r"/_nodes/(?:[^/]+/)?(?:[\w%,]*(?:,|%2[Cc]))?http(?:(?:,|%2[Cc])[\w%,]*)?/?")
 _HOST = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?")
-WARNING = (b"warning", b'299 esfusion "each publish_address is that of the proxy, so that clients do not go around it"')
 
 
 def is_sniff(exchange: Exchange) -> bool:

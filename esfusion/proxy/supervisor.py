@@ -25,6 +25,7 @@ class Supervisor:
         self._config, self._count, self._reloads = config, count, reloads
         self._workers: dict[BaseProcess, Connection] = {}
         self._lock = threading.Lock()  # so that a new worker misses no reload
+        self._refused = False  # the last reload
         self.should_exit = False
 
     def stop(self) -> None:
@@ -33,6 +34,7 @@ class Supervisor:
     def kill(self) -> None:
         for process in list(self._workers):
             process.kill()
+            process.join()
 
     def run(self, sockets: list[socket.socket]) -> None:
         from prometheus_client.multiprocess import mark_process_dead
@@ -62,11 +64,13 @@ class Supervisor:
             process = context.Process(target=_work, args=(self._config, listener, theirs, folder, log.level))
             process.start()
         self._workers[process] = ours
+        if self._refused:
+            ours.send(None)
 
     def _follow(self) -> None:
         for config in self._reloads:
             with self._lock:
-                self._config = config or self._config
+                self._config, self._refused = config or self._config, config is None
                 for pipe in self._workers.values():
                     with suppress(OSError):  # it has ended, and the next starts with this config
                         pipe.send(config)

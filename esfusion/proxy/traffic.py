@@ -53,7 +53,7 @@ class Traffic:
             return await routes.own_route(exchange, self._fuser, driver)
         if sniffing.is_sniff(exchange):
             reply = await driver.run(sniffing.sniffed(exchange))
-            return await exchange.reply(reply, [*driver.response_headers, sniffing.WARNING])
+            return await exchange.reply(reply, driver.response_headers)
         forward, endpoint = None, search_endpoint(exchange.method, exchange.path)
         if endpoint and (plan := await self._plan(exchange, endpoint, driver)):
             exchange.route = "fused"

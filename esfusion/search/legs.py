@@ -61,9 +61,10 @@ class Retrieval:
         return Ranked(self.name, scores, self._explanation)
 
     def report(self, replies: Sequence[Reply], failed: bool) -> LegReport:
-        """Its hits show in the report as they are filled in."""
-        took = max((reply.body.get("took", 0) for reply in replies if reply.ok), default=0)
-        return LegReport("knn" if is_vector(self.leg.query) else "lexical", took / 1000, self.hits.keys(), failed)
+        answers = [reply.body for reply in replies if reply.ok]
+        seconds = max((each.get("took", 0) for each in answers), default=0) / 1000
+        hits = sum(len(each["hits"]["hits"]) for each in answers)
+        return LegReport("knn" if is_vector(self.leg.query) else "lexical", seconds, hits, self.hits.keys(), failed)
 
     def _explanation(self, key: Hashable) -> Json:
         """Under `dedup_by`, the leg may have found another copy."""

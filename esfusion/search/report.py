@@ -11,7 +11,8 @@ from esfusion.wire import Json
 class LegReport(NamedTuple):
     kind: str  # "lexical" or "knn"
     seconds: float  # by the cluster's clock
-    found: Set[object]
+    hits: int
+    found: Set[object]  # their keys, once the search has read them
     failed: bool
 
 
@@ -36,7 +37,7 @@ class Report:
         return about | {
             "overlap": self.overlap,
             "legs": [leg.kind for leg in self.legs],
-            "leg_hits": [len(leg.found) for leg in self.legs],
+            "leg_hits": [leg.hits for leg in self.legs],
             "leg_ms": [round(leg.seconds * 1000) for leg in self.legs],
         }
 

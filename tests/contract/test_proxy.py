@@ -5,6 +5,8 @@ import json
 import shutil
 import signal
 import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
 
 import elasticsearch
 import elasticsearch.helpers
@@ -14,8 +16,9 @@ import pytest
 import urllib3
 
 from esfusion.cli import main
-from tests.entries import http, running_proxy
+from tests.entries import Failed, http, running_proxy
 from tests.indices import FIVE, hybrid, ids, match, rrf, summed, total
+from tests.tap import tapping
 
 FUSED = ["3", "2", "4", "1", "5"]
 JSON = {"content-type": "application/json"}
@@ -128,3 +131,59 @@ def test_it_serves_with_workers_and_stops_on_sigterm(engine, five, workers):
 def test_a_busy_port_is_named(proxy, capsys):
     assert main(["serve", "--port", proxy.rpartition(":")[2]]) == 2
     assert "cannot listen on 127.0.0.1:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("library", [elasticsearch, opensearchpy], ids=lambda library: library.__name__)
+def test_a_client_that_sniffs_stays_with_the_proxy(proxy, five, library):
+    kind = getattr(library, "OpenSearch", None) or library.Elasticsearch
+    with kind(proxy, sniff_on_start=True) as client:
+        assert ids(client.search(index=five, body=hybrid(fusion="rrf"))) == FUSED
+
+
+@pytest.mark.parametrize(
+    "path", ["/_nodes/http", "/_nodes/_all/http", "/_nodes/http%2Csettings", "/_nodes/_local/os,http"]
+)
+def test_each_clients_way_to_sniff_gets_the_proxys_address(proxy, engine, path):
+    (node,) = http(proxy, "GET", path)["nodes"].values()
+    assert f"http://{node['http']['publish_address']}" == proxy
+    (node,) = http(proxy, "GET", "/_nodes")["nodes"].values()
+    assert f"http://{node['http']['publish_address']}" == engine.url
+    assert "total_opened" in str(http(proxy, "GET", "/_nodes/stats/http"))
+
+
+@pytest.mark.parametrize(
+    "fusion",
+    [
+        {"upstream": "http://127.0.0.1:1"},
+        {"plugins": ["os"]},
+        {"fitted": "fitted.json"},
+        {"rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"},
+        {"rerank": {"with": {"url": "http://127.0.0.1:1"}}},
+        {"rerank": {"with": {"function": "os:getcwd"}}},
+        {"rerank": {"with": "x", "model": "./folder"}},
+        {"embedder": {"model": "./folder"}},
+        {"method": "os:getcwd"},
+        {"method": "combsum", "normalize": {"name": "os:getcwd"}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_a_request_cannot_name_a_url_a_file_or_a_model(proxy, five, fusion):
+    ways = [(summed(fusion=fusion), {}), (summed(), {"x-esfusion-profile": json.dumps(fusion)})]
+    for body, headers in ways:
+        with pytest.raises(Failed, match=r"^400 .*fusion\."):
+            http(proxy, "POST", f"/{five}/_search", body, headers=headers)
+
+
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_a_request_cannot_choose_its_upstream(connect, engine, tap):
+    with tapping(engine.url) as elsewhere:
+        url, host = connect("proxy", f"{tap.url}/prefix", True).url, elsewhere.url.removeprefix("http://")
+        tap.before = lambda seen: (200, {})
+        statuses = []
+        for target in (f"http://{host}/a", f"//{host}/a", f"/@{host}/a", "/../a", "/b/%2e%2e/%2E./a"):
+            with closing(HTTPConnection(url.removeprefix("http://"))) as caller:
+                caller.request("GET", target, headers={"host": host, "x-forwarded-host": host})
+                statuses.append(caller.getresponse().status)
+    assert (statuses, elsewhere.seen) == ([200, 200, 200, 400, 400], [])
+    assert all(seen.path.startswith("/prefix/") for seen in tap.seen)
