@@ -1,10 +1,13 @@
 """A transformer from the Hugging Face hub or a folder, run by onnxruntime."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from esfusion.errors import EsfusionError, MissingExtra, needs_extra
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports each model that it runs to its makers
 
 with needs_extra("embed"):
     import huggingface_hub

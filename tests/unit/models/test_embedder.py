@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from itertools import islice
@@ -97,3 +98,9 @@ def test_what_is_no_vector_is_refused(result):
 def test_a_function_that_raises_is_a_clear_error_for_the_commands():
     with pytest.raises(EsfusionError, match=r"embedder \[mine\] raised ZeroDivisionError.*by zero"):
         Embedder(EmbedderSpec("mine", function=lambda texts: 1 / 0)).embed(["fox"])
+
+
+def test_onnxruntime_is_told_to_send_no_telemetry():
+    code = "import esfusion.models.network, os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "1\n"
