@@ -15,7 +15,7 @@ class Limits:
     depth: int = 10_000  # the engines' own limit on k, and their default on a window
     msearch_items: int = 10_000
     in_flight: int = 1024  # a node's search queue holds 1,000
-    buffered_bytes: int = 256 * 2**20
+    buffered_bytes: int = 128 * 2**20  # parsed, a search takes about 11 times its size
     head_bytes: int = 128 * 2**10  # the engines take 16 KiB unless told otherwise
 
     def check(self, limit: str, what: str, found: int) -> None:
