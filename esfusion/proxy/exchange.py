@@ -131,6 +131,9 @@ class Exchange:
         if data and self.headers.get("content-encoding", "identity").lower() != "identity":
             data, intact = _inflated(data, limit + 1)
             self._keep(data)
+            # The engines answer this by closing the connection.
+            if not (intact or self._more or len(data) > limit) and self.headers["content-encoding"] == "gzip":
+                raise EsfusionError("the request's body is not valid gzip", kind="parse_exception")
         return data, intact and not self._more and len(data) <= limit
 
     async def whole_body(self, limit: int) -> bytes | None:
