@@ -12,6 +12,9 @@ Path = tuple[str | int, ...]
 
 
 def shown(value: object) -> str:
+    """What a list or an object holds is left out, since it may be a password, or of any size."""
+    if isinstance(value, Collection) and not isinstance(value, str | bytes) and len(value):
+        return "an object" if isinstance(value, Mapping) else "a list"
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 

@@ -53,7 +53,7 @@ def choices(wrong: object, valid: Iterable[str]) -> str:
     import difflib
 
     names = list(valid)
-    near = difflib.get_close_matches(str(wrong), names, n=1)
+    near = difflib.get_close_matches(str(wrong)[:100] if isinstance(wrong, str | int | float) else "", names, n=1)
     return (f"did you mean {near[0]}? " if near else "") + f"valid choices: {', '.join(names)}"
 
 

@@ -13,16 +13,27 @@ from esfusion.errors import EsfusionError, SettingError
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 _SIMPLE = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false")
+_MOST_VALUES = 100_000  # with each alias written out, since a few lines of them can stand for billions
+_QUOTED = re.compile(r""" (['"])(?!<)(?!\\?.\1).*\1""")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a value's tag
+            problem = f"this is no valid {node.tag.rpartition(':')[2]}; put text in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
     lines: dict[checks.Path, int] = {}
     try:
-        loader = yaml.SafeLoader(Path(path).read_bytes())
+        loader = _Loader(Path(path).read_bytes())
         root = loader.get_single_node()
         if root is None:
             return Config()
-        _prepare(root, (), lines, set())
+        _prepare(root, (), lines, {})
         return read_config(loader.construct_document(root), Path(path).parent)
     except OSError as error:
         raise EsfusionError(f"cannot read {path}: {error.strerror}") from error
@@ -32,31 +43,40 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         raise EsfusionError(f"{path}, line {line}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise EsfusionError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = _QUOTED.sub("", error.problem or "")  # a password that starts with * or ! is read as a name
+        raise EsfusionError(f"{path}, line {line}: not valid YAML: {problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise EsfusionError(f"{path}: not valid YAML: {error}") from None
 
 
-def _prepare(node: Any, path: checks.Path, lines: dict[checks.Path, int], done: set[int]) -> None:
-    """Works on the parsed tree, so a variable's value is never read as YAML."""
-    if id(node) in done:  # an alias
-        return
-    done.add(id(node))
+def _prepare(node: Any, path: checks.Path, lines: dict[checks.Path, int], sizes: dict[int, int]) -> int:
+    """Works on the parsed tree, so a variable's value is never read as YAML. Returns how many values it holds."""
+    if id(node) in sizes:  # an alias
+        if not sizes[id(node)]:
+            raise SettingError(path, "is an alias of a value that holds it")
+        return sizes[id(node)]
+    sizes[id(node)], size = 0, 1
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            inner = (*path, str(key.value))
+            if not isinstance(key, yaml.ScalarNode):
+                raise SettingError(path, "has a list or an object as a key")
+            inner = (*path, key.value)
             first, lines[inner] = lines.get(inner), key.start_mark.line + 1
             if first:
                 raise SettingError(inner, f"is given twice; the first is on line {first}")
-            _prepare(value, inner, lines, done)
+            size += _prepare(value, inner, lines, sizes)
     elif isinstance(node, yaml.SequenceNode):
         for place, value in enumerate(node.value):
             lines[(*path, place)] = value.start_mark.line + 1
-            _prepare(value, (*path, place), lines, done)
+            size += _prepare(value, (*path, place), lines, sizes)
     elif "${" in node.value:
         node.value = _VARIABLE.sub(lambda match: _variable(match, path), node.value)
         if node.style is None and _SIMPLE.fullmatch(node.value):
             node.tag = f"tag:yaml.org,2002:{type(yaml.safe_load(node.value)).__name__}"
+    if size > _MOST_VALUES:
+        raise SettingError(path, f"holds more than {_MOST_VALUES:,} values, once its aliases are written out")
+    sizes[id(node)] = size
+    return size
 
 
 def _variable(match: re.Match[str], path: checks.Path) -> str:

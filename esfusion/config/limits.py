@@ -6,6 +6,8 @@ from typing import Any
 from esfusion import checks
 from esfusion.errors import OverLimit
 
+_LEAST_VALUES = 2**19
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -21,6 +23,13 @@ class Limits:
     def check(self, limit: str, what: str, found: int) -> None:
         if found > (most := getattr(self, limit)):
             raise OverLimit(f"limits.{limit}", f"{what} is {found:,}, and may be at most {most:,}")
+
+    def check_values(self, what: str, *texts: bytes) -> None:
+        """Time and memory go by the number of JSON values, and 32 MiB can hold ten million."""
+        most = max(_LEAST_VALUES, self.search_bytes // 64)
+        if sum(map(len, texts)) > most and (found := sum(raw.count(mark) for raw in texts for mark in b",{[")) > most:
+            problem = f"{what} about {found:,} JSON values, and may hold {most:,}, or one for each 64 bytes allowed"
+            raise OverLimit("limits.search_bytes", problem)
 
 
 @dataclass(frozen=True, slots=True)

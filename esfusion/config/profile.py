@@ -17,6 +17,7 @@ from esfusion.fusion.rule import RULE_SETTINGS, Rule, read_rule
 MAX_DEPTH = 10_000  # the engines' own limit on a kNN search's k
 
 MAX_HEAD = 200  # the most documents that a stage may fetch whole
+_MOST_FIELDS = 100  # each is looked for in each of those
 
 SETTINGS = (
     "profile",
@@ -140,10 +141,13 @@ def _rerank(given: Any, rerankers: Rerankers, path: checks.Path) -> Rerank:
     else:
         raise SettingError(path, "must name one of the config's `rerankers`, but there are none")
     where, query = (*path, "fields"), settings.get("query")
+    fields = checks.listed(settings.get("fields", []), where)
+    if len(fields) > _MOST_FIELDS:
+        raise SettingError(where, f"may name at most {_MOST_FIELDS} fields, not {len(fields):,}")
     return Rerank(
         spec,
         checks.whole(settings.get("top", RERANK_TOP), (*path, "top"), 1, MAX_HEAD),
-        tuple(checks.text(name, where) for name in checks.listed(settings.get("fields", []), where)),
+        tuple(checks.text(name, where) for name in fields),
         None if query is None else checks.text(query, (*path, "query")),
     )
 

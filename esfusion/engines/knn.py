@@ -1,5 +1,6 @@
 """A kNN clause in each engine's dialect: how to deepen it, filter it and translate it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -62,7 +63,9 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
 def reads_chunks(query: Any, paths: Sequence[Any]) -> bool:
     """Whether a filter names a field of one of these `nested` objects, outside any `nested` query."""
     unnested = dumps(rewrite(query, lambda kind, _: {"match_all": {}} if kind == "nested" else None))
-    return any(dumps(f"{path}.")[:-1] in unnested for path in paths)
+    texts = sorted(unnested.split(b'"'))  # so that many paths do not each read all of it
+    starts = (dumps(f"{path}.")[1:-1] for path in paths)
+    return any((at := bisect_left(texts, start)) < len(texts) and texts[at].startswith(start) for start in starts)
 
 
 def prefiltered(query: Any, filters: Sequence[Any], on_opensearch: bool) -> Any:

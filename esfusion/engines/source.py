@@ -1,16 +1,18 @@
 """Reads values from a hit's `_source`, which a driver may have left as bytes."""
 
-import fnmatch
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import orjson
 from msgspec import Raw
 
 from esfusion.syntax.tree import as_list
+from esfusion.wildcards import matches
 from esfusion.wire import Json
 
+_MOST_LEVELS = 50  # the engines take 20 unless told otherwise
 _SPECIAL = re.compile(r"[*.\\]")
 
 
@@ -48,9 +50,12 @@ def text_keys(source: Json) -> list[str]:
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     """The text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
-    paths = (path for field in fields for path in (fnmatch.filter(source, field) if "*" in field else [field]))
+    paths = (
+        path for field in fields for path in (filter(partial(matches, field), source) if "*" in field else [field])
+    )
     texts = {}
     for path in paths:
+        path = ".".join(path.split(".", _MOST_LEVELS)[:_MOST_LEVELS]) if len(path) > _MOST_LEVELS else path
         while not (found := list(values_at(source, path))) and "." in path:
             path = path.rpartition(".")[0]
         texts[path] = [value for value in found if isinstance(value, str)]

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from esfusion import checks
 from esfusion.fusion.fitted import Weighting
 from esfusion.fusion.normalize import excess
 from esfusion.fusion.ranking import Ranking
+from esfusion.wildcards import matches
 
 
 class QueryClass(NamedTuple):
@@ -43,10 +43,7 @@ def read_classes(given: Any, path: checks.Path) -> Mapping[str, QueryClass] | No
         stated = checks.mapping(settings.get("weights", {}), (*where, "weights"), ("lexical", "knn"))
         factors = {kind: checks.number(value, (*where, "weights", kind)) for kind, value in stated.items()}
         patterns = checks.listed(settings.get("patterns", []), (*where, "patterns"))
-        # Only `*` is special. To fnmatch, so are `?` and `[` unless they stand in brackets.
-        folded = tuple(
-            re.sub(r"[?\[]", r"[\g<0>]", _folded(checks.text(each, (*where, "patterns")))) for each in patterns
-        )
+        folded = tuple(_folded(checks.text(each, (*where, "patterns"))) for each in patterns)
         classes[name] = QueryClass({**CLASSES[name].factors, **factors}, folded)
     return classes
 
@@ -58,7 +55,7 @@ def _folded(text: str) -> str:
 def classify(text: str, classes: Mapping[str, QueryClass]) -> str:
     query = _folded(text[:1000])
     for name, each in classes.items():
-        if any(fnmatchcase(query, pattern) for pattern in each.patterns):
+        if any(matches(pattern, query) for pattern in each.patterns):
             return name
     if _ASKS.search(query) or query.count(" ") >= 2 * _MOST_WORDS:
         return "informational"

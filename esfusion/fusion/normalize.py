@@ -122,8 +122,8 @@ def quantile(scores: Scores, quantiles: Scores, target: str = "uniform") -> Scor
 
     `quantiles` are at even steps of a Gaussian's deviations, which resolves the rare high scores that matter.
     """
-    steps = [2 * REACH * step / (len(quantiles) - 1) for step in range(len(quantiles))]
-    shifted = [interpolated(score, quantiles, steps) for score in scores]
+    steps = range(len(quantiles))
+    shifted = [2 * REACH * interpolated(score, quantiles, steps) / steps[-1] for score in scores]
     return shifted if target == "gaussian" else [(1 + math.erf((z - REACH) / math.sqrt(2))) / 2 for z in shifted]
 
 

@@ -11,6 +11,7 @@ from esfusion.search.experiments import Trial, fits, unit_of
 from esfusion.search.pipelines import Source, find_pipeline
 from esfusion.search.route import answer
 from esfusion.search.run import PRESENTATION, Cluster, cluster_of
+from esfusion.search.size import written_legs
 from esfusion.syntax import read_search
 from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch
@@ -25,7 +26,8 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
     rule = call.rule.text if call.rule else None
     try:
         upgraded = with_knn_leg(body, call.params, rule) if rule and syntax == "text" else None
-        search = read_search("sum", upgraded, call.params) if upgraded else read_search(syntax, body, call.params)
+        search = read_search("sum" if upgraded else syntax, upgraded or body, call.params, call.config.limits)
+        written_legs(search, call.config.limits)
     except (EsfusionError, RecursionError):
         return None
     key = call.headers.get(experiment.key_header) or None

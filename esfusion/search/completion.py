@@ -44,12 +44,13 @@ def completing(run: Run, leg: Retrieval, keys: Collection[Hashable], tell_unseen
 def _has_field(query: Json) -> list[Json]:
     words = words_of(query)
     fields = knn.vector_fields(query) if is_vector(query) else words.fields if words else []
-    exists: list[Json] = [{"exists": {"field": name}} for name in fields]
-    for nested in find(query, "nested"):
-        path = nested.get("path")
-        inside = [each for name, each in zip(fields, exists, strict=True) if name.startswith(f"{path}.")]
-        exists = [{"nested": {"path": path, "query": each}} if each in inside else each for each in exists]
-    return exists
+    paths, found = dict.fromkeys(str(nested.get("path")) for nested in find(query, "nested")), []
+    for name in fields:
+        exists: Json = {"exists": {"field": name}}
+        for path in paths:
+            exists = {"nested": {"path": path, "query": exists}} if name.startswith(f"{path}.") else exists
+        found.append(exists)
+    return found
 
 
 def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:

@@ -33,7 +33,7 @@ class Vectors:
         self._wanted: dict[str, list[Any]] = {}
         self._cached: dict[str, bytes] = {}
         self._failure: Reply | None = None
-        self._dimensions = 0
+        self._dimensions = self._places = 0
 
     def __bool__(self) -> bool:
         """Whether a vector is still to come."""
@@ -66,6 +66,8 @@ class Vectors:
     def of(self, text: str) -> list[Any]:
         if text not in self._wanted and len(self._wanted) >= _MOST_TEXTS:
             raise EsfusionError(f"a search may ask for the vectors of at most {_MOST_TEXTS} texts")
+        self._places += 1  # a vector takes far more room than the words that ask for it
+        self._call.config.limits.check("legs", "the number of clauses that ask for a vector", self._places)
         return self._wanted.setdefault(text, [_MARK, text])
 
     @staticmethod

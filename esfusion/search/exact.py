@@ -26,9 +26,13 @@ def exact_match(words: Words, sources: Mapping[Hashable, Json]) -> Hashable | No
         key: "\0".join(texts_in(each, [*words.fields, *text_keys(each)])).casefold() for key, each in sources.items()
     }
     for phrase in phrases:
+        # A word that no hit holds may be of any length, and a long one is slow to compile.
+        likely = {key: text for key, text in texts.items() if all(term in text for term in phrase)}
+        if not likely:
+            continue
         # A code may go on after a dash, a dot or a slash, and is then another code.
         whole = re.compile(r"(?<!\w)(?<!\w[-./])" + r"\s+".join(map(re.escape, phrase)) + r"(?![-./]?\w)")
-        holders = [key for key, text in texts.items() if phrase[0] in text and whole.search(text)]
+        holders = [key for key, text in likely.items() if whole.search(text)]
         if 0 < len(holders) <= _MOST_HOLDERS:
             return holders[0]
     return None

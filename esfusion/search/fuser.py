@@ -10,8 +10,8 @@ from esfusion import tracing
 from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.facts import Facts
-from esfusion.errors import SettingError
-from esfusion.search.call import Call, Forward, answer_with
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.filter_path import filtered
 from esfusion.search.multi import plan_multi
 from esfusion.search.report import Watcher
@@ -94,5 +94,8 @@ def _traced(plan: Plan[Reply | Forward]) -> Plan[Reply | Forward]:
 def _filter(plan: Plan[Reply | Forward], paths: str) -> Plan[Reply | Forward]:
     answer = yield from plan
     if isinstance(answer, Reply) and answer.ok:
-        return replace(answer, body=filtered(answer.body, paths))
+        try:
+            return replace(answer, body=filtered(answer.body, paths))
+        except (EsfusionError, RecursionError) as error:
+            return failure(error)
     return answer

@@ -37,9 +37,12 @@ class Part:
     weight: float
     completed: Ranking = field(default_factory=dict)  # raw scores of documents that the child did not rank
     ranks: Sequence[int] | None = None  # if not 1, 2, 3 and so on
+    _by_key: dict[Hashable, int] | None = field(default=None, init=False)
 
     def ranks_by_key(self) -> dict[Hashable, int]:
-        return dict(zip(self.ranked.scores, self.ranks or count(1), strict=False))
+        if self._by_key is None:
+            self._by_key = dict(zip(self.ranked.scores, self.ranks or count(1), strict=False))
+        return self._by_key
 
 
 @dataclass(slots=True, eq=False)
@@ -120,17 +123,17 @@ def ask_for_groups(run: Run, body: Json) -> None:
 def names_in(root: Node) -> dict[Node, str]:
     """What each node is called in `explain` and in errors: its `_name`, or else its kind. No two are alike."""
     names: dict[Node, str] = {}
-    taken: set[str] = set()
+    taken: dict[str, int] = {}  # with the last number that was put after each
     for node in nodes(root):
         if isinstance(node, Compound):
             base = node.name or node.kind
         else:
             base = node.name or ("knn" if is_vector(node.query) else "lexical")
-        name, number = base, 1
+        name, number = base, taken.get(base, 1)
         while name in taken:
             name = f"{base}_{(number := number + 1)}"
         names[node] = name
-        taken.add(name)
+        taken |= {name: 1} | {base: number}
     return names
 
 
@@ -156,7 +159,7 @@ def prepare(
         # As a query, it must name its `nested` object.
         if "." in spec["field"] and (path := (yield from _recall(run, nested_path, spec["field"]))):
             on_chunks = [each for each in filters if knn.reads_chunks(each, [path])]
-            filters = [each for each in filters if each not in on_chunks]
+            filters = [each for each in filters if not knn.reads_chunks(each, [path])]
             nested = {"path": path, "query": {"knn": spec | ({"filter": on_chunks} if on_chunks else {})}}
             nested |= {"score_mode": "max"} | ({} if inner_hits is None else {"inner_hits": inner_hits})
             query = {"nested": nested}

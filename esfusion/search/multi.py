@@ -10,6 +10,7 @@ from esfusion.errors import EsfusionError, OverLimit
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.run import PRESENTATION
 from esfusion.search.single import asks_for_fusion, meant_for_fusion, plan_search
+from esfusion.syntax.body import nests_deeper
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, together
 
 _AT_ONCE = 8
@@ -25,7 +26,9 @@ class _Item:
 def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
     raw, limits = raw.rstrip(), call.config.limits
     try:
-        limits.check("msearch_items", "the number of searches in this _msearch", (raw.count(b"\n") + 1) // 2)
+        count, url = (raw.count(b"\n") + 1) // 2, len(call.target) + len(dumps([call.params, call.header_choice]))
+        limits.check("msearch_items", "the number of searches in this _msearch", count)
+        limits.check("search_bytes", "the size of this _msearch's URL, once for each search,", count * url)
     except OverLimit as error:
         return answer_with(call.refusal(error)) if asks_for_fusion(raw, call.params, call.headers) else None
     lines = raw.split(b"\n")
@@ -44,10 +47,11 @@ def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
 
 def _item(call: Call, line: bytes, body: bytes) -> _Item:
     try:
+        call.config.limits.check_values("this header holds", line)
         header = loads(line) if line.strip() else {}
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, OverLimit):
         header = None
-    if not isinstance(header, dict):
+    if not isinstance(header, dict) or nests_deeper(header, line, call.config.limits.nesting):
         return _Item(line, body, None)
     params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
     params.pop("index", None)  # already the target

@@ -19,10 +19,11 @@ from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
 from esfusion.search.report import Report
 from esfusion.search.run import Cluster, Run, Stale, about
+from esfusion.search.size import written_legs
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, legs_of, nodes
 from esfusion.syntax.validation import check_version, validate
-from esfusion.wire import Json, Plan, dumps
+from esfusion.wire import Json, Plan
 
 _NEWEST_ELASTICSEARCH = (9, 2)
 _QUICK_ATTEMPTS = 2
@@ -86,9 +87,10 @@ def _fused(cluster: Cluster, search: HybridSearch, profile: Profile, source: Sou
     if pipeline.filters:
         root = _filtered(root, pipeline.filters)
     assert isinstance(root, Compound)
-    written = dumps([(leg.query, leg.filters) for leg in legs_of(root)])
+    search = replace(search, root=root)
+    written = written_legs(search, cluster.limits)
     decorated = b'"_name"' in written or b'"inner_hits"' in written or any(node.name for node in nodes(root))
-    search = replace(search, root=root, checksum=zlib.crc32(written), decorated=decorated)
+    search = replace(search, checksum=zlib.crc32(written), decorated=decorated)
     if source.unread_name:  # the cluster applies it to every search, so its filters hold
         search = replace(search, params={**search.params, "search_pipeline": source.unread_name})
 

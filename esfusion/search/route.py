@@ -143,7 +143,7 @@ def _route(
     if worked and profile.mode == "compat":
         return None
     try:
-        search = read_search(syntax, body, call.params)
+        search = read_search(syntax, body, call.params, call.config.limits)
         source = yield from find_pipeline(cluster, search, call.config, rule)
         if syntax == "hybrid":
             worked = source.cluster_fuses or source.forbidden is not None

@@ -23,7 +23,7 @@ _FUSES = re.compile(
     rb'|"hybrid"\s*:\s*\{\s*"(queries|pagination_depth|filter)"'
 )
 _KEY = re.compile(rb'"fusion"\s*:')
-_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*+"')
+_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)  # an unclosed one matches too, or each quote in it is tried
 _MOST_KEYS = 4
 
 
@@ -46,6 +46,10 @@ def meant_for_fusion(raw: bytes, params: Mapping[str, str]) -> bool:
 def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
     if not (call.config.embedders or "fusion" in call.params or any(word in raw for word in _WORDS)):
         return None
+    try:
+        call.config.limits.check_values("this search holds", raw)
+    except OverLimit as error:
+        return answer_with(call.refusal(error)) if asks_for_fusion(raw, call.params, call.headers) else None
     try:
         body, raw = parse_body(raw)
         body = body if isinstance(body, dict) else {}

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from esfusion.config.limits import Limits
 from esfusion.errors import EsfusionError
 from esfusion.syntax.hybrid import is_hybrid, read_hybrid
-from esfusion.syntax.retrievers import Newer, fuses, read_retriever, read_top_level
+from esfusion.syntax.retrievers import Newer, count_legs, fuses, read_retriever, read_top_level
 from esfusion.syntax.tree import Compound, HybridSearch, as_list, as_number, as_object
 from esfusion.syntax.url import merge_url
 from esfusion.syntax.validation import invalid
@@ -25,10 +26,12 @@ def syntax_of(body: Json, params: Mapping[str, str]) -> str | None:
     return None
 
 
-def read_search(syntax: str, given: Json, url: Mapping[str, str]) -> HybridSearch:
+def read_search(syntax: str, given: Json, url: Mapping[str, str], limits: Limits | None = None) -> HybridSearch:
     body, params = merge_url(given, url)
     newer: Newer = {}
     if syntax == "retriever":
+        if limits:  # before each is given a list of its ancestors' filters
+            limits.check("legs", "the number of legs", count_legs(body["retriever"]))
         root = read_retriever(body.pop("retriever"), newer)
         others = ["rank", "sub_searches"]
     elif syntax == "hybrid":

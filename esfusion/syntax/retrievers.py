@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.elasticsearch import NORMALIZERS
 from esfusion.syntax.queries import clause
 from esfusion.syntax.tree import Compound, Leg, Node, Shorthand, as_int, as_list, as_number, as_object, malformed
+from esfusion.wildcards import matches
 from esfusion.wire import Json
 
 _COMMON = ("filter", "min_score", "_name")
@@ -32,6 +32,15 @@ def fuses(retriever: Any) -> bool:
         return False
     inner = clause(retriever)[1].get("retriever")
     return "rrf" in retriever or "linear" in retriever or fuses(inner)
+
+
+def count_legs(retriever: Any) -> int:
+    """One that has no children counts as a leg, as `query` and `fields` in their place do."""
+    if isinstance(retriever, dict) and "retriever" in retriever:  # with a weight or a normalizer
+        return count_legs(retriever["retriever"])
+    kind, spec = clause(retriever)
+    children = [spec.get("retriever")] if kind == "rescorer" else as_list(spec.get("retrievers"))
+    return sum(map(count_legs, children)) or 1
 
 
 def read_retriever(given: Any, newer: Newer, inherited: tuple[Any, ...] = ()) -> Node:
@@ -167,7 +176,7 @@ def expand(node: Node, semantic: Collection[str], default_fields: list[str]) -> 
         if pattern not in semantic:
             lexical.append(entry)
         for name in semantic:
-            if fnmatchcase(name, pattern):
+            if matches(pattern, name):
                 boosts[name] = boosts.get(name, 1.0) * weight
 
     def fusion(children: list[Node], weights: tuple[float, ...] | None) -> Compound:
@@ -179,6 +188,6 @@ def expand(node: Node, semantic: Collection[str], default_fields: list[str]) -> 
         match = {"multi_match": {"query": text, "type": "most_fields", "fields": lexical}}
         children.append(Leg(match, filters=filters))
     if boosts:
-        matches: list[Node] = [Leg({"match": {name: {"query": text}}}, filters=filters) for name in boosts]
-        children.append(fusion(matches, tuple(boosts.values())))
+        by_field: list[Node] = [Leg({"match": {name: {"query": text}}}, filters=filters) for name in boosts]
+        children.append(fusion(by_field, tuple(boosts.values())))
     return replace(fusion(children, None), name=node.name, min_score=node.min_score)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from esfusion.config.settings import TextRule
@@ -10,6 +9,7 @@ from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import all_of, clause, without_inner_hits
 from esfusion.syntax.tree import BY_SCORE, as_list
 from esfusion.syntax.url import merge_url
+from esfusion.wildcards import matches
 from esfusion.wire import Json, dumps
 
 _EVERYTHING: Json = {"match_all": {}}
@@ -101,7 +101,7 @@ def _free_text(kind: str, spec: Json, fields: Sequence[str]) -> str | None:
     elif (kind == "multi_match" or kind in _SYNTAX) and spec.get("type", "best_fields") in _WORD_BY_WORD:
         named = as_list(spec.get("fields") or spec.get("default_field") or "*")
         text = spec.get("query")
-        searched = any(fnmatchcase(field, str(each).partition("^")[0]) for each in named for field in fields)
+        searched = any(matches(str(each).partition("^")[0], field) for each in named for field in fields)
     else:
         return None
     if not (searched and isinstance(text, str) and any(map(str.isalnum, text))):

@@ -8,6 +8,7 @@ from esfusion.syntax.tree import as_list
 
 _ON_ONE_FIELD = ("match", "match_phrase", "match_phrase_prefix", "match_bool_prefix")
 _ON_FIELDS = ("multi_match", "combined_fields", "query_string", "simple_query_string")
+_MOST_FIELDS = 256  # each is looked for in each of the best hits
 _SCORING = {
     "bool": ("must", "should"),
     "boosting": ("positive",),
@@ -27,7 +28,7 @@ def words_of(*queries: Any) -> Words | None:
     if not found:
         return None
     fields = (field for each in found if each.text == found[0].text for field in each.fields)
-    return Words(found[0].text, list(dict.fromkeys(fields)))
+    return Words(found[0].text, list(dict.fromkeys(fields))[:_MOST_FIELDS])
 
 
 def _scored_words(queries: Any) -> Iterator[Words]:
