@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -57,13 +58,15 @@ def run_engine(
     port: int | None = None,
     data: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> Iterator[str]:
     """Yields the URL of a new engine, which stops when the block or this process ends.
 
     Without `port` it takes a free one. With `data` its indices are kept in `data/name`, and without it they
-    are deleted. `settings` are the engine's own, as given to `-E`.
+    are deleted. `settings` are the engine's own, as given to `-E`. `files` go into its config folder, which is the
+    only place where it may read certificates and users.
     """
-    with start_engine(name, port, data, settings) as engine:
+    with start_engine(name, port, data, settings, files) as engine:
         yield engine.url
 
 
@@ -73,6 +76,7 @@ def start_engine(
     port: int | None = None,
     data: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> Iterator[Engine]:
     """`run_engine`, for a caller that also wants the engine's log or to wait on it."""
     if name not in ENGINES:
@@ -89,11 +93,12 @@ def start_engine(
             # From here on the supervisor owns the folder, and removes it whatever becomes of this process.
             engine = stack.enter_context(_supervised(recipe, folder))
             # A folder for each engine: one version would upgrade or reject another's files.
-            space = prepare(folder, installed, None if data is None else Path(data).absolute() / name)
+            space = prepare(folder, installed, None if data is None else Path(data).absolute() / name, files)
         except OSError as error:
             raise EsfusionError(f"could not set up the folders of {recipe.title}: {error}") from error
         _launch(engine, space, {**_settings(recipe, space, port), **(settings or {})})
-        engine.url = _wait_until_ready(engine, space)
+        has_tls = str((settings or {}).get("xpack.security.http.ssl.enabled")).lower() == "true"
+        engine.url = _wait_until_ready(engine, space, "https" if has_tls else "http")
         yield engine
 
 
@@ -154,15 +159,19 @@ def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) ->
     engine.process.stdin.write(json.dumps(order).encode() + b"\n")
 
 
-def _wait_until_ready(engine: Engine, space: Workspace) -> str:
+def _wait_until_ready(engine: Engine, space: Workspace, scheme: str) -> str:
     deadline = time.monotonic() + START_SECONDS
     ports = space.work / "logs/http.ports"
-    with urllib3.PoolManager(retries=False, timeout=40) as http:
+    # The engine is our own and is sent no secret, so its certificate does not matter here.
+    with (
+        urllib3.PoolManager(retries=False, timeout=40, cert_reqs="CERT_NONE") as http,
+        warnings.catch_warnings(action="ignore", category=urllib3.exceptions.InsecureRequestWarning),
+    ):
         while engine.process.poll() is None:
             if time.monotonic() > deadline:
                 raise engine.failure(f"was not ready after {START_SECONDS} s")
             with suppress(FileNotFoundError, urllib3.exceptions.HTTPError):
-                url = f"http://{ports.read_text().split()[0]}"
+                url = f"{scheme}://{ports.read_text().split()[0]}"
                 # Yellow: kept indices can be searched.
                 health = http.request("GET", f"{url}/_cluster/health?wait_for_status=yellow&timeout=30s")
                 # 401: `settings` turned security on. 408: an index stays red, which the user may mend.

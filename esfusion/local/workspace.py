@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,12 @@ class Workspace:
     account: dict[str, Any]  # `Popen`'s arguments for the user who runs the engine.
 
 
-def prepare(folder: Path, install: Path, data: Path | None) -> Workspace:
+def prepare(folder: Path, install: Path, data: Path | None, files: Mapping[str, bytes] | None = None) -> Workspace:
     """Fills `folder`, which is new and private. `data` is where to keep the indices, if anywhere."""
     work = folder / "work"
     shutil.copytree(install / "home/config", work / "config")
+    for name, content in (files or {}).items():
+        (work / "config" / name).write_bytes(content)
     for name in ("logs", "tmp", "data"):
         (work / name).mkdir()
     if os.geteuid() != 0:
