@@ -5,6 +5,8 @@ import hashlib
 from collections.abc import Sequence
 from urllib.parse import parse_qsl, quote, urlencode
 
+from yarl import URL
+
 from esfusion.config.access import SigV4
 from esfusion.errors import EsfusionError, SettingError, needs_extra
 
@@ -41,8 +43,9 @@ class Signer:
         # AWS checks the query in its own spelling, and botocore signs it as it is given.
         base, _, query = url.partition("?")
         query = urlencode(parse_qsl(query, True, encoding="latin-1"), quote_via=quote, encoding="latin-1")
-        digest = {"x-amz-content-sha256": hashlib.sha256(body).hexdigest()}
-        request = AWSRequest(method, f"{base}?{query}" if query else base, digest)
+        # The host is stated, since botocore and aiohttp each have their own way to spell it.
+        ours = {"host": str(URL(base).host_port_subcomponent), "x-amz-content-sha256": hashlib.sha256(body).hexdigest()}
+        request = AWSRequest(method, f"{base}?{query}" if query else base, ours)
         SigV4Auth(credentials, self._settings.service, self._settings.region).add_auth(request)
         kept = [pair for pair in headers if not pair[0].startswith(("authorization", "x-amz-"))]
         return request.url, [*kept, *request.headers.items()]
