@@ -28,7 +28,9 @@ class Visitor:
         replies = (yield [_probe(pattern) for pattern in offered]) if offered else []
         for reply in replies:
             if reply.status == 401 or reply.status >= 500:
-                raise Refused(reply)
+                # The cluster's own words would quote the rule's pattern.
+                error = EsfusionError(f"it answers {reply.status}", status=reply.status, kind=reply.cause["type"])
+                raise Refused(Reply(reply.status, error.body()))
         indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if _found(reply)]
         if not indices:
             return {"indices": []}
