@@ -14,6 +14,7 @@ from esfusion.errors import EsfusionError
 
 COMMANDS = {
     "serve": "run the proxy in front of a cluster",
+    "doctor": "check a config against a cluster, and say what to fix",
     "demo": "start a local engine, load real documents and show fused results",
     "engine": "run a local OpenSearch or Elasticsearch, without Docker",
     "load": "index a BEIR folder, JSON Lines or CSV",

@@ -1,0 +1,157 @@
+"""The checks of the cluster as a whole: what it is, whether it can fuse, and what the caller may do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import quote
+
+from esfusion.config import Config
+from esfusion.doctor.findings import Notes
+from esfusion.engines.facts import Engine, Facts, empty_search, path_to
+from esfusion.engines.mappings import read
+from esfusion.engines.native import native_body
+from esfusion.errors import EsfusionError
+from esfusion.syntax import read_search
+from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps
+
+_NOTHING: Json = {"query": {"match_none": {}}}
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    config: Config
+    notes: Notes
+    has_credentials: bool
+    is_secured: bool
+
+    @property
+    def is_the_proxy(self) -> bool:
+        """Whether these are the rights that every caller gets, and not one caller's."""
+        return bool(self.config.users or self.config.sigv4)
+
+    def may_not_search(self, notes: Notes, what: str) -> None:
+        if self.is_the_proxy:
+            notes.fail(f"the proxy itself may not search {what}", "Give its role or its certificate that right")
+        else:
+            notes.warn(f"not checked, since this caller may not search {what}", "Check as one who has the right `read`")
+
+
+class Found(NamedTuple):
+    engine: Engine
+    fuses: bool  # by itself
+
+
+def target_of(pattern: str) -> str:
+    return quote(pattern, safe=",*", errors="replace")
+
+
+def cluster_id() -> Plan[str]:
+    state = (yield from ask(Request("GET", "/_cluster/state/version", {"local": "true"}))).body
+    return f"{state.get('cluster_name')} ({state.get('cluster_uuid')})"
+
+
+def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
+    """None if the caller may do too little for any further check."""
+    if not (target := (yield from _searchable(visit, list(patterns) or ["*"]))):
+        return None
+    engine = yield from Facts().engine(target, None)
+    yield from _check_version(engine, visit.notes.on("engine"))
+    fuses = yield from _check_native(visit.config, engine, target, visit.notes.on("native fusion"))
+    yield from _check_rights(visit, engine, target)
+    return Found(engine, fuses)
+
+
+def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
+    """A target on which the caller may try things out."""
+    targets = [*map(target_of, patterns), "_esfusion*"]  # the last one matches no index
+    replies = yield [empty_search(target, {}) for target in targets]
+    for target, reply in zip(targets, replies, strict=True):
+        if reply.ok and not (isinstance(reply.body, dict) and "_shards" in reply.body):
+            raise EsfusionError("it does not answer a search as a cluster would. Check the URL")
+        if reply.ok:
+            return target
+    notes = visit.notes.on("credentials")
+    if replies[-1].status == 403:
+        visit.may_not_search(visit.notes.on("cluster"), "any index")
+    elif replies[-1].status != 401:
+        raise Refused(replies[-1])
+    elif visit.is_the_proxy:
+        fix = "Use `users` only with `sigv4`, with a client certificate that is a user, or on an open cluster"
+        notes.fail("the cluster wants some, and a proxy with `users` or `sigv4` passes none on", fix)
+    elif visit.has_credentials:
+        notes.fail("the cluster does not accept them", "Check the user and password, or the API key")
+    else:
+        fix = "Set ESFUSION_USER and ESFUSION_PASSWORD, or ESFUSION_API_KEY"
+        notes.warn("the cluster wants some, so nothing in it was checked", fix)
+    return None
+
+
+def _check_version(engine: Engine, notes: Notes) -> Plan[None]:
+    product = "OpenSearch" if engine.is_opensearch else "Elasticsearch"
+    if engine.version:
+        return notes.ok(f"{product} {engine.version[0]}.{engine.version[1]}")
+    root, nodes = yield [Request("GET", "/"), Request("GET", "/_nodes/_local", {"filter_path": "nodes.*.version"})]
+    versions = [node["version"] for node in nodes.body.get("nodes", {}).values()] if nodes.ok else []
+    why = "this caller may not read its version" if root.status == 403 else "`GET /` does not tell its version"
+    fix = "Grant the right `monitor`, or set" if root.status == 403 else "If you use `compat`, set"
+    problem = f"{' '.join([product, *versions])}, but {why}, so `compat` copies the newest"
+    return notes.warn(problem, f"{fix} `compat_version` in a profile")
+
+
+def _check_native(config: Config, engine: Engine, target: str, notes: Notes) -> Plan[bool]:
+    """Tries it, since a licence alone does not say which modules and plugins the cluster has."""
+    body = {"query": {"hybrid": {"queries": [_NOTHING["query"]] * 2}}}
+    probe = Request(
+        "POST", path_to(target, "_search"), body=dumps(native_body(read_search("hybrid", body, {}), engine, False))
+    )
+    (reply,) = yield [probe]
+    own, licence = "the `hybrid` query", ""
+    if not engine.is_opensearch:
+        own, licence = "the `rrf` retriever", _licence(*(yield [Request("GET", "/_license")]))
+    if reply.ok:
+        notes.ok(f"the cluster runs {own} itself{licence}")
+        return True
+    if reply.status not in (400, 403):
+        raise Refused(reply)
+    native = {name for name, profile in config.profiles.items() if profile.mode == "native"}
+    users = [f"the rule for {','.join(rule.patterns)}" for rule in config.rules if rule.profile in native]
+    users += [f"the experiment {name}" for name, each in config.experiments.items() if native & set(each.arms)]
+    problem = f"the cluster does not run {own}{licence}"
+    if not users:
+        notes.ok(f"{problem}; this config does not need it, since esfusion fuses")
+    elif engine.is_opensearch:
+        notes.fail(f"{problem}, which {' and '.join(users)} needs", "Use `compat`, or install the neural-search plugin")
+    else:
+        problem += f", so `native` in {' and '.join(users)} can only add up a top-level `query` and `knn`"
+        notes.warn(problem, "For retrievers and `hybrid` queries use `compat`, or a licence that has RRF")
+    return False
+
+
+def _licence(reply: Reply) -> str:
+    if reply.status == 403:
+        return " (this caller may not read its licence)"
+    licence = reply.body.get("license") if reply.ok else None
+    return f" (licence: {licence['type']}, {licence['status']})" if licence else ""
+
+
+def _check_rights(visit: Visit, engine: Engine, target: str) -> Plan[None]:
+    """Searches work without any of these."""
+    lines = b"{}\n" + dumps(_NOTHING) + b"\n"
+    rights = {"use `_msearch`": (Request("POST", path_to(target, "_msearch"), body=lines), "each leg goes alone")}
+    if engine.is_opensearch:
+        loss = "`hybrid` queries without a profile are forwarded"
+        rights["read search pipelines"] = Request("GET", "/_search/pipeline/_esfusion"), loss
+        rights["read index settings"] = read(target, "_settings/index.search.default_pipeline", {}), loss
+    if not visit.is_the_proxy:
+        rights["monitor"] = Request("GET", "/_cluster/health", {"local": "true"}), "the proxy refuses it the metrics"
+    replies = yield [request for request, _ in rights.values()]
+    notes, held = visit.notes.on("rights"), ["search"]
+    for (right, (request, loss)), reply in zip(rights.items(), replies, strict=True):
+        if reply.ok or reply.status == 404:
+            held.append(right)
+        else:
+            problem = "may not" if reply.status == 403 else f"gets status {reply.status} when it tries to"
+            notes.warn(
+                f"this caller {problem} {right}, so {loss}", f"If that matters, allow `{request.method} {request.path}`"
+            )
+    notes.ok(f"this caller may {', '.join(held)}")

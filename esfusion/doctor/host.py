@@ -1,0 +1,96 @@
+"""The checks that need no cluster: how the proxy listens, its files and its models."""
+
+import os
+import ssl
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from esfusion.config import Config
+from esfusion.config.models import EmbedderSpec, ModelSpec
+from esfusion.doctor.findings import Notes
+from esfusion.drive import models
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.models.pool import timed_out
+
+QUERY = "test"
+_SOON = timedelta(days=14)
+
+
+def check_settings(config: Config, notes: Notes) -> None:
+    listen = notes.on("listen")
+    if config.on_loopback or config.tls:
+        listen.ok(f"{config.host}:{config.port}, {'with TLS' if config.tls else 'for this machine only'}")
+    else:
+        problem = f"{config.host} is beyond loopback and has no TLS, so passwords and searches travel in the clear"
+        listen.warn(problem, "Set `tls`, unless something in front of the proxy encrypts")
+    if not config.upstream_tls.verify:
+        problem = "`verify: false` hands callers' credentials to any impostor"
+        notes.on("upstream_tls").warn(problem, "Remove it, and set `upstream_tls.ca`")
+    if config.forward_only:
+        notes.on("forward_only").warn("nothing is fused", "Remove it when the emergency is over")
+    for name, experiment in config.experiments.items():
+        _check_log(experiment.log, notes.on(f"experiment {name}"))
+
+
+def _check_log(log: Path, notes: Notes) -> None:
+    nearest = next(path for path in (log, *log.parents) if os.path.exists(path))  # the log makes its own folders
+    if os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == log):
+        notes.ok(f"this user can write {log}")
+    else:
+        notes.fail(f"this user cannot write {log}, because of {nearest}", "Change that, or the experiment's `log`")
+
+
+def check_tls_files(config: Config, notes: Notes) -> bool:
+    """Returns whether those for the cluster load."""
+    usable = True
+    for section, settings, ca in (("tls", config.tls, "client_ca"), ("upstream_tls", config.upstream_tls, "ca")):
+        try:
+            if settings:
+                settings.context()
+        except SettingError as error:
+            notes.on(".".join(map(str, error.path))).fail(error.problem, "")
+            usable = section == "tls"
+            continue
+        for key in ("cert", ca):
+            if file := getattr(settings, key, None):
+                _check_dates(file, key == ca, notes.on(f"{section}.{key}"))
+    return usable
+
+
+def _check_dates(file: Path, is_bundle: bool, notes: Notes) -> None:
+    """A bundle may keep an old CA beside its successor, so its last one counts."""
+    bundle = ssl.create_default_context(cafile=file).get_ca_certs() if is_bundle else []
+    # The standard library has no public way to read a certificate that is not a CA's.
+    found = bundle or [ssl._ssl._test_decode_cert(str(file))]  # type: ignore[attr-defined]
+    end, start = max(
+        [datetime.fromtimestamp(ssl.cert_time_to_seconds(str(each[key])), UTC) for key in ("notAfter", "notBefore")]
+        for each in found
+    )
+    now, renew = datetime.now(UTC), "Renew it, and send the proxy SIGHUP"
+    if start > now:
+        notes.fail(f"{file} is not valid until {start:%Y-%m-%d %H:%M} UTC", "Check this machine's clock")
+    elif end < now:
+        notes.fail(f"{file} expired on {end:%Y-%m-%d}", renew)
+    elif end < now + _SOON:
+        notes.warn(f"{file} expires on {end:%Y-%m-%d}", renew)
+    else:
+        notes.ok(f"loads, and is valid until {end:%Y-%m-%d}")
+
+
+def check_models(config: Config, notes: Notes) -> dict[ModelSpec, list[float]]:
+    """Runs each model once. Returns the answers of those that work."""
+    answers = {}
+    specs: list[ModelSpec] = [*config.embedders.values(), *config.rerankers.values()]
+    for spec in specs:
+        about, fix = notes.on(f"{spec.role} {spec.name}"), f"Check its settings under `{spec.role}s`"
+        try:
+            models().preload([spec])  # which may take longer than the model's timeout
+            try:
+                answers[spec] = answer = models().submit(spec, QUERY, [QUERY]).result(spec.timeout)
+            except TimeoutError:
+                raise timed_out(spec) from None
+        except EsfusionError as error:
+            about.fail(str(error).removeprefix(f"{spec.role} [{spec.name}] "), fix)
+        else:
+            about.ok(f"makes vectors of {len(answer)} dimensions" if isinstance(spec, EmbedderSpec) else "gives scores")
+    return answers
