@@ -6,6 +6,7 @@ import io
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, quote
@@ -178,7 +179,8 @@ class Exchange:
         else:
             data = dumps(reply.body)
             if "pretty" in self.query and self.params.get("pretty", "false") != "false":
-                data = msgspec.json.format(data) + b"\n"
+                with suppress(msgspec.DecodeError):  # half of a surrogate pair
+                    data = msgspec.json.format(data) + b"\n"
         ours = [(name.encode(), quote(value, ",").encode()) for name, value in (reply.headers or {}).items()]
         headers = [*headers, *ours, (b"content-type", media_type.encode())]
         accepted = self.headers.get("accept-encoding", "").replace(" ", "").lower().split(",")
