@@ -7,16 +7,15 @@ from typing import Any
 from esfusion.engines.facts import Engine, path_to
 from esfusion.errors import Unsupported
 from esfusion.syntax.tree import as_list
-from esfusion.wire import Json, Plan, Reply, Request, ask, dumps
+from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url
 
 INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
 
 
 def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> Request:
     """A request about the indices that a search with these parameters covers."""
-    return Request(
-        "GET", path_to(target, endpoint), {key: params[key] for key in INDEX_OPTIONS if key in params} | more
-    )
+    options = {key: params[key] for key in INDEX_OPTIONS if key in params}
+    return Request("GET", path_to(target, endpoint), options | {key: for_url(text) for key, text in more.items()})
 
 
 def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
@@ -25,8 +24,15 @@ def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
         yield from _fields(spec, f"{prefix}{name}.")
 
 
-def _mapped(target: str, params: Mapping[str, str], feature: str) -> Plan[list[tuple[str, Json]]]:
-    reply = yield from ask(read(target, "_mapping", params), 403)
+def _without_master(on_opensearch: bool) -> dict[str, str]:
+    """OpenSearch would ask its master, which a search does without. Elasticsearch 9 warns of this parameter."""
+    return {"local": "true"} if on_opensearch else {}
+
+
+def _mapped(
+    target: str, params: Mapping[str, str], feature: str, on_opensearch: bool = False
+) -> Plan[list[tuple[str, Json]]]:
+    reply = yield from ask(read(target, "_mapping", params, **_without_master(on_opensearch)), 403)
     if not reply.ok:
         raise Unsupported(feature, "it needs the index's mapping, which this caller may not read")
     return [field for index in reply.body.values() for field in _fields(index["mappings"])]
@@ -55,7 +61,7 @@ def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[
 
 def space_type(target: str, params: Mapping[str, str], field: str) -> Plan[str]:
     """How an OpenSearch vector field measures distance."""
-    mapped = yield from _mapped(target, params, "knn.similarity")
+    mapped = yield from _mapped(target, params, "knn.similarity", on_opensearch=True)
     spaces = {
         spec.get("space_type") or spec.get("method", {}).get("space_type") or ("" if "model_id" in spec else "l2")
         for name, spec in mapped
@@ -70,13 +76,16 @@ def semantic_fields(target: str, params: Mapping[str, str], engine: Engine) -> P
     """Elasticsearch's `semantic_text` fields, and the fields that a query searches if it names none."""
     mapped = [] if engine.is_opensearch else (yield from _mapped(target, params, "query with fields"))
     semantic = list(dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text"))
-    defaults = yield from index_settings(target, params, "index.query.default_field")
+    defaults = yield from index_settings(target, params, "index.query.default_field", engine.is_opensearch)
     return semantic, as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
 
 
-def index_settings(target: str, params: Mapping[str, str], name: str) -> Plan[list[Any] | Reply]:
+def index_settings(
+    target: str, params: Mapping[str, str], name: str, on_opensearch: bool = False
+) -> Plan[list[Any] | Reply]:
     """A setting's value in each index that has one, or the refusal if the caller may not read it."""
-    reply = yield from ask(read(target, f"_settings/{name}", params, flat_settings="true"), 403, 404)
+    request = read(target, f"_settings/{name}", params, flat_settings="true", **_without_master(on_opensearch))
+    reply = yield from ask(request, 403, 404)
     if reply.status == 403:
         return reply
     indices = reply.body.values() if reply.ok else ()

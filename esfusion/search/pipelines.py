@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from esfusion.config import Config
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import INDEX_LIFE
+from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
 from esfusion.engines.mappings import index_settings, indices_in_pit
 from esfusion.errors import EsfusionError
 from esfusion.search.run import Cluster
@@ -52,7 +52,7 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
     if on_opensearch:
         key = ("pipeline", cluster.caller, stated or (cluster.target, str(search.body.get("pit"))))
         source = yield from cluster.facts.recall(
-            key, INDEX_LIFE, _stored(stated) if stated else _default(cluster, search)
+            key, INDEX_LIFE, _stored(cluster, stated) if stated else _default(cluster, search)
         )
         if stated and not source.replaces_default:  # it may be stored a moment later
             cluster.facts.put(key, None, 0)
@@ -71,9 +71,14 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
     return source
 
 
-def _stored(name: str) -> Plan[Source]:
-    path = "/_search/pipeline/" + quote(name, safe="", errors="replace")
-    reply = yield from ask(Request("GET", path), 403, 404)
+def _stored(cluster: Cluster, name: str) -> Plan[Source]:
+    """Only the master tells of a pipeline. Searches go on without one, and pipelines then cannot change."""
+    path, key = "/_search/pipeline/" + quote(name, safe="", errors="replace"), ("last pipeline", cluster.caller, name)
+    last: Reply | None = cluster.facts.get(key)
+    params = {"cluster_manager_timeout": "100ms"} if last else {}
+    reply = yield from ask(Request("GET", path, params), 403, 404, *[503] * bool(last))
+    reply = last if last and reply.status == 503 else reply
+    cluster.facts.put(key, reply, ENGINE_LIFE)
     if reply.status == 403:
         return Source(forbidden=reply)
     definition = reply.body.get(name) if reply.ok else None
@@ -86,10 +91,10 @@ def _default(cluster: Cluster, search: HybridSearch) -> Plan[Source]:
         target = ",".join(quote(name) for name in (yield from indices_in_pit(search.body["pit"])))
     if not target:
         return Source()
-    names = yield from index_settings(target, search.params, "index.search.default_pipeline")
+    names = yield from index_settings(target, search.params, "index.search.default_pipeline", on_opensearch=True)
     if isinstance(names, Reply):
         return Source(forbidden=names)
     # Indices that disagree get no pipeline.
     if len(set(names)) != 1 or names[0] == _NONE:
         return Source()
-    return (yield from _stored(names[0]))
+    return (yield from _stored(cluster, names[0]))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import uuid
 
 import pytest
 
@@ -204,6 +205,28 @@ def test_a_caller_who_may_only_search(tapped, tap, engine, many, body):
     expected = tapped.search(many, body)["hits"]
     tap.before = lambda seen: None if seen.path.endswith(("/_search", "/_field_caps")) else FORBIDDEN
     assert tapped.search(many, body, headers={"authorization": "Basic reader"})["hits"] == expected
+
+
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_a_search_needs_no_master(tapped, tap, engine, make_index):
+    name = f"test-{uuid.uuid4().hex}"
+    http(engine.url, "PUT", f"/_search/pipeline/{name}", pipeline(weights=[0.9, 0.1]))
+    index = make_index(engine, FIVE, settings={"index.search.default_pipeline": name})
+    expected = http(engine.url, "POST", f"/{index}/_search", hybrid())["hits"]["hits"]
+    assert hits(tapped.search(index, hybrid())) == expected
+    tapped.request("PUT", f"/{index}/_settings", {"refresh_interval": "2s"})  # so that the pipeline is asked for again
+
+    def without_master(seen):
+        if seen.method == "GET" and seen.path != "/" and "local" not in seen.params:
+            assert seen.params["cluster_manager_timeout"]  # or it would wait for 30 s
+            return 503, {"error": {"type": "cluster_manager_not_discovered_exception", "reason": None}, "status": 503}
+        return None
+
+    tap.reset()
+    tap.before = without_master
+    assert hits(tapped.search(index, hybrid())) == expected
+    assert any(name in seen.path for seen in tap.seen)
+    http(engine.url, "DELETE", f"/_search/pipeline/{name}")
 
 
 def test_legs_sent_apart_are_sent_at_once(tapped, tap, five):
