@@ -61,6 +61,7 @@ class Proxy:
 
     async def _keep_open(self, traffic: Traffic, began: asyncio.Event) -> None:
         async with traffic.upstream:
+            traffic.upstream.nodes.take_over(self.traffic.upstream.nodes)
             self.traffic = traffic
             began.set()
             while self.traffic is traffic or traffic.open_requests:

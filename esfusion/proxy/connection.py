@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from esfusion.config import Config
@@ -20,7 +21,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._head: int | None = 0  # bytes so far, or None once the head is whole
+        self._in_head = True
+        self._unused = 0  # bytes since the last that ended a head or were part of a body
         self._head_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._await_head()
@@ -40,27 +42,50 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head = 0
+        self._in_head = True
         self.scope["state"]["connection"] = self
 
     def on_headers_complete(self) -> None:
-        self._head = None
+        if self.parser.should_upgrade():
+            return
+        self._in_head, self._unused = False, 0
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None
         super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        self._unused = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._in_head:
+            super().on_message_complete()
+
     def data_received(self, data: bytes) -> None:
-        before = self._head
-        super().data_received(data)
-        if self._head is None or self.transport.is_closing():
-            return
-        # The data in which a head begins may be mostly the end of another request.
-        self._head += len(data) if before is not None else 0
-        if self._head > (most := self._config.limits.head_bytes):
+        self._unset_keepalive_if_required()
+        self._unused += len(data)
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    return self.send_400_response("esfusion makes no tunnels.")
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+        if self._unused > (most := self._config.limits.head_bytes):
             self._refuse(head_too_large(most))
-        elif not self._head_timer:
+        elif self._in_head and not self._head_timer:
             self._await_head()
+        return None
+
+    def _head_without_upgrade(self) -> bytes:
+        """Java's HTTP client offers HTTP/2 with each request, and the parser would take the body for that protocol."""
+        line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([line, *(b"%s: %s" % pair for pair in self.headers if pair[0] != b"upgrade"), b"", b""])
 
     def _await_head(self) -> None:
         self._head_timer = self.loop.call_later(self._config.timeouts.caller, self._head_is_late)

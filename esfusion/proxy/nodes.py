@@ -41,9 +41,7 @@ class Node:
             self.look_at = time.monotonic() + wait_after(self.failures)
             self.failures += 1
 
-    def needs_a_look(self, now: float) -> bool:
-        if self.failures:
-            return now >= self.look_at
+    def is_quiet(self, now: float) -> bool:
         oldest = next((started for started, _ in self.waits.values()), now)
         return now - max(oldest, self.heard_at) > _QUIET_SECONDS
 
@@ -58,6 +56,14 @@ class Nodes:
         self._turn = 0
         for node in self.all:
             metrics.NODE_UP.labels(node.label).set(1)
+
+    def take_over(self, before: "Nodes") -> None:
+        """A reload must not send requests to a node that is known to be down."""
+        down = {node.url: node for node in before.all if node.failures}
+        for node in self.all:
+            if old := down.get(node.url):
+                node.failures, node.look_at = old.failures, old.look_at
+                metrics.NODE_UP.labels(node.label).set(0)
 
     def in_turn(self) -> list[Node]:
         """Those that are up take turns at being first. The others are a last resort."""
@@ -77,7 +83,8 @@ class Nodes:
     async def _watch(self, node: Node, probe: Callable[[Node], Awaitable[object]]) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            if not node.needs_a_look(time.monotonic()):
+            now = time.monotonic()
+            if not (now >= node.look_at if node.failures else len(self.all) > 1 and node.is_quiet(now)):
                 continue
             await probe(node)
             if node.failures and not all(each.failures for each in self.all):

@@ -76,12 +76,12 @@ class Upstream:
         )
         # aiohttp would send a PUT or DELETE again when the connection drops, though it may have arrived.
         self._session._retry_connection = False
-        self._watching = asyncio.create_task(self.nodes.watch(self.probe)) if len(self.nodes.all) > 1 else None
+        self._watching = asyncio.create_task(self.nodes.watch(self.probe))
+        self._checking: asyncio.Task[bool] | None = None
         return self
 
     def stop_watching(self) -> None:
-        if self._watching:
-            self._watching.cancel()
+        self._watching.cancel()
 
     async def __aexit__(self, *_: object) -> None:
         self.stop_watching()
@@ -104,10 +104,14 @@ class Upstream:
 
     async def is_reachable(self) -> bool:
         """Asks only if no node has answered just now, and waits no longer than a readiness probe would."""
-        nodes = self.nodes.all
-        if any(not node.failures and time.monotonic() - node.heard_at < 1 for node in nodes):
+        if any(not node.failures and time.monotonic() - node.heard_at < 1 for node in self.nodes.all):
             return True
-        probes = [asyncio.create_task(self.probe(node)) for node in nodes]
+        if not self._checking or self._checking.done():  # anyone may ask, so they share one check
+            self._checking = asyncio.create_task(self._any_answers())
+        return await asyncio.shield(self._checking)
+
+    async def _any_answers(self) -> bool:
+        probes = [asyncio.create_task(self.probe(node)) for node in self.nodes.all]
         try:
             with suppress(TimeoutError):
                 for probe in asyncio.as_completed(probes, timeout=_READY_SECONDS):
@@ -169,7 +173,6 @@ class Upstream:
                     if not (elsewhere and response.status in _UNAVAILABLE):
                         return node, response, data
                     response.release()
-                    metrics.UPSTREAM.labels(node.label, "unavailable").inc()
                     continue
             except (aiohttp.ClientError, TimeoutError) as error:
                 if isinstance(error.__cause__, CallerLeft | OverLimit):  # from the stream of the caller's body
@@ -202,7 +205,7 @@ class Upstream:
             tracing.describe({"server.address": response.url.host, "http.response.status_code": response.status})
         if response.status not in _UNAVAILABLE:
             node.answered()
-            metrics.UPSTREAM.labels(node.label, "answered").inc()
+        metrics.UPSTREAM.labels(node.label, "unavailable" if response.status in _UNAVAILABLE else "answered").inc()
         return response, data
 
     async def _vet(self, node: Node) -> str | None:

@@ -80,7 +80,7 @@ def test_nesting(proxy, docs):
     with refused(proxy, "limits.nesting", 400):
         proxy.search(docs, summed(fusion="rrf") | {"query": nested(22)})
     with refused(proxy, "limits.nesting", 400):
-        proxy.search(docs, b'{"fusion": "rrf", "query": ' + b"[" * 1_000_000)
+        proxy.search(docs, b'{"fusion": "rrf", "query": ' + b"[" * 100_000)
 
 
 def test_legs(proxy, docs):

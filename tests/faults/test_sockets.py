@@ -71,6 +71,18 @@ def test_both_directions_stream(wires):
     assert read_until(caller, b"two") == b"two"
 
 
+def test_an_offer_to_upgrade_does_not_cost_the_request_its_body(wires):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
+    caller = wires.call(b"POST /_search HTTP/1.1\r\n" + offer + b'content-length: 11\r\n\r\n{"size": 1}')
+    cluster = wires.accept()
+    seen = read_until(cluster, b'{"size": 1}')
+    assert seen.endswith(b'{"size": 1}')
+    assert b"upgrade" not in seen.lower()
+    cluster.sendall(OK)
+    assert read_until(caller, b"{}").startswith(b"HTTP/1.1 200")
+    assert read_until(wires.call(b"CONNECT example.invalid:1 HTTP/1.1\r\n\r\n")).startswith(b"HTTP/1.1 400")
+
+
 def test_a_request_is_passed_on_unchanged(wires):
     target = b"/a%2Fb/../_doc/%C3%A9+x?q=a+b%20c&&flag"
     caller = wires.call(

@@ -132,6 +132,7 @@ def test_nodes_take_turns_and_a_dead_one_costs_no_request(proxy, node, other_nod
         assert not urllib3.request("POST", f"{proxy.url}/{index}/_bulk?refresh", **options).json()["errors"]
         assert works(proxy, docs)
     assert proxy.request("GET", f"/{index}/_count")["count"] == 10
+    proxy.reload(upstream=[node.url, other_node.url])
     assert (proxy.metric("node_up", node="0"), proxy.metric("node_up", node="1")) == (0, 1)
     assert proxy.status("/_esfusion/ready") == 200
 
