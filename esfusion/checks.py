@@ -1,6 +1,7 @@
 """Checks of single settings. Each returns the value, or raises an error that names the key and the fix."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -77,5 +78,7 @@ def mapping(value: Any, path: Path, keys: Collection[str] | None = None) -> Mapp
         raise SettingError(path, f"must be an object of keys and values, not {shown(value)}")
     for key in value if keys is not None else ():
         if keys is not None and key not in keys:
-            raise SettingError((*path, key), f"unknown setting; {choices(key, keys)}")
+            # With no space after its colon, YAML reads a password as a part of its key.
+            name = re.sub(r"(?s)([:\s]).+", r"\1...", key) if isinstance(key, str) else key
+            raise SettingError((*path, name), f"unknown setting; {choices(key, keys)}")
     return value

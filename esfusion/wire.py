@@ -50,6 +50,11 @@ def dumps(value: Any) -> bytes:
         return json.dumps(value, default=loads, separators=(",", ":")).encode()
 
 
+def for_url(text: str) -> str:
+    """A URL has no way to write half of a pair."""
+    return text.encode(errors="replace").decode()
+
+
 def dump_lines(lines: Sequence[Any]) -> bytes:
     return b"\n".join([*map(dumps, lines), b""])
 

@@ -58,7 +58,8 @@ def geometric_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
 
 def harmonic_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
     """As in OpenSearch's `harmonic_mean`, but a missing hit counts as 0, and so makes the mean 0."""
-    return {key: 1 / mean for key, mean in _mean(legs, weights, lambda value: 1 / value).items()}
+    shares = [weight / max(weights) for weight in weights]  # or tiny ones could round the mean to 0
+    return {key: 1 / mean for key, mean in _mean(legs, shares, lambda value: 1 / value).items()}
 
 
 COMBINERS: dict[str, Combiner] = {

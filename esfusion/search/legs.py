@@ -9,6 +9,7 @@ from esfusion.engines import knn
 from esfusion.engines.documents import BY_ID
 from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
+from esfusion.errors import EsfusionError
 from esfusion.fusion.ranking import Ranking
 from esfusion.search.report import LegReport
 from esfusion.search.run import Run, Search, error_reply
@@ -246,5 +247,8 @@ def keyed(run: Run, response: Json) -> dict[Hashable, Json]:
 def read_hits(run: Run, response: Json) -> dict[Hashable, Json]:
     """A leg's hits, which become candidates."""
     hits = keyed(run, response)
+    for hit in hits.values():
+        if type(hit.get("_score")) is str:  # which is how the engines write one that is not finite
+            raise EsfusionError(f"a hit's score is {hit['_score']}, which cannot be fused; lower the query's boosts")
     run.candidates = hits | run.candidates
     return hits

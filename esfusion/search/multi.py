@@ -11,7 +11,7 @@ from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.run import PRESENTATION
 from esfusion.search.single import asks_for_fusion, meant_for_fusion, plan_search
 from esfusion.syntax.body import nests_deeper
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, together
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, loads, together
 
 _AT_ONCE = 8
 
@@ -64,13 +64,13 @@ def _item(call: Call, line: bytes, body: bytes) -> _Item:
 
 
 def _snake_case(key: str) -> str:
-    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
+    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), for_url(key))
 
 
 def _text(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(_text, value))
-    return value if isinstance(value, str) else dumps(value).decode()
+    return for_url(value) if isinstance(value, str) else dumps(value).decode()
 
 
 def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forward]:

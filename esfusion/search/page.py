@@ -18,6 +18,7 @@ from esfusion.wire import Json, Plan, dumps
 EVERY_SEARCH = ("pit", "runtime_mappings", "derived", "timeout", "stats", "profile")
 _COUNTS = ("track_total_hits", "aggs", "suggest")
 _SPENT = ("from", "size", "min_score", "sort", "rescore", "indices_boost", "track_scores")
+_HIGHEST = 1e38  # weights can take a fused score past float32
 _READS_SCORES = re.compile(rb'"top_hits"|\b_score\b|sampler"')
 
 
@@ -54,7 +55,7 @@ def descending(scores: Mapping[Hashable, float]) -> dict[Hashable, float]:
     """The scores as float32, nudged so that each is above the next and the cluster keeps their order."""
     nudged, floor = {}, 0.0
     for key in list(scores)[::-1]:
-        nudged[key] = floor = max(f32(scores[key]), above(floor))
+        nudged[key] = floor = max(f32(min(scores[key], _HIGHEST)), above(floor))
     return nudged
 
 

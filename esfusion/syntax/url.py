@@ -43,6 +43,8 @@ def merge_url(given: Json, url: Mapping[str, str]) -> tuple[Json, dict[str, str]
         term = {"field": name, "size": params.pop("suggest_size", 5)}
         term["suggest_mode"] = params.pop("suggest_mode", "missing")
         body["suggest"] = {name: {"text": params.pop("suggest_text", url.get("q")), "term": term}}
+    for key in ("typed_keys", "error_trace"):  # given any other value, an engine hangs up or never answers
+        flag(params.get(key), key)
     _merge_source(body, params)
     _settle_types(body)
     return body, params

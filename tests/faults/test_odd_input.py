@@ -1,0 +1,183 @@
+"""Each kind of input that once caused a 500, a crash or a stall. Some of these would take hours if it came back."""
+
+import gzip
+import json
+from fnmatch import fnmatchcase
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from esfusion import fuse
+from esfusion.config.file import load_config
+from esfusion.engines.knn import reads_chunks
+from esfusion.engines.source import texts_in
+from esfusion.errors import EsfusionError
+from esfusion.search.legs import names_in
+from esfusion.search.single import asks_for_fusion
+from esfusion.syntax.tree import Compound, Leg
+from esfusion.wildcards import matches
+from tests.entries import Failed
+from tests.indices import RED, hybrid, ids, knn, knn_query, match, rrf, summed
+
+HALF = "\ud83e"  # of a surrogate pair
+
+
+@pytest.fixture
+def way():
+    return "proxy"
+
+
+def reason(refusal):
+    assert refusal.status == 400
+    return refusal.body["error"]["reason"]
+
+
+@pytest.mark.parametrize("fusion", ["auto", "compat"])
+def test_a_score_past_float32_is_refused(entry, five, fusion):
+    endless = {"bool": {"should": [{"constant_score": {"filter": each, "boost": 3e38}} for each in (match(), RED)]}}
+    body = {"query": {"hybrid": {"queries": [endless, knn_query()]}}, "fusion": fusion}
+    assert "score is Infinity" in reason(entry.refusal(five, body))
+
+
+def test_top_hits_follow_fused_scores_past_float32(entry, five):
+    huge = {"name": "calibrated", "mean": 0, "deviation": 1e-30}
+    fusion = {"method": "combsum", "normalize": huge, "weights": [1e30, 1e30]}
+    response = entry.search(five, summed(fusion=fusion, aggs={"best": {"top_hits": {"size": 5}}}))
+    assert ids(response["aggregations"]["best"]) == ids(response)
+
+
+def test_tiny_weights_have_a_harmonic_mean():
+    assert fuse([{"a": 4}, {"a": 4}], "harmonic_mean", normalize="none", weights=[5e-324] * 2) == [("a", 4)]
+
+
+def test_half_a_surrogate_pair_in_what_goes_into_a_url(entry, five):
+    body = {"query": match(), "knn": knn(field=f"a.{HALF}"), "fusion": {"method": "rrf", "on_leg_failure": "degrade"}}
+    assert ids(entry.search(five, body)) == ["4", "3", "2", "1"]
+    lines = [{"preference": HALF}, rrf(), {HALF: 1}, rrf()]
+    responses = entry.request("POST", f"/{five}/_msearch", lines)["responses"]
+    assert [each["status"] for each in responses] == [200, 400]
+
+
+def test_half_a_surrogate_pair_in_a_pretty_answer(entry, five):
+    assert HALF in reason(entry.refusal(five, rrf(options={HALF: 1}), {"pretty": "true"}))
+
+
+@pytest.mark.parametrize("name", ["typed_keys", "error_trace"])
+def test_a_flag_that_an_engine_would_not_answer_is_refused(entry, five, name):
+    assert f"[{name}]" in reason(entry.refusal(five, rrf(), {name: "yes"}))
+
+
+@pytest.mark.parametrize("part", [slice(1, None), slice(-20)], ids=["no start", "no end"])
+def test_broken_gzip_is_refused(entry, five, part):
+    body = gzip.compress(json.dumps(rrf()).encode())[part]
+    assert "not valid gzip" in reason(entry.refusal(five, body, headers={"content-encoding": "gzip"}))
+
+
+def test_a_deep_msearch_header_fails_only_its_search(entry, five):
+    lines = [b'{"unknown": %s}' % (b"[" * 600 + b"]" * 600), {}, {}, rrf()]
+    responses = entry.request("POST", f"/{five}/_msearch", lines)["responses"]
+    assert [each["status"] for each in responses] == [400, 200]
+
+
+def many_legs(count, **options):
+    return {"retriever": {"rrf": {"retrievers": [{"standard": {}}] * count, **options}}}
+
+
+TOO_MUCH = {
+    "filters for many children": (lambda: many_legs(50_000, filter=[{}] * 50_000), "limits.legs"),
+    "shorthands": (lambda: rrf(options={"retrievers": [{"rrf": {"query": "a"}}] * 101}), "limits.legs"),
+    "kNN clauses": (lambda: hybrid(options={"queries": [{"bool": {"should": [knn_query()] * 101}}]}), "limits.legs"),
+    "a long filter": (lambda: many_legs(100, filter=match("a" * 10**6)), "limits.search_bytes"),
+    "a long post_filter": (lambda: many_legs(100) | {"post_filter": match("a" * 10**6)}, "limits.search_bytes"),
+    "many filters": (lambda: many_legs(100, filter=[RED] * 2000), "limits.search_bytes"),
+    "many values": (lambda: rrf(stats=[[]] * 300_000), "limits.search_bytes"),
+    "fields to rerank": (lambda: rrf(fusion={"rerank": {"with": "r", "fields": ["a"] * 101}, "method": "rrf"}), "100"),
+    "vectors": (
+        lambda: hybrid(options={"filter": [{"neural": {"vec": {"model_id": "e", "query_text": "a"}}}] * 101}),
+        "limits.legs",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH)
+def test_a_search_that_would_stall_the_worker_is_refused(configured, five, name):
+    entry = configured(
+        embedders={"e": {"function": "benchmarks.fuzz.models:embed"}},
+        rerankers={"r": {"function": "benchmarks.fuzz.models:rerank"}},
+        rules=[{"index": "*", "embedder": "e", "vector_field": "vec"}],
+    )
+    body, limit = TOO_MUCH[name]
+    assert limit in reason(entry.refusal(five, body()))
+
+
+def test_a_plain_search_of_many_values_is_forwarded(entry, five):
+    body = {"query": {"bool": {"filter": [{"terms": {"price": [10] * 60_000}}] * 10, "_name": "knn"}}}
+    assert ids(entry.search(five, body)) == ["1"]
+
+
+def test_a_long_url_counts_for_each_search_of_an_msearch(entry, five):
+    with pytest.raises(Failed, match=r"limits\.search_bytes"):
+        entry.request("POST", f"/{five}/_msearch", [{}, {}] * 10_000, {"fusion": json.dumps({"weights": [1] * 2000})})
+
+
+def test_filter_path_may_be_long_but_not_endless(entry, five):
+    assert ids(entry.search(five, rrf(), {"filter_path": "**." * 250 + "_id"})) == ids(entry.search(five, rrf()))
+    assert "[filter_path]" in reason(entry.refusal(five, rrf(), {"filter_path": "**." * 1200 + "_id"}))
+
+
+def test_many_nodes_of_one_name_get_distinct_names():
+    legs = [Leg(match(), name=name) for name in ("a_3", *["a"] * 100_000)]
+    names = names_in(Compound("rrf", tuple(legs)))
+    assert [names[leg] for leg in legs[:4]] == ["a_3", "a", "a_2", "a_4"]
+    assert len(set(names.values())) == len(names)
+
+
+def test_long_names_and_texts_are_read_once():
+    assert texts_in({"a": "fox"}, ["a." * 10**6, "*b" * 10**6]) == ["fox"]
+    assert asks_for_fusion(b'{"a": "' + b'\\"' * 500_000 + b'fusion":', {}, {})
+    many = {"terms": {"colour": ["red"] * 500_000}}
+    assert reads_chunks([many, {"term": {"last.a": 1}}], [*map(str, range(100_000)), "last"])
+
+
+@given(st.text("ab*", max_size=6), st.text("ab", max_size=6))
+def test_a_pattern_matches_as_in_fnmatch(pattern, text):
+    assert matches(pattern, text) == fnmatchcase(text, pattern)
+
+
+def exploding(first, level):
+    return f"- &x0 {first}\n" + "".join(f"- &x{n + 1} {level % ', '.join([f'*x{n}'] * 9)}\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version: !!bool a", "line 1: not valid YAML: this is no valid bool"),
+        ("\nversion: !!timestamp a", "line 2: not valid YAML: this is no valid timestamp"),
+        ("version: !!int ''", "this is no valid int"),
+        ("version: " + "1:" * 200 + "1.5", "this is no valid float"),
+        (r'listen: "\UFFFFFFFF"', "not valid YAML"),
+        ("limits: {[a]: 1}", "limits: has a list or an object as a key"),
+        ("profiles: &a {p: *a}", "profiles.p: is an alias of a value that holds it"),
+        ("version:\n" + exploding("[a]", "[%s]"), "once its aliases are written out"),
+        ("version:\n" + exploding("{a: b}", "{<<: [%s]}"), "once its aliases are written out"),
+        ("rerankers: [{api_key: hunter2}]", "not a list"),
+        ("rerankers: {r: {url: http://a.invalid, api_key:hunter2}}", "api_key:...: unknown setting"),
+        ("users: {me: *hunter2}", "found undefined alias"),
+        ("users: {me: !hunter2 }", "the tag"),
+        ("users: {me: !!int hunter2}", "this is no valid int"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_odd_yaml_is_refused_without_showing_a_secret(tmp_path, text, message):
+    (file := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(EsfusionError) as caught:
+        load_config(file)
+    assert message in str(caught.value)
+    assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_aliases_and_merge_keys_still_work(tmp_path):
+    (file := tmp_path / "config.yaml").write_text("profiles:\n  a: &a {method: rrf, k: 7}\n  b: {<<: *a, depth: 9}")
+    profile = load_config(file).profiles["b"]
+    assert (profile.rule.k, profile.depth) == (7, 9)
