@@ -28,7 +28,7 @@ from esfusion.wire import Json
 
 _MOST_SECONDS = 3  # of processor time, which a busy machine does not stretch
 _KEY, _PASSWORD = "Sk7Hq2Zr9Lm4", "Pw3Vx8Tn5Jd6"
-# A value is a secret only while it stands where one does.
+# A value is a secret only while it, or its variable, stands nowhere but where a secret does.
 _SECRETS = {_KEY: rf"api_key\W[^\n,]{{0,20}}?{_KEY}", _PASSWORD: rf"users\W+alice\W[^\n,]{{0,20}}?{_PASSWORD}"}
 _ENVIRONMENT = {"FUZZKEY": _KEY, "FUZZNUMBER": "7", "FUZZODD": "a: [b\n\udc80", "FUZZDIGITS": "1٣", "FUZZEMPTY": ""}
 # These are put in last, so that no mutation sees a slash.
@@ -178,9 +178,9 @@ def _load(file: Path, valid: bool) -> tuple[str, str | None]:
         with _watchdog():
             load_config(file)
     except EsfusionError as error:
-        text = file.read_text(errors="replace")
+        text = file.read_text(errors="replace").replace("${FUZZKEY}", _KEY)
         for secret, place in _SECRETS.items():
-            if secret in str(error) and len(re.findall(place, text)) == text.count(secret):
+            if secret in str(error) and len(re.findall(place, text)) == text.count(secret) > 0:
                 return "refused", f"a secret is in the error: {error!a}"
         return "refused", f"a valid file is refused: {error!a}" if valid else None
     except _Hang:

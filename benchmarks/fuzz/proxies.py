@@ -133,6 +133,8 @@ def _ask(url: str, case: Case, names: Mapping[str, str], patience: float) -> tup
             return "none", f"no answer in {patience:g} s"
         except (OSError, http.client.HTTPException):
             return "none", "the connection was dropped"
+    if "format=yaml" in path and "yaml" in response.headers.get("content-type", "") and response.status < 500:
+        return str(response.status), None
     try:
         answer = json.loads(data)
     except (ValueError, RecursionError):
