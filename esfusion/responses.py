@@ -97,3 +97,10 @@ def parser_for(request: Request) -> Callable[[bytes], Any]:
     if request.sources != "whole":
         return _loads_documents if request.sources else loads
     return _loads_msearch if request.media_type == NDJSON else _loads_search
+
+
+def gap_in(response: Json, index: str = "the cluster") -> str | None:
+    """Says so if a list lacks a shard, since it would pass for a poor ranking. One with no live copy has not failed."""
+    shards = response["_shards"]
+    whole = shards["successful"] == shards["total"] and not shards["failed"] and not response["timed_out"]
+    return None if whole else f"{index} answered only in part: {shards}"

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from esfusion.cli.arguments import add_index_arguments
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments
 from esfusion.cli.printing import progress_bar
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
@@ -21,8 +21,7 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
     add("--split", metavar="NAME", help=f"which of a BEIR folder's qrels (default {default_split})")
     add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and "{{vector}}" in it')
     add("--embedder", metavar="MODEL", help="for queries without vectors; default: the one that load recorded")
-    add("--text-field", metavar="NAME", action="append", help="default: every text field; can be repeated")
-    add("--vector-field", metavar="NAME", help="needed if the index has several")
+    add_field_arguments(parser)
 
 
 def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> Dataset:

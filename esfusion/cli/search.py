@@ -2,7 +2,7 @@
 
 import argparse
 
-from esfusion.cli.arguments import add_index_arguments, positive
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments, positive
 from esfusion.cli.printing import print_fused_text, print_rankings
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
@@ -16,10 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--embedder", metavar="MODEL", help="default: the one that esfusion load recorded")
     parser.add_argument("--profile", default="auto", metavar="P", help="the fusion profile (default auto)")
     parser.add_argument("--size", type=positive, default=10, metavar="N", help="hits per list (default 10)")
-    parser.add_argument(
-        "--text-field", metavar="NAME", action="append", help="default: every text field; can be repeated"
-    )
-    parser.add_argument("--vector-field", metavar="NAME", help="needed if the index has several")
+    add_field_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,13 +7,14 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from esfusion.cli.arguments import add_index_arguments, positive
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments, positive
 from esfusion.cli.printing import printable, progress_bar
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
 from esfusion.relevance.random_requests import gather, random_requests
 from esfusion.relevance.requests_file import read_requests
-from esfusion.relevance.verify import NoNativeFusion, Verdict, Verifier
+from esfusion.relevance.unfused import NoNativeFusion
+from esfusion.relevance.verify import Verdict, Verifier
 from esfusion.wire import Json, dumps
 
 _LABELS = {
@@ -30,8 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--requests", metavar="FILE", type=Path, help="your own search bodies, as JSON or JSON Lines")
     parser.add_argument("--count", type=positive, default=200, metavar="N", help="requests to generate (default 200)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="the same seed gives the same requests")
-    parser.add_argument("--text-field", metavar="NAME", action="append", help="default: every text field")
-    parser.add_argument("--vector-field", metavar="NAME", help="needed if the index has several")
+    add_field_arguments(parser)
     parser.epilog = "Exit status: 0 the same, 1 a difference, 2 the cluster has no fusion, 3 could not check."
 
 

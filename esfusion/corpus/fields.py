@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config.models import EmbedderSpec
+from esfusion.config.profile import BUILT_IN
 from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError, choices
+from esfusion.syntax.retrievers import alone
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -63,12 +65,7 @@ class IndexFields:
         return {"query": self.match(text), "size": size}
 
     def vector_body(self, vector: Sequence[float], size: int) -> dict[str, Any]:
-        """The kNN leg alone. Fusing one leg keeps its order and scores, and suits either engine."""
-        return {
-            "retriever": {"rrf": {"retrievers": [{"knn": self.knn(vector, size)}]}},
-            "size": size,
-            "fusion": {"method": "combsum", "normalize": "none"},
-        }
+        return alone({"knn": self.knn(vector, size)}, max(size, BUILT_IN["combsum"].depth)) | {"size": size}
 
     def text_of(self, source: dict[str, Any]) -> str:
         """The words that the lexical leg searched in a hit's `_source`, the title first."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields
 from esfusion.errors import EsfusionError
+from esfusion.responses import gap_in
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,8 @@ def rank_three_ways(
 
     def hits(body: dict[str, object]) -> list[Hit]:
         response = cluster.search(index, body | {"_source": {"excludes": [fields.vector]}})
-        # A list that lacks a shard or a leg would pass for a poor ranking.
-        if response["_shards"]["failed"] or response["timed_out"]:
-            raise EsfusionError(f"{index} answered only in part: {response['_shards']}", status=502)
+        if gap := gap_in(response, index):
+            raise EsfusionError(gap, status=502)
         return [
             Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {}))) for hit in response["hits"]["hits"]
         ]

@@ -17,11 +17,13 @@ from esfusion.errors import EsfusionError
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import DEPTH, Hit, Searches
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
+from esfusion.responses import gap_in
 from esfusion.search import run
 from esfusion.search.arms import natively
 from esfusion.search.legs import names_in
 from esfusion.search.pipelines import find_pipeline
 from esfusion.syntax import read_search, syntax_of
+from esfusion.syntax.retrievers import alone
 from esfusion.syntax.tree import HybridSearch, Leg, legs_of
 from esfusion.wire import Json, Refused, Reply
 
@@ -117,11 +119,11 @@ class Arms:
                 # The request's own pipeline keeps the index's default one out, so an empty one must too.
                 pipeline: Json = {"search_pipeline": {}} if search.pipeline and self._engine.is_opensearch else {}
                 return partial(self.unfused.search, rest | pipeline | (query if section else {"query": query}))
-        # Fusing one leg keeps its order and scores, and applies all that a fused search would.
+        # Fusing one leg applies all that a fused search would.
         rest.pop("rescore", None)
-        rest |= {"retriever": {"rrf": {"retrievers": [retriever_of(leg, translate=False)]}}}
+        rest |= alone(retriever_of(leg, translate=False), size)
         rest |= {"search_pipeline": search.pipeline} if search.pipeline else {}
-        return self._fused(rest, {"method": "combsum", "normalize": "none", "weights": [1], "depth": size})
+        return self._fused(rest, rest["fusion"])
 
     def _is_plain(self, leg: Leg, search: HybridSearch) -> bool:
         """Whether the cluster can take the leg as an ordinary search, which shows what no fusion at all costs."""
@@ -136,9 +138,8 @@ class Arms:
         milliseconds = (time.perf_counter() - started) * 1000
         if not reply.ok:
             return Answer(error=reply.cause["reason"])
-        # A list that lacks a shard would pass for a poor ranking.
-        if reply.body["_shards"]["failed"] or reply.body["timed_out"]:
-            return Answer(error=f"{self.index} answered only in part: {reply.body['_shards']}")
+        if gap := gap_in(reply.body, self.index):
+            return Answer(error=gap)
         found = reply.body["hits"]["hits"]
         hits: dict[str, Hit] = {}
         for each in found:

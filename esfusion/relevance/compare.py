@@ -15,7 +15,7 @@ from esfusion.relevance.arms import Answer, Arms
 from esfusion.relevance.dataset import Dataset
 from esfusion.relevance.diagnoses import Diagnoses
 from esfusion.relevance.metrics import METRICS, measure, overlap, rank_biased_overlap
-from esfusion.relevance.paired import Difference, against, interval
+from esfusion.relevance.paired import Difference, against, interval, shown_p
 from esfusion.relevance.queries import Query
 from esfusion.wire import Json
 
@@ -92,7 +92,7 @@ class Comparison:
             claim = f"{name} is {'better' if found.mean > 0 else 'worse'} than {self.baseline}"
         else:
             claim = f"These queries do not show that {name} differs from {self.baseline}"
-        p = "p < 0.001" if found.p < 0.001 else f"p = {found.p:.3f}"
+        p = shown_p(found.p)
         failures = self.arms[name].failed + self.profiles[self.baseline].failed
         return (
             f"{claim}: {self.metric} {found.mean:+.4f} (95% interval {found.low:+.4f} to {found.high:+.4f}, corrected "

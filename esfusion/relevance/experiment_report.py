@@ -12,7 +12,7 @@ from esfusion.errors import needs_extra
 from esfusion.experiment_log import Click, Search
 from esfusion.relevance.experiment_clicks import ODDITIES, Oddities, with_clicks
 from esfusion.relevance.metrics import overlap, rank_biased_overlap
-from esfusion.relevance.paired import ALPHA, interval
+from esfusion.relevance.paired import ALPHA, interval, shown_p
 from esfusion.wire import Json
 
 with needs_extra("compare"):
@@ -295,10 +295,6 @@ class _Interleave(_Tally):
 
 def _sign(lead: int) -> int:
     return (lead > 0) - (lead < 0)
-
-
-def shown_p(p: float) -> str:
-    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
 _TALLIES: dict[str, type[_Tally]] = {"shadow": _Shadow, "split": _Split, "interleave": _Interleave}

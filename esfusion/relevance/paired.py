@@ -62,3 +62,7 @@ def against(baseline: Sequence[float], rankers: Mapping[str, Sequence[float]]) -
         corrected = min(1.0, max(corrected, (len(found) - place) * found[name].p))
         found[name] = replace(found[name], p=corrected)
     return found
+
+
+def shown_p(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from esfusion.corpus.records import open_text
 from esfusion.errors import EsfusionError
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
@@ -10,10 +11,8 @@ from esfusion.wire import Json
 
 def read_requests(path: Path) -> list[Json]:
     """One body, a list of them, or one after another as in JSON Lines. Each must be a hybrid search."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise EsfusionError(f"cannot read {path} as UTF-8 text: {error}") from error
+    with open_text(path) as file:
+        text = file.read()
     bodies: list[Json] = []
     decoder, end = json.JSONDecoder(), 0
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]

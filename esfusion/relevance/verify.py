@@ -7,7 +7,6 @@ from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.fusion.float32 import f32
-from esfusion.relevance.unfused import NoNativeFusion as NoNativeFusion
 from esfusion.relevance.unfused import Unfused
 from esfusion.syntax import syntax_of
 from esfusion.syntax.tree import as_list

@@ -14,6 +14,7 @@ from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
+from esfusion.responses import gap_in
 from esfusion.search.recording import Documents, Recording
 from esfusion.syntax import read_search, syntax_of
 from esfusion.wire import Json
@@ -56,8 +57,8 @@ class Recorder:
             recording = Recording(documents)
             cluster = self.with_profile(replace(BUILT_IN["combsum"], depth=DEPTH, recording=recording))
             response = cluster.search(self.index, self.body(query) | {"fusion": "fitting"})
-            if response["_shards"]["failed"] or response["timed_out"]:
-                raise EsfusionError(f"{self.index} answered only in part: {response['_shards']}")
+            if gap := gap_in(response, self.index):
+                raise EsfusionError(gap)
             recordings.append(recording)
             if (ours := leg_ids(recording)) != (first := leg_ids(recordings[0])):
                 raise EsfusionError(f"the searches must have the same legs, but have {first} and {ours}")

@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from esfusion.responses import gap_in
 from tests.entries import http
 from tests.indices import (
     FIVE,
@@ -150,6 +151,7 @@ def test_a_shard_without_a_live_copy_shows(entry, engine, five, body):
     http(engine.url, "PUT", f"/{name}", {"settings": nowhere}, {"wait_for_active_shards": "0"})
     try:
         shards = entry.search(f"{five},{name}", body)["_shards"]
+        assert gap_in(http(engine.url, "POST", f"/{five},{name}/_search", {}))  # the commands see it in a plain search
     finally:
         http(engine.url, "DELETE", f"/{name}")
     assert (shards["total"], shards["successful"], shards["failed"]) == (2, 1, 1)

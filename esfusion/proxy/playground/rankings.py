@@ -22,6 +22,7 @@ from esfusion.search.embedding import embedded
 from esfusion.search.pipelines import find_pipeline
 from esfusion.search.run import Cluster, cluster_of
 from esfusion.syntax import read_search
+from esfusion.syntax.retrievers import alone
 from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch
 from esfusion.wire import Json, Plan, Request, dumps, together
@@ -63,19 +64,14 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
     search = read_search("sum", {"query": query, "knn": knn, "size": size, "_source": False}, {})
     cluster = yield from cluster_of(call)
 
-    def ranked(body: Json, size: int, settings: Json) -> Plan[Json]:
-        return visitor.search(call, body | {"size": min(size, _MOST_RANKS), "_source": False, "fusion": settings})
-
-    def alone(leg: Json) -> Plan[Json]:
-        """Fusing one leg keeps its order and scores, and suits either engine."""
-        settings = {"method": "combsum", "normalize": "none", "weights": [1], "depth": profile.depth}
-        return ranked({"retriever": {"rrf": {"retrievers": [leg]}}}, profile.depth, settings)
+    def ranked(body: Json, size: int = profile.depth) -> Plan[Json]:
+        return visitor.search(call, body | {"size": min(size, _MOST_RANKS), "_source": False})
 
     plans = {
-        "lexical": alone({"standard": {"query": query}}),
-        "vector": alone({"knn": knn}),
+        "lexical": ranked(alone({"standard": {"query": query}}, profile.depth)),
+        "vector": ranked(alone({"knn": knn}, profile.depth)),
         # The request that an application would send, and that the snippets show.
-        "fused": ranked({"query": query}, max(PAGE, 2 * profile.depth), fusion | {"explain": True}),
+        "fused": ranked({"query": query, "fusion": fusion | {"explain": True}}, max(PAGE, 2 * profile.depth)),
     }
     if with_native:
         plans["native"] = _native(visitor, call, cluster, search, profile.depth)

@@ -9,6 +9,7 @@ from esfusion.engines.facts import empty_search
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
+from esfusion.responses import gap_in
 from esfusion.search import Forward, Fuser
 from esfusion.search.call import Call
 from esfusion.search.embedding import NothingToSearch
@@ -67,12 +68,11 @@ class Visitor:
 
 
 def whole(reply: Reply) -> Json:
-    """A list that lacks a shard would pass for a poor ranking."""
     if not reply.ok:
         raise Refused(reply)
     response: Json = reply.body
-    if response["_shards"]["failed"] or response["timed_out"]:
-        raise EsfusionError(f"the cluster answered only in part: {response['_shards']}", status=502)
+    if gap := gap_in(response):
+        raise EsfusionError(gap, status=502)
     return response
 
 
