@@ -2,10 +2,16 @@
 # Every key is optional. ${NAME} and ${NAME:-default} take a value from the environment.
 version: 1
 
-# The cluster. Each caller's own credentials are sent to it.
+# The cluster, or its nodes with commas between them. Each caller's own credentials are sent to it.
 upstream: ${ESFUSION_UPSTREAM:-http://127.0.0.1:9200}
 
+# For an https cluster with a CA of its own:
+# upstream_tls: {ca: ca.pem}
+
 listen: ${ESFUSION_LISTEN:-127.0.0.1:9201}
+
+# In an emergency, set this to true and send SIGHUP: nothing is fused until you set it back.
+forward_only: false
 
 # Ways to fuse, beside the built-in auto, compat, native, rrf, combsum and combmnz.
 # A request picks one with "fusion": "mostly-semantic".

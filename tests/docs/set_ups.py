@@ -37,10 +37,14 @@ def with_help_index(reader):
 
 
 def readme(reader):
+    reader.use("elasticsearch")
+    reader.ours("docs")
+
+
+def clients(reader):
     usual(reader, "elasticsearch")
 
 
-clients = readme
 text = comparing = with_help_index
 
 
