@@ -9,6 +9,7 @@ from esfusion.engines.facts import Engine
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int
+from esfusion.syntax.validation import validate
 from esfusion.wire import Json
 
 # Elasticsearch's normalizers, and OpenSearch's like them.
@@ -31,6 +32,8 @@ def native_body(search: HybridSearch, engine: Engine, has_pipeline: bool) -> Jso
     A fusion that is written here goes inline, which replaces the index's default pipeline. To keep that
     pipeline's other processors, pass its definition as `search.pipeline`.
     """
+    if search.retriever:
+        validate(search, None)
     if engine.is_opensearch:
         return _for_opensearch(search, engine.version or NEWEST, has_pipeline)
     return _for_elasticsearch(search, engine.version or (9, 2))

@@ -80,6 +80,12 @@ def test_a_deep_msearch_header_fails_only_its_search(entry, five):
     assert [each["status"] for each in responses] == [400, 200]
 
 
+def test_a_retriever_without_children_is_refused_in_an_experiment(configured, five, tmp_path_factory):
+    log = str(tmp_path_factory.getbasetemp() / "odd.jsonl")
+    entry = configured(experiments={"e": {"type": "split", "index": "*", "arms": ["native", "rrf"], "log": log}})
+    assert "must provide [retrievers]" in reason(entry.refusal(five, {"retriever": {"linear": {}}}))
+
+
 def many_legs(count, **options):
     return {"retriever": {"rrf": {"retrievers": [{"standard": {}}] * count, **options}}}
 
