@@ -20,6 +20,7 @@ _COUNTS = ("track_total_hits", "aggs", "suggest")
 _SPENT = ("from", "size", "min_score", "sort", "rescore", "indices_boost", "track_scores")
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _READS_SCORES = re.compile(rb'"top_hits"|\b_score\b|sampler"')
+_SPARES = 20
 
 
 @dataclass(slots=True)
@@ -95,6 +96,15 @@ def _known_total(run: Run, final: Final) -> Json | None:
     return None if final.within else run.total
 
 
+def _with_spares(run: Run, final: Final) -> Sequence[Hashable]:
+    """The last attempt cannot start again, so it also fetches the next hits, in case some of the page have gone."""
+    if not (run.careful and final.page) or final.collapse:
+        return final.page
+    listed = list(final.fused.scores)
+    start = listed.index(final.page[0])
+    return listed[start : start + len(final.page) + _SPARES]
+
+
 def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
     naming, shown = run.naming, _showing(run, final)
     counts = run.inherit(*_COUNTS) | {"track_total_hits": False if _known_total(run, final) else run.counts_up_to}
@@ -109,15 +119,16 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
         counts = {}
 
     if final.page and fetch:
+        wanted = _with_spares(run, final)
         if counts or final.members:
             # The page is lifted above the other matches, which the same search counts.
-            lifted = descending(final.members) if final.members else dict.fromkeys(final.page, 1.0)
+            lifted = descending(final.members) if final.members else dict.fromkeys(wanted, 1.0)
             query = scored(run, lifted, *matching)
         elif run.careful or run.search.decorated:
-            query = all_of(naming.select(final.page), *matching)
+            query = all_of(naming.select(wanted), *matching)
         else:
-            query = all_of(naming.select(final.page))
-        searches["page"] = Search(shown | counts | {"query": query, "size": len(final.page)}, for_caller=True)
+            query = all_of(naming.select(wanted))
+        searches["page"] = Search(shown | counts | {"query": query, "size": len(wanted)}, for_caller=True)
         counts = {}
     if final.beyond:
         searches["beyond"] = Search(shown | counts | final.beyond, for_caller=True)
@@ -168,7 +179,8 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[H
     naming, body, scores = run.naming, run.search.body, final.fused.scores
     found = {name: keyed(run, responses[name]) if name in responses else {} for name in ("page", "beyond")}
     found["page"] |= fetched
-    hits = {key: found["page"][key] for key in final.page if key in found["page"]}
+    present = [key for key in _with_spares(run, final) if key in found["page"]]
+    hits = {key: found["page"][key] for key in present[: len(final.page)]}
     whole = len(hits) == len(final.page) or responses["page"]["_shards"]["failed"] or responses["page"]["timed_out"]
     for key, hit in hits.items():
         hit["_score"] = final.show(scores[key])
@@ -186,6 +198,8 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[H
         raise run.distrust_naming()  # the field found a document of another id
     if (changed or not whole) and not run.careful:
         raise Stale
+    if not whole:
+        run.vanished = len(final.page) - len(present)
 
     unasked = [name for key, names in naming.stamps.items() if not body.get(key) for name in names]
     if as_list(body.get("stored_fields")) == ["_none_"]:

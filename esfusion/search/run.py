@@ -92,6 +92,7 @@ class Run:
     notes: Json = field(default_factory=dict)  # for `explain`
     failed_legs: dict[str, Json] = field(default_factory=dict)
     partial_legs: list[str] = field(default_factory=list)
+    vanished: int = 0  # hits of the page that went during the last attempt, with none to take their place
     shards: int = 0
     _failed: int = 0
     _failures: dict[Hashable, Json] = field(default_factory=dict)
@@ -260,7 +261,7 @@ class Run:
 
     @property
     def is_partial(self) -> bool:
-        return bool(self._failed or self._timed_out or self.failed_legs or self.partial_legs)
+        return bool(self._failed or self._timed_out or self.failed_legs or self.partial_legs or self.vanished)
 
     def seal(self, response: Json, about: Json | None = None) -> Json:
         """The response, telling of every search that went into it."""
@@ -284,6 +285,8 @@ class Run:
             about |= {"failed_legs": list(self.failed_legs), "errors": self.failed_legs}
         if self.partial_legs:
             about["partial_legs"] = self.partial_legs
+        if self.vanished:
+            about["vanished_hits"] = self.vanished
         return sealed | {"fusion": about} if about else sealed
 
 

@@ -131,6 +131,27 @@ def test_no_trip_of_any_plan_lets_a_changed_document_in(tapped, tap, engine, mak
         assert {hit["_source"]["colour"] for hit in hits(response)} == {"red"}
 
 
+@pytest.mark.parametrize("profile", ["rrf", "compat"])
+@pytest.mark.parametrize(("size", "vanished"), [(10, None), (40, {"vanished_hits": 1})])
+@pytest.mark.parametrize("way", ["sync"])
+def test_a_page_that_loses_a_hit_on_every_attempt_is_filled_or_says_so(
+    tapped, tap, engine, make_index, profile, size, vanished
+):
+    docs = [{"_id": str(n), "text": "fox " * (40 - n), "vec": [n, 0]} for n in range(40)]
+    index, deleted = make_index(engine, docs), []
+
+    def delete_the_best(seen):
+        if fetches(seen):
+            http(engine.url, "DELETE", f"/{index}/_doc/{len(deleted)}", params={"refresh": "true"})
+            deleted.append(seen)
+
+    tap.before = delete_the_best
+    response = tapped.search(index, rrf(k=40, options={"rank_window_size": 50}, size=size, fusion=profile))
+    assert len(deleted) == 3
+    assert ids(response) == [str(n) for n in range(3, 40)][:size]
+    assert response.get("fusion") == vanished
+
+
 def test_an_index_that_keeps_no_sequence_numbers(tapped, tap, five):
     refusal = {"error": {"type": "illegal_argument_exception", "reason": "no seq_no here"}, "status": 400}
 
