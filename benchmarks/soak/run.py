@@ -1,0 +1,178 @@
+"""One soak: what happens when, what is watched meanwhile, and the verdict."""
+
+import json
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.soak.load import RELOADED, Load
+from benchmarks.soak.nodes import Node, two_nodes
+from esfusion.clients.cluster import Cluster
+from esfusion.errors import EsfusionError
+
+WORKERS = 2
+
+
+class Sample(NamedTuple):
+    megabytes: float  # of all the proxy's processes
+    sockets: int
+    pits: int  # points in time and scrolls that are open in the cluster
+
+
+@dataclass
+class Result:
+    seconds: float = 0
+    events: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    wrong: list[str] = field(default_factory=list)
+    lost: int = 0
+    twice: int = 0
+    samples: list[Sample] = field(default_factory=list)
+    log: list[dict[str, object]] = field(default_factory=list)
+
+    def during(self, fifth: int) -> Sample:
+        """The medians of one fifth of the run. In the first the proxy warms up."""
+        part = self.samples[len(self.samples) * (fifth - 1) // 5 : len(self.samples) * fifth // 5]
+        return Sample(*(statistics.median(column) for column in zip(*part, strict=True)))
+
+    @property
+    def failures(self) -> list[str]:
+        early, late = self.during(2), self.during(5)
+        checks = {
+            f"{self.lost} acknowledged writes were lost": self.lost,
+            f"{self.twice} writes were applied twice": self.twice,
+            f"{len(self.wrong)} responses were wrong": self.wrong,
+            "memory grew by more than a tenth": late.megabytes > early.megabytes * 1.1,
+            # A node's return fills each worker's pool for it again.
+            "sockets grew": late.sockets > early.sockets + 10 * WORKERS,
+            "a point in time or a scroll was left open": any(sample.pits for sample in self.samples),
+            "the proxy met a fault, or lost a worker": any(
+                "stack" in each or "replaced" in str(each) for each in self.log
+            ),
+        }
+        return [failure for failure, found in checks.items() if found]
+
+
+class _Proxy:
+    def __init__(self, folder: Path, nodes: tuple[Node, Node]) -> None:
+        self._file, self._log, self._nodes, self._reloads = folder / "config.yaml", folder / "proxy.log", nodes, 0
+        self._write()
+
+    def _write(self) -> None:
+        profiles = {"reloaded": RELOADED[self._reloads % 2]}
+        self._file.write_text(json.dumps({"upstream": [node.url for node in self._nodes], "profiles": profiles}))
+
+    @contextmanager
+    def running(self) -> Iterator[str]:
+        command = [
+            sys.executable,
+            "-m",
+            "esfusion",
+            "serve",
+            "--config",
+            self._file,
+            "--port=0",
+            f"--workers={WORKERS}",
+        ]
+        with self._log.open("w") as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as self._process:
+            try:
+                assert self._process.stdout
+                yield self._process.stdout.readline().decode().split()[4].rstrip(",")
+            finally:
+                self._process.terminate()
+
+    def reload(self) -> None:
+        self._reloads += 1
+        self._write()
+        self._process.send_signal(signal.SIGHUP)
+
+    def reload_a_mistake(self) -> None:
+        self._file.write_text("profiles: [")
+        self._process.send_signal(signal.SIGHUP)
+
+    @property
+    def log(self) -> list[dict[str, object]]:
+        return [json.loads(line) for line in self._log.read_text().splitlines()]
+
+    def sample(self) -> Sample:
+        processes, pits = [parent := psutil.Process(self._process.pid), *parent.children()], 0
+        for node in self._nodes:
+            with suppress(EsfusionError):  # it is down
+                for each in Cluster(node.url).call("GET", "/_nodes/_local/stats/indices/search")["nodes"].values():
+                    stats = each.get("indices", {}).get("search", {})
+                    pits += stats.get("scroll_current", 0) + stats.get("point_in_time_current", 0)
+        megabytes = sum(each.memory_info().rss for each in processes) / 2**20
+        return Sample(megabytes, sum(len(each.net_connections()) for each in processes), pits)
+
+
+def _wait_for_replicas(cluster: Cluster) -> None:
+    wanted = {"wait_for_status": "green", "wait_for_nodes": "2", "timeout": "20s"}
+    for _ in range(30):
+        if cluster.answer("GET", "/_cluster/health", None, wanted).ok:
+            return
+        # A node that has lost its master may keep a shard locked for longer than the cluster tries by itself.
+        cluster.answer("POST", "/_cluster/reroute", None, {"retry_failed": "true"})
+    raise RuntimeError(f"the cluster did not recover: {cluster.answer('GET', '/_cluster/allocation/explain').body}")
+
+
+def soak(engine: str, seconds: float, victims: list[str], seed: int = 1) -> Result:
+    """Lasts `seconds`, or longer if the nodes named in `victims` need that to die and come back in turn."""
+    result = Result()
+    with tempfile.TemporaryDirectory(prefix="esfusion-soak-") as name:
+        (folder := Path(name)).chmod(0o755)  # as root, the nodes run as another user
+        with two_nodes(engine, folder) as nodes:
+            cluster, proxy = Cluster(nodes[0].url), _Proxy(folder, nodes)
+            _wait_for_replicas(cluster)
+            load = Load(cluster, seed)
+            with proxy.running() as url, ThreadPoolExecutor(16) as pool:
+
+                def watch() -> None:
+                    while not load.stop.wait(min(2, seconds / 40)):
+                        result.samples.append(proxy.sample())
+
+                running = [pool.submit(each) for each in (*load.callers(url), watch)]
+                try:
+                    _disturb(result, seconds, proxy, [next(n for n in nodes if n.name == v) for v in victims], nodes[0])
+                finally:
+                    load.stop.set()
+                for each in running:
+                    each.result()
+            audits = [load.audit(node.name) for node in nodes]
+        result.lost, result.twice = map(max, zip(*audits, strict=True))
+        result.counts, result.wrong, result.log = load.counts, load.wrong, proxy.log
+    return result
+
+
+def _disturb(result: Result, seconds: float, proxy: _Proxy, victims: list[Node], master: Node) -> None:
+    started, pause = time.monotonic(), seconds / (8 * len(victims) + 2)
+
+    def happens(event: str, after: float = 1) -> None:
+        time.sleep(pause * after)
+        result.events.append(f"{time.monotonic() - started:4.0f} s  {event}")
+
+    for node in victims:
+        happens("the config is reloaded", after=2)
+        proxy.reload()
+        happens(f"the {node.name} node is killed")
+        node.kill()
+        happens("a config with a mistake is reloaded", after=0.5)
+        proxy.reload_a_mistake()
+        happens("the node is started, and the config is reloaded", after=0.5)
+        proxy.reload()
+        node.start()
+        _wait_for_replicas(Cluster(master.url))
+        happens("every shard has its replica again", after=0)
+    time.sleep(max(2 * pause, started + seconds - time.monotonic()))
+    result.seconds = time.monotonic() - started

@@ -1,0 +1,32 @@
+"""The short form of `python -m benchmarks.soak`."""
+
+import pytest
+
+from benchmarks.soak.load import flaw_in
+from benchmarks.soak.run import WORKERS, Result, Sample, soak
+
+
+def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
+    result = soak("opensearch", seconds=20, victims=["data"])
+    assert result.failures == [], result.wrong[:1]
+    said = [line["message"] for line in result.log]
+    assert said.count("reloaded the config") == 2 * WORKERS
+    assert any("is down" in each for each in said)
+    assert any("kept the old config" in each for each in said)
+    assert min(result.counts[what] for what in ("fused searches answered whole", "writes acknowledged")) > 100
+    # Only a request that was at the node as it died may fail.
+    assert sum(count for what, count in result.counts.items() if "refused" in what or "broke" in what) <= 6
+
+
+@pytest.mark.parametrize(
+    ("last", "failure"), [((200, 9, 0), "memory"), ((100, 90, 0), "sockets"), ((100, 9, 1), "open")]
+)
+def test_the_soak_notices_growth(last, failure):
+    (found,) = Result(samples=[Sample(100, 9, 0)] * 8 + [Sample(*last)] * 2).failures
+    assert failure in found
+
+
+def test_the_soak_notices_a_page_that_is_silently_short():
+    hits = {"total": {"value": 2}, "hits": [{"_id": "1", "_score": 1, "_source": {"colour": "red"}}]}
+    assert "short" in flaw_in({"timed_out": False, "_shards": {"total": 2, "successful": 2}, "hits": hits})
+    assert flaw_in({"timed_out": False, "_shards": {"total": 2, "successful": 1}, "hits": hits}) is None
