@@ -1,5 +1,6 @@
 """`compat` for OpenSearch's `hybrid` query: candidates are taken from each shard and pooled uncut."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,8 @@ def like_hybrid(run: Run) -> Plan[Json]:
 
     pools = yield from (_rescored_pools(run, legs, depth) if "rescore" in body else retrieve_by_shard(run, legs))
     scores, values = fuse_pools(pools, processor, len(legs))
+    if not math.isfinite(sum(scores.values())):
+        raise EsfusionError("a fused score is too large for float32; lower the weights or the query's boosts")
     if start > len(scores):
         raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
     weights = processor.weights or [1.0] * len(legs)

@@ -18,7 +18,7 @@ from esfusion.search.single import asks_for_fusion
 from esfusion.syntax.tree import Compound, Leg
 from esfusion.wildcards import matches
 from tests.entries import Failed
-from tests.indices import RED, hybrid, ids, knn, knn_query, match, rrf, summed
+from tests.indices import RED, hybrid, ids, knn, knn_query, match, pipeline, rrf, summed
 
 HALF = "\ud83e"  # of a surrogate pair
 
@@ -38,6 +38,13 @@ def test_a_score_past_float32_is_refused(entry, five, fusion):
     endless = {"bool": {"should": [{"constant_score": {"filter": each, "boost": 3e38}} for each in (match(), RED)]}}
     body = {"query": {"hybrid": {"queries": [endless, knn_query()]}}, "fusion": fusion}
     assert "score is Infinity" in reason(entry.refusal(five, body))
+
+
+def test_a_fused_score_past_float32_is_refused_under_compat(entry, five):
+    huge = {"constant_score": {"filter": RED, "boost": 3e38}}
+    fusion = {"profile": "compat", "compat_version": "3.5", "weights": [1e30, 1]}
+    body = hybrid(options={"queries": [huge, match()]}, search_pipeline=pipeline("z_score"), fusion=fusion)
+    assert "too large for float32" in reason(entry.refusal(five, body))
 
 
 def test_top_hits_follow_fused_scores_past_float32(entry, five):
