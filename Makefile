@@ -7,7 +7,7 @@ demo: .venv/demo-installed
 	$(BIN)/esfusion demo $(ARGS)
 
 test: .venv/dev-installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

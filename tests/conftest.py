@@ -20,3 +20,18 @@ def data():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the sampled live checks on all of their cases")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two processes, each with engines of its own. An engine's tests stay in one of them."""
+    for item in items:
+        folder, engine = item.path.parent.name, getattr(item, "callspec", None) and item.callspec.params.get("engine")
+        if folder == "security":
+            group = folder
+        elif "engines" in item.fixturenames or folder == "deploy":
+            usual = "elasticsearch" if folder in ("frameworks", "deploy") else "opensearch"
+            group = engine if isinstance(engine, str) else usual
+        else:
+            group = item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
