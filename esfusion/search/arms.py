@@ -69,7 +69,9 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
 def _native(call: Call, search: HybridSearch) -> Plan[Forward]:
     cluster = yield from cluster_of(call)
     source = yield from find_pipeline(cluster, search, call.config, call.rule)
-    return Forward(search.params, dumps(natively(search, cluster, source)))
+    # OpenSearch's `hybrid` query fails if its shards' results are reduced in batches, which only saves memory.
+    params = {key: value for key, value in search.params.items() if key != "batched_reduce_size"}
+    return Forward(params, dumps(natively(search, cluster, source)))
 
 
 def natively(search: HybridSearch, cluster: Cluster, source: Source) -> Json:

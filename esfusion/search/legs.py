@@ -17,6 +17,9 @@ from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find
 from esfusion.syntax.tree import Compound, Leg, Node, as_list, as_object, nodes
 from esfusion.wire import Json, Plan, Refused, Reply, dumps
 
+# Under `dedup_by`, a leg or a fusion may have found another copy than the one that is shown.
+ANOTHER_COPY: Json = {"value": 0.0, "description": "another copy of this document", "details": []}
+
 
 @dataclass(slots=True)
 class Ranked:
@@ -71,9 +74,7 @@ class Retrieval:
         return LegReport("knn" if is_vector(self.leg.query) else "lexical", seconds, hits, self.hits.keys(), failed)
 
     def _explanation(self, key: Hashable) -> Json:
-        """Under `dedup_by`, the leg may have found another copy."""
-        other = {"value": 0.0, "description": "another copy of this document", "details": []}
-        return dict((self.hits.get(key) or self.completed.get(key) or {}).get("_explanation", other))
+        return dict((self.hits.get(key) or self.completed.get(key) or {}).get("_explanation", ANOTHER_COPY))
 
     def _decorates(self) -> bool:
         text = dumps(self.query)

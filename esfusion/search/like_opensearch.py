@@ -41,7 +41,7 @@ def like_hybrid(run: Run) -> Plan[Json]:
     if start > len(scores):
         raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
     weights = processor.weights or [1.0] * len(legs)
-    share = sum(weights) if processor.combination == "arithmetic_mean" else 1.0
+    share = (sum(weights) or 1.0) if processor.combination == "arithmetic_mean" else 1.0
     parts = [
         Part(_ranked(each, [shard[place] for shard in pools]), values[place], weights[place] / share)
         for place, each in enumerate(legs)

@@ -10,8 +10,8 @@ from esfusion.errors import EsfusionError, OverLimit
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.run import PRESENTATION
 from esfusion.search.single import asks_for_fusion, meant_for_fusion, plan_search
-from esfusion.syntax.body import nests_deeper
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, loads, together
+from esfusion.syntax.body import nests_deeper, parse_body
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, together
 
 _AT_ONCE = 8
 
@@ -48,11 +48,13 @@ def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
 def _item(call: Call, line: bytes, body: bytes) -> _Item:
     try:
         call.config.limits.check_values("this header holds", line)
-        header = loads(line) if line.strip() else {}
+        header = parse_body(line)[0]
     except (ValueError, RecursionError, OverLimit):
         header = None
     if not isinstance(header, dict) or nests_deeper(header, line, call.config.limits.nesting):
-        return _Item(line, body, None)
+        # OpenSearch skips some such headers, and would then answer a hybrid search unfused.
+        error = EsfusionError("the header line of a search in an _msearch must be a JSON object of its options")
+        return _Item(line, body, answer_with(failure(error)) if meant_for_fusion(body, {}) else None)
     params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
     params.pop("index", None)  # already the target
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}

@@ -11,11 +11,11 @@ from esfusion.fusion import elasticsearch as arithmetic
 from esfusion.fusion.float32 import f32
 from esfusion.fusion.rule import one_for_each
 from esfusion.search import explain
-from esfusion.search.legs import Part, Ranked, Retrieval, prepare, read_hits
+from esfusion.search.legs import ANOTHER_COPY, Part, Ranked, Retrieval, prepare, read_hits
 from esfusion.search.run import Run, Search
 from esfusion.syntax.queries import all_of
 from esfusion.syntax.tree import Compound, Leg, Node
-from esfusion.wire import Plan
+from esfusion.wire import Json, Plan
 
 
 def prepare_below(
@@ -71,7 +71,11 @@ def evaluate(
     least = node.min_score if node.kind == "linear" or run.profile.mode != "compat" else None
     scores = arithmetic.cut(scores, lambda key: positions.get(key, 0), window, least)
     parts = [Part(*part) for part in zip(children, values, map(f32, weights), strict=True)]
-    return Ranked(names[node], scores, lambda key: explain.retriever(node, parts, scores[key], key), parts)
+
+    def explained(key: Hashable) -> Json:
+        return explain.retriever(node, parts, scores[key], key) if key in scores else dict(ANOTHER_COPY)
+
+    return Ranked(names[node], scores, explained, parts)
 
 
 def cut_to(ranked: Ranked, depth: int) -> Ranked:

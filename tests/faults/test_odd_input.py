@@ -18,7 +18,7 @@ from esfusion.search.single import asks_for_fusion
 from esfusion.syntax.tree import Compound, Leg
 from esfusion.wildcards import matches
 from tests.entries import Failed
-from tests.indices import RED, hybrid, ids, knn, knn_query, match, pipeline, rrf, summed
+from tests.indices import RED, hits, hybrid, ids, knn, knn_query, match, pipeline, random_docs, rrf, scores, summed
 
 HALF = "\ud83e"  # of a surrogate pair
 
@@ -91,6 +91,30 @@ def test_a_retriever_without_children_is_refused_in_an_experiment(configured, fi
     log = str(tmp_path_factory.getbasetemp() / "odd.jsonl")
     entry = configured(experiments={"e": {"type": "split", "index": "*", "arms": ["native", "rrf"], "log": log}})
     assert "must provide [retrievers]" in reason(entry.refusal(five, {"retriever": {"linear": {}}}))
+
+
+def test_a_native_arm_answers_whatever_the_batch_size(configured, engine, make_index, tmp_path_factory):
+    log = str(tmp_path_factory.getbasetemp() / "odd.jsonl")
+    entry = configured(experiments={"e": {"type": "split", "index": "*", "arms": ["native", "rrf"], "log": log}})
+    index = make_index(engine, random_docs(300), shared="many3", shards=3)
+    body = summed(collapse={"field": "product"}) if engine.name != "opensearch-3" else rrf()  # which has no `hybrid`
+    assert ids(entry.search(index, body, {"batched_reduce_size": "2"})) == ids(entry.search(index, body))
+
+
+def test_a_hybrid_search_under_a_header_that_is_no_object_is_refused(entry, five):
+    responses = entry.request("POST", f"/{five}/_msearch", [b'"a"', hybrid(), b"{} // fine", hybrid()])["responses"]
+    assert [each["status"] for each in responses] == [400, 200]
+
+
+def test_compat_takes_weights_that_are_all_0(entry, five):
+    assert set(scores(entry.search(five, hybrid(fusion={"profile": "compat", "weights": [0, 0]})))) == {0}
+
+
+def test_a_fusion_inside_explains_a_hit_of_which_it_found_another_copy(entry, five):
+    first, second = ({"standard": {"query": {"ids": {"values": [each]}}}} for each in "12")
+    body = rrf(options={"retrievers": [first, {"rrf": {"retrievers": [second]}}]}, explain=True)
+    (hit,) = hits(entry.search(five, body | {"fusion": {"method": "rrf", "dedup_by": "product"}}))
+    assert "another copy" in json.dumps(hit["_explanation"])
 
 
 def many_legs(count, **options):
