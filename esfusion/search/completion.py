@@ -67,5 +67,5 @@ def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:
         if _UNSEEN in hit.get("matched_queries", ()) and not hit["_score"]:
             completed.unseen.add(key)
         else:
-            completed.scores[key], leg.completed[key] = hit["_score"], hit
+            completed.scores[key], leg.completed[key] = hit["_score"] or 0.0, hit
     return completed

@@ -101,7 +101,7 @@ def rescored(run: Run, node: Compound, child: Ranked, name: str) -> Plan[Ranked]
     body |= {"track_total_hits": False, **run.naming.asks, **run.inherit("pit", "explain")}
     (reply,) = yield from run.send([Search(body)])
     hits = read_hits(run, run.accept(reply, name))
-    scores = {key: float(hit["_score"]) for key, hit in hits.items()}
+    scores = {key: float(hit["_score"] or 0.0) for key, hit in hits.items()}
     return Ranked(
         name,
         scores,

@@ -47,6 +47,19 @@ def test_a_fused_score_past_float32_is_refused_under_compat(entry, five):
     assert "too large for float32" in reason(entry.refusal(five, body))
 
 
+def test_a_later_score_that_is_not_a_number_counts_as_0(tapped, tap, five):
+    def lose_scores(seen, answer):  # the engines write NaN as null
+        for search, response in zip(seen.searches, answer.get("responses", [answer]), strict=False):
+            if "rescore" in search or "minimum_should_match" in search.get("query", {}).get("bool", {}):
+                for hit in hits(response):
+                    hit["_score"] = None
+
+    tap.after = lose_scores
+    body = rrf(fusion={"method": "combsum", "complete": True})
+    body["retriever"] = {"rescorer": {"retriever": body["retriever"], "rescore": {"query": {"rescore_query": RED}}}}
+    assert scores(tapped.search(five, body)) == [0] * 5
+
+
 def test_top_hits_follow_fused_scores_past_float32(entry, five):
     huge = {"name": "calibrated", "mean": 0, "deviation": 1e-30}
     fusion = {"method": "combsum", "normalize": huge, "weights": [1e30, 1e30]}
