@@ -10,7 +10,7 @@ from esfusion import tracing
 from esfusion.drive import BACKGROUND_SECONDS
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import logs, metrics, routes
-from esfusion.proxy.exchange import CallerLeft, Exchange, Load, RawHeaders, Receive, Send, head_too_large, overloaded
+from esfusion.proxy.exchange import CallerLeft, Exchange, Load, Receive, Send, head_too_large, overloaded
 from esfusion.proxy.traffic import Traffic
 from esfusion.wire import Reply
 
@@ -19,7 +19,6 @@ log = logging.getLogger("esfusion")
 _LEFT = 499  # as nginx counts a request whose caller has gone
 _SPARE_FOR_METRICS = 8  # requests in flight, so that an overload can be seen
 _MEASURE_SECONDS = 5
-_WITH_REFUSAL: Mapping[int, RawHeaders] = {429: [(b"retry-after", b"1")], 408: [(b"connection", b"close")]}
 
 
 class Proxy:
@@ -35,11 +34,20 @@ class Proxy:
             return await self._live(receive, send)
         traffic = self.traffic
         exchange = Exchange(scope, receive, send, traffic.config, self._load)
+        connection = scope["state"]["connection"]
         if exchange.path in (routes.HEALTH, routes.READY) and exchange.method in ("GET", "HEAD"):
             well = exchange.path == routes.HEALTH or (not self.stopping and await traffic.upstream.is_reachable())
-            return await exchange.reply(Reply(200 if well else 503, {"status": "ok" if well else "unavailable"}))
-        with tracing.span(exchange.method, "SERVER", exchange.headers):
-            return await self._serve(traffic, exchange, scope["state"]["connection"])
+            await exchange.reply(Reply(200 if well else 503, {"status": "ok" if well else "unavailable"}))
+        else:
+            with tracing.span(exchange.method, "SERVER", exchange.headers):
+                await self._serve(traffic, exchange, connection)
+        if exchange.lingers:
+            try:
+                await exchange.linger()
+            except (OverLimit, asyncio.CancelledError):
+                await exchange.write(b"", more=False)
+                connection.transport.close()
+        return None
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -129,4 +137,4 @@ async def _fail(exchange: Exchange, error: EsfusionError) -> None:
         log.warning("%s", error, extra={"about": {"opaque_id": exchange.headers.get("x-opaque-id")}})
     # Once a response has begun, only an unfinished one can tell the caller that it is not whole.
     if exchange.status is None:
-        await exchange.reply(Reply(error.status, error.body()), _WITH_REFUSAL.get(error.status, ()))
+        await exchange.reply(Reply(error.status, error.body()), [(b"retry-after", b"1")] * (error.status == 429))

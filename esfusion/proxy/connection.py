@@ -1,17 +1,23 @@
 """One caller's connection. It adds what uvicorn lacks: limits on a request's head, and on a caller that is slow."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import cast
+from urllib.parse import quote
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from esfusion.config import Config
-from esfusion.errors import OverLimit
+from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import metrics
-from esfusion.proxy.exchange import SLOWEST_RATE, head_too_large, too_slow
+from esfusion.proxy.exchange import SLOWEST_RATE, head_too_large, overloaded, too_slow
 from esfusion.wire import dumps
+
+_MOST_PIPELINED = 100  # requests that wait behind an open one
+_LONGEST_URL = 2**16 - 1  # that the parser takes
+_ASCII = bytes(range(128))
 
 
 class Connection(HttpToolsProtocol):
@@ -21,11 +27,14 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._in_head = True
+        self._in_head = self._between = True
         self._unused = 0  # bytes since the last that ended a head or were part of a body
         self._head_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
+        self._deaf = False  # the requests so far are answered, and then it closes
         self._await_head()
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or the kernel's buffer would hide how much a slow caller reads
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**14)
 
     @property
     def _config(self) -> Config:
@@ -42,17 +51,22 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._in_head = True
+        self._in_head, self._between = True, False
         self.scope["state"]["connection"] = self
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
+        if len(self.url) > _LONGEST_URL:
+            raise head_too_large(_LONGEST_URL)
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise overloaded("in_flight", "too many requests wait on one connection")
         self._in_head, self._unused = False, 0
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None
         super().on_headers_complete()
+        self.headers = []  # for trailers, which must not pass for headers
 
     def on_body(self, body: bytes) -> None:
         self._unused = 0
@@ -61,19 +75,27 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._in_head:
             super().on_message_complete()
+            self._between = True
+            if not self.pipeline:  # a large body paused it, and only reading shows that the caller has left
+                self.flow.resume_reading()
 
     def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return None
         self._unset_keepalive_if_required()
         self._unused += len(data)
+        if self._between and not (line := data[: data.find(b"\n") + 1]).isascii():
+            data = quote(line, _ASCII).encode() + data[len(line) :]  # the engines take such a URL, and people type them
         while data:
             try:
                 self.parser.feed_data(data)
                 break
-            except httptools.HttpParserError:
-                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserError as error:
+                cause = error.__context__
+                return self._refuse(cause if isinstance(cause, OverLimit) else EsfusionError("this is not valid HTTP"))
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    return self.send_400_response("esfusion makes no tunnels.")
+                    return self._refuse(EsfusionError("esfusion makes no tunnels"))
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
         if self._unused > (most := self._config.limits.head_bytes):
@@ -98,9 +120,14 @@ class Connection(HttpToolsProtocol):
         else:  # a connection that was never used
             self.transport.close()
 
-    def _refuse(self, error: OverLimit) -> None:
-        metrics.watch(error)
-        if not self.cycle or self.cycle.response_complete:
+    def _refuse(self, error: EsfusionError) -> None:
+        if isinstance(error, OverLimit):
+            metrics.watch(error)
+        self._deaf, is_open = True, self.cycle and not self.cycle.response_complete
+        if is_open and not self.cycle.more_body:  # an earlier request is whole, and may be with the cluster
+            self.cycle.keep_alive = False
+            return
+        if not (is_open and (self.cycle.response_started or self.pipeline)):
             body = dumps(error.body())
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
             self.transport.write(STATUS_LINE[error.status] + head + body)

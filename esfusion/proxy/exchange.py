@@ -72,6 +72,7 @@ class Exchange:
         self.head_bytes = len(self.path) + len(self.query) + sum(len(name) + len(value) for name, value in pairs)
         self.status: int | None = None  # once the response has begun
         self.ended = False  # the response is whole
+        self.lingers = False  # and the request is not
         self.route = "forwarded"  # or "fused", or "own"
         self.notes: dict[str, Any] = {}  # for the access log
         self.held_bytes = 0
@@ -79,7 +80,7 @@ class Exchange:
         self._patience = config.timeouts.caller
         self._receive, self._send = receive, send
         self._held = b""
-        self._more = True
+        self._more, self._asked = True, False
 
     @property
     def params(self) -> dict[str, str]:
@@ -96,7 +97,7 @@ class Exchange:
             raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
 
     async def _next(self) -> bytes:
-        started = time.monotonic()
+        started, self._asked = time.monotonic(), True
         try:
             async with asyncio.timeout(self._patience):
                 message = await self._receive()
@@ -187,8 +188,20 @@ class Exchange:
         if len(data) > _WORTH_COMPRESSING and any(each.startswith("gzip") and each != "gzip;q=0" for each in accepted):
             data = gzip.compress(data, compresslevel=1)
             headers.append((b"content-encoding", b"gzip"))
+        unread = self._more and ("transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0")
+        # A caller that still waits to be asked for its body may or may not send it.
+        if unread and (reply.status == 408 or ("expect" in self.headers and not self._asked)):
+            headers, unread = [*headers, (b"connection", b"close")], False
         await self.start(reply.status, [*headers, (b"content-length", b"%d" % len(data))])
-        await self.write(data, more=False)
+        await self.write(data, more=unread)
+        self.ended, self.lingers = True, unread
+
+    async def linger(self) -> None:
+        """Discards the rest of a refused request. Closing on it would reset the connection, and lose the refusal."""
+        with suppress(CallerLeft):
+            while self._more:
+                await self._next()
+        await self.write(b"", more=False)
 
 
 def _inflated(data: bytes, limit: int) -> tuple[bytes, bool]:

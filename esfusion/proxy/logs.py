@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from esfusion import tracing
-from esfusion.errors import MissingExtra, needs_extra
+from esfusion.errors import EsfusionError, MissingExtra, needs_extra
 from esfusion.proxy.exchange import Exchange
 from esfusion.wire import Json, dumps
 
@@ -69,6 +69,13 @@ def start_tracing() -> None:
     provider = TracerProvider(resource=named)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     return trace.set_tracer_provider(provider)
+
+
+def log_refused_reload(error: Exception) -> None:
+    if isinstance(error, EsfusionError):
+        log.error("kept the old config: %s", error)
+    else:  # from a plugin, say
+        log.error("kept the old config, since loading the new one failed", exc_info=error)
 
 
 def log_request(exchange: Exchange, status: int, seconds: float, as_line: bool) -> None:

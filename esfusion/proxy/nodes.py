@@ -19,6 +19,7 @@ _TICK = 0.25
 class Node:
     url: str
     label: str  # its place in `upstream`. Metrics do not name hosts
+    current: bool = True  # until a reload, after which its place may be another's
     failures: int = 0  # in a row
     look_at: float = 0.0
     heard_at: float = 0.0
@@ -26,16 +27,20 @@ class Node:
     # The requests that wait for it, oldest first, each with its start and whether it may be sent elsewhere.
     waits: dict[asyncio.Timeout, tuple[float, bool]] = field(default_factory=dict)
 
+    def show(self, up: bool) -> None:
+        if self.current:
+            metrics.NODE_UP.labels(self.label).set(up)
+
     def answered(self) -> None:
         self.heard_at = time.monotonic()
         if self.failures:
             self.failures = 0
-            metrics.NODE_UP.labels(self.label).set(1)
+            self.show(up=True)
             log.info("a node is back", extra={"about": {"node": self.url}})
 
     def failed(self, cause: str) -> None:
         if not self.failures:
-            metrics.NODE_UP.labels(self.label).set(0)
+            self.show(up=False)
             log.warning(f"the node {self.url} is down", extra={"about": {"node": self.url, "cause": cause}})
         if not self.failures or self.look_at <= time.monotonic():  # many requests can meet one failure
             self.look_at = time.monotonic() + wait_after(self.failures)
@@ -54,16 +59,16 @@ class Nodes:
     def __init__(self, urls: Sequence[str]) -> None:
         self.all = [Node(url, str(place)) for place, url in enumerate(urls)]
         self._turn = 0
-        for node in self.all:
-            metrics.NODE_UP.labels(node.label).set(1)
 
     def take_over(self, before: "Nodes") -> None:
         """A reload must not send requests to a node that is known to be down."""
         down = {node.url: node for node in before.all if node.failures}
+        for node in before.all:
+            node.current = before is self
         for node in self.all:
             if old := down.get(node.url):
                 node.failures, node.look_at = old.failures, old.look_at
-                metrics.NODE_UP.labels(node.label).set(0)
+            node.show(up=not node.failures)
 
     def in_turn(self) -> list[Node]:
         """Those that are up take turns at being first. The others are a last resort."""

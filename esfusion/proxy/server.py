@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from esfusion.config import Config
 from esfusion.errors import EsfusionError, SettingError
-from esfusion.proxy.logs import start_logging
+from esfusion.proxy.logs import log_refused_reload, start_logging
 from esfusion.proxy.supervisor import Supervisor
 from esfusion.proxy.traffic import Traffic
 from esfusion.proxy.worker import Worker
@@ -33,12 +33,18 @@ def serve(
     except OSError as error:
         raise EsfusionError(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from error
     with listener, ExitStack() as stack:
+
+        def on(number: int, handler: Callable[..., None]) -> None:
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+
+        hangups = queue.SimpleQueue[int]()  # the one queue that a signal handler may use
+        if reload and sys.platform != "win32":  # before the models load, or a reload would end the process
+            on(signal.SIGHUP, lambda number, _: hangups.put(number))
         address = listener.getsockname()[:2]
         _refuse_loop(config, address)
         traffic = Traffic(config)  # what does not load is reported here, and not by each worker
         start_logging(logging.INFO if reload else logging.WARNING)
         _allow_many_sockets()
-        hangups = queue.SimpleQueue[int]()  # the one queue that a signal handler may use
         reloads = _reloads(config, address, reload or (lambda: config), hangups)
         server = Supervisor(config, workers, reloads) if workers > 1 else Worker(traffic, reloads)
 
@@ -50,11 +56,8 @@ def serve(
                 sys.exit(1)
             os._exit(1)
 
-        handlers: dict[int, Callable[..., None]] = {signal.SIGINT: stop, signal.SIGTERM: stop}
-        if reload and sys.platform != "win32":
-            handlers[signal.SIGHUP] = lambda number, _: hangups.put(number)
-        for number, handler in handlers.items():
-            stack.callback(signal.signal, number, signal.signal(number, handler))
+        on(signal.SIGINT, stop)
+        on(signal.SIGTERM, stop)
         if listening:
             host = f"[{config.host}]" if family == socket.AF_INET6 else config.host
             listening(f"{'https' if config.tls else 'http'}://{host}:{address[1]}")
@@ -71,10 +74,8 @@ def _reloads(
         try:
             _check_reload(first, new := reload(), address)
             config = new
-        except EsfusionError as error:
-            log.error("kept the old config: %s", error)
-        except Exception:  # from a plugin, say
-            log.exception("kept the old config, since loading the new one failed")
+        except Exception as error:
+            log_refused_reload(error)
         yield config
 
 

@@ -14,10 +14,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
+from uvicorn.config import STARTUP_FAILURE
+
 from esfusion.config import Config
+from esfusion.errors import EsfusionError
 
 log = logging.getLogger("esfusion")
 _CHECK_SECONDS = 0.2  # also the least wait before a worker is replaced
+_RETRY_SECONDS = 10
 
 
 class Supervisor:
@@ -25,6 +29,7 @@ class Supervisor:
         self._config, self._count, self._reloads = config, count, reloads
         self._workers: dict[BaseProcess, Connection] = {}
         self._lock = threading.Lock()  # so that a new worker misses no reload
+        self._start_at = 0.0
         self._refused = False  # the last reload
         self.should_exit = False
 
@@ -37,18 +42,12 @@ class Supervisor:
             process.join()
 
     def run(self, sockets: list[socket.socket]) -> None:
-        from prometheus_client.multiprocess import mark_process_dead
-
-        threading.Thread(target=self._follow, daemon=True).start()
         with tempfile.TemporaryDirectory(prefix="esfusion-metrics-") as folder:
+            self._fill_up(sockets[0], folder)
+            threading.Thread(target=self._follow, daemon=True).start()
             while not self.should_exit:
                 with self._lock:
-                    for process in [each for each in self._workers if not each.is_alive()]:
-                        log.error("worker %s ended with status %s, and is replaced", process.pid, process.exitcode)
-                        self._workers.pop(process).close()
-                        mark_process_dead(process.pid, folder)  # type: ignore[no-untyped-call]
-                    while len(self._workers) < self._count:
-                        self._start(sockets[0], folder)
+                    self._fill_up(sockets[0], folder)
                 time.sleep(_CHECK_SECONDS)
             sockets[0].close()  # or it would go on taking connections that no worker accepts
             with self._lock:
@@ -56,6 +55,20 @@ class Supervisor:
                     pipe.close()
             for process in self._workers:
                 process.join()
+
+    def _fill_up(self, listener: socket.socket, folder: str) -> None:
+        from prometheus_client.multiprocess import mark_process_dead
+
+        for process in [each for each in self._workers if not each.is_alive()]:
+            log.error("worker %s ended with status %s, and is replaced", process.pid, process.exitcode)
+            self._workers.pop(process).close()
+            mark_process_dead(process.pid, folder)  # type: ignore[no-untyped-call]
+            if process.exitcode == STARTUP_FAILURE:  # a file that the config names has changed
+                self._start_at = time.monotonic() + _RETRY_SECONDS
+                if not self._workers:  # holding the port would only keep callers waiting
+                    raise EsfusionError("no worker can start; the log says why")
+        while len(self._workers) < self._count and time.monotonic() >= self._start_at:
+            self._start(listener, folder)
 
     def _start(self, listener: socket.socket, folder: str) -> None:
         context = multiprocessing.get_context("spawn")

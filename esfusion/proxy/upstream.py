@@ -1,6 +1,7 @@
 """The proxy's pooled connections to the cluster, and what it does when a node fails."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from yarl import URL
 
 from esfusion import tracing
 from esfusion.config import Config
+from esfusion.config.access import UpstreamTls
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import metrics
 from esfusion.proxy.exchange import HOP_BY_HOP, CallerLeft, Exchange, RawHeaders
@@ -22,7 +24,7 @@ from esfusion.wire import JSON, Reply, Request, read_reply
 Headers = Sequence[tuple[str, str]]
 Body = bytes | AsyncIterator[bytes] | None
 
-_READS_BY_POST = ("/_search", "/_msearch", "/_count", "/_mget", "/_field_caps")
+_READ_BY_POST = re.compile(r"(/_all|/[^/_][^/]*)?/_(search|msearch|count|mget|field_caps)(/template)?/?(\?|$)")
 _UNAVAILABLE = (502, 503, 504)  # from a node that has left its cluster, or from a gateway in front of it
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _VETTED_SECONDS, _READY_SECONDS = 10.0, 2.0
@@ -37,17 +39,13 @@ class _Outgoing(NamedTuple):
 
     @property
     def may_repeat(self) -> bool:
-        """Whether arriving twice does no harm. A scroll moves on each time, and `_doc/_search` is a document."""
-        path = self.target.partition("?")[0].rstrip("/")
-        reads = self.method in ("GET", "HEAD") or (
-            self.method == "POST" and path.endswith(_READS_BY_POST) and path.count("/") <= 2
-        )
-        return reads and isinstance(self.body, bytes | None) and not _scrolls(self.target)
+        return isinstance(self.body, bytes | None) and _only_reads(self.method, self.target)
 
 
-def _scrolls(target: str) -> bool:
-    plain = unquote(target)
-    return "/_search/scroll" in plain or "scroll=" in plain
+def _only_reads(method: str, target: str) -> bool:
+    """Whether arriving twice does no harm. A scroll moves on each time."""
+    reads = method in ("GET", "HEAD") or (method == "POST" and bool(_READ_BY_POST.match(target)))
+    return reads and "/_search/scroll" not in (plain := unquote(target)) and "scroll=" not in plain
 
 
 class Upstream:
@@ -55,7 +53,8 @@ class Upstream:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._tls = config.upstream_tls.context()
+        has_tls = config.upstream_tls != UpstreamTls() or any(url.startswith("https:") for url in config.upstream)
+        self._tls = config.upstream_tls.context() if has_tls else None  # the system's CAs take a megabyte
         self._signer = None
         if config.sigv4:
             from esfusion.proxy.signing import Signer
@@ -66,25 +65,27 @@ class Upstream:
     async def __aenter__(self) -> "Upstream":
         self.nodes = Nodes(self._config.upstream)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
             timeout=aiohttp.ClientTimeout(total=None, connect=self._config.timeouts.connect),
             # The session serves every caller, so it must keep nothing of any.
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
             max_field_size=2**17,
+            max_headers=2**14,  # each deprecation has a `Warning`, and a write that worked must not become a 502
         )
         # aiohttp would send a PUT or DELETE again when the connection drops, though it may have arrived.
         self._session._retry_connection = False
         self._watching = asyncio.create_task(self.nodes.watch(self.probe))
-        self._checking: asyncio.Task[bool] | None = None
+        self._probes: list[asyncio.Task[int | str]] = []
         return self
 
     def stop_watching(self) -> None:
         self._watching.cancel()
 
     async def __aexit__(self, *_: object) -> None:
-        self.stop_watching()
+        for task in (self._watching, *self._probes):
+            task.cancel()
         await self._session.close()
 
     async def probe(self, node: Node) -> int | str:
@@ -106,21 +107,13 @@ class Upstream:
         """Asks only if no node has answered just now, and waits no longer than a readiness probe would."""
         if any(not node.failures and time.monotonic() - node.heard_at < 1 for node in self.nodes.all):
             return True
-        if not self._checking or self._checking.done():  # anyone may ask, so they share one check
-            self._checking = asyncio.create_task(self._any_answers())
-        return await asyncio.shield(self._checking)
-
-    async def _any_answers(self) -> bool:
-        probes = [asyncio.create_task(self.probe(node)) for node in self.nodes.all]
-        try:
-            with suppress(TimeoutError):
-                for probe in asyncio.as_completed(probes, timeout=_READY_SECONDS):
-                    if isinstance(await probe, int):
-                        return True
-            return False
-        finally:
-            for task in probes:
-                task.cancel()
+        if all(probe.done() for probe in self._probes):  # anyone may ask, so they share these
+            self._probes = [asyncio.create_task(self.probe(node)) for node in self.nodes.all]
+        with suppress(TimeoutError):
+            for probe in asyncio.as_completed(self._probes, timeout=_READY_SECONDS):
+                if isinstance(await probe, int):
+                    return True
+        return False
 
     async def send(self, request: Request, headers: Headers) -> tuple[Reply, RawHeaders]:
         """One of a plan's requests, with the caller's headers."""
@@ -135,6 +128,8 @@ class Upstream:
     ) -> None:
         """Streams a request to the cluster, and its response to the caller. `answered` is called in between."""
         target = exchange.path + (f"?{query}" if query else "")
+        if not isinstance(body, bytes | None) and _only_reads(exchange.method, target):  # so that it can fail over
+            body = await exchange.whole_body(self._config.limits.search_bytes) or body
         if self._signer and not isinstance(body, bytes | None):
             from esfusion.proxy.signing import MOST_BYTES
 
@@ -245,4 +240,5 @@ def _cause(error: Exception) -> str:
 
 
 def _end_to_end(response: aiohttp.ClientResponse) -> RawHeaders:
-    return [(name, value) for name, value in response.raw_headers if name.decode("latin-1").lower() not in HOP_BY_HOP]
+    dropped = HOP_BY_HOP | {"content-length"} if response.status in (204, 304) else HOP_BY_HOP  # no body follows
+    return [(name, value) for name, value in response.raw_headers if name.decode("latin-1").lower() not in dropped]

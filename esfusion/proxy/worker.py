@@ -5,11 +5,13 @@ import logging
 import signal
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from uvicorn.config import STARTUP_FAILURE
 
 from esfusion.config import Config
 from esfusion.errors import EsfusionError
@@ -83,16 +85,20 @@ class Worker(uvicorn.Server):
                 elif not self.should_exit:
                     asyncio.run_coroutine_threadsafe(self._proxy.switch_to(Traffic(config)), loop).result()
                     log.info("reloaded the config")
-            except EsfusionError as error:  # a file has changed since it was checked
+            except Exception as error:  # a file has changed since it was checked
                 metrics.RELOADED.set(0)
-                log.error("kept the old config: %s", error)
+                logs.log_refused_reload(error)
         self.stop()
 
 
 def work(config: Config, listener: socket.socket, reloads: Iterable[Config | None], level: int) -> None:
     """The life of one of several workers. Ctrl-C reaches all of them, and their parent counts the signals."""
     logs.start_logging(level)
-    worker = Worker(Traffic(config), reloads)
+    try:
+        worker = Worker(Traffic(config), reloads)
+    except EsfusionError as error:
+        log.error("a worker cannot start: %s", error)
+        sys.exit(STARTUP_FAILURE)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, worker.stop)
     worker.run([listener])

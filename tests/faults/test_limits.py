@@ -130,6 +130,29 @@ def test_head_bytes(proxy, docs):
         proxy.search(docs, rrf(), headers={"x-note": "a" * 2000})
     with calling(proxy, b"GET / HTTP/1.1\r\nx-endless: " + b"a" * 3000) as caller:  # it is not waited out
         assert read_until(caller).startswith(b"HTTP/1.1 431")
+    proxy.reload()
+    with refused(proxy, "limits.head_bytes", 431):
+        proxy.search(docs, rrf(), {"preference": "a" * 70_000})
+
+
+def test_pipelined_requests_do_not_pile_up(proxy):
+    request = b"GET /_esfusion/health HTTP/1.1\r\n\r\n"
+    with calling(proxy, request * 100 + request.replace(b"\r\n", b"\r\nconnection: close\r\n", 1)) as caller:
+        assert read_until(caller).count(b"200 OK") == 101
+    with calling(proxy, request * 500) as caller:
+        assert read_until(caller).count(b"200 OK") == 101
+
+
+def test_a_refusal_reaches_a_caller_that_is_still_sending(proxy, docs):
+    proxy.reload(limits={"search_bytes": 2000}, timeouts={"caller": 1})
+    with refused(proxy, "limits.search_bytes", 413):
+        proxy.search(docs, padded(rrf(), 20_000_000), headers={"connection": "close"})
+    start = head(f"/{docs}/_search", 9000)
+    with calling(proxy, start + padded(rrf(), 3000)) as caller:  # and is not kept for the rest
+        assert read_until(caller).startswith(b"HTTP/1.1 413")
+    waiting = head("/_esfusion/nothing", 9000).replace(b"\r\n", b"\r\nexpect: 100-continue\r\n", 1)
+    with calling(proxy, waiting) as caller:
+        assert b"connection: close" in read_until(caller)
 
 
 def test_in_flight(proxy, docs):
@@ -196,12 +219,17 @@ def test_a_slow_but_steady_caller_and_an_idle_connection_are_not(proxy, docs):
 
 
 @pytest.mark.parametrize("body", [rrf(), {"query": match()}], ids=["fused", "forwarded"])
-def test_a_caller_that_does_not_read_is_cut_off(proxy, one_engine, make_index, body):
+def test_a_caller_that_does_not_read_is_cut_off_and_one_that_reads_slowly_is_not(proxy, one_engine, make_index, body):
     big = [{"_id": "big", "text": "fox", "vec": [0, 0], "blob": "x" * 12_000_000}]
     index = make_index(one_engine, big, shared="big", properties={"blob": {"type": "object", "enabled": False}})
     proxy.reload(timeouts={"caller": 0.3})
     before, data = proxy.refusals("timeouts.caller"), json.dumps(body).encode()
     with calling(proxy, head(f"/{index}/_search", len(data)) + data):
         until(lambda: proxy.refusals("timeouts.caller") == before + 1)
-    proxy.reload()
+    proxy.reload(timeouts={"caller": 1})
+    with calling(proxy, head(f"/{index}/_search", len(data)) + data) as caller:
+        for _ in range(25):  # 300 kB a second, which is far less than the kernel's buffers hold
+            assert caller.recv(30_000)
+            time.sleep(0.1)
+        assert proxy.refusals("timeouts.caller") == before + 1
     assert ids(http(proxy.url, "POST", f"/{index}/_search", body)) == ["big"]

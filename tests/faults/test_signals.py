@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import trustme
 import urllib3
 
 from tests.entries import Failed, http
@@ -120,6 +121,17 @@ def test_a_second_signal_exits_at_once(tmp_path, node, docs, workers):
         proxy.process.terminate()
         assert proxy.process.wait(30) == 1
         assert not any(child.is_running() for child in children)
+
+
+def test_the_proxy_exits_if_no_worker_can_start(tmp_path, node):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    with operated(tmp_path, {"upstream": node.url, "upstream_tls": {"ca": "ca.pem"}}, workers=2) as proxy:
+        proxy.reload()
+        (tmp_path / "ca.pem").write_text("broken")
+        for worker in workers_of(proxy):
+            worker.kill()
+        assert proxy.process.wait(60) == 2
+    assert "a worker cannot start: upstream_tls.ca" in (tmp_path / "proxy.log").read_text()
 
 
 def test_workers_do_not_outlive_a_parent_that_is_killed(tmp_path, node):

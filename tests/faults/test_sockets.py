@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -81,6 +82,49 @@ def test_an_offer_to_upgrade_does_not_cost_the_request_its_body(wires):
     cluster.sendall(OK)
     assert read_until(caller, b"{}").startswith(b"HTTP/1.1 200")
     assert read_until(wires.call(b"CONNECT example.invalid:1 HTTP/1.1\r\n\r\n")).startswith(b"HTTP/1.1 400")
+
+
+def test_a_caller_that_leaves_after_a_large_body_is_noticed(wires):
+    caller = wires.call(b"POST /_search HTTP/1.1\r\ncontent-length: 70002\r\n\r\n")
+    time.sleep(0.05)  # so that the body comes in one piece of its own
+    caller.sendall(b" " * 70000 + b"{}")
+    cluster = wires.accept()
+    read_until(cluster, b"{}")
+    caller.close()
+    assert cluster.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("sent", "seen"),
+    [
+        ("GET /a?q=café HTTP/1.1\r\n\r\n".encode(), b"GET /a?q=caf%C3%A9 "),
+        (b"POST /a HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\nx\r\n0\r\nauthorization: z\r\n\r\n", b"POST /a "),
+        (b"POST /a HTTP/1.1\r\ncontent-length: 1\r\n\r\nxjunk\r\n\r\n", b"POST /a "),
+    ],
+    ids=["not ASCII", "a trailer", "junk after it"],
+)
+def test_an_untidy_request_gets_the_clusters_answer(wires, sent, seen):
+    caller = wires.call(sent)
+    cluster = wires.accept()
+    head = read_until(cluster, b"\r\n\r\n")
+    assert head.startswith(seen)
+    assert b"authorization" not in head
+    cluster.sendall(OK)
+    assert read_until(caller, b"{}").startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [OK.replace(b"OK\r\n", b"OK\r\n" + b"warning: 299 old\r\n" * 500), OK.replace(b"200 OK", b"304 Same")[:-2]],
+    ids=["500 warnings", "304 with a length"],
+)
+def test_an_unusual_answer_is_passed_on(wires, answer):
+    caller = wires.call(b"PUT /a/_doc/1 HTTP/1.1\r\nconnection: close\r\n\r\n")
+    cluster = wires.accept()
+    read_until(cluster, b"\r\n\r\n")
+    cluster.sendall(answer)
+    got = read_until(caller)
+    assert (got[:12], got.count(b"warning")) == (answer[:12], answer.count(b"warning"))
 
 
 def test_a_request_is_passed_on_unchanged(wires):

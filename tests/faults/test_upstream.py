@@ -151,6 +151,22 @@ def test_a_read_moves_on_from_a_node_that_has_gone_silent(proxy, node, other_nod
     assert proxy.metric("node_up", node="0") == 0
 
 
+def test_a_large_read_fails_over_too(proxy, node, other_node, docs):
+    proxy.reload(upstream=[node.url, other_node.url])
+    node.spoil("reset")
+    for _ in range(2):
+        assert proxy.request("POST", f"/{docs}/_mget", b'{"ids": ["1"]}'.ljust(400_000))["docs"][0]["found"]
+    assert node.requests
+
+
+def test_a_lone_node_that_goes_silent_shows_as_down_until_another_takes_its_place(proxy, node, other_node):
+    proxy.reload(upstream=node.url, timeouts={"connect": 0.3})
+    node.spoil("silence")
+    assert (proxy.status("/_esfusion/ready"), proxy.metric("node_up")) == (503, 0)
+    proxy.reload(upstream=other_node.url)
+    assert (proxy.status("/_esfusion/ready"), proxy.metric("node_up")) == (200, 1)
+
+
 def test_a_read_moves_on_from_a_node_that_has_left_its_cluster(proxy, one_engine, docs):
     blocked = (503, {"error": {"type": "cluster_block_exception", "reason": "state not recovered"}, "status": 503})
     with tapping(one_engine.url) as lost, tapping(one_engine.url) as other:
