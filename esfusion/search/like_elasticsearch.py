@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import SMALLEST, f32, printed
 from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrieve, working
 from esfusion.search.one_trip import fetch_with_legs, keep_fetched
@@ -93,4 +94,7 @@ def like_summed(run: Run) -> Plan[Json]:
     # Beside a `knn` section, Elasticsearch scores with the term statistics of all shards.
     params = {"search_type": "dfs_query_then_fetch", "scroll": scroll}
     (reply,) = yield from run.send([Search(body, params, for_caller=True)])
-    return run.seal(run.accept(reply))
+    response = run.accept(reply)
+    if any("sort" not in hit and not isinstance(hit.get("_score"), float | int) for hit in response["hits"]["hits"]):
+        raise EsfusionError("the sum of a hit's scores is not finite; lower the query's boosts")
+    return run.seal(response)

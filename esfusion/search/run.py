@@ -10,7 +10,7 @@ from esfusion.config.pipeline import Pipeline
 from esfusion.engines.documents import BY_ID, BY_ID_WITHOUT_SEQUENCE, ByCopyOfId, BySequence, Naming
 from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
-from esfusion.errors import Unsupported
+from esfusion.errors import EsfusionError, Unsupported
 from esfusion.search.call import Call
 from esfusion.search.embedding import Vectors
 from esfusion.search.report import Report, Watcher
@@ -140,6 +140,8 @@ class Run:
     def value_of(self, key: Hashable, name: str | None) -> Hashable:
         """A candidate's value of the `collapse` or `dedup_by` field."""
         values = self.candidates[key].get("fields", {}).get(name)
+        if values and isinstance(values[0], list | dict):
+            raise EsfusionError(f"hits cannot be grouped by [{name}]; name a keyword or numeric field")
         return values[0] if values else None
 
     def _about(self, what: str) -> Hashable:

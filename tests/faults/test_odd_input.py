@@ -130,6 +130,18 @@ def test_a_fusion_inside_explains_a_hit_of_which_it_found_another_copy(entry, fi
     assert "another copy" in json.dumps(hit["_explanation"])
 
 
+@pytest.mark.parametrize("engine", ["elasticsearch"], indirect=True)  # OpenSearch gives no such values
+def test_hits_are_not_grouped_by_a_vector(entry, five):
+    assert "grouped by [vec]" in reason(entry.refusal(five, rrf(fusion="rrf", collapse={"field": "vec"})))
+    assert "grouped by [vec]" in reason(entry.refusal(five, rrf(fusion={"method": "rrf", "dedup_by": "vec"})))
+
+
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)  # Elasticsearch adds them up itself
+def test_a_sum_of_raw_scores_past_float32_is_refused(entry, five):
+    body = {"query": {"constant_score": {"filter": RED, "boost": 3e38}}, "knn": knn(boost=3e38), "fusion": "compat"}
+    assert "not finite" in reason(entry.refusal(five, body))
+
+
 def many_legs(count, **options):
     return {"retriever": {"rrf": {"retrievers": [{"standard": {}}] * count, **options}}}
 
