@@ -12,9 +12,10 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import urllib3
 
@@ -22,9 +23,11 @@ from benchmarks.fuzz import models, settings
 from benchmarks.fuzz.mutations import Dice
 from benchmarks.fuzz.searches import ALIASES, COLOURS, PIT, PREFIX, SHARDS, WORDS, Case, search_case
 from benchmarks.fuzz.tally import Tally
-from esfusion.wire import NDJSON, Json, Reply, dump_lines
+from esfusion.search.unfused import unfused
+from esfusion.wire import NDJSON, PROFILE_HEADER, Json, Reply, dump_lines
 
 _CALLERS = 3
+_NO_SCORE = "a score is missing or not finite"
 _ENGINES_SCORE = "200 with a score that the engine gave as not finite"
 _TEXT_RULE = {"embedder": "circle", "vector_field": "vec", "text_fields": ["text"]}
 CONFIG = {
@@ -143,7 +146,9 @@ def _ask(url: str, case: Case, names: Mapping[str, str], patience: float) -> tup
         return "200", None
     items = answer.get("responses") if isinstance(answer, dict) else None
     replies = [Reply(item.get("status", 500), item) for item in items] if items else [Reply(response.status, answer)]
-    return str(response.status), next(filter(None, map(_problem, replies)), None)
+    problem = next(filter(None, map(_problem, replies)), None)
+    by_engine = problem == _NO_SCORE and response.headers.get(PROFILE_HEADER) == "native"  # an experiment's arm
+    return str(response.status), _ENGINES_SCORE if by_engine else problem
 
 
 def _problem(reply: Reply) -> str | None:
@@ -157,7 +162,7 @@ def _problem(reply: Reply) -> str | None:
         if score in ("Infinity", "-Infinity", "NaN"):  # esfusion's own would be null
             return _ENGINES_SCORE
         if not (math.isfinite(score) if isinstance(score, int | float) else score is None and "sort" in hit):
-            return "a score is missing or not finite"
+            return _NO_SCORE
     keys = [(hit["_index"], hit["_id"]) for hit in hits if "_id" in hit]
     return "a hit comes twice" if len(set(keys)) < len(keys) else None
 
@@ -167,6 +172,13 @@ def _is_engines_error(problem: str) -> bool:
     if problem == _ENGINES_SCORE:
         return True
     return problem.startswith("5") and not re.match(r"50[234] |500 exception: 'esfusion", problem)
+
+
+def _as_forwarded(case: Case) -> Case:
+    """Without esfusion's own keys, which an engine refuses."""
+    path, _, query = case.path.partition("?")
+    forward = unfused(path.rpartition("/")[2], dict(parse_qsl(query, keep_blank_values=True)), case.body)
+    return replace(case, path=f"{path}?{urlencode(forward.params)}", body=forward.body) if forward else case
 
 
 def fuzz_searches(engines: Mapping[str, str], seed: int, numbers: Iterable[int], tally: Tally, patience: float) -> None:
@@ -192,7 +204,7 @@ def fuzz_searches(engines: Mapping[str, str], seed: int, numbers: Iterable[int],
             # The engine is at fault if it fails on a mutated part, or answers the same when it is asked directly.
             theirs = problem and case.mutation != "valid" and _is_engines_error(problem)
             if problem and status != "none" and not theirs:
-                theirs = problem == _ask(url, case, names[case.engine], patience)[1]
+                theirs = problem == _ask(url, _as_forwarded(case), names[case.engine], patience)[1]
             tally.count(f"{case.kind} search", status)
             if theirs:
                 cause = re.sub(r"\d+", "N", str(problem)[4:])
