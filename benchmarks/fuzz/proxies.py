@@ -174,11 +174,14 @@ def _is_engines_error(problem: str) -> bool:
     return problem.startswith("5") and not re.match(r"50[234] |500 exception: 'esfusion", problem)
 
 
-def _as_forwarded(case: Case) -> Case:
-    """Without esfusion's own keys, which an engine refuses."""
+def _as_forwarded(case: Case) -> Iterator[Case]:
+    """Without esfusion's own keys, which an engine refuses: whole, and then each search of an `_msearch` alone."""
     path, _, query = case.path.partition("?")
-    forward = unfused(path.rpartition("/")[2], dict(parse_qsl(query, keep_blank_values=True)), case.body)
-    return replace(case, path=f"{path}?{urlencode(forward.params)}", body=forward.body) if forward else case
+    if forward := unfused(path.rpartition("/")[2], dict(parse_qsl(query, keep_blank_values=True)), case.body):
+        case = replace(case, path=f"{path}?{urlencode(forward.params)}", body=forward.body)
+    yield case
+    for pair in re.findall(rb".*\n.*\n", case.body) if case.kind == "msearch" else ():
+        yield replace(case, body=pair)
 
 
 def fuzz_searches(engines: Mapping[str, str], seed: int, numbers: Iterable[int], tally: Tally, patience: float) -> None:
@@ -204,7 +207,9 @@ def fuzz_searches(engines: Mapping[str, str], seed: int, numbers: Iterable[int],
             # The engine is at fault if it fails on a mutated part, or answers the same when it is asked directly.
             theirs = problem and case.mutation != "valid" and _is_engines_error(problem)
             if problem and status != "none" and not theirs:
-                theirs = problem == _ask(url, _as_forwarded(case), names[case.engine], patience)[1]
+                theirs = any(
+                    problem == _ask(url, each, names[case.engine], patience)[1] for each in _as_forwarded(case)
+                )
             tally.count(f"{case.kind} search", status)
             if theirs:
                 cause = re.sub(r"\d+", "N", str(problem)[4:])
