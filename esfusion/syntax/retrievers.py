@@ -61,6 +61,8 @@ def read_retriever(given: Any, newer: Newer, inherited: tuple[Any, ...] = ()) ->
         for key in ("search_after", "terminate_after"):
             if key in spec:
                 raise EsfusionError(f"[{key}] cannot be used in children of compound retrievers")
+        if spec.get("sort") in ([], {}):
+            del spec["sort"]
         # With filters alone, every score is 0.
         query = spec.pop("query", {"bool": {"filter": {"match_all": {}}}} if filters else {"match_all": {}})
         return Leg(as_object(query, "query"), False, filters, name, min_score, spec)

@@ -142,6 +142,13 @@ def test_a_sum_of_raw_scores_past_float32_is_refused(entry, five):
     assert "not finite" in reason(entry.refusal(five, body))
 
 
+def test_a_childs_empty_sort_is_no_sort(entry, five):
+    body = rrf(fusion="rrf")
+    expected = ids(entry.search(five, body))
+    body["retriever"]["rrf"]["retrievers"][0]["standard"]["sort"] = []
+    assert ids(entry.search(five, body)) == expected
+
+
 def many_legs(count, **options):
     return {"retriever": {"rrf": {"retrievers": [{"standard": {}}] * count, **options}}}
 
