@@ -115,8 +115,8 @@ class Proxy:
             # A response that broke off is a failure, whatever status it began with.
             status = exchange.status if exchange.ended and exchange.status else _LEFT if left else 502
             seconds = time.perf_counter() - started
-            metrics.REQUESTS.labels(exchange.route, status).inc()
-            metrics.REQUEST_SECONDS.labels(exchange.route).observe(seconds)
+            metrics.series(metrics.REQUESTS, exchange.route, status).inc()
+            metrics.series(metrics.REQUEST_SECONDS, exchange.route).observe(seconds)
             if traffic.config.access_log or tracing.is_on():
                 logs.log_request(exchange, status, seconds, traffic.config.access_log)
 

@@ -21,7 +21,7 @@ _ASCII = bytes(range(128))
 
 
 class Connection(HttpToolsProtocol):
-    """The application's state has `config`, a function. A request's state gains `connection`."""
+    """The application's state has `config`, a function. A request's state gains `connection` and `arrived`."""
 
     on_lost: Callable[[], None] | None = None
 
@@ -75,7 +75,7 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._in_head:
             super().on_message_complete()
-            self._between = True
+            self._between = self.scope["state"]["arrived"] = True
             if not self.pipeline:  # a large body paused it, and only reading shows that the caller has left
                 self.flow.resume_reading()
 

@@ -6,7 +6,7 @@ import io
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, quote
@@ -28,6 +28,7 @@ HOP_BY_HOP = frozenset(
     | {"te", "trailer", "transfer-encoding", "upgrade"}
 )
 SLOWEST_RATE = 1024  # bytes a second. A caller that keeps up this much is never too slow
+NO_TIMEOUT = nullcontext()  # a timer costs a forwarded request a few percent of its time
 _WORTH_COMPRESSING = 1024
 
 
@@ -76,7 +77,7 @@ class Exchange:
         self.route = "forwarded"  # or "fused", or "own"
         self.notes: dict[str, Any] = {}  # for the access log
         self.held_bytes = 0
-        self._config, self._load = config, load
+        self._config, self._load, self._state = config, load, scope["state"]
         self._patience = config.timeouts.caller
         self._receive, self._send = receive, send
         self._held = b""
@@ -99,7 +100,7 @@ class Exchange:
     async def _next(self) -> bytes:
         started, self._asked = time.monotonic(), True
         try:
-            async with asyncio.timeout(self._patience):
+            async with NO_TIMEOUT if "arrived" in self._state else asyncio.timeout(self._patience):
                 message = await self._receive()
         except TimeoutError:
             raise too_slow("sending its request's body") from None

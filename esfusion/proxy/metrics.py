@@ -1,8 +1,10 @@
 """The proxy's Prometheus metrics. Several workers keep theirs in one folder, and any of them answers for all."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -62,19 +64,25 @@ for _setting in ("search", "forward", "caller"):
     _REFUSALS.labels(f"timeouts.{_setting}")
 
 
+@functools.cache
+def series(metric: Any, *labels: object) -> Any:
+    """Finding a series takes the library longer than adding to it."""
+    return metric.labels(*labels)
+
+
 def watch(event: Report | OverLimit) -> None:
     if isinstance(event, OverLimit):
         return _REFUSALS.labels(event.setting).inc()
     profile = event.profile
-    _SEARCHES.labels(profile, event.outcome).inc()
-    _SEARCH_SECONDS.labels(profile).observe(event.seconds)
-    _SUB_REQUESTS.labels(profile).observe(event.sub_requests)
+    series(_SEARCHES, profile, event.outcome).inc()
+    series(_SEARCH_SECONDS, profile).observe(event.seconds)
+    series(_SUB_REQUESTS, profile).observe(event.sub_requests)
     for leg in event.legs:
-        _LEGS.labels(profile, leg.kind, "failed" if leg.failed else "hits" if leg.hits else "empty").inc()
+        series(_LEGS, profile, leg.kind, "failed" if leg.failed else "hits" if leg.hits else "empty").inc()
         if not leg.failed:
-            _LEG_SECONDS.labels(profile, leg.kind).observe(leg.seconds)
+            series(_LEG_SECONDS, profile, leg.kind).observe(leg.seconds)
     if (overlap := event.overlap) is not None:
-        _OVERLAP.labels(profile).observe(overlap)
+        series(_OVERLAP, profile).observe(overlap)
     return None
 
 

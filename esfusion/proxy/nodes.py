@@ -89,7 +89,7 @@ class Nodes:
         while True:
             await asyncio.sleep(_TICK)
             now = time.monotonic()
-            if not (now >= node.look_at if node.failures else len(self.all) > 1 and node.is_quiet(now)):
+            if not (now >= node.look_at if node.failures else node.is_quiet(now)):
                 continue
             await probe(node)
             if node.failures and not all(each.failures for each in self.all):

@@ -16,7 +16,7 @@ from esfusion.config import Config
 from esfusion.config.access import UpstreamTls
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import metrics
-from esfusion.proxy.exchange import HOP_BY_HOP, CallerLeft, Exchange, RawHeaders
+from esfusion.proxy.exchange import HOP_BY_HOP, NO_TIMEOUT, CallerLeft, Exchange, RawHeaders
 from esfusion.proxy.nodes import Node, Nodes
 from esfusion.responses import parser_for
 from esfusion.wire import JSON, Reply, Request, read_reply
@@ -173,7 +173,7 @@ class Upstream:
                 if isinstance(error.__cause__, CallerLeft | OverLimit):  # from the stream of the caller's body
                     raise error.__cause__ from None
                 sent, cause = not isinstance(error, _NOT_SENT), _cause(error)
-            metrics.UPSTREAM.labels(node.label, "broken" if sent else "unreachable").inc()
+            metrics.series(metrics.UPSTREAM, node.label, "broken" if sent else "unreachable").inc()
             if not sent:
                 node.failed(cause)
             if place == len(nodes) or not (may_repeat if sent else others):
@@ -188,19 +188,24 @@ class Upstream:
             if self._signer:
                 assert isinstance(body, bytes | None)
                 url, headers = await self._signer.signed(request.method, url, headers, body or b"")
-            async with asyncio.timeout(None) as wait:  # `Nodes` ends it if the node proves to be gone
-                node.waits[wait] = time.monotonic(), may_repeat
+            # `Nodes` ends the wait if the node proves to be gone.
+            async with asyncio.timeout(None) if len(self.nodes.all) > 1 else NO_TIMEOUT as wait:
+                if wait:
+                    node.waits[wait] = time.monotonic(), may_repeat
                 try:
                     response = await self._session.request(
                         request.method, URL(url, encoded=True), headers=headers, data=body, allow_redirects=False
                     )
                     data = await response.read() if request.buffered else b""
                 finally:
-                    del node.waits[wait]
+                    if wait:
+                        del node.waits[wait]
             tracing.describe({"server.address": response.url.host, "http.response.status_code": response.status})
         if response.status not in _UNAVAILABLE:
             node.answered()
-        metrics.UPSTREAM.labels(node.label, "unavailable" if response.status in _UNAVAILABLE else "answered").inc()
+        metrics.series(
+            metrics.UPSTREAM, node.label, "unavailable" if response.status in _UNAVAILABLE else "answered"
+        ).inc()
         return response, data
 
     async def _vet(self, node: Node) -> str | None:

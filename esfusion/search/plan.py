@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 from esfusion import tracing
 from esfusion.config import Profile
-from esfusion.config.limits import Limits
 from esfusion.config.pipeline import NEWEST, read_pipeline
 from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
 from esfusion.engines.mappings import copy_of_id, semantic_fields
@@ -19,9 +18,9 @@ from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
 from esfusion.search.report import Report
 from esfusion.search.run import Cluster, Run, Stale, about
-from esfusion.search.size import written_legs
+from esfusion.search.size import check_depth, written_legs
 from esfusion.syntax.retrievers import expand
-from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, legs_of, nodes
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
 from esfusion.syntax.validation import check_version, validate
 from esfusion.wire import Json, Plan
 
@@ -30,7 +29,7 @@ _QUICK_ATTEMPTS = 2
 
 
 def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, source: Source) -> Plan[Json]:
-    _check_size(cluster.limits, search, profile)
+    check_depth(search, profile, cluster.limits)
     report, started = Report(profile.name), time.perf_counter()
     try:
         return (yield from _fused(cluster, search, profile, source, report))
@@ -43,14 +42,6 @@ def fused_search(cluster: Cluster, search: HybridSearch, profile: Profile, sourc
             cluster.watcher(report)
         if tracing.is_on():
             tracing.describe({f"esfusion.{key}": value for key, value in report.fields().items()})
-
-
-def _check_size(limits: Limits, search: HybridSearch, profile: Profile) -> None:
-    limits.check("legs", "the number of legs", len(legs_of(search.root)))
-    depths = [node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)]
-    if profile.mode == "own" or "depth" in profile.stated:
-        depths[0] = profile.depth
-    limits.check("depth", "the number of candidates from one leg", max(depths))
 
 
 def _fused(cluster: Cluster, search: HybridSearch, profile: Profile, source: Source, report: Report) -> Plan[Json]:

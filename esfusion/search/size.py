@@ -1,12 +1,20 @@
 """Holds a search to the limits before any of its parts is copied for each leg."""
 
+from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.engines.knn import vector_fields
 from esfusion.errors import OverLimit
-from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.tree import Compound, HybridSearch, legs_of, nodes
 from esfusion.wire import dumps
 
 _WITH_COPIES = "with what they share copied to each, the legs"
+
+
+def check_depth(search: HybridSearch, profile: Profile, limits: Limits) -> None:
+    depths = [node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)]
+    if profile.mode == "own" or "depth" in profile.stated:
+        depths[0] = profile.depth
+    limits.check("depth", "the number of candidates from one leg", max(depths))
 
 
 def written_legs(search: HybridSearch, limits: Limits) -> bytes:
