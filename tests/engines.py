@@ -2,12 +2,16 @@
 
 import os
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import urllib3
 
 from esfusion.local.engine import ENGINES, run_engine
+
+# An engine that lives for minutes spends more time in Java's optimizing compiler than that wins back.
+for _name, _recipe in ENGINES.items():
+    ENGINES[_name] = replace(_recipe, jvm_options=(*_recipe.jvm_options, "-XX:TieredStopAtLevel=1"))
 
 
 @dataclass(frozen=True)

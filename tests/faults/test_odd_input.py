@@ -106,11 +106,12 @@ def test_a_retriever_without_children_is_refused_in_an_experiment(configured, fi
     assert "must provide [retrievers]" in reason(entry.refusal(five, {"retriever": {"linear": {}}}))
 
 
+@pytest.mark.parametrize("engine", ["opensearch", "elasticsearch"], indirect=True)  # the third has no fusion
 def test_a_native_arm_answers_whatever_the_batch_size(configured, engine, make_index, tmp_path_factory):
     log = str(tmp_path_factory.getbasetemp() / "odd.jsonl")
     entry = configured(experiments={"e": {"type": "split", "index": "*", "arms": ["native", "rrf"], "log": log}})
     index = make_index(engine, random_docs(300), shared="many3", shards=3)
-    body = summed(collapse={"field": "product"}) if engine.name != "opensearch-3" else rrf()  # which has no `hybrid`
+    body = summed(collapse={"field": "product"})
     assert ids(entry.search(index, body, {"batched_reduce_size": "2"})) == ids(entry.search(index, body))
 
 
