@@ -3,13 +3,14 @@
 import argparse
 import sys
 
+import benchmarks.soak
 from benchmarks.common import print_table
 from benchmarks.soak.run import soak
 from esfusion.local.engine import ENGINES
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=sys.modules["benchmarks.soak"].__doc__)
+    parser = argparse.ArgumentParser(description=benchmarks.soak.__doc__)
     parser.add_argument("--engine", choices=ENGINES, default="opensearch")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--kill", nargs="+", choices=["data", "master"], default=["data", "master", "data"])

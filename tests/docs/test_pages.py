@@ -113,8 +113,9 @@ def test_the_benchmarks_take_the_arguments_that_the_pages_give_them(monkeypatch)
     assert commands
     for words in commands:
         monkeypatch.setattr(sys, "argv", words)
+        path = ROOT / words[0].replace(".", "/")
         with pytest.raises(Parsed):
-            runpy.run_path(str(ROOT / f"{words[0].replace('.', '/')}.py"), run_name="__main__")
+            runpy.run_path(str(path / "__main__.py" if path.is_dir() else f"{path}.py"), run_name="__main__")
 
 
 def anchors(page):
