@@ -79,6 +79,11 @@ class Config:
         return bool(self.users or (self.tls and self.tls.client_ca))
 
     @property
+    def calls_as_itself(self) -> bool:
+        """Whether every caller gets the proxy's own rights, since no caller's credentials reach the cluster."""
+        return bool(self.users or self.sigv4)
+
+    @property
     def on_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback

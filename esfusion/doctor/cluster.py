@@ -24,13 +24,8 @@ class Visit:
     has_credentials: bool
     is_secured: bool
 
-    @property
-    def is_the_proxy(self) -> bool:
-        """Whether these are the rights that every caller gets, and not one caller's."""
-        return bool(self.config.users or self.config.sigv4)
-
     def may_not_search(self, notes: Notes, what: str) -> None:
-        if self.is_the_proxy:
+        if self.config.calls_as_itself:
             notes.fail(f"the proxy itself may not search {what}", "Give its role or its certificate that right")
         else:
             notes.warn(f"not checked, since this caller may not search {what}", "Check as one who has the right `read`")
@@ -75,7 +70,7 @@ def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
         visit.may_not_search(visit.notes.on("cluster"), "any index")
     elif replies[-1].status != 401:
         raise Refused(replies[-1])
-    elif visit.is_the_proxy:
+    elif visit.config.calls_as_itself:
         fix = "Use `users` only with `sigv4`, with a client certificate that is a user, or on an open cluster"
         notes.fail("the cluster wants some, and a proxy with `users` or `sigv4` passes none on", fix)
     elif visit.has_credentials:
@@ -142,7 +137,7 @@ def _check_rights(visit: Visit, engine: Engine, target: str) -> Plan[None]:
         loss = "`hybrid` queries without a profile are forwarded"
         rights["read search pipelines"] = Request("GET", "/_search/pipeline/_esfusion"), loss
         rights["read index settings"] = read(target, "_settings/index.search.default_pipeline", {}), loss
-    if not visit.is_the_proxy:
+    if not visit.config.calls_as_itself:
         rights["monitor"] = Request("GET", "/_cluster/health", {"local": "true"}), "the proxy refuses it the metrics"
     replies = yield [request for request, _ in rights.values()]
     notes, held = visit.notes.on("rights"), ["search"]

@@ -63,7 +63,7 @@ def examine(config: Config, indices: Sequence[str], credentials: str | None, rep
     host.check_settings(config, notes)
     can_connect = host.check_tls_files(config, notes)
     answers = host.check_models(config, notes)
-    if credentials and (config.users or config.sigv4):
+    if credentials and config.calls_as_itself:
         problem = "are not used, since a proxy with `users` or `sigv4` does not pass its callers' on"
         notes.on("credentials").warn(problem, "Leave them out")
         credentials = None

@@ -49,7 +49,7 @@ def _not_allowed(status: int, needs: str) -> Reply:
 
 async def _metrics(fuser: Fuser, driver: Driver) -> Reply:
     """Metrics matter most when the cluster is down. Nobody can vouch for the caller then, so it gets no names."""
-    status = 200 if fuser.config.users or fuser.config.sigv4 else None
+    status = 200 if fuser.config.calls_as_itself else None
     with suppress(EsfusionError, TimeoutError):
         async with asyncio.timeout(_SCRAPE_SECONDS):
             status = status or await driver.run(_status_of(Request("GET", "/_cluster/health", {"local": "true"})))
