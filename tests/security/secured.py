@@ -8,7 +8,6 @@ import ssl
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from esfusion.config.experiment import TYPES
 from esfusion.local.engine import run_engine
 from tests.engines import LiveEngine
 from tests.indices import RED, random_docs, vector_field
+from tests.proxies import until
 
 PASSWORD = "pw-of-{}-7c1e"
 ONE, THREE, OTHER, RED_ONLY = "test-one", "test-three", "test-other", "test-red"
@@ -165,7 +165,6 @@ def secured_engine(folder):
     files["roles.yml"] = yaml.safe_dump(ROLES).encode()
     files["users"] = "".join(f"{name}:{_hashed(PASSWORD.format(name))}\n" for name in users).encode()
     files["users_roles"] = "".join(f"{role}:{name}\n" for name, role in users.items()).encode()
-    files["jvm.options.d/quick.options"] = b"-XX:TieredStopAtLevel=1\n"  # it lives too briefly for more to pay
     tls = {"enabled": True, "certificate": "cert.pem", "key": "key.pem", "certificate_authorities": "ca.pem"}
     settings = {f"xpack.security.http.ssl.{key}": value for key, value in tls.items()}
     settings |= {"xpack.security.enabled": True, "xpack.security.http.ssl.client_authentication": "optional"}
@@ -174,14 +173,6 @@ def secured_engine(folder):
         until(lambda: secured.call("GET", "/_license", headers=basic("admin")).status == 200)
         secured.fill()
         yield secured
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
 
 
 def write_config(folder, config):

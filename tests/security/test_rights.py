@@ -7,7 +7,8 @@ import pytest
 
 from esfusion.config.experiment import TYPES
 from tests.indices import COLOURS, RED, buckets, hits, hybrid, ids, match, pipeline, rrf, scores, summed, total
-from tests.security.secured import ONE, RED_ONLY, ROLES, STRANGERS, THREE, basic, until
+from tests.proxies import until
+from tests.security.secured import ONE, RED_ONLY, ROLES, STRANGERS, THREE, basic
 
 BUILDER = {"text_embedding": {"model_id": "abc", "model_text": "fox"}}
 SEARCHES = {

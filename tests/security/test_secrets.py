@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.indices import match, rrf, summed
-from tests.security.secured import ONE, PASSWORD, STRANGERS, basic, until
+from tests.proxies import until
+from tests.security.secured import ONE, PASSWORD, STRANGERS, basic
 
 METRICS, FEEDBACK, SETUP, PLAY = (f"/_esfusion/{name}" for name in ("metrics", "feedback", "ui/setup", "ui/search"))
 TRIAL = "/test-trial-split/_search"

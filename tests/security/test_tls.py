@@ -19,7 +19,8 @@ import yaml
 import esfusion
 from esfusion.cli import main
 from tests.indices import hits, rrf
-from tests.security.secured import ONE, PASSWORD, Authority, basic, serving, until, write_config
+from tests.proxies import until
+from tests.security.secured import ONE, PASSWORD, Authority, basic, serving, write_config
 from tests.tap import Tap
 
 SEARCH = ("POST", f"/{ONE}/_search", rrf(), basic("one"))
