@@ -87,3 +87,8 @@ def _variable(match: re.Match[str], path: checks.Path) -> str:
     if value is None:
         raise SettingError(path, f"the environment variable {name} is not set; set it, or write ${{{name}:-default}}")
     return value
+
+
+def without_variables(text: str) -> str:
+    """Escapes text that goes into a config file, where `${` would start an environment variable."""
+    return text.replace("${", "$${")

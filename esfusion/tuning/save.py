@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from esfusion.config.file import load_config
+from esfusion.config.file import load_config, without_variables
 from esfusion.config.settings import KEYS
 from esfusion.errors import EsfusionError
 from esfusion.tuning.study import Choice
@@ -41,7 +41,7 @@ def save(out: Path, name: str, choice: Choice, upstream: str, index: str) -> Jso
         _require_loadable(out, name, settings, text)
     else:
         new = {"version": 1, "upstream": upstream, "rules": [{"index": index, "profile": name}]}
-        text = _spliced(_literal(yaml.safe_dump(new, sort_keys=False)), name, settings)
+        text = _spliced(without_variables(yaml.safe_dump(new, sort_keys=False)), name, settings)
     write_atomically(out, text.encode())
     return settings
 
@@ -96,11 +96,6 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise EsfusionError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _literal(text: str) -> str:
-    """A name that holds `${` must not be read as a variable."""
-    return text.replace("${", "$${")
-
-
 def _with_profile(out: Path, name: str, settings: Json) -> str:
     # The parser's own messages would quote the file, which may hold a key.
     why: str | None = "it is not an esfusion config file in UTF-8"
@@ -110,7 +105,9 @@ def _with_profile(out: Path, name: str, settings: Json) -> str:
         if before.keys() <= set(KEYS):
             why = "the file's layout does not allow it"
             edited = _spliced(text, name, settings)
-            profiles = (before.get("profiles") or {}) | {name: yaml.safe_load(_literal(yaml.safe_dump(settings)))}
+            profiles = (before.get("profiles") or {}) | {
+                name: yaml.safe_load(without_variables(yaml.safe_dump(settings)))
+            }
             if yaml.safe_load(edited) == before | {"profiles": profiles}:
                 return edited
     except OSError as error:
@@ -133,7 +130,7 @@ def _end(node: Any) -> int:
 
 
 def _spliced(text: str, name: str, settings: Json) -> str:
-    value = _literal(yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=10**6).strip())
+    value = without_variables(yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=10**6).strip())
     newline = "\r\n" if "\r\n" in text else "\n"
     found = _entry(yaml.compose(text, yaml.SafeLoader), "profiles")
     if not found:

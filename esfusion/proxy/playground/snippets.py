@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import yaml
 
+from esfusion.config.file import without_variables
 from esfusion.config.settings import IndexRule
 from esfusion.wire import JSON, Json
 
@@ -45,7 +46,4 @@ def _yaml(index: str, rule: IndexRule, fusion: Json) -> str:
     }
     document = {"profiles": {name: fusion}, "rules": [{key: value for key, value in settings.items() if value}]}
     written = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    # The config file would take ${ for an environment variable.
-    return (
-        "# Add to config.yaml. The first rule that covers an index applies.\n" + written.replace("${", "$${").rstrip()
-    )
+    return "# Add to config.yaml. The first rule that covers an index applies.\n" + without_variables(written).rstrip()
