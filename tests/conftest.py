@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.engines", "tests.entries", "tests.indices", "tests.tap"]
+pytest_plugins = ["tests.engines", "tests.entries", "tests.indices", "tests.matrix", "tests.tap"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
@@ -16,10 +16,6 @@ def data():
     if not os.environ.get("ESFUSION_TEST_DATA"):
         pytest.skip("set ESFUSION_TEST_DATA to a folder with datasets/ and spec/ (see CONTRIBUTING.md)")
     return Path(os.environ["ESFUSION_TEST_DATA"])
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run the sampled live checks on all of their cases")
 
 
 @pytest.hookimpl(tryfirst=True)

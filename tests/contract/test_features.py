@@ -24,6 +24,8 @@ from tests.indices import (
     total,
 )
 
+pytestmark = pytest.mark.meaning
+
 KINDS = {
     "rrf": lambda **body: summed(fusion="rrf", **body),
     "auto": lambda **body: hybrid(fusion="auto", **body),

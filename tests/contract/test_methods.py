@@ -24,6 +24,8 @@ from tests.indices import (
     vector_field,
 )
 
+pytestmark = pytest.mark.meaning
+
 COMPLETE = {"method": "combsum", "complete": True, "depth": 5, "explain": True}
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.entries import http
 from tests.indices import RED, by_id, hits, ids, pipeline, total, vector_field
 
+pytestmark = pytest.mark.meaning
+
 PARENTS = {
     "a": ("red", [("fox", [9, 9]), ("dog", [8, 8]), ("cat", [0, 0])]),
     "b": ("blue", [("owl", [1, 0]), ("bee", [2, 0]), ("ant", [3, 0])]),

@@ -5,6 +5,8 @@ import pytest
 from tests.entries import http
 from tests.indices import RED, hits, hybrid, ids, knn, match, pipeline, rrf, scores, summed, total
 
+pytestmark = pytest.mark.meaning
+
 
 def pages(entry, index, body, size):
     """Every hit, by the loop that frameworks use: until the total is reached, or a page is empty."""
