@@ -80,7 +80,7 @@ class Proxy:
 
     async def _serve(self, traffic: Traffic, exchange: Exchange, connection: Any) -> None:
         started, load, task = time.perf_counter(), self._load, asyncio.current_task()
-        left = False
+        left, is_scrape = False, exchange.path == routes.METRICS
 
         def leave() -> None:
             nonlocal left
@@ -89,6 +89,8 @@ class Proxy:
 
         connection.on_lost = leave
         load.requests += 1
+        if is_scrape:
+            load.scrapes += 1
         traffic.open_requests += 1
         metrics.IN_FLIGHT.inc()
         try:
@@ -109,6 +111,8 @@ class Proxy:
             if connection.on_lost is leave:
                 connection.on_lost = None
             load.requests -= 1
+            if is_scrape:
+                load.scrapes -= 1
             load.held_bytes -= exchange.held_bytes
             traffic.open_requests -= 1
             metrics.IN_FLIGHT.dec()
@@ -124,7 +128,9 @@ class Proxy:
         limits = traffic.config.limits
         if exchange.head_bytes > limits.head_bytes:
             raise head_too_large(limits.head_bytes)
-        if self._load.requests > limits.in_flight + _SPARE_FOR_METRICS * (exchange.path == routes.METRICS):
+        # Scrapes use the spare places first, so that watching a busy proxy does not make it refuse a search.
+        spare = _SPARE_FOR_METRICS if exchange.path == routes.METRICS else min(self._load.scrapes, _SPARE_FOR_METRICS)
+        if self._load.requests > limits.in_flight + spare:
             raise overloaded("in_flight", f"esfusion has {limits.in_flight:,} requests in flight")
 
 

@@ -53,6 +53,7 @@ class Load:
     """What one worker's open requests add up to."""
 
     requests: int = 0
+    scrapes: int = 0  # those of them that ask for the metrics
     held_bytes: int = 0
 
 

@@ -172,6 +172,14 @@ def test_in_flight(proxy, docs):
     assert total(proxy.search(docs, rrf())) == 5
 
 
+def test_a_scrape_of_the_metrics_takes_no_callers_place(proxy, docs, node):
+    proxy.reload(upstream=node.url, limits={"in_flight": 1})
+    node.spoil("silence", times=1)  # the scrape waits to hear whether the cluster accepts its caller
+    with calling(proxy, b"GET /_esfusion/metrics HTTP/1.1\r\n\r\n"):
+        until(lambda: node.times <= 0)
+        assert total(proxy.search(docs, rrf())) == 5
+
+
 def test_buffered_bytes(proxy, docs):
     proxy.reload(limits={"buffered_bytes": 10_000})
     assert total(proxy.search(docs, padded(rrf(), 20_000))) == 5  # alone, it is not too much
