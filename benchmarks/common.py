@@ -20,12 +20,12 @@ def judged_queries(folder: Path) -> list[tuple[Query, Mapping[str, int]]]:
 
 
 @contextmanager
-def serving(module: str, *arguments: object) -> Iterator[tuple[str, int]]:
-    """Runs a module that prints its URL. Yields that and its process id."""
+def serving(module: str, *arguments: object) -> Iterator[str]:
+    """Runs a module that prints its URL. Yields that URL."""
     with subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
-            yield re.findall(r"http://[\d.:]+", process.stdout.readline().decode())[0], process.pid
+            yield re.findall(r"http://[\d.:]+", process.stdout.readline().decode())[0]
         finally:
             process.terminate()
 

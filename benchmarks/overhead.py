@@ -19,7 +19,8 @@ import httptools
 import uvloop
 
 import esfusion
-from benchmarks.common import print_table, serving
+from benchmarks.common import print_table
+from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.wire import Reply, Request, dumps
 
@@ -156,15 +157,12 @@ def _proxy(cluster: Cluster, index: str, query: tuple[str, list[float]]) -> None
     answers: dict[bytes, bytes] = {}
     bodies = {name: body | {"_source": ["title", "text"]} for name, body in bodies.items()}
     calls = {name: _record(cluster, index, body, answers) for name, body in bodies.items()}
-    with (
-        _static(answers) as (upstream, loop),
-        serving("esfusion", "serve", "--upstream", upstream, "--port", 0) as (proxy, pid),
-    ):
+    with _static(answers) as (upstream, loop), running_proxy("--upstream", upstream) as proxy:
 
         async def rate(request: bytes) -> float:
             answered: list[int] = []
             callers = [
-                await loop.create_connection(lambda: _Caller(request, answered), "127.0.0.1", urlsplit(proxy).port)
+                await loop.create_connection(lambda: _Caller(request, answered), "127.0.0.1", urlsplit(proxy.url).port)
                 for _ in range(16)
             ]
             await asyncio.sleep(3)
@@ -179,7 +177,7 @@ def _proxy(cluster: Cluster, index: str, query: tuple[str, list[float]]) -> None
                 _receive(connection)
 
         rows = []
-        with _connect(upstream) as direct, _connect(proxy) as through:
+        with _connect(upstream) as direct, _connect(proxy.url) as through:
             for name, body in bodies.items():
                 whole = [_request(f"/{index}/_search", dumps(body))]
                 ms = _medians(
@@ -190,12 +188,12 @@ def _proxy(cluster: Cluster, index: str, query: tuple[str, list[float]]) -> None
                     1000,
                 )
                 per_second = asyncio.run_coroutine_threadsafe(rate(whole[0]), loop).result()
-                rows.append([name, f"{ms['proxy'] - ms['direct']:.2f}", f"{per_second:,.0f}", _megabytes(pid)])
+                rows.append([name, f"{ms['proxy'] - ms['direct']:.2f}", f"{per_second:,.0f}", _megabytes(proxy.pid)])
             through.sendall(b"POST /_bulk HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % GIGABYTE)
             for _ in range(GIGABYTE // len(CHUNK)):
                 through.sendall(CHUNK)
             _receive(through)
-            rows.append(["1 GB up, then 1 GB down", "", "", _megabytes(pid)])
+            rows.append(["1 GB up, then 1 GB down", "", "", _megabytes(proxy.pid)])
     print_table(["Through one worker", "Added ms", "Searches a second", "Peak MB so far"], rows)
 
 

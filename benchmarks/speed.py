@@ -21,6 +21,7 @@ from benchmarks import overhead
 from benchmarks.common import print_table, serving
 from benchmarks.contenders import IN_TURN, NATIVE, Case, Query, Search, contenders
 from benchmarks.corpora import Generated
+from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus import load as loading
 from esfusion.corpus.staging import describe
@@ -107,11 +108,11 @@ def measure(case: Case, cluster: Cluster, index: str, stream: Iterator[Query], r
     with ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner()).get_loop()
         url = (
-            stack.enter_context(serving("benchmarks.delay", cluster.url, case.delay_ms))[0]
+            stack.enter_context(serving("benchmarks.delay", cluster.url, case.delay_ms))
             if case.delay_ms
             else cluster.url
         )
-        proxy = stack.enter_context(serving("esfusion", "serve", "--upstream", url, "--port", 0))[0]
+        proxy = stack.enter_context(running_proxy("--upstream", url)).url
         everyone = contenders(case, index, url, proxy, stack, loop)
         results = {name: Result() for name in everyone}
 

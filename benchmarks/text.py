@@ -10,9 +10,9 @@ from statistics import fmean, median
 from typing import Any
 
 import opensearchpy
-import yaml
 
-from benchmarks.common import judged_queries, print_table, serving
+from benchmarks.common import judged_queries, print_table
+from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.load import load
 from esfusion.local.engine import run_engine
@@ -39,11 +39,9 @@ def main() -> None:
         load(cluster, INDEX, args.folder, replace=True)
         stack.callback(cluster.call, "DELETE", f"/{INDEX}")
         rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "local"}
-        config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "config.yaml")
-        config.write_text(yaml.safe_dump({"embedders": {"local": {"model": args.model}}, "rules": [rule]}))
-        proxy, _ = stack.enter_context(
-            serving("esfusion", "serve", "--config", config, "--upstream", cluster.url, "--port", 0)
-        )
+        config = {"embedders": {"local": {"model": args.model}}, "rules": [rule]}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        proxy = stack.enter_context(running_proxy("--upstream", cluster.url, folder=folder, config=config)).url
         direct, proxied = opensearchpy.OpenSearch(cluster.url), opensearchpy.OpenSearch(proxy)
 
         def search(row: str, query: Query) -> tuple[list[str], float]:

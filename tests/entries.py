@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlencode
 
 import elasticsearch
@@ -14,6 +12,7 @@ import urllib3
 import yaml
 
 import esfusion
+from benchmarks.proxy import running_proxy
 
 
 class Failed(Exception):
@@ -36,17 +35,6 @@ def http(url, method, path, body=None, params=None, headers=None):
     if response.status >= 400:
         raise Failed(response.status, answer)
     return answer
-
-
-@contextmanager
-def running_proxy(*arguments, **options):
-    command = [sys.executable, "-m", "esfusion", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        try:
-            process.url = process.stdout.readline().split()[4].rstrip(",")
-            yield process
-        finally:
-            process.terminate()
 
 
 class Entry:

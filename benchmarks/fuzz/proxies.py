@@ -4,15 +4,13 @@ import http.client
 import json
 import math
 import re
-import subprocess
-import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -23,6 +21,7 @@ from benchmarks.fuzz import models, settings
 from benchmarks.fuzz.mutations import Dice
 from benchmarks.fuzz.searches import ALIASES, COLOURS, PIT, PREFIX, SHARDS, WORDS, Case, search_case
 from benchmarks.fuzz.tally import Tally
+from benchmarks.proxy import Proxy, running_proxy
 from esfusion.search.unfused import unfused
 from esfusion.wire import NDJSON, PROFILE_HEADER, Json, Reply, dump_lines
 
@@ -93,33 +92,18 @@ def _index(url: str, opensearch: bool, name: str, shards: int) -> Iterator[str]:
         _call(url, "DELETE", f"/{name}")
 
 
-@dataclass(frozen=True)
-class _Proxy:
-    url: str
-    log: Path
-
-    def faults(self) -> list[str]:
-        return [line for line in self.log.read_text().splitlines() if '"stack":' in line or "Traceback" in line]
-
-    def fused(self) -> int:
-        metrics = urllib3.request("GET", f"{self.url}/_esfusion/metrics", timeout=60).data.decode()
-        return sum(int(float(count)) for count in re.findall(r'route="fused",status="200"\} (\S+)', metrics))
-
-
 @contextmanager
-def _proxy(upstream: str, config: Json) -> Iterator[_Proxy]:
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        (file := Path(folder, "config.yaml")).write_text(json.dumps(config))
-        command = [sys.executable, "-m", "esfusion", "serve", "--port=0", f"--upstream={upstream}", f"--config={file}"]
-        root = Path(__file__).parents[2]  # where it finds the models
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=root) as process:
-            try:
-                assert process.stdout
-                if not (url := re.search(r"http://[\d.:]+", process.stdout.readline())):
-                    raise RuntimeError(f"the proxy did not start: {Path(log.name).read_text()}")
-                yield _Proxy(url[0], Path(log.name))
-            finally:
-                process.terminate()
+def _proxy(upstream: str, config: Json) -> Iterator[Proxy]:
+    root = Path(__file__).parents[2]  # where it finds the models
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_proxy("--upstream", upstream, folder=Path(folder), config=config, cwd=root) as proxy,
+    ):
+        yield proxy
+
+
+def _faults_of(proxy: Proxy) -> list[str]:
+    return [line for line in proxy.log_file.read_text().splitlines() if '"stack":' in line or "Traceback" in line]
 
 
 def _ask(url: str, case: Case, names: Mapping[str, str], patience: float) -> tuple[str, str | None]:
@@ -221,6 +205,6 @@ def fuzz_searches(engines: Mapping[str, str], seed: int, numbers: Iterable[int],
         with ThreadPoolExecutor(_CALLERS) as callers:
             list(callers.map(run, numbers))
         for (engine, _), proxy in proxies.items():
-            tally.fused += proxy.fused()
-            for fault in proxy.faults():
+            tally.fused += int(proxy.metric("requests_total", route="fused", status="200"))
+            for fault in _faults_of(proxy):
                 tally.fail(f"a traceback in the log of a proxy for {engine}", f"--seed {seed}", fault)

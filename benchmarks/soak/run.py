@@ -1,22 +1,20 @@
 """One soak: what happens when, what is watched meanwhile, and the verdict."""
 
-import json
-import signal
+import itertools
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from benchmarks.proxy import Proxy, running_proxy
 from benchmarks.soak.load import RELOADED, Load
 from benchmarks.soak.nodes import Node, two_nodes
 from esfusion.clients.cluster import Cluster
@@ -65,56 +63,21 @@ class Result:
         return [failure for failure, found in checks.items() if found]
 
 
-class _Proxy:
-    def __init__(self, folder: Path, nodes: tuple[Node, Node]) -> None:
-        self._file, self._log, self._nodes, self._reloads = folder / "config.yaml", folder / "proxy.log", nodes, 0
-        self._write()
+def _sample(proxy: Proxy, nodes: tuple[Node, Node]) -> Sample:
+    processes, pits = [parent := psutil.Process(proxy.pid), *parent.children()], 0
+    for node in nodes:
+        with suppress(EsfusionError):  # it is down
+            for each in Cluster(node.url).call("GET", "/_nodes/_local/stats/indices/search")["nodes"].values():
+                stats = each.get("indices", {}).get("search", {})
+                pits += stats.get("scroll_current", 0) + stats.get("point_in_time_current", 0)
+    megabytes = sum(each.memory_info().rss for each in processes) / 2**20
+    return Sample(megabytes, sum(len(each.net_connections()) for each in processes), pits)
 
-    def _write(self) -> None:
-        profiles = {"reloaded": RELOADED[self._reloads % 2]}
-        self._file.write_text(json.dumps({"upstream": [node.url for node in self._nodes], "profiles": profiles}))
 
-    @contextmanager
-    def running(self) -> Iterator[str]:
-        command = [
-            sys.executable,
-            "-m",
-            "esfusion",
-            "serve",
-            "--config",
-            self._file,
-            "--port=0",
-            f"--workers={WORKERS}",
-        ]
-        with self._log.open("w") as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as self._process:
-            try:
-                assert self._process.stdout
-                yield self._process.stdout.readline().decode().split()[4].rstrip(",")
-            finally:
-                self._process.terminate()
-
-    def reload(self) -> None:
-        self._reloads += 1
-        self._write()
-        self._process.send_signal(signal.SIGHUP)
-
-    def reload_a_mistake(self) -> None:
-        self._file.write_text("profiles: [")
-        self._process.send_signal(signal.SIGHUP)
-
-    @property
-    def log(self) -> list[dict[str, object]]:
-        return [json.loads(line) for line in self._log.read_text().splitlines()]
-
-    def sample(self) -> Sample:
-        processes, pits = [parent := psutil.Process(self._process.pid), *parent.children()], 0
-        for node in self._nodes:
-            with suppress(EsfusionError):  # it is down
-                for each in Cluster(node.url).call("GET", "/_nodes/_local/stats/indices/search")["nodes"].values():
-                    stats = each.get("indices", {}).get("search", {})
-                    pits += stats.get("scroll_current", 0) + stats.get("point_in_time_current", 0)
-        megabytes = sum(each.memory_info().rss for each in processes) / 2**20
-        return Sample(megabytes, sum(len(each.net_connections()) for each in processes), pits)
+def _configs(nodes: tuple[Node, Node]) -> Iterator[dict[str, object]]:
+    """Yields the proxy's first config, and then one for each reload."""
+    for profile in itertools.cycle(RELOADED):
+        yield {"upstream": [node.url for node in nodes], "profiles": {"reloaded": profile}}
 
 
 def _wait_for_replicas(cluster: Cluster) -> None:
@@ -133,18 +96,22 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1) -> Resu
     with tempfile.TemporaryDirectory(prefix="esfusion-soak-") as name:
         (folder := Path(name)).chmod(0o755)  # as root, the nodes run as another user
         with two_nodes(engine, folder) as nodes:
-            cluster, proxy = Cluster(nodes[0].url), _Proxy(folder, nodes)
+            cluster, configs = Cluster(nodes[0].url), _configs(nodes)
             _wait_for_replicas(cluster)
             load = Load(cluster, seed)
-            with proxy.running() as url, ThreadPoolExecutor(16) as pool:
+            with (
+                running_proxy("--workers", WORKERS, folder=folder, config=next(configs)) as proxy,
+                ThreadPoolExecutor(16) as pool,
+            ):
 
                 def watch() -> None:
                     while not load.stop.wait(min(2, seconds / 40)):
-                        result.samples.append(proxy.sample())
+                        result.samples.append(_sample(proxy, nodes))
 
-                running = [pool.submit(each) for each in (*load.callers(url), watch)]
+                running = [pool.submit(each) for each in (*load.callers(proxy.url), watch)]
+                by_name = {node.name: node for node in nodes}
                 try:
-                    _disturb(result, seconds, proxy, [next(n for n in nodes if n.name == v) for v in victims], nodes[0])
+                    _disturb(result, seconds, proxy, configs, [by_name[name] for name in victims], nodes[0])
                 finally:
                     load.stop.set()
                 for each in running:
@@ -155,7 +122,14 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1) -> Resu
     return result
 
 
-def _disturb(result: Result, seconds: float, proxy: _Proxy, victims: list[Node], master: Node) -> None:
+def _disturb(
+    result: Result,
+    seconds: float,
+    proxy: Proxy,
+    configs: Iterator[dict[str, object]],
+    victims: list[Node],
+    master: Node,
+) -> None:
     started, pause = time.monotonic(), seconds / (8 * len(victims) + 2)
 
     def happens(event: str, after: float = 1) -> None:
@@ -164,13 +138,13 @@ def _disturb(result: Result, seconds: float, proxy: _Proxy, victims: list[Node],
 
     for node in victims:
         happens("the config is reloaded", after=2)
-        proxy.reload()
+        proxy.reload(next(configs))
         happens(f"the {node.name} node is killed")
         node.kill()
         happens("a config with a mistake is reloaded", after=0.5)
-        proxy.reload_a_mistake()
+        proxy.reload("profiles: [")
         happens("the node is started, and the config is reloaded", after=0.5)
-        proxy.reload()
+        proxy.reload(next(configs))
         node.start()
         _wait_for_replicas(Cluster(master.url))
         happens("every shard has its replica again", after=0)

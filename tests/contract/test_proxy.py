@@ -15,8 +15,9 @@ import opensearchpy.helpers
 import pytest
 import urllib3
 
+from benchmarks.proxy import running_proxy
 from esfusion.cli import main
-from tests.entries import Failed, http, running_proxy
+from tests.entries import Failed, http
 from tests.indices import FIVE, hybrid, ids, match, rrf, summed, total
 from tests.tap import tapping
 

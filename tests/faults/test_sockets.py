@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.proxy import running_proxy
 from esfusion.config.limits import Limits
-from tests.entries import Failed, http, running_proxy
+from tests.entries import Failed, http
 from tests.indices import rrf, total
 from tests.tap import tapping
 

@@ -11,6 +11,7 @@ import urllib3
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.proxy import running_proxy
 from esfusion.cli import main
 from esfusion.config import Config
 from esfusion.fusion.combine import COMBINERS
@@ -18,7 +19,7 @@ from esfusion.fusion.register import _BUILT_IN
 from esfusion.proxy.playground.routes import is_on
 from esfusion.relevance.dataset import read_dataset
 from tests.engines import unavailable
-from tests.entries import Failed, http, running_proxy
+from tests.entries import Failed, http
 from tests.indices import ids
 from tests.tap import tapping
 

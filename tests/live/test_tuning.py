@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
+from benchmarks.proxy import running_proxy
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
@@ -18,7 +19,7 @@ from esfusion.relevance.searches import Searches
 from esfusion.search.recording import Documents
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Choice, Study
-from tests.entries import Failed, http, running_proxy
+from tests.entries import Failed, http
 from tests.indices import hits, ids, knn, knn_query, match, scores, summed
 
 ON_ONE_ENGINE = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)

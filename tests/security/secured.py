@@ -5,8 +5,6 @@ import hashlib
 import json
 import os
 import ssl
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ import trustme
 import urllib3
 import yaml
 
+from benchmarks.proxy import running_proxy
 from esfusion.config.experiment import TYPES
 from esfusion.local.engine import run_engine
 from tests.engines import LiveEngine
@@ -184,32 +183,21 @@ def write_config(folder, config):
 class Served:
     """A running proxy."""
 
-    def __init__(self, process, path):
-        self.process, self.path = process, path
-        words = process.stdout.readline().split()
-        assert words, self.log()
-        self.url = words[4].rstrip(",")
+    def __init__(self, process):
+        self.process, self.url, self.path = process, process.url, process.config_file
 
     def call(self, method, path, body=None, headers=None, tls=None):
         return call(self.url, method, path, body, headers, tls)
 
     def log(self):
-        return self.path.with_name("stderr").read_text()
+        return self.process.log_file.read_text()
 
 
 @contextmanager
 def serving(folder, config, env=None):
     assert config["upstream"]
-    path = write_config(folder, config)
-    command = [sys.executable, "-m", "esfusion", "serve", "--port", "0", "--config", path]
-    with (
-        path.with_name("stderr").open("w") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env) as process,
-    ):
-        try:
-            yield Served(process, path)
-        finally:
-            process.kill()
+    with running_proxy(folder=Path(tempfile.mkdtemp(dir=folder)), config=config, env=env) as process:
+        yield Served(process)
 
 
 def by_length(query, texts):

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import subprocess
-import sys
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -13,6 +12,7 @@ import pytest
 from botocore.credentials import Credentials
 
 import esfusion
+from benchmarks.proxy import serve_command
 from esfusion.cli import main
 from tests.engines import LiveEngine
 from tests.entries import http
@@ -213,8 +213,7 @@ def test_the_proxys_password_and_a_callers_aws_headers_are_not_passed_on(signing
 def test_sigv4_without_a_way_to_know_callers_or_without_credentials_stops_the_start(aws, tmp_path, monkeypatch):
     def refusal(config):
         path = write_config(tmp_path, config | {"upstream": aws.url})
-        command = [sys.executable, "-m", "esfusion", "serve", "--port", "0", "--config", path]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        ended = subprocess.run(serve_command("--config", path), capture_output=True, text=True, timeout=60)
         assert ended.returncode == 2
         return ended.stderr
 
