@@ -2,14 +2,13 @@
 
 import asyncio
 import functools
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from esfusion import tracing
+from esfusion import background, tracing
 from esfusion.errors import EsfusionError
 from esfusion.wire import Background, ModelCall, Plan, Reply, Request, Step
 
@@ -18,10 +17,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
-# Background work that finds this many others running is dropped, so a slow arm cannot pile up.
-_background = threading.BoundedSemaphore(4)
-BACKGROUND_SECONDS = 30
-_tasks: set["asyncio.Future[None]"] = set()  # the event loop does not keep them alive
 _STARTED = Reply(202, None)
 
 
@@ -47,25 +42,14 @@ def _submitted(call: ModelCall) -> Iterator[Future[list[float]]]:
         future.cancel()
 
 
-def _ended(task: "asyncio.Future[None]") -> None:
-    _tasks.discard(task)
-    _background.release()
-    if not task.cancelled():
-        task.exception()  # the plan has logged its own failure
-
-
-def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
-    def in_background(plan: Plan[None]) -> None:
-        with suppress(Exception):  # the plan has logged its own failure
-            drive(plan, send)
-        _background.release()
+def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None) -> T:
+    """Runs a plan to its end. `owner` holds the connections, and finishes the background plans before it closes."""
 
     def run(step: Step) -> Reply:
         if isinstance(step, Request):
             return send(step)
         if isinstance(step, Background):
-            if _background.acquire(blocking=False):
-                threading.Thread(target=in_background, args=(step.plan,), name="esfusion-shadow", daemon=True).start()
+            background.start(step.plan, owner, lambda plan: drive(plan, send, owner))
             return _STARTED
         try:
             with _submitted(step) as future:
@@ -88,15 +72,14 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply]) -> T:
                 replies = [future.result() for future in sent]
 
 
-async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]) -> T:
+async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]], owner: object = None) -> T:
+    """Runs a plan to its end, as `drive` does."""
+
     async def run(step: Step) -> Reply:
         if isinstance(step, Request):
             return await send(step)
         if isinstance(step, Background):
-            if _background.acquire(blocking=False):
-                task = asyncio.ensure_future(asyncio.wait_for(drive_async(step.plan, send), BACKGROUND_SECONDS))
-                _tasks.add(task)
-                task.add_done_callback(_ended)
+            background.start_async(step.plan, owner, lambda plan: drive_async(plan, send, owner))
             return _STARTED
         try:
             with _submitted(step) as future:

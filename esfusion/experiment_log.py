@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
-from esfusion import checks
+from esfusion import checks, forks
 from esfusion.config.experiment import NAME, Experiment
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.wire import dumps, loads
@@ -159,6 +159,7 @@ class ExperimentLog:
         self._max_waiting = max_waiting
         self._start_afresh()
         _LOGS.add(self)
+        forks.in_child(self, ExperimentLog._start_afresh)  # the parent writes the records that are waiting
 
     def _start_afresh(self) -> None:
         self.dropped = 0
@@ -275,20 +276,14 @@ def _turn(file: Any) -> Iterator[None]:
         fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, if a fork has copied the descriptor
 
 
-def _close_all() -> None:
+def flush_logs() -> None:
+    """Waits until every record that this process has written is in its file."""
     for each in list(_LOGS):
         each.close()
 
 
-def _leave_records_to_the_parent() -> None:
-    for each in _LOGS:
-        each._start_afresh()
-
-
 _LOGS: weakref.WeakSet[ExperimentLog] = weakref.WeakSet()
-atexit.register(_close_all)
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_records_to_the_parent)
+atexit.register(flush_logs)
 
 
 class LogReader:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+from esfusion import background, forks
 from esfusion.clients.calls import (
     ConfigSource,
     Deadline,
@@ -16,6 +17,7 @@ from esfusion.clients.calls import (
     with_mixin,
     without_ours,
 )
+from esfusion.clients.forking import drop_connections
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
@@ -119,10 +121,17 @@ class _Call:
         raise HTTP_EXCEPTIONS.get(answer.status, official.ApiError)(str(message), meta, answer.body)
 
 
+def _drop_connections(transport: Any) -> None:
+    drop_connections(transport.node_pool.all())
+
+
 class _Fusing(Feedback):
+    transport: Any
+
     def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
         self._fuser = make_fuser(fusion, fusion_config)
         super().__init__(*args, **kwargs)
+        forks.in_child(self.transport, _drop_connections)
 
     def options(self, *, fusion: Any = None, **kwargs: Any) -> Self:
         """The official method, which also takes `fusion`."""
@@ -132,6 +141,11 @@ class _Fusing(Feedback):
 
 
 class _Sync(_Fusing):
+    def close(self) -> None:
+        """Finishes the background searches, and closes the connections."""
+        background.finish(self.transport)
+        super().close()  # type: ignore[misc]
+
     def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
 
@@ -146,7 +160,7 @@ class _Sync(_Fusing):
             except official.ApiError as error:
                 return call.reply(error)
 
-        answer = drive(call.plan, send) if call.plan else None
+        answer = drive(call.plan, send, self.transport) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
         response = official_of(call.client)(**call.forwarded(answer))
@@ -155,6 +169,13 @@ class _Sync(_Fusing):
 
 
 class _Async(_Fusing):
+    async def close(self) -> None:
+        """Finishes the background searches, and closes the connections."""
+        try:
+            await background.finish_async(self.transport)
+        finally:
+            await super().close()  # type: ignore[misc]
+
     async def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
 
@@ -169,7 +190,7 @@ class _Async(_Fusing):
             except official.ApiError as error:
                 return call.reply(error)
 
-        answer = await drive_async(call.plan, send) if call.plan else None
+        answer = await drive_async(call.plan, send, self.transport) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
         response = await official_of(call.client)(**call.forwarded(answer))
@@ -195,4 +216,5 @@ def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
     clone.__class__ = ready.get(client.__class__) or with_mixin(_Async if is_async else _Sync, client.__class__)
     clone.__dict__ = vars(client) | vars(clone)  # with what the application added
     clone._fuser = make_fuser(fusion, config)
+    forks.in_child(clone.transport, _drop_connections)
     return clone

@@ -6,6 +6,7 @@ Fusion happens in the transport, because every API method, the DSL and some fram
 import copy
 from typing import Any
 
+from esfusion import background, forks
 from esfusion.clients.calls import (
     ConfigSource,
     Deadline,
@@ -16,6 +17,7 @@ from esfusion.clients.calls import (
     with_mixin,
     without_ours,
 )
+from esfusion.clients.forking import drop_connections
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
@@ -100,6 +102,11 @@ def _refusal(error: official.TransportError) -> Reply:
     return Reply(error.status_code, error.info or error.error)
 
 
+def _drop_connections(transport: Any) -> None:
+    pool = transport.connection_pool
+    drop_connections(getattr(pool, "orig_connections", pool.connections))  # with those that are marked as dead
+
+
 class _Transport:
     """Stands in for the client's own transport, which keeps all of its state."""
 
@@ -111,6 +118,7 @@ class _Transport:
         if isinstance(inner, _Transport):
             inner, our_headers = inner.inner, inner.our_headers
         vars(self).update(inner=inner, fuser=fuser, our_headers=our_headers)
+        forks.in_child(inner, _drop_connections)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -131,6 +139,10 @@ class _Transport:
 
 
 class _SyncTransport(_Transport):
+    def close(self) -> None:
+        background.finish(self.inner)
+        self.inner.close()
+
     def perform_request(
         self,
         method: str,
@@ -149,7 +161,7 @@ class _SyncTransport(_Transport):
             except official.TransportError as error:
                 return _refusal(error)
 
-        answer = drive(call.plan, send) if call.plan else None
+        answer = drive(call.plan, send, self.inner) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
         response = self.inner.perform_request(**call.forwarded(answer))
@@ -158,6 +170,12 @@ class _SyncTransport(_Transport):
 
 
 class _AsyncTransport(_Transport):
+    async def close(self) -> None:
+        try:
+            await background.finish_async(self.inner)
+        finally:
+            await self.inner.close()
+
     async def perform_request(
         self,
         method: str,
@@ -176,7 +194,7 @@ class _AsyncTransport(_Transport):
             except official.TransportError as error:
                 return _refusal(error)
 
-        answer = await drive_async(call.plan, send) if call.plan else None
+        answer = await drive_async(call.plan, send, self.inner) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
         response = await self.inner.perform_request(**call.forwarded(answer))

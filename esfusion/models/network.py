@@ -1,10 +1,12 @@
 """A transformer from the Hugging Face hub or a folder, run by onnxruntime."""
 
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from esfusion import forks
 from esfusion.errors import EsfusionError, MissingExtra, needs_extra
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports each model that it runs to its makers
@@ -72,10 +74,15 @@ class ModelFiles:
 
 class Network:
     def __init__(self, files: ModelFiles) -> None:
-        options = onnxruntime.SessionOptions()
-        # Spinning threads would take the cores from an engine on the same machine.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(_graph(files), options, ["CPUExecutionProvider"])
+        self._files = files
+        self._session: onnxruntime.InferenceSession | None = _open_session(files)
+        forks.in_child(self, Network._abandon_session)
+
+    def _abandon_session(self) -> None:
+        """Leaks the session, whose threads stayed in the parent. Freeing it, even at exit, would wait for them."""
+        if self._session is not None:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+            self._session = None
 
     def run(self, batch: Sequence[Encoding]) -> NDArray[np.float32]:
         """The model's first output, with the texts padded at the end to one length."""
@@ -84,6 +91,8 @@ class Network:
             end = len(text.ids)
             ids[row, :end], types[row, :end], mask[row, :end] = text.ids, text.type_ids, 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+        if self._session is None:
+            self._session = _open_session(self._files)
         outputs = self._session.run(None, {i.name: inputs[i.name] for i in self._session.get_inputs()})
         return np.asarray(outputs[0], dtype=np.float32)
 
@@ -112,6 +121,13 @@ def loading(role: str, model: str, example: str) -> Iterator[None]:
             f"cannot load the {role} {model}: {cause}\nGive a folder, or a name on the Hugging Face hub such as "
             f"{example}, with tokenizer.json and either onnx/model.onnx or a BERT model's {CHECKPOINT}"
         ) from error
+
+
+def _open_session(files: ModelFiles) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    # Spinning threads would take the cores from an engine on the same machine.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(_graph(files), options, ["CPUExecutionProvider"])
 
 
 def _graph(files: ModelFiles) -> str | bytes:

@@ -1,6 +1,8 @@
 """Runs models in the background, so that a slow or broken one costs only the searches that ask for it."""
 
 import atexit
+import os
+import sys
 import threading
 import time
 import traceback
@@ -9,6 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
+from esfusion import forks
 from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.models import rerankers
@@ -19,7 +22,7 @@ MAX_QUEUED = 64  # for each model
 LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16
 # A failed load may have been a failed download: worth another try, but not one for each search.
 RELOAD_SECONDS = 30.0
-EXIT_SECONDS = 5.0
+EXIT_SECONDS, FORK_SECONDS = 5.0, 30.0
 
 Model = Callable[[str, list[str], TimeLeft], list[float]]
 _LOCAL_THREAD = "esfusion-local-model"
@@ -30,9 +33,18 @@ _exiting = threading.Event()
 def _stop_local_runs() -> None:
     """The process aborts if a thread is inside onnxruntime as Python ends, so the current batch is waited for."""
     _exiting.set()
+    _await_local_threads(EXIT_SECONDS)
+
+
+def _await_local_threads(seconds: float) -> None:
     for thread in threading.enumerate():
         if thread.name == _LOCAL_THREAD and thread.is_alive():
-            thread.join(EXIT_SECONDS)
+            thread.join(seconds)
+
+
+if sys.platform != "win32":
+    # A search that timed out may have left a model loading, and a child must not inherit half of an import.
+    os.register_at_fork(before=lambda: _await_local_threads(FORK_SECONDS))
 
 
 class Models:
@@ -117,14 +129,18 @@ class _Lane:
 
     def __init__(self, source: ModelSpec) -> None:
         self._source = source
-        local = source.is_local
-        self._thread_name = _LOCAL_THREAD if local else "esfusion-model"
-        self._queue: deque[_Job] = deque()
-        self._free = LOCAL_THREADS if local else SERVICE_THREADS if source.url else FUNCTION_THREADS
-        self._lock = threading.Lock()  # guards the two above, and is never held for long
-        self._loading = threading.Lock()
+        self._thread_name = _LOCAL_THREAD if source.is_local else "esfusion-model"
         self._model: Model | None = None
         self._load_failure, self._failed_at = "", 0.0
+        self._start_idle()
+        forks.in_child(self, _Lane._start_idle)
+
+    def _start_idle(self) -> None:
+        source = self._source
+        self._queue: deque[_Job] = deque()
+        self._free = LOCAL_THREADS if source.is_local else SERVICE_THREADS if source.url else FUNCTION_THREADS
+        self._lock = threading.Lock()  # guards the two above, and is never held for long
+        self._loading = threading.Lock()
 
     def load(self) -> Model:
         with self._loading:

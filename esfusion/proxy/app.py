@@ -6,8 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from esfusion import tracing
-from esfusion.drive import BACKGROUND_SECONDS
+from esfusion import background, tracing
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import logs, metrics, routes
 from esfusion.proxy.exchange import CallerLeft, Exchange, Load, Receive, Send, head_too_large, overloaded
@@ -54,6 +53,7 @@ class Proxy:
         await self.switch_to(self.traffic)
         await send({"type": "lifespan.startup.complete"})
         await receive()
+        await background.finish_async(self.traffic.upstream)
         for life in self._lives:
             life.cancel()
         await asyncio.wait(self._lives)
@@ -76,7 +76,7 @@ class Proxy:
                 metrics.measure(self.traffic.config)
                 await asyncio.sleep(_MEASURE_SECONDS)
             traffic.upstream.stop_watching()
-            await asyncio.sleep(BACKGROUND_SECONDS if traffic.config.experiments else 0)
+            await background.finish_async(traffic.upstream, background.LIFE_SECONDS)
 
     async def _serve(self, traffic: Traffic, exchange: Exchange, connection: Any) -> None:
         started, load, task = time.perf_counter(), self._load, asyncio.current_task()

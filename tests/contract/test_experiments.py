@@ -146,3 +146,37 @@ def test_a_shadow_that_hangs_or_fails_is_bounded_and_never_delays_the_answer(sta
     records = running.records(4)
     assert len(waiting) == len(records) == 4
     assert [[arm.get("error") for arm in record["arms"]] for record in records] == [[None, "broken"]] * 4
+
+
+@pytest.mark.parametrize("way", ["sync", "async"])
+@pytest.mark.parametrize("engine", ["opensearch", "elasticsearch"], indirect=True)
+@pytest.mark.parametrize("hangs", [False, True], ids=["slow", "hung"])
+def test_closing_a_client_ends_its_shadow_searches_and_keeps_their_records(start, way, tap, five, hangs, monkeypatch):
+    running, release = start("shadow", arms=("words", "auto")), threading.Event()
+    client = running.entry.client
+    if hangs:
+        monkeypatch.setattr("esfusion.background.CLOSE_SECONDS", 0.3)
+
+    def hold_the_shadow(seen):
+        if any(search["size"] == 50 for search in seen.searches):
+            release.wait(20 if hangs else 0.2)
+
+    async def leave_block():
+        async with client:
+            pass
+
+    tap.before = hold_the_shadow
+    try:
+        running.search(five, summed())
+        if way == "async":
+            running.entry.run(leave_block())
+        else:
+            with client:
+                pass
+        (record,) = map(json.loads, running.log.read_text().splitlines())
+        sent = len(tap.seen)
+    finally:
+        release.set()
+    assert [arm.get("error") for arm in record["arms"]] == [None, "connection_exception" if hangs else None]
+    running.entry.run(asyncio.sleep(0.2)) if way == "async" else time.sleep(0.2)
+    assert (len(tap.seen), len(running.log.read_text().splitlines())) == (sent, 1)
