@@ -46,8 +46,8 @@ def text(value: Any, path: Path) -> str:
     return value
 
 
-def url(value: Any, path: Path, example: str, about_credentials: str) -> str:
-    """The value is never shown, since it may hold a password."""
+def url(value: Any, path: Path, example: str, about_credentials: str, may_have_query: bool = False) -> str:
+    """Checks an HTTP address. The value is never shown, since it may hold a password."""
     try:
         parts = urlsplit(value if isinstance(value, str) else "")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -55,7 +55,9 @@ def url(value: Any, path: Path, example: str, about_credentials: str) -> str:
         usable = False
     if not usable:
         raise SettingError(path, f"must be a URL such as {example}")
-    if parts.username is not None or parts.query:
+    if parts.username is not None and may_have_query:
+        raise SettingError(path, f"must hold neither a user nor a password; {about_credentials}")
+    if parts.username is not None or (parts.query and not may_have_query):
         raise SettingError(path, f"must hold neither credentials nor a query string; {about_credentials}")
     return parts.geturl()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import parse_qs, urlsplit
 
 from esfusion import checks
 from esfusion.errors import SettingError
@@ -16,7 +17,7 @@ MAX_BYTES = 1500
 _RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
 _PREFIXES = ("query_prefix", "document_prefix")
 _EMBEDDERS = {
-    "url": ("model", "api_key", "max_bytes", *_PREFIXES),
+    "url": ("model", "api_key", "dimensions", "max_bytes", *_PREFIXES),
     "function": _PREFIXES,
     "model": ("pooling", "max_tokens", *_PREFIXES),
 }
@@ -27,7 +28,7 @@ class ModelSpec:
     role: ClassVar[str]
     name: str = "reranker"  # for messages
     model: str | None = None  # a local model, or with `url` the service's name for its model
-    url: str | None = None
+    url: str | None = field(default=None, repr=False)  # its query can hold a secret
     api_key: str | None = field(default=None, repr=False)
     function: str | Callable[..., Any] | None = field(default=None, repr=False)  # a partial's repr can hold a key
     timeout: float = TIMEOUT
@@ -51,6 +52,7 @@ class EmbedderSpec(ModelSpec):
     pooling: str | None = None  # None here and below: as the model's files say
     max_tokens: int | None = None
     max_bytes: int = MAX_BYTES
+    dimensions: int | None = None  # asks a service to shorten its vectors
 
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
@@ -65,6 +67,7 @@ def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> Em
     checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
     checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, 8192)
     checks.whole(given.get("max_bytes", 1), (*path, "max_bytes"), 1)
+    checks.whole(given.get("dimensions", 1), (*path, "dimensions"), 1)
     for key in _PREFIXES:
         if given.get(key, "") != "":
             checks.text(given[key], (*path, key))
@@ -88,7 +91,7 @@ def _read(
             raise SettingError((*path, key), f"does not go with `{kind}`; valid settings: {', '.join(valid)}")
     readers: dict[str, Callable[[Any, checks.Path], Any]] = {
         "model": checks.text,
-        "url": lambda value, where: checks.url(value, where, example, "a key goes in `api_key`"),
+        "url": lambda value, where: _url(value, where, example),
         "api_key": _api_key,
         "function": _function,
         "timeout": lambda value, where: checks.number(value, where, 0.001, 600),
@@ -97,6 +100,13 @@ def _read(
     if kind == "model" and given["model"].startswith("."):
         given["model"] = str((folder / given["model"]).absolute())
     return given
+
+
+def _url(value: Any, path: checks.Path, example: str) -> str:
+    url = checks.url(value, path, example, "a key goes in `api_key`", may_have_query=True)
+    if any(name.lower().endswith(("key", "token")) for name in parse_qs(urlsplit(url).query)):
+        raise SettingError(path, "must hold neither credentials nor a key in its query; a key goes in `api_key`")
+    return url
 
 
 def _api_key(value: Any, path: checks.Path) -> str | None:

@@ -17,6 +17,14 @@ class Failure(Exception):
     """A cause in esfusion's own words. Any other exception's message may quote the query or a key."""
 
 
+class Busy(Failure):
+    """Another try may go better. `wait` is the seconds that the service asked for, if it did."""
+
+    def __init__(self, cause: str, wait: float | None = None) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
 def users_function(given: str | Callable[..., Any], arguments: str) -> Callable[..., Any]:
     try:
         function: Callable[..., Any] = pkgutil.resolve_name(given) if isinstance(given, str) else given

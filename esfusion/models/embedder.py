@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
-from esfusion.models.base import BATCH, Failure, TimeLeft, users_function
+from esfusion.models.base import BATCH, Busy, Failure, TimeLeft, users_function
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
+# No search waits for `embed`, so it can sit out a service's rate limit.
+_MOST_WAITS, _LONGEST_WAIT_SECONDS = 5, 120
 
 
 def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedder":
@@ -56,7 +58,7 @@ class Embedder:
         size = max(1, len(texts)) if spec.is_local else BATCH
         parts = [texts[start : start + size] for start in range(0, len(texts), size)]
         try:
-            rows = [self._checked(part, prefix, _within(spec.timeout * len(part))) for part in parts]
+            rows = [self._patiently(part, prefix) for part in parts]
         except (Failure, TimeoutError) as failure:
             raise EsfusionError(f"embedder [{spec.name}] {str(failure) or 'did not finish in time'}") from None
         except Exception as error:
@@ -64,6 +66,18 @@ class Embedder:
                 raise
             raise EsfusionError(f"embedder [{spec.name}] raised {error!r}") from error
         return np.concatenate(rows) if rows else np.empty((0, self.dimensions), dtype=np.float32)
+
+    def _patiently(self, texts: Sequence[str], prefix: str) -> NDArray[np.float32]:
+        """Embeds one batch. The waits that a service asks for do not count against the timeout."""
+        seconds = self._spec.timeout * len(texts)
+        for _ in range(_MOST_WAITS):
+            try:
+                return self._checked(texts, prefix, _within(seconds))
+            except Busy as busy:
+                if busy.wait is None or busy.wait > _LONGEST_WAIT_SECONDS:
+                    raise
+                time.sleep(busy.wait)
+        return self._checked(texts, prefix, _within(seconds))
 
     def serve(self, query: str, _: list[str], time_left: TimeLeft) -> list[float]:
         """A query's vector, with no more digits than float32 has, since the cluster must parse them."""
@@ -79,6 +93,8 @@ class Embedder:
             vectors = np.empty(0, dtype=np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size or not np.isfinite(vectors).all():
             raise Failure("did not give one vector of finite numbers for each text")
+        if self._spec.dimensions not in (None, vectors.shape[1]):
+            raise Failure(f"gave vectors of {vectors.shape[1]} dimensions, so its model does not take `dimensions`")
         return vectors
 
 

@@ -1,12 +1,18 @@
 """Models over HTTP: embeddings in OpenAI's format, and reranking in Cohere's or Text Embeddings Inference's (TEI)."""
 
+import math
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 import urllib3
 
+from esfusion import forks
 from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
-from esfusion.models.base import BATCH, Failure, TimeLeft
+from esfusion.models.base import BATCH, Busy, Failure, TimeLeft
 from esfusion.wire import JSON, dumps, loads
 
 CONNECTIONS = 16
@@ -16,11 +22,9 @@ VECTOR_BYTES = 2**18  # 8,192 numbers, in indented JSON
 RETRY_SECONDS = (0.1, 0.4)
 
 
-class _Busy(Failure):
-    """Another try may go better."""
-
-
 class _Service:
+    retries_unasked: bool  # whether it is tried again also without a `Retry-After`
+
     def __init__(self, spec: ModelSpec, route: str, settings: str) -> None:
         self._url, self._model = str(spec.url), {"model": spec.model} if spec.model else {}
         self._hints = {
@@ -30,10 +34,26 @@ class _Service:
             ),
             **dict.fromkeys((400, 413, 422), f"check {settings}"),
         }
-        headers = {"content-type": JSON} | ({"authorization": f"Bearer {spec.api_key}"} if spec.api_key else {})
-        self._pool = urllib3.PoolManager(headers=headers, maxsize=CONNECTIONS, retries=False)
+        self._headers = {"content-type": JSON} | _key_header(spec)
+        self._open_pool()
+        forks.in_child(self, _Service._open_pool)  # processes on one connection would read each other's answers
+
+    def _open_pool(self) -> None:
+        self._pool = urllib3.PoolManager(headers=self._headers, maxsize=CONNECTIONS, retries=False)
 
     def _post(self, request: dict[str, Any], time_left: TimeLeft, room: int = 0) -> Any:
+        """Posts a request, and tries a busy service again if the wait fits in the time that is left."""
+        for usual_pause in RETRY_SECONDS:
+            try:
+                return self._post_once(request, time_left, room)
+            except Busy as busy:
+                pause = max(usual_pause, busy.wait or 0)
+                if (busy.wait is None and not self.retries_unasked) or pause >= time_left():
+                    raise
+                time.sleep(pause)
+        return self._post_once(request, time_left, room)
+
+    def _post_once(self, request: dict[str, Any], time_left: TimeLeft, room: int) -> Any:
         body, data = dumps(request), bytearray()
         timeout = urllib3.Timeout(total=time_left())
         try:
@@ -43,8 +63,11 @@ class _Service:
                 if response.status != 200:
                     # The body is left unread, since services quote the request and the key in it.
                     hint = self._hints.get(response.status, "see the service's log")
-                    kind = _Busy if response.status == 429 or response.status >= 500 else Failure
-                    raise kind(f"answered with status {response.status}; {hint}")
+                    if response.status != 429 and response.status < 500:
+                        raise Failure(f"answered with status {response.status}; {hint}")
+                    if (wait := _asked_wait(response.headers)) is not None:
+                        hint = f"it asks for a wait of {round(wait, 1):g} s"
+                    raise Busy(f"answered with status {response.status}; {hint}", wait)
                 # The socket's timeout starts anew with each piece, so it alone would not end a trickle.
                 while piece := response.read1(2**16):
                     time_left()
@@ -52,36 +75,54 @@ class _Service:
                     if len(data) > ECHO * len(body) + SLACK_BYTES + room:
                         raise Failure("answered with far more than was asked for")
         except (urllib3.exceptions.NewConnectionError, urllib3.exceptions.SSLError) as error:
-            raise _Busy(f"cannot be reached: {error.__cause__ or error}") from None
+            raise Busy(f"cannot be reached: {error.__cause__ or error}") from None
         except urllib3.exceptions.HTTPError as error:
             time_left()  # a socket's timeout is the deadline
-            raise _Busy(f"gave no complete answer ({type(error).__name__})") from None
+            raise Busy(f"gave no complete answer ({type(error).__name__})") from None
         try:
             return loads(bytes(data))
         except ValueError:
             raise Failure("answered with something other than JSON; check `url`") from None
 
 
+def _key_header(spec: ModelSpec) -> dict[str, str]:
+    """Azure, whose addresses have an `api-version`, takes a key in a header of its own."""
+    if not spec.api_key:
+        return {}
+    if "api-version" in parse_qs(urlsplit(str(spec.url)).query):
+        return {"api-key": spec.api_key}
+    return {"authorization": f"Bearer {spec.api_key}"}
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float | None:
+    """Reads the seconds to wait from OpenAI's `Retry-After-Ms`, or from `Retry-After` as a number or a date."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if 0 <= (seconds := float(headers[name]) / per_second) < math.inf:
+                return seconds
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None
+
+
 class EmbeddingService(_Service):
+    retries_unasked = True
+
     def __init__(self, spec: EmbedderSpec) -> None:
-        super().__init__(spec, "embeddings", "`model`, and `max_bytes` if the text is long")
+        super().__init__(spec, "embeddings", "`model`, any `dimensions`, and `max_bytes` if the text is long")
         self._bytes = spec.max_bytes
+        self._dimensions = {"dimensions": spec.dimensions} if spec.dimensions else {}
 
     def encode(self, texts: list[str], time_left: TimeLeft) -> list[Any]:
         cut = [text.encode()[: self._bytes].decode(errors="ignore") for text in texts]
-        request = {**self._model, "input": [text or " " for text in cut]}  # OpenAI refuses an empty text
-        pauses = list(RETRY_SECONDS)
-        while True:
-            try:
-                answer = self._post(request, time_left, VECTOR_BYTES * len(texts))
-                return _in_order(answer, "data", "embedding", len(texts), "`url`")
-            except _Busy:
-                if not pauses or pauses[0] >= time_left():
-                    raise
-                time.sleep(pauses.pop(0))
+        inputs = [text or " " for text in cut]  # OpenAI refuses an empty text
+        answer = self._post({**self._model, **self._dimensions, "input": inputs}, time_left, VECTOR_BYTES * len(texts))
+        return _in_order(answer, "data", "embedding", len(texts), "`url`")
 
 
 class RerankService(_Service):
+    retries_unasked = False
+
     def __init__(self, spec: RerankerSpec) -> None:
         super().__init__(spec, "rerank", "`format` and `model`")
         self._format = spec.format

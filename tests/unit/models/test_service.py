@@ -1,13 +1,16 @@
 import json
 import socket
 import threading
+import time
 import traceback
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from esfusion.config.models import read_embedder, read_reranker
+from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
 from esfusion.models.pool import Models
 
@@ -20,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append((self.path, self.headers["authorization"], body, self.client_address))
+        self.server.azure_keys.append(self.headers["api-key"])
         if self.server.faults:
             self.close_connection = True
             with suppress(OSError):
@@ -32,11 +36,13 @@ class Handler(BaseHTTPRequestHandler):
         results = sorted(({"index": n, key: len(text)} for n, text in enumerate(texts)), key=lambda r: -r[key])
         self.answer(results if "texts" in body else {"results": results})
 
-    def answer(self, body, status=200, missing=0):
+    def answer(self, body, status=200, missing=0, headers=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         self.send_header("content-length", str(len(data) + missing))
         self.send_header("location", "/elsewhere")
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         if self.close_connection:
             self.send_header("connection", "close")
         self.end_headers()
@@ -55,6 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.faults, server.over = [], [], threading.Event()
+        server.azure_keys = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         models, url = Models(), f"http://127.0.0.1:{server.server_port}/v1/rerank"
         server.ask = lambda texts, **settings: models.submit(
@@ -151,3 +158,72 @@ def test_a_busy_embedding_service_is_tried_twice_more(server, statuses, calls):
 def test_an_embedding_service_that_trickles_meets_the_time_limit(server):
     server.faults.append(Handler.trickle)
     assert Models().submit(server.embedder(timeout=0.2), "a", ["a"]).exception(30).status == 504
+
+
+def test_dimensions_are_asked_for_and_checked(server):
+    assert Embedder(server.embedder(dimensions=2)).dimensions == Embedder(server.embedder()).dimensions == 2
+    assert [body.get("dimensions", "absent") for _, _, body, _ in server.seen] == [2, "absent"]
+    with pytest.raises(EsfusionError, match="2 dimensions, so its model does not take `dimensions`"):
+        Embedder(server.embedder(dimensions=256)).embed(["a"])
+
+
+def test_azures_address_keeps_its_query_and_gets_its_own_key_header(server):
+    base, target = (
+        f"http://127.0.0.1:{server.server_port}",
+        "/openai/deployments/small/embeddings?api-version=2024-10-21",
+    )
+    Embedder(server.embedder(url=base + target)).embed(["a"])
+    server.ask(["a"], url=f"{base}/rerank?api-version=1").result(30)
+    server.ask(["a"], url=f"{base}/rerank?tenant=a%20b").result(30)
+    sent = [(target, None), ("/rerank?api-version=1", None), ("/rerank?tenant=a%20b", "Bearer SECRET-key")]
+    assert [seen[:2] for seen in server.seen] == sent
+    assert server.azure_keys == ["SECRET", "SECRET-key", None]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits that would have been slept."""
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    return pauses
+
+
+def limited(headers):
+    return lambda handler: handler.answer({}, 429, headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "2"}, 2),
+        ({"Retry-After": "1.5"}, 1.5),
+        ({"Retry-After": "2", "Retry-After-Ms": "1250"}, 1.25),
+        ({"Retry-After": "2", "Retry-After-Ms": "soon"}, 2),
+        ({"Retry-After": "0"}, 0.1),
+        ({"Retry-After": formatdate(0, usegmt=True)}, 0.1),
+    ],
+)
+def test_both_kinds_of_service_get_the_wait_that_they_ask_for(server, pauses, headers, seconds):
+    server.faults.append(limited(headers))
+    assert Models().submit(server.embedder(), "abc", ["abc"]).result(30) == [3, 0.1]
+    server.faults.append(limited(headers))
+    assert server.ask(["abc"]).result(30) == [3]
+    assert pauses == [seconds] * 2
+
+
+@pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", ""])
+def test_a_wait_that_makes_no_sense_is_ignored(server, pauses, value):
+    server.faults.append(limited({"Retry-After": value}))
+    assert Models().submit(server.embedder(), "abc", ["abc"]).result(30) == [3, 0.1]
+    assert pauses == [0.1]
+
+
+def test_a_wait_beyond_the_timeout_fails_a_search_at_once_but_not_a_command(server, pauses):
+    in_a_minute = limited({"Retry-After": formatdate(time.time() + 60, usegmt=True)})
+    server.faults += [in_a_minute] * 4
+    assert "429; it asks for a wait of" in str(Models().submit(server.embedder(), "a", ["a"]).exception(30))
+    assert pauses == []
+    assert Embedder(server.embedder()).embed(["abc"])[0, 0] == 3
+    assert pauses == pytest.approx([60] * 3, abs=20)
+    server.faults.append(limited({"Retry-After": "3600"}))
+    with pytest.raises(EsfusionError, match="asks for a wait of 3600 s"):
+        Embedder(server.embedder()).embed(["abc"])
