@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo quick test lint benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/esfusion demo $(ARGS)
+
+quick: .venv/dev-installed
+	$(BIN)/pytest --quick --numprocesses 2 -rfE $(ARGS)
 
 test: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)

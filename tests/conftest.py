@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.engines", "tests.entries", "tests.indices", "tests.matrix", "tests.tap"]
+pytest_plugins = ["tests.engines", "tests.entries", "tests.indices", "tests.matrix", "tests.quick", "tests.tap"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
@@ -13,8 +13,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def data():
     """The folder with public test collections and published answers, which are not ours to redistribute."""
+    from tests.engines import unavailable  # not above, where it would load before pytest can make it a plugin
+
     if not os.environ.get("ESFUSION_TEST_DATA"):
-        pytest.skip("set ESFUSION_TEST_DATA to a folder with datasets/ and spec/ (see CONTRIBUTING.md)")
+        unavailable("set ESFUSION_TEST_DATA to a folder with datasets/ and spec/ (see CONTRIBUTING.md)")
     return Path(os.environ["ESFUSION_TEST_DATA"])
 
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import elasticsearch
-import elasticsearch.dsl
 import elasticsearch.helpers
 import numpy as np
 import opensearchpy
@@ -161,7 +160,8 @@ def test_ignore_status(client, five):
 
 @WITH_ELASTICSEARCH
 def test_the_elasticsearch_dsl(client, five):
-    search = elasticsearch.dsl.Search(using=client, index=five).query("match", text="fox")
+    dsl = pytest.importorskip("elasticsearch.dsl", reason="the client has it from 8.18")
+    search = dsl.Search(using=client, index=five).query("match", text="fox")
     assert [hit.meta.id for hit in search.knn("vec", 4, 10, query_vector=[0, 0])] == FUSED
 
 

@@ -61,6 +61,7 @@ def test_the_wrong_kind_of_model_is_refused():
         Embedder(SPEC.model)
 
 
+@pytest.mark.not_quick
 def test_a_process_exits_cleanly_in_the_middle_of_a_run():
     code = f"""
 from esfusion.config.models import RerankerSpec
