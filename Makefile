@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint benchmark
+.PHONY: demo quick test clients lint benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/esfusion demo $(ARGS)
@@ -9,8 +9,18 @@ demo: .venv/demo-installed
 quick: .venv/dev-installed
 	$(BIN)/pytest --quick --numprocesses 2 -rfE $(ARGS)
 
-test: .venv/dev-installed
+test: .venv/dev-installed clients
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# The oldest and newest official clients that pyproject.toml allows, each set in a folder of its own.
+clients: .venv/clients/oldest .venv/clients/newest
+
+.venv/clients/oldest: CLIENTS = "elasticsearch==8.12.0" "elastic-transport==8.12.0" "opensearch-py==2.4.0"
+.venv/clients/newest: CLIENTS = "elasticsearch<10" "opensearch-py<4"
+.venv/clients/%: pyproject.toml | $(BIN)/pip
+	@echo "Installing the $* official clients into $@"
+	@rm -rf $@
+	@$(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conflicts --target $@ $(CLIENTS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

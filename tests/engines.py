@@ -60,8 +60,12 @@ def engine_pool():
         yield url_of
 
 
+def url_variable(name):
+    return f"ESFUSION_TEST_{name.upper().replace('-', '_')}_URL"
+
+
 def _given(name):
-    variable = f"ESFUSION_TEST_{name.upper().replace('-', '_')}_URL"
+    variable = url_variable(name)
     url = os.environ.get(variable, "").rstrip("/")
     if url:
         try:

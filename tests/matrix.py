@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough", action="store_true", help="run every entry point on every engine, and sampled checks in full"
     )
+    parser.addoption("--only-engine", metavar="NAME", help="run only the tests whose `engine` is this one")
 
 
 def pytest_configure(config):
@@ -25,15 +26,19 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--thorough"):
-        return
-    by_function = defaultdict(list)
-    for item in items:
-        if {"engine", "way"} <= params_of(item).keys():
-            by_function[item.path, item.originalname].append(item)
-    left_out = {item for cases in by_function.values() for item in _redundant(cases)}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    if name := config.getoption("--only-engine"):
+        _leave_out(config, items, {item for item in items if params_of(item).get("engine") != name})
+    if not config.getoption("--thorough"):
+        by_function = defaultdict(list)
+        for item in items:
+            if {"engine", "way"} <= params_of(item).keys():
+                by_function[item.path, item.originalname].append(item)
+        _leave_out(config, items, {item for runs in by_function.values() for item in _redundant(runs)})
+
+
+def _leave_out(config, items, unwanted):
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
 
 
 def params_of(item):

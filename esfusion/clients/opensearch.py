@@ -73,9 +73,9 @@ class _Call:
         return {
             "method": request.method,
             "url": request.path,
-            "params": dict(request.params),
+            # Older clients take their own options only from the parameters, and drop the arguments of those names.
+            "params": {**request.params, "request_timeout": self.deadline.next_timeout},
             "body": request.body,
-            "timeout": self.deadline.next_timeout,
             "headers": headers | {"content-type": request.media_type},
         }
 
@@ -83,8 +83,9 @@ class _Call:
         if not answer:
             return self.original
         url = self.original["url"].partition("?")[0]
-        changed = {"url": url, "params": dict(answer.params), "body": answer.body or None}
-        return self.original | changed | {"timeout": self.timeout, "ignore": self.ignore}
+        params = {**answer.params, "request_timeout": self.timeout, "ignore": self.ignore}
+        changed = {"url": url, "params": params, "body": answer.body or None}
+        return self.original | changed | {"timeout": None, "ignore": ()}
 
     def respond(self, answer: Reply) -> Any:
         if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects

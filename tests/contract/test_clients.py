@@ -180,7 +180,7 @@ def test_the_users_transport_class_and_per_call_options_hold(engine, five):
 
     class Mine(opensearchpy.Transport):
         def perform_request(self, *arguments, **options):
-            timeouts.append(options["timeout"])
+            timeouts.append(options["params"]["request_timeout"])
             return super().perform_request(*arguments, **options)
 
     client = esfusion.OpenSearch(engine.url, transport_class=Mine)
@@ -189,6 +189,8 @@ def test_the_users_transport_class_and_per_call_options_hold(engine, five):
     assert ids(client.search(index=five, body=rrf(fusion="rrf"), request_timeout=7)) == FUSED
     assert all(0 < timeout <= 7 for timeout in timeouts)
     assert timeouts[-1] < timeouts[-2]  # the two trips share the time
+    forwarded = client.search(index="no-such-index", body=hybrid(fusion="native"), ignore=404, request_timeout=7)
+    assert (forwarded["status"], timeouts[-1]) == (404, 7)
 
 
 def test_a_value_that_the_client_would_not_send_is_not_turned_into_another(client, library, five):
