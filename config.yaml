@@ -2,7 +2,8 @@
 # Every key is optional. ${NAME} and ${NAME:-default} take a value from the environment.
 version: 1
 
-# The cluster, or its nodes with commas between them. Each caller's own credentials are sent to it.
+# The cluster, or its nodes with commas between them. The other commands use it too.
+# The proxy sends it each caller's own credentials.
 upstream: ${ESFUSION_UPSTREAM:-http://127.0.0.1:9200}
 
 # For an https cluster with a CA of its own:

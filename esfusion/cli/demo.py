@@ -12,6 +12,7 @@ import webbrowser
 from contextlib import ExitStack
 from urllib.parse import urlencode
 
+from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
 from esfusion.cli.printing import print_comparison, print_top_ids, progress_bar
 from esfusion.local.demo import EXAMPLES, INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
 from esfusion.local.demo_corpus import MODEL
@@ -20,24 +21,25 @@ SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help=f"use this cluster, where it makes the index {INDEX}")
+    add_connection_arguments(parser, f"It makes the index {INDEX} there. With no cluster named, it starts its own.")
     parser.add_argument("--exit", action="store_true", help="stop after the results, without serving")
 
 
 def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print("Indexing docstrings of Python's standard library" + ("" if args.url else " in a local OpenSearch"))
-    print(f"The first run downloads {'' if args.url else 'the engine and '}{MODEL}", flush=True)
+    cluster = connect(args) if names_a_cluster(args) else None
+    print(f"Indexing docstrings of Python's standard library in {cluster.url if cluster else 'a local OpenSearch'}")
+    print(f"The first run downloads {'' if cluster else 'the engine and '}{MODEL}", flush=True)
     with ExitStack() as stack:
         with progress_bar("Embedding") as progress:
-            demo = stack.enter_context(open_demo(args.url, progress))
+            demo = stack.enter_context(open_demo(cluster, progress))
         print(f"Loaded {demo.documents:,} documents into {INDEX}")
         outcomes = list(demo.outcomes())
         for outcome in outcomes:
             _print_outcome(outcome)
         _print_summary(outcomes)
         _compare(demo)
-        if args.url:
+        if cluster:
             print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
         if not args.exit:
             _serve(demo)

@@ -2,40 +2,25 @@
 
 import argparse
 import logging
-import os
-from dataclasses import replace
 
 from esfusion import checks
-from esfusion.config import Config
+from esfusion.cli.connection import add_connection_arguments, read_config_file, with_address, with_credentials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a config file, as for esfusion serve")
-    parser.add_argument(
-        "--upstream",
-        "--url",
-        metavar="URL",
-        help="the cluster, as http[s]://[user:password@]host:port, or its nodes with commas (default: the config's)",
-    )
+    add_connection_arguments(parser)
     parser.add_argument(
         "--index", metavar="NAME", action="append", default=[], help="an index beside the config's; can be repeated"
     )
-    parser.epilog = (
-        "Credentials can also come from ESFUSION_USER and ESFUSION_PASSWORD, or ESFUSION_API_KEY. "
-        "It changes nothing in the cluster, and exits with 1 if a check fails."
-    )
+    parser.epilog = "It changes nothing in the cluster, and exits with 1 if a check fails."
 
 
 def run(args: argparse.Namespace) -> int:
     from esfusion.cli.printing import printable, stdout
-    from esfusion.config.file import load_config
-    from esfusion.doctor.examine import authorization, examine, split_login
+    from esfusion.doctor.examine import examine
     from esfusion.doctor.findings import Finding
 
-    config, login = load_config(args.config) if args.config else Config(), None
-    if args.upstream is not None:
-        nodes, login = split_login(args.upstream)
-        config = replace(config, upstream=nodes)
+    config = with_credentials(with_address(read_config_file(args), args))
     indices = [checks.text(name.strip(), ("--index",)) for name in args.index]
     console, levels = stdout(), set()
 
@@ -45,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
         console.out(f"{finding.level:<5} {printable(f'{finding.subject}: {finding.text}')}", style=style)
 
     logging.getLogger("esfusion").addHandler(logging.NullHandler())  # its warnings would repeat the findings
-    examine(config, indices, authorization(login, os.environ), report)
+    examine(config, indices, report)
     return int("fail" in levels)

@@ -5,8 +5,8 @@ import signal
 import sys
 
 from esfusion.cli.arguments import add_index_arguments, positive
+from esfusion.cli.connection import connect
 from esfusion.cli.printing import printable, progress_bar
-from esfusion.clients.cluster import Cluster
 from esfusion.corpus.documents import VECTOR_FIELD, Columns
 from esfusion.corpus.load import load
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--embedder",
         metavar="MODEL",
         help="embeds the documents that have no vector, and later the queries: a folder, a hub name "
-        "such as Xenova/all-MiniLM-L6-v2, or one of --config's embedders",
+        "such as Xenova/all-MiniLM-L6-v2, or one of --config's embedders (default: the rule's)",
     )
     parser.add_argument("--shards", type=positive, default=1, metavar="N", help="primary shards (default 1)")
     parser.add_argument("--replace", action="store_true", help="replace the index, once the new one is whole")
@@ -32,15 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    cluster = connect(args)
+    rule = cluster.config.text_rule_for(args.index)
     # Stopping by either signal removes the unfinished index.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar("Loading") as progress:
             loaded = load(
-                Cluster(args.url, args.config),
+                cluster,
                 args.index,
                 args.data,
-                embedder=args.embedder,
+                embedder=args.embedder or (rule.embedder.name if rule else None),
                 shards=args.shards,
                 replace=args.replace,
                 columns=Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field),
@@ -57,6 +59,9 @@ def run(args: argparse.Namespace) -> int:
     if loaded.dimensions:
         print(f"  vectors   {VECTOR_FIELD}, {loaded.dimensions} dimensions")
         print(f"  embedder  {loaded.embedder or 'not named, so esfusion search will need --embedder'}")
-    for warning in loaded.warnings:
+    warnings = list(loaded.warnings)
+    if rule and rule.vector_field != VECTOR_FIELD:
+        warnings.append(f"the vectors are in {VECTOR_FIELD}, so make that the `vector_field` of the index's rule")
+    for warning in warnings:
         print(f"esfusion: warning: {warning}", file=sys.stderr)
     return 0

@@ -1,15 +1,19 @@
 """The arguments with which several commands take queries, and how those become searches."""
 
 import argparse
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index
+from esfusion.cli.connection import connect
 from esfusion.cli.printing import progress_bar
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
 from esfusion.relevance.dataset import Dataset, read_dataset
 from esfusion.relevance.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
+
+if TYPE_CHECKING:
+    from esfusion.models.embedder import Embedder
 
 
 def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
@@ -20,7 +24,7 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
     add("--clicks", action="store_true", help="DATA is experiment logs, whose clicks become the judgments")
     add("--split", metavar="NAME", help=f"which of a BEIR folder's qrels (default {default_split})")
     add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and "{{vector}}" in it')
-    add("--embedder", metavar="MODEL", help="for queries without vectors; default: the one that load recorded")
+    add("--embedder", metavar="MODEL", help="for queries without vectors; default: the rule's, or what load recorded")
     add_field_arguments(parser)
 
 
@@ -42,9 +46,19 @@ def prepare(
 ) -> tuple[Cluster, Dataset, Searches]:
     """The dataset comes back with the vectors that its searches need."""
     template = read_template(args.template) if args.template else None
-    cluster = Cluster(args.url, args.config)
-    fields = fields_for(cluster, args.index, dataset, template, args.text_field or (), args.vector_field)
+    cluster = connect(args)
+    named = named_for_index(args, cluster.config)
+    if template is None and needs_vectors(dataset, None):
+        fields = fields_for(cluster, args.index, dataset, template, named.text, named.vector)
+    else:  # the user's own requests need not search the rule's fields
+        fields = fields_for(cluster, args.index, dataset, template, args.text_field or (), args.vector_field)
+
+    def embedder() -> "Embedder":
+        from esfusion.models.embedder import find_embedder
+
+        return find_embedder(named.embedder, cluster.config.embedders) if named.embedder else embedder_for(fields, None)
+
     if needs_vectors(dataset, template):
         with progress_bar("Embedding") as progress:
-            dataset = dataset.embedded(partial(embedder_for, fields, args.embedder), progress)
+            dataset = dataset.embedded(embedder, progress)
     return cluster, dataset, Searches(fields, template, size, group_by)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments, positive
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index, positive
+from esfusion.cli.connection import connect
 from esfusion.cli.printing import print_fused_text, print_rankings
-from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.legs import rank_three_ways
 from esfusion.errors import EsfusionError
@@ -13,7 +13,7 @@ from esfusion.errors import EsfusionError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", metavar="TEXT", help="the query")
     add_index_arguments(parser)
-    parser.add_argument("--embedder", metavar="MODEL", help="default: the one that esfusion load recorded")
+    parser.add_argument("--embedder", metavar="MODEL", help="default: the rule's, or else the one that load recorded")
     parser.add_argument("--profile", default="auto", metavar="P", help="the fusion profile (default auto)")
     parser.add_argument("--size", type=positive, default=10, metavar="N", help="hits per list (default 10)")
     add_field_arguments(parser)
@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.text.strip():
         raise EsfusionError("the query is empty")
-    cluster = Cluster(args.url, args.config)
-    fields = read_fields(cluster, args.index, text=args.text_field or (), vector=args.vector_field)
-    vector = fields.load_embedder(args.embedder).embed([args.text])[0].tolist()
+    cluster = connect(args)
+    named = named_for_index(args, cluster.config)
+    fields = read_fields(cluster, args.index, text=named.text, vector=named.vector)
+    vector = fields.load_embedder(named.embedder).embed([args.text])[0].tolist()
     rankings = rank_three_ways(cluster, args.index, fields, args.text, vector, size=args.size, profile=args.profile)
     if not (rankings.lexical or rankings.vector):
         print(f"Neither leg found anything in {args.index}.")

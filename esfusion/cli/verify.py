@@ -7,9 +7,9 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments, positive
+from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index, positive
+from esfusion.cli.connection import connect
 from esfusion.cli.printing import printable, progress_bar
-from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
 from esfusion.relevance.random_requests import gather, random_requests
 from esfusion.relevance.requests_file import read_requests
@@ -48,12 +48,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _verify(args: argparse.Namespace) -> int:
     given = read_requests(args.requests) if args.requests else None
-    cluster = Cluster(args.url, args.config)
+    cluster = connect(args)
     verifier = Verifier(cluster, args.index)
     opensearch = verifier.engine.is_opensearch
     version = verifier.engine.version or ((2, 19) if opensearch else (8, 16))
     if given is None:
-        material = gather(cluster, args.index, args.seed, text=args.text_field or (), vector=args.vector_field)
+        named = named_for_index(args, cluster.config)
+        material = gather(cluster, args.index, args.seed, text=named.text, vector=named.vector)
         given = list(islice(random_requests(material, opensearch, version, args.seed), args.count))
 
     checked: list[tuple[Json, Verdict]] = []

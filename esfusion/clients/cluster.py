@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 import orjson
 import urllib3
 
+from esfusion import forks
 from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
+from esfusion.clients.forking import empty_pool
+from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
 from esfusion.engines.facts import Engine
 from esfusion.errors import EsfusionError
@@ -22,25 +25,34 @@ def index_path(index: str, *rest: str) -> str:
 
 
 class Cluster:
-    """A cluster at a URL, which may hold `user:password@`."""
+    """A cluster at a URL, which may hold `user:password@`, or else at the config's `upstream`."""
 
-    def __init__(self, url: str, config: ConfigSource = None) -> None:
-        try:
-            parsed = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
-        except ValueError:
-            parsed = urllib3.util.Url()
-        if parsed.scheme not in ("http", "https") or not parsed.host:
-            raise EsfusionError("the cluster's URL must look like http://127.0.0.1:9200")
-        self.url = parsed._replace(auth=None, query=None, fragment=None).url.rstrip("/")
+    def __init__(self, url: str | None = None, config: ConfigSource = None) -> None:
         fuser = make_fuser(None, config)
+        self.config = fuser.config
+        if url is not None:
+            nodes, login = split_login(url)
+            self.config = replace(self.config, upstream=nodes, authorization=login)
         # The commands search each leg alone too, so their text searches must not gain a kNN leg.
-        rules = [replace(rule, text=rule.text and replace(rule.text, fields=())) for rule in fuser.config.rules]
-        self.fuser = replace(fuser, config=replace(fuser.config, rules=tuple(rules)))
-        self._prefix = (parsed.path or "").rstrip("/")
-        self._headers = urllib3.make_headers(basic_auth=unquote(parsed.auth)) if parsed.auth else {}
-        timeout = urllib3.Timeout(connect=5, read=300)
-        tls = {"ssl_context": fuser.config.upstream_tls.context()} if parsed.scheme == "https" else {}
-        self._pool = urllib3.connection_from_url(self.url, maxsize=16, timeout=timeout, retries=False, **tls)
+        rules = [replace(rule, text=rule.text and replace(rule.text, fields=())) for rule in self.config.rules]
+        self.fuser = replace(fuser, config=replace(self.config, rules=tuple(rules)))
+        self.url = self.config.upstream[0]  # the node that is in use
+        self._pools = {node: self._open_pool(node) for node in self.config.upstream}
+        self._signer = None
+        if self.config.sigv4 and not self.config.authorization:
+            from esfusion.signing import Signer
+
+            self._signer = Signer(self.config.sigv4)
+
+    def _open_pool(self, node: str) -> urllib3.HTTPConnectionPool:
+        timeout = urllib3.Timeout(connect=self.config.timeouts.connect, read=300)
+        tls = {"ssl_context": self.config.upstream_tls.context()} if node.startswith("https:") else {}
+        try:
+            pool = urllib3.connection_from_url(node, maxsize=16, timeout=timeout, retries=False, **tls)
+        except ValueError:
+            raise EsfusionError("the cluster's URL must look like http://127.0.0.1:9200") from None
+        forks.in_child(pool, empty_pool)
+        return pool
 
     @property
     def engine(self) -> Engine:
@@ -50,15 +62,38 @@ class Cluster:
             raise _error(refusal.reply) from None
 
     def send(self, request: Request) -> Reply:
-        """One request as it is."""
-        target = self._prefix + request.path + (f"?{urlencode(request.params)}" if request.params else "")
-        headers = self._headers | {"content-type": request.media_type}
-        try:
-            response = self._pool.urlopen(request.method, target, request.body, headers, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            reason = f"cannot reach the cluster at {self.url}: {error.__cause__ or error}"
-            raise EsfusionError(reason, status=502, kind="connection_exception") from error
-        return read_reply(response.status, response.data, self.url, parser_for(request))
+        """Sends one request as it is, to the first node that takes the connection."""
+        nodes = list(dict.fromkeys([self.url, *self._pools]))
+        while True:
+            node = nodes.pop(0)
+            try:
+                response = self._send_to(node, request)
+            except urllib3.exceptions.HTTPError as error:
+                if nodes and isinstance(error, urllib3.exceptions.ConnectTimeoutError):  # also if it was refused
+                    continue
+                reason = f"cannot reach the cluster at {node}: {error.__cause__ or error}"
+                raise EsfusionError(reason, status=502, kind="connection_exception") from error
+            self.url = node
+            if response.status == 401:
+                return self._unauthorized()
+            return read_reply(response.status, response.data, node, parser_for(request))
+
+    def _send_to(self, node: str, request: Request) -> urllib3.BaseHTTPResponse:
+        url = node + request.path + (f"?{urlencode(request.params)}" if request.params else "")
+        headers = [("content-type", request.media_type)]
+        if self._signer:
+            url, headers = self._signer.signed(request.method, url, headers, request.body or b"")
+        elif self.config.authorization:
+            headers.append(("authorization", self.config.authorization))
+        target = urlsplit(url)._replace(scheme="", netloc="").geturl()
+        return self._pools[node].urlopen(request.method, target, request.body, dict(headers), redirect=False)
+
+    def _unauthorized(self) -> Reply:
+        if self._signer or self.config.authorization:
+            reason = f"the cluster at {self.url} does not accept the credentials (status 401)"
+        else:
+            reason = f"the cluster at {self.url} wants credentials (status 401). {HOW_TO_LOG_IN}"
+        return Reply(401, EsfusionError(reason, status=401, kind="security_exception").body())
 
     def answer(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Reply:
         """The reply, whatever its status. A hybrid search is fused. A list as the body is sent as lines."""

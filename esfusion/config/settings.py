@@ -2,7 +2,7 @@
 
 import importlib
 import ipaddress
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
 from esfusion.errors import SettingError
+from esfusion.wildcards import matches
 
 FORMAT_VERSION = 1
 KEYS = (
@@ -35,6 +36,15 @@ class TextRule:
     vector_field: str
     fields: tuple[str, ...]  # a free-text search on these gains a kNN leg
     model_ids: tuple[str, ...]  # what requests call the embedder
+
+    def has_legs(self, ids: Collection[str]) -> bool:
+        """Whether these legs, such as `lexical:text,title` and `knn:vec`, are those of a search of all its fields."""
+        about = {kind: names for kind, _, names in (leg.partition(":") for leg in ids)}
+        if len(ids) != 2 or about.get("knn") != self.vector_field or "lexical" not in about:
+            return False
+        searched = (about["lexical"] or "*").split(",")
+        found = [{field for field in self.fields if matches(pattern, field)} for pattern in searched]
+        return all(found) and set().union(*found) == set(self.fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +76,18 @@ class Config:
     tls: access.Tls | None = None
     users: Mapping[str, str] = field(default_factory=dict, repr=False)
     access_log: bool = False
+    # The Authorization header of esfusion's own login, which comes from a URL or the environment and never the file.
+    authorization: str | None = field(default=None, repr=False)
+    stated: frozenset[str] = field(default=frozenset(), compare=False)  # the file's keys, and those inside `sigv4`
 
     def __post_init__(self) -> None:
         checks.whole(self.port, ("port",), 0, 65535)
+
+    def check_lending(self) -> None:
+        """Raises an error if a proxy with this config would give its own rights to callers that it does not know."""
+        if self.authorization and not self.users:
+            problem = "must hold no credentials, unless the proxy has `users`; it sends each caller's own"
+            raise SettingError(("upstream",), problem)
         if self.sigv4 and not self.knows_callers:
             problem = "gives the proxy's own rights to every caller, so it needs `users` or `tls.client_ca`"
             raise SettingError(("sigv4",), problem)
@@ -105,6 +124,11 @@ class Config:
         """The first rule that covers every index, alias or pattern that a request names."""
         return next((rule for rule in self.rules if covered(indices, rule.patterns)), None)
 
+    def text_rule_for(self, index: str) -> TextRule | None:
+        """The embedder and the fields of the rule that covers an index, or several with commas."""
+        rule = self.rule_for(index.split(","))
+        return rule.text if rule else None
+
 
 def read_config(document: Any, folder: Path = Path()) -> Config:
     """Relative paths start at `folder`."""
@@ -140,6 +164,7 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
     stated = given | {key: document[key] for key in ("users", "tls") if key in document}
     config = Config(
         **{key: read(stated[key]) for key, read in readers.items() if key in stated},
+        stated=frozenset([*given, *(f"sigv4.{key}" for key in given.get("sigv4", ()))]),
         profiles=profiles,
         pipelines=pipelines,
         rerankers=rerankers,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from esfusion.config import Config
+from esfusion.config.login import HOW_TO_LOG_IN
 from esfusion.doctor.findings import Notes
 from esfusion.engines.facts import Engine, Facts, empty_search, path_to
 from esfusion.engines.mappings import read
@@ -70,14 +71,12 @@ def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
         visit.may_not_search(visit.notes.on("cluster"), "any index")
     elif replies[-1].status != 401:
         raise Refused(replies[-1])
-    elif visit.config.calls_as_itself:
-        fix = "Use `users` only with `sigv4`, with a client certificate that is a user, or on an open cluster"
-        notes.fail("the cluster wants some, and a proxy with `users` or `sigv4` passes none on", fix)
-    elif visit.has_credentials:
-        notes.fail("the cluster does not accept them", "Check the user and password, or the API key")
+    elif visit.has_credentials or visit.config.sigv4:
+        notes.fail("the cluster does not accept them", "Check the user and password, the API key or the AWS role")
+    elif visit.config.users:
+        notes.fail("the cluster wants some, and a proxy with `users` passes none on", f"{HOW_TO_LOG_IN} for the proxy")
     else:
-        fix = "Set ESFUSION_USER and ESFUSION_PASSWORD, or ESFUSION_API_KEY"
-        notes.warn("the cluster wants some, so nothing in it was checked", fix)
+        notes.warn("the cluster wants some, so nothing in it was checked", HOW_TO_LOG_IN)
     return None
 
 

@@ -1,16 +1,13 @@
 """Runs every check in turn, and reaches the cluster as the proxy would."""
 
 import asyncio
-import base64
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import TypeVar
-from urllib.parse import unquote
 
 from esfusion.config import Config
-from esfusion.config.access import read_upstream
 from esfusion.config.models import ModelSpec
 from esfusion.doctor import host
 from esfusion.doctor.cluster import Visit, check_cluster, cluster_id
@@ -34,38 +31,15 @@ _FIXES = {
 }
 
 
-def split_login(urls: str) -> tuple[tuple[str, ...], str | None]:
-    """The nodes' URLs without their `user:password@`, and the first of those."""
-    bare, logins = [], []
-    for url in re.split(r",\s*(?=https?://)", urls):  # a password may hold a comma
-        scheme, _, rest = (url if "://" in url else f"http://{url}").partition("://")
-        login, _, address = rest.rpartition("@")
-        bare.append(f"{scheme}://{address}")
-        logins += [unquote(login)] if login else []
-    return read_upstream(bare), next(iter(logins), None)
-
-
-def authorization(login: str | None, environment: Mapping[str, str]) -> str | None:
-    """The header's value. No message shows any part of it."""
-    user, password, key = (environment.get(f"ESFUSION_{name}", "").strip() for name in ("USER", "PASSWORD", "API_KEY"))
-    if not login and (bool(user) != bool(password) or (user and key)):
-        raise EsfusionError("set both ESFUSION_USER and ESFUSION_PASSWORD, or else only ESFUSION_API_KEY")
-    if login or user:
-        return "Basic " + base64.b64encode((login or f"{user}:{password}").encode(errors="surrogateescape")).decode()
-    if key and not re.fullmatch(r"[\w+/=-]+", key, re.ASCII):
-        raise EsfusionError("ESFUSION_API_KEY must be the key's `encoded` form")
-    return f"ApiKey {key}" if key else None
-
-
-def examine(config: Config, indices: Sequence[str], credentials: str | None, report: Callable[[Finding], None]) -> None:
-    """`credentials` is the Authorization header of the caller to check with."""
+def examine(config: Config, indices: Sequence[str], report: Callable[[Finding], None]) -> None:
+    """Checks with the config's `authorization`, which is the proxy's own if it has `users`, and else a caller's."""
     notes = Notes(report)
     host.check_settings(config, notes)
     can_connect = host.check_tls_files(config, notes)
     answers = host.check_models(config, notes)
-    if credentials and config.calls_as_itself:
-        problem = "are not used, since a proxy with `users` or `sigv4` does not pass its callers' on"
-        notes.on("credentials").warn(problem, "Leave them out")
+    credentials = config.authorization
+    if credentials and config.sigv4:
+        notes.on("credentials").warn("are not used, since a proxy with `sigv4` signs its requests", "Leave them out")
         credentials = None
     if can_connect:
         asyncio.run(_examine_cluster(config, indices, credentials, answers, notes))

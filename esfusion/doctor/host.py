@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -26,6 +27,10 @@ def check_settings(config: Config, notes: Notes) -> None:
     if not config.upstream_tls.verify:
         problem = "`verify: false` hands callers' credentials to any impostor"
         notes.on("upstream_tls").warn(problem, "Remove it, and set `upstream_tls.ca`")
+    try:
+        replace(config, authorization=None).check_lending()  # here the login may be a caller's
+    except SettingError as error:
+        notes.on(str(error.path[0])).fail(error.problem, "")
     if config.forward_only:
         notes.on("forward_only").warn("nothing is fused", "Remove it when the emergency is over")
     for name, experiment in config.experiments.items():

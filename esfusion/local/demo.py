@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
-from esfusion.config.access import read_upstream
 from esfusion.config.settings import Config, read_config
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
@@ -89,7 +88,8 @@ class Demo:
         fields = {"text_fields": list(self.fields.text), "vector_field": self.fields.vector}
         rule = {"index": INDEX, **fields, "embedder": "minilm"}
         config = read_config({"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]})
-        return replace(config, upstream=read_upstream(self.url), port=port)
+        reached = self.cluster.config
+        return replace(config, upstream=reached.upstream, upstream_tls=reached.upstream_tls, port=port)
 
     def request(self) -> dict[str, Any]:
         """A search of text alone, whose answer the lexical leg misses."""
@@ -97,19 +97,18 @@ class Demo:
 
 
 @contextmanager
-def open_demo(url: str | None, progress: Callable[[int, int], None]) -> Iterator[Demo]:
-    """Loads the demo's index into the cluster at `url`, or into a local engine that ends with the block."""
-    if url:
-        _index_is_ours(Cluster(url))  # a wrong URL or a taken name shows before the slow part
+def open_demo(cluster: Cluster | None, progress: Callable[[int, int], None]) -> Iterator[Demo]:
+    """Loads the demo's index into a cluster, or into a local engine that ends with the block."""
+    if cluster:
+        _index_is_ours(cluster)  # a wrong URL or a taken name shows before the slow part
     documents = docstrings()
     embedder = Embedder(MODEL)
     with ExitStack() as stack:
         with _embedding(documents, embedder, progress) as finish:
-            url = url or stack.enter_context(run_engine("opensearch", port=free_port(9200)))
+            cluster = cluster or Cluster(stack.enter_context(run_engine("opensearch", port=free_port(9200))))
             folder = finish()
-        cluster = Cluster(url)
         load(cluster, INDEX, folder, embedder=embedder, replace=_index_is_ours(cluster), meta={"demo": True})
-        yield Demo(url, len(documents), cluster, read_fields(cluster, INDEX), embedder)
+        yield Demo(cluster.url, len(documents), cluster, read_fields(cluster, INDEX), embedder)
 
 
 def free_port(preferred: int) -> int:

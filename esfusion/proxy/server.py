@@ -11,8 +11,9 @@ from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from esfusion.config import Config
-from esfusion.errors import EsfusionError, SettingError
+from esfusion.errors import EsfusionError
 from esfusion.proxy.logs import log_refused_reload, start_logging
+from esfusion.proxy.reloading import check_reload
 from esfusion.proxy.supervisor import Supervisor
 from esfusion.proxy.traffic import Traffic
 from esfusion.proxy.worker import Worker
@@ -66,28 +67,19 @@ def serve(
 
 
 def _reloads(
-    first: Config, address: tuple[str, int], reload: Callable[[], Config], hangups: queue.SimpleQueue[int]
+    running: Config, address: tuple[str, int], reload: Callable[[], Config], hangups: queue.SimpleQueue[int]
 ) -> Iterator[Config | None]:
     """A config that is known to work for each SIGHUP, or None."""
     while hangups.get():
         config = None
         try:
-            _check_reload(first, new := reload(), address)
-            config = new
+            new = reload()
+            check_reload(running, new)
+            _refuse_loop(new, address)
+            config = running = new
         except Exception as error:
             log_refused_reload(error)
         yield config
-
-
-def _check_reload(first: Config, config: Config, address: tuple[str, int]) -> None:
-    if (config.host, config.port) != (first.host, first.port):
-        raise SettingError(("listen",), "changes only with a restart")
-    if len({(each.tls is None, each.tls is None or each.tls.client_ca is None) for each in (first, config)}) > 1:
-        raise SettingError(
-            ("tls",), "a reload renews its files, but only a restart adds or drops it or its `client_ca`"
-        )
-    _refuse_loop(config, address)
-    Traffic(config)
 
 
 def _allow_many_sockets() -> None:

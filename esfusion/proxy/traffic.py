@@ -26,6 +26,7 @@ _CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
 class Traffic:
     def __init__(self, config: Config) -> None:
         """Loads all that the config names, so what is wrong with it shows here and no request waits for it."""
+        config.check_lending()
         import_plugins(config.plugins)
         importlib.import_module("esfusion.fusion.neighbours")
         if (config.rerankers or config.embedders) and not config.forward_only:
@@ -71,9 +72,11 @@ class Traffic:
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
     def _log_in(self, exchange: Exchange) -> bool:
-        """These credentials are for the proxy, so the cluster does not get them."""
+        """These credentials are for the proxy, so the cluster gets the proxy's own in their place, if it has any."""
         scheme, _, login = exchange.headers.get("authorization", "").partition(" ")
         exchange.passed_on = [pair for pair in exchange.passed_on if pair[0] != "authorization"]
+        if self.config.authorization:
+            exchange.passed_on.append(("authorization", self.config.authorization))
         return scheme.lower() == "basic" and any(hmac.compare_digest(login.encode(), each) for each in self._logins)
 
     async def _plan(

@@ -57,7 +57,7 @@ class Upstream:
         self._tls = config.upstream_tls.context() if has_tls else None  # the system's CAs take a megabyte
         self._signer = None
         if config.sigv4:
-            from esfusion.proxy.signing import Signer
+            from esfusion.signing import Signer
 
             self._signer = Signer(config.sigv4)
         self._may_lend = config.upstream_tls.cert is not None and not config.knows_callers
@@ -131,7 +131,7 @@ class Upstream:
         if not isinstance(body, bytes | None) and _only_reads(exchange.method, target):  # so that it can fail over
             body = await exchange.whole_body(self._config.limits.search_bytes) or body
         if self._signer and not isinstance(body, bytes | None):
-            from esfusion.proxy.signing import MOST_BYTES
+            from esfusion.signing import MOST_BYTES
 
             if (body := await exchange.whole_body(MOST_BYTES)) is None:
                 raise EsfusionError(f"AWS takes a request of at most {MOST_BYTES // 2**20} MiB", status=413)
@@ -187,7 +187,7 @@ class Upstream:
                 headers = [*(pair for pair in headers if pair[0] not in carried), *carried.items()]
             if self._signer:
                 assert isinstance(body, bytes | None)
-                url, headers = await self._signer.signed(request.method, url, headers, body or b"")
+                url, headers = await asyncio.to_thread(self._signer.signed, request.method, url, headers, body or b"")
             # `Nodes` ends the wait if the node proves to be gone.
             async with asyncio.timeout(None) if len(self.nodes.all) > 1 else NO_TIMEOUT as wait:
                 if wait:

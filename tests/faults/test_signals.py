@@ -144,3 +144,27 @@ def test_workers_do_not_outlive_a_parent_that_is_killed(tmp_path, node):
             proxy.status("/_esfusion/health")
         assert len(children) == 2
         assert json.dumps(proxy.log).count("stack") == 0
+
+
+@WORKERS
+def test_a_file_that_is_empty_or_cut_off_neither_opens_the_proxy_nor_moves_it(tmp_path, node, other_node, workers):
+    with operated(tmp_path, {"upstream": node.url}, workers) as proxy:
+        # What a reload adds is protected as well as what the proxy started with.
+        proxy.reload(users={"app": "a-long-enough-password"})
+        whole = proxy.file.read_text()
+        refused = {
+            "": "the file is empty",
+            whole.partition("users")[0]: "leaves out `users`",
+            whole.partition("\n")[2]: "leaves out `upstream`",
+            whole[:-5]: "seems cut off",
+        }
+        for text, message in refused.items():
+            proxy.process.reload(text)
+            until(lambda message=message: proxy.said(message))
+            assert {proxy.status("/") for _ in range(4)} == {401}
+        assert len(proxy.said("reloaded")) == workers
+
+        proxy.reload(upstream=other_node.url, users={"app": "another-long-password"})
+        login = urllib3.make_headers(basic_auth="app:another-long-password")
+        assert "version" in http(proxy.url, "GET", "/", headers=login)
+        assert other_node.requests

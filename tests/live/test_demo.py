@@ -30,7 +30,7 @@ def url(engines):
 
 
 def test_each_leg_misses_answers_that_fusion_finds(engine):
-    with open_demo(engine.url, lambda done, total: None) as demo:
+    with open_demo(Cluster(engine.url), lambda done, total: None) as demo:
         ranks = [outcome.ranks() for outcome in demo.outcomes()]
         demo.cluster.call("DELETE", f"/{INDEX}")
     lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))

@@ -61,8 +61,10 @@ def test_missing_wrong_and_unusable_credentials_are_told_apart(doctor, secured):
     assert none.says("warn", "credentials", "nothing in it was checked", "ESFUSION_API_KEY")
     assert wrong.says("fail", "credentials", "does not accept them")
     assert idle.says("warn", "cluster", "may not search any index")
-    # Such a proxy would send the cluster no credentials at all.
-    own = doctor(secured.url_for("admin"), config={"users": {"app": PASSWORD.format("app")}})
+    # Such a proxy has only its own credentials to send.
+    with_users = {"users": {"app": PASSWORD.format("app")}}
+    assert doctor(config=with_users, api_key=secured.api_key).says(*SEARCHED)
+    own = doctor(config=with_users)
     assert own.says("fail", "credentials", "passes none on")
     for found in (none, wrong, idle, own):
         assert found.subjects("ok") == ["listen", "upstream_tls.ca", f"node {secured.url}"]

@@ -230,3 +230,13 @@ def test_the_doctor_signs_as_the_proxy_does(aws, index, tmp_path, capsys, monkey
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
     assert main(command) == 1
     assert "fail  cluster: the proxy itself may not search" in capsys.readouterr().out
+
+
+def test_the_commands_sign_with_a_config_that_has_no_users(aws, index, tmp_path, capsys, monkeypatch):
+    embedders = {"ones": {"function": "tests.security.secured:ones"}}
+    config = str(write_config(tmp_path, {"upstream": aws.url, "sigv4": SIGNING["sigv4"], "embedders": embedders}))
+    monkeypatch.setenv("ESFUSION_API_KEY", "unused")
+    assert main(["search", "fox", "--config", config, "--index", f"{index}*,{index}", "--embedder", "ones"]) == 0
+    assert "vixen" in capsys.readouterr().out
+    assert main(["doctor", "--config", config]) == 1
+    assert "fail  sigv4: gives the proxy's own rights to every caller" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import signal
 import socket
 import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -34,11 +34,21 @@ def reload(served, config):
     until(lambda: served.log().count("reloaded the config") > done)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def proxy_with(secured, folder):
-    """proxy_with(**config) gives one proxy a new config, which is quicker than a start."""
-    with serving(folder, {"upstream": secured.url}) as served:
-        yield lambda **config: reload(served, {"upstream": secured.url} | config) or served
+    """proxy_with(**config) starts a proxy, and on later calls gives it a new config, which is quicker."""
+    running = []
+
+    def proxy_with(**config):
+        config = {"upstream": secured.url} | config
+        if running:
+            reload(running[0], config)
+        else:
+            running.append(stack.enter_context(serving(folder, config)))
+        return running[0]
+
+    with ExitStack() as stack:
+        yield proxy_with
 
 
 @contextmanager

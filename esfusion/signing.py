@@ -1,6 +1,5 @@
-"""Signs the proxy's requests with AWS SigV4."""
+"""Signs requests with AWS SigV4."""
 
-import asyncio
 import hashlib
 from collections.abc import Sequence
 from urllib.parse import parse_qsl, quote, urlencode
@@ -27,16 +26,15 @@ class Signer:
         except (BotoCoreError, ClientError) as error:
             raise SettingError(("sigv4",), f"cannot load AWS credentials: {error}") from error
         if self._credentials is None:
-            problem = "found no AWS credentials; give the proxy a role, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            problem = "found no AWS credentials; give esfusion a role, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             raise SettingError(("sigv4",), problem)
 
-    async def signed(
+    def signed(
         self, method: str, url: str, headers: Sequence[tuple[str, str]], body: bytes
     ) -> tuple[str, list[tuple[str, str]]]:
-        """The URL and the headers to send."""
+        """Returns the URL and the headers to send. It may block, since renewing credentials is a call to AWS."""
         try:
-            # Renewing a role's credentials is a call to AWS, which must not hold up other requests.
-            credentials = await asyncio.to_thread(self._credentials.get_frozen_credentials)
+            credentials = self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError) as error:
             reason = f"esfusion cannot renew its AWS credentials: {type(error).__name__}"
             raise EsfusionError(reason, status=502, kind="security_exception") from error
