@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from esfusion.cli.fitting import default_config_to_out, origin_of
 from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.errors import needs_extra
@@ -29,17 +30,19 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.search.recording import Documents
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.plots import Panel, Point, svg
-        from esfusion.tuning.record import Recorder
-        from esfusion.tuning.save import check_writable, save, unused, write_atomically
+        from esfusion.tuning.record import Recorder, leg_ids
+        from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
 
     dataset = read_data(args, "train")
     check_writable(args.out, "calibrated")
+    default_config_to_out(args)
     cluster, dataset, searches = prepare(args, dataset)
     with progress_bar("Retrieving") as progress:
         recordings = Recorder(cluster, args.index, searches).record(dataset.queries, Documents(wanted=False), progress)
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
     choice, reliability = calibrate(recordings, _NORMALIZERS[args.quantile or "calibrated"], grades, abs(args.seed))
-    settings = save(args.out, "calibrated", choice, cluster.url, args.index)
+    origin = origin_of(args, cluster.config, leg_ids(recordings[0]))
+    settings = save(args.out, "calibrated", choice, origin)
 
     assert choice.fitted
     legs = [
@@ -60,5 +63,6 @@ def run(args: argparse.Namespace) -> int:
     for note in dataset.notes:
         print(printable(note))
     print(f"Wrote profiles.calibrated to {args.out}: {json.dumps(settings)}")
-    print(unused(args.out, "calibrated"), end="")
+    for line in serving_advice(args.out, "calibrated", origin):
+        print(line)
     return 0

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from esfusion.cli.arguments import positive
+from esfusion.cli.fitting import default_config_to_out, origin_of
 from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.errors import EsfusionError, needs_extra
@@ -34,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.latency import median_times, shape_of
         from esfusion.tuning.plots import svg, tuning_panels
-        from esfusion.tuning.record import Recorder
-        from esfusion.tuning.save import check_writable, save, unused, write_atomically
+        from esfusion.tuning.record import Recorder, leg_ids
+        from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Study
         from esfusion.tuning.tune import tune
 
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if not dataset.judgments:
         raise EsfusionError("tune needs judgments or clicks. From queries alone, see esfusion calibrate")
     check_writable(args.out, "tuned")
+    default_config_to_out(args)
     cluster, dataset, searches = prepare(args, dataset, args.cutoff)
     recorder = Recorder(cluster, args.index, searches)
     with progress_bar("Retrieving") as progress:
@@ -60,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
             study, np.arange(len(recordings)), abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress
         )
 
-    settings = save(args.out, "tuned", outcome.choice, cluster.url, args.index)
+    origin = origin_of(args, cluster.config, leg_ids(recordings[0]))
+    settings = save(args.out, "tuned", outcome.choice, origin)
     plot = args.out.with_name(f"{args.out.stem}.tuned.svg")
     write_atomically(plot, svg(tuning_panels(study, outcome, times)))
     _print(outcome, args.cutoff)
@@ -71,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
         f"and {times[shape_of(AUTO)]:.1f} ms with auto."
     )
     print(f"Wrote profiles.tuned to {args.out}: {json.dumps(settings)}\nQuality against depth and latency: {plot}")
-    print(unused(args.out, "tuned"), end="")
+    for line in serving_advice(args.out, "tuned", origin):
+        print(line)
     return 0
 
 

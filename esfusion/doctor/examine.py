@@ -13,6 +13,7 @@ from esfusion.doctor import host
 from esfusion.doctor.cluster import Visit, check_cluster, cluster_id
 from esfusion.doctor.findings import Finding, Notes
 from esfusion.doctor.indices import IndexCheck, targets_of
+from esfusion.doctor.rules import check_rules
 from esfusion.drive import drive_async
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.proxy.upstream import Headers, Upstream
@@ -35,6 +36,7 @@ def examine(config: Config, indices: Sequence[str], report: Callable[[Finding], 
     """Checks with the config's `authorization`, which is the proxy's own if it has `users`, and else a caller's."""
     notes = Notes(report)
     host.check_settings(config, notes)
+    check_rules(config, notes)
     can_connect = host.check_tls_files(config, notes)
     answers = host.check_models(config, notes)
     credentials = config.authorization

@@ -11,6 +11,8 @@ from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
 from esfusion.doctor.cluster import Found, Visit, target_of
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
+from esfusion.doctor.rules import check_names
+from esfusion.doctor.vectors import VectorCheck
 from esfusion.engines.facts import empty_search, path_to
 from esfusion.engines.mappings import index_settings, indices_lacking, read
 from esfusion.engines.native import native_body
@@ -35,8 +37,6 @@ def targets_of(config: Config, indices: Sequence[str], notes: Notes) -> dict[str
         for pattern in rule.patterns:
             if config.rule_for([pattern]) is rule:
                 targets[pattern] = [rule.profile or "auto"]
-            else:
-                notes.on(f"index {pattern}").warn("an earlier rule covers it, so its own never applies", "Move that up")
     for index in indices:
         covering = config.rule_for(index.split(","))
         targets.setdefault(index, [(covering and covering.profile) or "auto"])
@@ -70,6 +70,10 @@ class IndexCheck:
             if "knn_vector" not in kinds and not all(each["searchable"] for each in kinds.values())
         }
         count, rule = len(caps["indices"]), self._text_rule
+        if rule and rule.fields:  # patterns can overlap without either covering the other
+            config = self._visit.config
+            named = {pattern for each in config.rules for pattern in each.patterns}  # these have been checked
+            check_names(config, [name for name in caps["indices"] if name not in named], self._visit.notes)
         vectors = [rule.vector_field] if rule else self._of_type(VECTOR_TYPES)
         texts = list(rule.fields) if rule and rule.fields else self._of_type(_TEXTS)
         if not vectors:
@@ -92,6 +96,7 @@ class IndexCheck:
         field = (fitted or vectors)[0]
         yield from self._narrow_to(field)
         vector = yield from self._query_vector(field)
+        yield from self._check_vectors(field, texts, embeds=bool(rule and vector))
         windows = yield from index_settings(self._target, {}, "index.max_result_window")
         if isinstance(windows, Reply):
             self.notes.warn("this caller may not read its max_result_window", _MAY_NOT_READ)
@@ -138,6 +143,13 @@ class IndexCheck:
             problem = f"{field} is missing from {_some(lacking)}, where no kNN leg can run"
             self.notes.warn(problem, "Narrow the pattern, or map the field")
             self._target = target_of(",".join([name for name in indices if name not in lacking][:10]))
+
+    def _check_vectors(self, field: str, texts: list[str], embeds: bool) -> Plan[None]:
+        nested = [name for name, kinds in self._types.items() if "nested" in kinds and field.startswith(f"{name}.")]
+        check = VectorCheck(self.notes, self._target, field, nested, self._found.engine.is_opensearch)
+        count = yield from check.check_presence()
+        if count and embeds and self._text_rule:
+            yield from check.check_model(self._text_rule, texts, count)
 
     def _query_vector(self, field: str) -> Plan[list[Any] | None]:
         """The embedder's if it fits, or without one any of the right length."""
@@ -187,6 +199,10 @@ class IndexCheck:
                 lack = f"there is no {_some(absent)}" if absent else f"the rule's vectors are in {vector_field}"
                 problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, but {lack}"
                 problems[problem] = "Run `esfusion tune` or `calibrate` on this index"
+            elif (rule := self._text_rule) and rule.fields and not rule.has_legs(profile.stored.fitted.legs):
+                problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, so hybrid search is off for "
+                problem += f"a search of the rule's text_fields, {_some(rule.fields)}"
+                problems[problem] = "Fit it again with this config as --config, or list the fitted fields in the rule"
         if (profile.mode == "own" or "depth" in profile.stated) and profile.depth > window:
             problem = f"its depth of {profile.depth:,} is above the index's max_result_window of {window:,}"
             problems[problem] = "Lower `depth`, or raise that setting"

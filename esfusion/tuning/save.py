@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ import yaml
 from esfusion.config.file import load_config, without_variables
 from esfusion.config.settings import KEYS
 from esfusion.errors import EsfusionError
+from esfusion.tuning.derive import Origin, derived_text
 from esfusion.tuning.study import Choice
 from esfusion.wire import Json
 
@@ -27,8 +29,8 @@ def check_writable(out: Path, name: str) -> None:
         _with_profile(out, name, {})
 
 
-def save(out: Path, name: str, choice: Choice, upstream: str, index: str) -> Json:
-    """Returns the profile's settings. `upstream` and a rule for `index` go only into a new file."""
+def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
+    """Writes the profile, and returns its settings. A new file starts as the origin's config."""
     settings = dict(choice.settings)
     if choice.fitted:
         data = msgspec.json.encode(choice.fitted) + b"\n"
@@ -40,18 +42,31 @@ def save(out: Path, name: str, choice: Choice, upstream: str, index: str) -> Jso
         text = _with_profile(out, name, settings)
         _require_loadable(out, name, settings, text)
     else:
-        new = {"version": 1, "upstream": upstream, "rules": [{"index": index, "profile": name}]}
-        text = _spliced(without_variables(yaml.safe_dump(new, sort_keys=False)), name, settings)
-    write_atomically(out, text.encode())
+        text = _spliced(derived_text(origin, out, name), name, settings)
+    write_atomically(out, text.encode(), like=origin.file)  # which may hold passwords
     return settings
 
 
-def unused(out: Path, name: str) -> str:
-    """A line for the user if no rule names the profile, as in a file that was there before."""
+def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
+    """Returns what the user must still do for `out` to serve the profile on the index, with hybrid search on."""
+    rule = origin.config.text_rule_for(origin.index)
+    if rule and not origin.suits_the_rule:
+        return [
+            f"It was fitted for {' and '.join(origin.legs)}, but the rule for {origin.index} searches "
+            f"{', '.join(rule.fields)} and {rule.vector_field}. Under that rule it would turn hybrid search off, "
+            f'so send "fusion": "{name}" with the searches that it suits.'
+        ]
+    advice = []
     rules = yaml.safe_load(out.read_bytes()).get("rules")
-    if isinstance(rules, list) and any(isinstance(rule, dict) and rule.get("profile") == name for rule in rules):
-        return ""
-    return f'No rule in {out} names it. To serve it, set `profile: {name}` in a rule, or send "fusion": "{name}".\n'
+    rules = [each for each in rules if isinstance(each, dict)] if isinstance(rules, list) else []
+    if not any(each.get("profile") == name for each in rules):
+        advice.append(
+            f"No rule in {out} names it. To serve it, set `profile: {name}` in the first rule that covers "
+            f'{origin.index}, or send "fusion": "{name}".'
+        )
+    if rule and not any("embedder" in each for each in rules):
+        advice.append(f"No rule in {out} has an embedder. Copy that of {origin.file} to keep hybrid search on.")
+    return advice
 
 
 def _folders(out: Path) -> set[Path]:
@@ -77,7 +92,8 @@ def _require_loadable(out: Path, name: str, settings: Json, text: str) -> None:
             ) from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, like: Path | None = None) -> None:
+    """Replaces a file in one step. It keeps its owner and mode, and a new one takes the mode of `like`."""
     path = path.resolve()  # a link stays a link
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".esfusion-") as folder:
@@ -91,6 +107,8 @@ def write_atomically(path: Path, data: bytes) -> None:
                     os.chown(draft, -1, before.st_gid)
                     os.chown(draft, before.st_uid, -1)
                 draft.chmod(before.st_mode)
+            elif like:
+                draft.chmod(like.stat().st_mode | stat.S_IWUSR)
             draft.replace(path)
     except OSError as error:
         raise EsfusionError(f"cannot write {path}: {error.strerror}") from error

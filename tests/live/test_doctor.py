@@ -1,9 +1,11 @@
 """`esfusion doctor` on open clusters. tests/security has it on secured ones."""
 
 import json
+import random
 import socket
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
 
 from tests.embedders import CONFIG
@@ -223,3 +225,76 @@ def test_a_bad_config_or_url_exits_with_2(doctor):
     found = doctor({}, url="ftp://ann:hunter2@127.0.0.1")
     assert found.status == 2
     assert "hunter2" not in found.text
+
+
+@pytest.mark.parametrize("shape", ["same name", "wider first", "narrower first", "overlap", "no text_fields", "native"])
+def test_a_rule_that_cannot_make_text_searches_hybrid_fails(doctor, index, shape):
+    start, end = f"{index[:-1]}*", f"*{index[1:]}"
+    rules = {
+        "same name": [{"index": index, "profile": "rrf"}, {"index": index, **TEXT}],
+        "wider first": [{"index": start, "profile": "rrf"}, {"index": index, **TEXT}],
+        "narrower first": [{"index": index, "profile": "rrf"}, {"index": start, **TEXT}],
+        "overlap": [{"index": end, "profile": "rrf"}, {"index": start, **TEXT}],
+        "no text_fields": [{"index": index, **TEXT, "text_fields": []}, {"index": index, **TEXT}],
+        "native": [{"index": index, "profile": "native", **TEXT}],
+    }
+    found = doctor(MODELS | {"rules": rules[shape]})
+    assert found.says("fail", f"index {index}", "hybrid search is off")
+    assert len(found.subjects("fail")) == 1
+
+
+def test_an_index_can_be_made_an_exception_to_a_wider_rule(doctor, index):
+    for exception in ({"profile": "native"}, {**TEXT, "text_fields": []}, {**TEXT, "profile": "rrf"}):
+        rules = [{"index": index, **exception}, {"index": f"{index[:-1]}*", **TEXT}]
+        assert doctor(MODELS | {"rules": rules}).status == 0
+
+
+def test_a_profile_that_was_fitted_for_other_fields_than_the_rules_fails(doctor, index, tmp_path):
+    profiles = {"fit": fitted(tmp_path, "lexical:colour,text", "knn:vec")}
+    found = doctor(MODELS | {"profiles": profiles, "rules": [{"index": index, "profile": "fit", **TEXT}]})
+    assert found.says("fail", f"profile fit on {index}", "hybrid search is off")
+
+
+def test_documents_without_vectors_are_counted(doctor, engine, make_index):
+    none, some = make_index(engine, [{"text": "fox"}]), make_index(engine, [{"text": "fox"}, *FIVE])
+    found = doctor(
+        MODELS | {"rules": [{"index": none, **TEXT}]}, "--index", some, "--index", f"{none},{some}", url=engine.url
+    )
+    assert found.subjects("fail") == [f"index {none}", f"index {none},{some}"]
+    assert found.says("fail", f"index {none}", f"no document of {none} has a vector in vec")
+    assert found.says("warn", f"index {some}", "1 of 6 documents have no vector")
+
+
+def bag_of_words(texts, model="one"):
+    """A model that gives each word a direction of its own."""
+
+    def direction(word):
+        rng = random.Random(model + word)
+        return [rng.gauss() for _ in range(64)]
+
+    return [np.sum([direction(word) for word in text.split()], axis=0).tolist() for text in texts]
+
+
+def another_model(texts):
+    return bag_of_words(texts, "two")
+
+
+@pytest.mark.parametrize("layout", ["plain", "with a title", "nested", "not in the source"])
+def test_another_model_of_the_same_size_fails(doctor, engine, make_index, layout):
+    rule, options = dict(TEXT), {}
+    docs = [{"text": f"a{n} b{n}", "product": f"c{n} d{n} e{n}"} for n in range(40)]
+    for doc in docs:
+        (doc["vec"],) = bag_of_words([f"{doc['product']} {doc['text']}" if layout == "with a title" else doc["text"]])
+        if layout == "nested":
+            doc["parts"] = [{"words": doc["product"], "part": bag_of_words([doc["product"]])[0]}]
+    if layout == "nested":
+        options["properties"] = {"parts": {"type": "nested", "properties": {"part": vector_field(engine, 64)}}}
+        rule["vector_field"] = "parts.part"
+    if layout == "not in the source":
+        options["mappings"] = {"_source": {"excludes": ["vec"]}}
+    index = make_index(engine, docs, dims=64, **options)
+    for function, level in (("bag_of_words", "ok"), ("another_model", "fail")):
+        embedders = {"origin": {"function": f"tests.live.test_doctor:{function}"}}
+        found = doctor({"embedders": embedders, "rules": [{"index": index, **rule}]}, url=engine.url)
+        assert found.says(level, f"index {index}", "the embedder origin", "its vectors"), found.text
+        assert found.status == (level == "fail")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
+import esfusion
 from benchmarks.proxy import running_proxy
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
@@ -20,7 +21,7 @@ from esfusion.search.recording import Documents
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Choice, Study
 from tests.entries import Failed, http
-from tests.indices import hits, ids, knn, knn_query, match, scores, summed
+from tests.indices import hits, ids, knn, knn_query, match, scores, summed, vector_field
 
 ON_ONE_ENGINE = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 TOPICS, EACH, DIMS = 80, 6, 16
@@ -235,3 +236,38 @@ RESCORE = {"query": {"rescore_query": match("w1")}}
 def test_a_template_whose_fit_would_not_hold_is_refused(command, tmp_path, retriever, words):
     (tmp_path / "t.json").write_text(json.dumps({"retriever": retriever}))
     assert words in command("calibrate", "--template", tmp_path / "t.json", status=2)
+
+
+def by_topic(texts):
+    known = {query["text"]: query["vector"] for query in collection()[1]}
+    return [known.get(text, [1] * DIMS) for text in texts]
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize(("name", "profile"), [("calibrate", "calibrated"), ("tune", "tuned")])
+@pytest.mark.parametrize("out", ["new.yaml", "config.yaml"])
+def test_a_fit_follows_the_rule_and_serving_it_keeps_text_searches_hybrid(
+    engine, make_index, tmp_path, name, profile, out
+):
+    docs, queries = collection()
+    more = {"properties": {"other": vector_field(engine, DIMS)}, "dims": DIMS, "space": "cosine"}
+    index = make_index(engine, [doc | {"notes": "more text"} for doc in docs], shared="noted", **more)
+    rule = {"index": f"{index}*", "text_fields": ["text"], "vector_field": "vec", "embedder": "topics"}
+    embedders = {"topics": {"function": "tests.live.test_tuning:by_topic"}}
+    config, out = tmp_path / "config.yaml", tmp_path / out
+    config.write_text(yaml.safe_dump({"embedders": embedders, "rules": [rule]}))
+    queries = queries[:32]
+    (tmp_path / "q.jsonl").write_text("".join(json.dumps({"_id": q["_id"], "text": q["text"]}) + "\n" for q in queries))
+    (tmp_path / "qrels").write_text("".join(f"q{t} 0 d{t}-{n} 1\n" for t in range(32) for n in range(EACH)))
+    words = [name, tmp_path / "q.jsonl", "--judgments", tmp_path / "qrels", "--url", engine.url, "--index", index]
+    assert main([*map(str, [*words, "--out", out, *(["--config", config] if out != config else [])])]) == 0
+
+    served = load_config(out)
+    if stored := served.profiles[profile].stored:
+        assert list(stored.fitted.legs) == ["knn:vec", "lexical:text"]
+    assert served.rule_for([index]).profile == (None if out == config else profile)
+    chosen, query = {"fusion": profile} if out == config else {}, queries[0]
+    with esfusion.OpenSearch(engine.url, fusion_config=out) as client:
+        text_only = client.search(index=index, body={"query": match(query["text"])} | chosen)
+        assert ids(text_only) == ids(client.search(index=index, body=body(query, fusion=profile)))
+        assert ids(text_only) != ids(http(engine.url, "POST", f"/{index}/_search", {"query": match(query["text"])}))

@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esfusion import EsfusionError, fuse
+from esfusion.config import Config
 from esfusion.config.experiment import read_experiment
 from esfusion.config.file import load_config
 from esfusion.experiment_log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
@@ -22,10 +24,12 @@ from esfusion.search.legs import Ranked
 from esfusion.search.recording import Documents, Recording
 from esfusion.syntax.tree import Leg
 from esfusion.tuning import trees
+from esfusion.tuning.derive import Origin
 from esfusion.tuning.record import leg_scores
-from esfusion.tuning.save import check_writable, save, unused
+from esfusion.tuning.save import check_writable, save, serving_advice
 from esfusion.tuning.study import Choice
 
+ORIGIN = Origin(Config(upstream=("http://a",)), None, "docs")
 NEW = {"method": "rrf", "weights": {"lexical:text": 2.0, "knn:vec": 1.0}}
 
 
@@ -45,7 +49,7 @@ def test_saving_changes_only_the_one_profile(tmp_path, text):
     out = tmp_path / "config.yaml"
     out.write_bytes(text.encode())
     out.chmod(0o600)
-    save(out, "tuned", Choice(NEW), "http://elsewhere", "docs")
+    save(out, "tuned", Choice(NEW), ORIGIN)
     before, after = yaml.safe_load(text) or {}, out.read_bytes().decode()
     assert yaml.safe_load(after) == before | {"profiles": (before.get("profiles") or {}) | {"tuned": NEW}}
     assert [line.partition("#")[2] for line in after.splitlines() if "#" in line] == [
@@ -58,7 +62,7 @@ def test_saving_changes_only_the_one_profile(tmp_path, text):
 def test_a_file_that_cannot_be_changed_safely_is_left_alone(tmp_path, text):
     (out := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(EsfusionError, match="Give --out a new file"):
-        save(out, "tuned", Choice(NEW), "http://a", "docs")
+        save(out, "tuned", Choice(NEW), ORIGIN)
     assert out.read_text() == text
 
 
@@ -185,7 +189,7 @@ def test_a_linked_config_opens_by_either_path(tmp_path):
     target.parent.mkdir()
     target.write_text("# mine\n")
     link.symlink_to(target)
-    save(link, "calibrated", CALIBRATED, "http://a", "docs")
+    save(link, "calibrated", CALIBRATED, ORIGIN)
     assert link.is_symlink()
     assert all(load_config(path).profiles["calibrated"].probability for path in (link, target))
 
@@ -194,7 +198,7 @@ def test_saving_never_breaks_a_config_that_loads(tmp_path):
     text = "profiles:\n  calibrated: combsum\n  shop: {profile: calibrated, classes: true}\n"
     (out := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(EsfusionError, match=r"would not load .*config.yaml, line 3: profiles.shop.probability"):
-        save(out, "calibrated", CALIBRATED, "http://a", "docs")
+        save(out, "calibrated", CALIBRATED, ORIGIN)
     assert out.read_text() == text
 
 
@@ -212,14 +216,16 @@ def test_a_file_is_refused_for_its_true_reason(tmp_path, text, why):
 def test_a_config_keeps_its_owner(tmp_path):
     (out := tmp_path / "config.yaml").write_text("")
     os.chown(out, 1234, 5678)
-    save(out, "tuned", Choice(NEW), "http://a", "docs")
+    save(out, "tuned", Choice(NEW), ORIGIN)
     assert (out.stat().st_uid, out.stat().st_gid) == (1234, 5678)
 
 
 def test_the_user_is_told_when_no_rule_serves_the_profile(tmp_path):
-    save(out := tmp_path / "config.yaml", "tuned", Choice(NEW), "http://a", "docs")
-    assert unused(out, "tuned") == ""
-    assert "set `profile: calibrated` in a rule" in unused(out, "calibrated")
+    save(out := tmp_path / "config.yaml", "tuned", Choice(NEW), ORIGIN)
+    assert serving_advice(out, "tuned", ORIGIN) == []
+    assert (
+        "set `profile: calibrated` in the first rule that covers docs" in serving_advice(out, "calibrated", ORIGIN)[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -239,3 +245,54 @@ def test_a_leg_with_one_score_is_not_given_a_deviation_of_rounding_noise():
     hits = Ranked("", dict.fromkeys(range(100), 0.6931472), None)
     recordings = [Recording(Documents(), traits_of([Leg({"term": {"a": "b"}})]), [hits])] * 37
     assert leg_scores(recordings)["lexical:term:a"].deviation == 1
+
+
+SERVED = """
+upstream: ${CLUSTER:-https://a.example}
+upstream_tls: {ca: certs/ca.pem, verify: true}
+users:
+  shop: "${SHOP}"
+limits:
+  legs: ${LEGS}
+embedders: {local: {model: ./model}, hub: {model: Xenova/all-MiniLM-L6-v2}}
+profiles: {mine: rrf}
+experiments: {trial: {type: split, index: other, arms: [rrf, auto], log: logs/trial.jsonl}}
+rules:
+  - {index: other, profile: rrf}
+  - {index: INDEX, profile: mine, text_fields: [title, text], vector_field: vec, embedder: local}
+"""
+
+
+@pytest.fixture
+def origin(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP", "123456789012")
+    monkeypatch.setenv("LEGS", "7")
+
+    def origin(pattern, legs=("lexical:text,title", "knn:vec")):
+        (file := tmp_path / "served.yaml").write_text(SERVED.replace("INDEX", pattern))
+        file.chmod(0o600)
+        return Origin(load_config(file), file, "docs", legs)
+
+    return origin
+
+
+@pytest.mark.parametrize("pattern", ["docs", "doc*", "[docs, dots]", "nothing"])
+@pytest.mark.parametrize("place", ["out.yaml", "elsewhere/out.yaml"])
+def test_a_new_file_is_the_given_config_with_the_profile_on_the_index(origin, tmp_path, pattern, place):
+    given, out = origin(pattern), tmp_path / place
+    out.parent.mkdir(exist_ok=True)
+    save(out, "tuned", Choice(NEW), given)
+    before, after = given.config, load_config(out)
+    assert after.rule_for(["docs"]).profile == "tuned"
+    assert after.text_rule_for("docs") == before.text_rule_for("docs")
+    assert all(after.rule_for([name]) == before.rule_for([name]) for name in ("other", "docs-2", "dots"))
+    assert replace(after, rules=before.rules, profiles=before.profiles) == before
+    assert ("${CLUSTER" in out.read_text(), "123456789012" in out.read_text()) == (True, False)
+    assert (out.stat().st_mode & 0o777, serving_advice(out, "tuned", given)) == (0o600, [])
+
+
+@pytest.mark.parametrize("legs", [("lexical:text", "knn:vec"), ("lexical:text,title", "knn:other")])
+def test_a_profile_for_other_legs_is_kept_out_of_a_rule_with_text_searches(origin, tmp_path, legs):
+    save(out := tmp_path / "out.yaml", "tuned", Choice(NEW), given := origin("docs", legs))
+    assert load_config(out).rules == given.config.rules
+    assert "would turn hybrid search off" in serving_advice(out, "tuned", given)[0]

@@ -1,0 +1,50 @@
+"""The checks of the rules themselves: whether each applies where it seems to, and keeps hybrid search on."""
+
+from collections.abc import Iterable
+
+from esfusion.config import Config
+from esfusion.config.experiment import covered
+from esfusion.config.settings import IndexRule
+from esfusion.doctor.findings import Notes
+
+_MERGE = "Only the first rule for an index applies, so give that one `embedder`, `vector_field` and `text_fields`"
+
+
+def check_rules(config: Config, notes: Notes) -> None:
+    for rule in config.rules:
+        for pattern in rule.patterns:
+            about, first = notes.on(f"index {pattern}"), config.rule_for([pattern])
+            assert first
+            if first is rule:
+                if _adds_a_leg(rule) and not _fuses(config, rule):
+                    problem = f"hybrid search is off, since the profile {rule.profile} adds no kNN leg to a text search"
+                    about.fail(problem, "Choose another profile, or remove `text_fields`")
+                check_names(config, [pattern], notes)
+            elif (rule.text and not first.text) or (_adds_a_leg(rule) and not _adds_a_leg(first)):
+                about.fail(f"hybrid search is off, since an earlier rule covers it, the one for {_name(first)}", _MERGE)
+            else:
+                about.warn("an earlier rule covers it, so its own never applies", "Move that up")
+
+
+def check_names(config: Config, names: Iterable[str], notes: Notes) -> None:
+    """Fails for each name that a rule without an embedder takes out of a later, wider rule's hybrid search."""
+    for name in names:
+        rules = [rule for rule in config.rules if covered([name], rule.patterns)]
+        # A rule for `native` or `compat` is the way to make an exception.
+        if not rules or rules[0].text or not _fuses(config, rules[0]):
+            continue
+        if hidden := next((rule for rule in rules if _adds_a_leg(rule) and name not in rule.patterns), None):
+            problem = f"hybrid search is off, since the rule for {_name(rules[0])} hides the one for {_name(hidden)}"
+            notes.on(f"index {name}").fail(problem, f"{_MERGE}. To keep text searches lexical, leave out the last")
+
+
+def _adds_a_leg(rule: IndexRule) -> bool:
+    return bool(rule.text and rule.text.fields)
+
+
+def _fuses(config: Config, rule: IndexRule) -> bool:
+    return config.profiles[rule.profile or "auto"].mode == "own"
+
+
+def _name(rule: IndexRule) -> str:
+    return ",".join(rule.patterns)

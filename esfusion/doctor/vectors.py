@@ -1,0 +1,135 @@
+"""The checks of an index's vectors: whether its documents have any, and whether the rule's embedder made them."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from esfusion.config.settings import TextRule
+from esfusion.doctor.findings import Notes
+from esfusion.engines.facts import path_to
+from esfusion.engines.source import texts_in, values_at
+from esfusion.models.embedder import Embedder
+from esfusion.wire import Json, Plan, Request, ask, dumps
+
+_SAMPLE = 7  # documents
+_OTHER_TEXTS = 3  # of each document, beside those that the rule searches
+# Cosines between a document's stored vector and a new one. On abstracts, related models of one size reach about 0.5,
+# and one model reaches 0.85 with only the first third of the text.
+_WRONG_BELOW, _SURE_FROM = 0.8, 0.9
+_USE_THE_MODEL = "Use the model and the `document_prefix` that made the index's vectors, or embed the documents again"
+
+
+@dataclass(frozen=True, slots=True)
+class VectorCheck:
+    notes: Notes
+    target: str
+    field: str
+    nested_paths: Sequence[str]  # those around the field, from the outermost
+    on_opensearch: bool
+
+    def check_presence(self) -> Plan[int]:
+        """Returns how many documents have a vector."""
+        by_index = {"terms": {"field": "_index", "size": 1000}, "aggs": {"with": {"filter": self._has_vector()}}}
+        response = yield from self._search({"size": 0, "aggs": {"indices": by_index}})
+        indices = response.get("aggregations", {}).get("indices", {}).get("buckets", [])
+        documents = sum(each["doc_count"] for each in indices)
+        vectors: int = sum(each["with"]["doc_count"] for each in indices)
+        fix = "Write each document with its vector"
+        if without := [each["key"] for each in indices if not each["with"]["doc_count"]]:
+            self.notes.fail(f"no document of {', '.join(without[:5])} has a vector in {self.field}", fix)
+        elif vectors < documents:
+            problem = f"{documents - vectors:,} of {documents:,} documents have no vector in {self.field}"
+            self.notes.warn(f"{problem}, so no kNN leg finds them", fix)
+        return vectors
+
+    def check_model(self, rule: TextRule, fields: Sequence[str], count: int) -> Plan[None]:
+        """Embeds a few of the `count` documents that have a vector again, and compares."""
+        shuffled = {"query": self._has_vector(), "random_score": {"seed": 0, "field": "_seq_no"}}
+        body = {"size": _SAMPLE, "query": {"function_score": shuffled}}
+        hits = (yield from self._search(body))["hits"]["hits"]
+        sample = [(source, texts) for hit in hits if (texts := _likely_texts(source := hit.get("_source", {}), fields))]
+        embedder, name = Embedder(rule.embedder), rule.embedder.name
+        if sample and all(self._stored(source) for source, _ in sample):
+            cosines = [_best_cosine(self._stored(source), embedder.embed(texts, True)) for source, texts in sample]
+            if known := [cosine for cosine in cosines if cosine is not None]:
+                self._judge_cosine(statistics.median(known), name)
+        elif sample and not self.nested_paths and count > 1:
+            yield from self._check_by_searching(embedder, name, [texts[0] for _, texts in sample], fields, count)
+        else:
+            problem = f"cannot tell whether the embedder {name} made the vectors, since `_source` holds too little"
+            self.notes.warn(problem, "Check that yourself")
+
+    def _judge_cosine(self, cosine: float, name: str) -> None:
+        evidence = f"documents that are embedded again have a cosine of {cosine:.2f} to their own in {self.field}"
+        if cosine < _WRONG_BELOW:
+            self.notes.fail(f"the embedder {name} did not make its vectors from this text: {evidence}", _USE_THE_MODEL)
+        elif cosine < _SURE_FROM:
+            problem = f"the embedder {name} may not have made its vectors: {evidence}"
+            self.notes.warn(problem, "That is expected only if they were made from a part of the text")
+        else:
+            self.notes.ok(f"the embedder {name} made its vectors: {evidence}")
+
+    def _check_by_searching(
+        self, embedder: Embedder, name: str, texts: list[str], fields: Sequence[str], count: int
+    ) -> Plan[None]:
+        """Checks vectors that cannot be read: under the right model, a document's own text finds it."""
+        k, found = min(10, max(1, count // 20)), 0
+        for text, vector in zip(texts, embedder.embed(texts, True).tolist(), strict=True):
+            if self.on_opensearch:
+                knn: Json = {self.field: {"vector": vector, "k": 100}}
+            else:
+                knn = {"field": self.field, "query_vector": vector, "num_candidates": 100}
+            hits = (yield from self._search({"size": k, "query": {"knn": knn}}))["hits"]["hits"]
+            if any(text in _likely_texts(hit.get("_source", {}), fields) for hit in hits):
+                found += 1
+        evidence = f"{found} of {len(texts)} documents are found by the vector of their own text"
+        if found > len(texts) / 2:
+            self.notes.ok(f"the embedder {name} suits its vectors: {evidence}")
+        else:
+            self.notes.fail(f"the embedder {name} did not make its vectors from this text: {evidence}", _USE_THE_MODEL)
+
+    def _stored(self, source: Json) -> list[list[float]]:
+        return [each for each in values_at(source, self.field) if isinstance(each, list)]
+
+    def _has_vector(self) -> Json:
+        query: Json = {"exists": {"field": self.field}}
+        for path in reversed(self.nested_paths):
+            query = {"nested": {"path": path, "query": query, "ignore_unmapped": True}}
+        return query
+
+    def _search(self, body: Json) -> Plan[Json]:
+        response: Json = (yield from ask(Request("POST", path_to(self.target, "_search"), body=dumps(body)))).body
+        return response
+
+
+def _likely_texts(source: Json, fields: Sequence[str]) -> list[str]:
+    """Guesses what was embedded: the searched fields, another long text, or the two together, as a title and a body."""
+    searched = texts_in(source, fields)
+    whole = " ".join(searched)
+    others = sorted({text for text in _strings(source) if text not in searched}, key=lambda text: (-len(text), text))
+    guesses = [whole, " ".join(reversed(searched)), *searched[:_OTHER_TEXTS]]
+    for other in others[:_OTHER_TEXTS]:
+        guesses += [other, f"{other} {whole}"]
+    return [text for text in dict.fromkeys(guesses) if text.strip()]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+def _best_cosine(stored: Sequence[Sequence[float]], made: Any) -> float | None:
+    """Returns the highest cosine between any two, or None if no pair has one, as a vector of zeros has none."""
+    cosines = [
+        float(np.dot(old, new) / lengths)
+        for old in stored
+        for new in made
+        if len(old) == len(new) and (lengths := np.linalg.norm(old) * np.linalg.norm(new))
+    ]
+    return max(cosines, default=None)

@@ -1,0 +1,98 @@
+"""Makes the text of a new config that serves a fitted profile, and keeps all that the given config does."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from esfusion.config import Config
+from esfusion.config.file import load_config, without_variables
+
+# The settings that hold a path. `*` stands for each key of an object.
+_PATHS = ("tls.*", "upstream_tls.ca", "upstream_tls.cert", "upstream_tls.key", "profiles.*.fitted", "experiments.*.log")
+_MODELS = ("embedders.*.model", "rerankers.*.model")  # a path only if it starts with a dot
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a profile was fitted on: the config as it was used, its file if it has one, the index and the legs."""
+
+    config: Config
+    file: Path | None
+    index: str
+    legs: Sequence[str] = ()
+
+    @property
+    def suits_the_rule(self) -> bool:
+        """Whether the profile can fuse the text searches of the index's rule, if it has any."""
+        rule = self.config.text_rule_for(self.index)
+        return not (rule and rule.fields) or rule.has_legs(self.legs)
+
+
+def derived_text(origin: Origin, out: Path, profile: str) -> str:
+    """Returns the origin's config for `out`, with `profile` on the index. Variables stay, and comments do not."""
+    # The parsed tree keeps each value as it was written, and whether a variable is in quotes.
+    given = yaml.compose(origin.file.read_bytes(), yaml.SafeLoader) if origin.file else None
+    root: Any = given or _node({"version": 1})
+    root.flow_style = False
+    if origin.file and origin.file.parent.resolve() != out.parent.resolve():
+        _make_paths_absolute(root, origin.file.parent.absolute())
+    upstream = origin.config.upstream
+    if not origin.file or load_config(origin.file).upstream != upstream:
+        _set(root, "upstream", _node(upstream[0] if len(upstream) == 1 else list(upstream)))
+    if origin.suits_the_rule:
+        _give_profile(root, origin, profile)
+    return str(yaml.serialize(root, allow_unicode=True, width=10**6))
+
+
+def _give_profile(root: Any, origin: Origin, profile: str) -> None:
+    """Puts the profile in the index's rule, or in a copy of it, since only the first rule that covers it applies."""
+    names, rules = origin.index.split(","), origin.config.rules
+    index = _node(names[0] if len(names) == 1 else names)
+    nodes = list(_get(root, "rules").value) if rules else []
+    covering = origin.config.rule_for(names)
+    place = rules.index(covering) if covering else len(nodes)
+    rule = copy.deepcopy(nodes[place]) if covering else _node({"index": ""})
+    _set(rule, "index", index)
+    _set(rule, "profile", _node(profile))
+    if covering and set(covering.patterns) == set(names):
+        nodes[place] = rule
+    else:  # the other indices of a wider rule keep their profile
+        nodes.insert(place, rule)
+    _set(root, "rules", yaml.SequenceNode("tag:yaml.org,2002:seq", nodes))
+
+
+def _make_paths_absolute(root: Any, folder: Path) -> None:
+    for setting in (*_PATHS, *_MODELS):
+        for node in _nodes_at(root, setting.split(".")):
+            is_path = node.tag.endswith(":str") and (setting in _PATHS or node.value.startswith("."))
+            if is_path and not node.value.startswith("${"):
+                node.value = str(Path(without_variables(str(folder)), node.value))
+
+
+def _nodes_at(node: Any, keys: list[str]) -> Iterator[Any]:
+    if not keys:
+        yield node
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if keys[0] in ("*", key.value):
+                yield from _nodes_at(value, keys[1:])
+
+
+def _get(mapping: Any, name: str) -> Any:
+    return next(_nodes_at(mapping, [name]), None)
+
+
+def _set(mapping: Any, name: str, node: Any) -> None:
+    for place, (key, _) in enumerate(mapping.value):
+        if key.value == name:
+            mapping.value[place] = key, node
+            return
+    mapping.value.append((_node(name), node))
+
+
+def _node(value: Any) -> Any:
+    return yaml.compose(without_variables(yaml.safe_dump(value)), yaml.SafeLoader)
