@@ -10,7 +10,7 @@ quick: .venv/dev-installed
 	$(BIN)/pytest --quick --numprocesses 2 -rfE $(ARGS)
 
 test: .venv/dev-installed clients
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The oldest and newest official clients that pyproject.toml allows, each set in a folder of its own.
 clients: .venv/clients/oldest .venv/clients/newest

@@ -1,6 +1,7 @@
 """An embedder that the proxy's process can import too. The text "fox" is at the origin, and so is any other."""
 
 import os
+import zlib
 from pathlib import Path
 
 
@@ -13,6 +14,11 @@ def origin(texts):
     if "broken" in texts[0]:
         raise RuntimeError(texts[0])
     return [[0, 0, 0] if "wide" in text else [0, 0] for text in texts]
+
+
+def near_origin(texts):
+    """Each text gets a vector of its own, always the same."""
+    return [[zlib.crc32(text.encode()) % 10 / 100, 1.0] for text in texts]
 
 
 RULE = {"index": "test-*", "text_fields": ["text"], "vector_field": "vec", "embedder": "origin", "model_ids": "abc"}

@@ -1,8 +1,9 @@
 """Real engines for tests: at a URL from the environment, else in Docker, else local ones."""
 
 import os
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from xmlrpc.client import ServerProxy
 
 import pytest
 import urllib3
@@ -22,9 +23,14 @@ class LiveEngine:
 
 
 @pytest.fixture(scope="session")
-def engines():
+def engines(pytestconfig):
     """A function from an engine's name to its URL. Each engine starts on first use, and at most once."""
-    with engine_pool() as url_of:
+
+    def borrow(name):
+        with ServerProxy(pytestconfig.workerinput["engines"]) as first_process:  # see parallel.py
+            return nullcontext(first_process.url_of(name))
+
+    with engine_pool(borrow if hasattr(pytestconfig, "workerinput") else start_engine) as url_of:
         yield url_of
 
 
@@ -41,15 +47,20 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def start_engine(name):
+    recipe = ENGINES[name]
+    return container(recipe.version, recipe.is_opensearch) if docker_answers() else run_engine(name)
+
+
 @contextmanager
-def engine_pool():
+def engine_pool(start=start_engine):
     urls, failures = {}, {}
 
     def url_of(name):
         recipe = ENGINES[name]  # A wrong name is the test's bug, and must not become a skip.
         if name not in urls and name not in failures:
             try:
-                urls[name] = _given(name) or stack.enter_context(_start(name))
+                urls[name] = _given(name) or stack.enter_context(start(name))
             except Exception as error:
                 failures[name] = f"{recipe.title} is not available: {error}"
         if name in failures:
@@ -75,11 +86,6 @@ def _given(name):
         if status != 200:
             raise ConnectionError(f"{variable} answers with status {status}")
     return url
-
-
-def _start(name):
-    recipe = ENGINES[name]
-    return container(recipe.version, recipe.is_opensearch) if docker_answers() else run_engine(name)
 
 
 def docker_answers():

@@ -22,6 +22,9 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "meaning: the cases differ only in what is searched, so one of them is enough for most entry points"
     )
+    config.addinivalue_line(
+        "markers", "usually_on(*engines): a slow test that says little of the engine; only --thorough runs the others"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,6 +32,7 @@ def pytest_collection_modifyitems(config, items):
     if name := config.getoption("--only-engine"):
         _leave_out(config, items, {item for item in items if params_of(item).get("engine") != name})
     if not config.getoption("--thorough"):
+        _leave_out(config, items, {item for item in items if _is_on_an_unusual_engine(item)})
         by_function = defaultdict(list)
         for item in items:
             if {"engine", "way"} <= params_of(item).keys():
@@ -43,6 +47,11 @@ def _leave_out(config, items, unwanted):
 
 def params_of(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_on_an_unusual_engine(item):
+    usual, engine = item.get_closest_marker("usually_on"), params_of(item).get("engine")
+    return usual and engine and engine not in usual.args
 
 
 def _redundant(items):

@@ -1,9 +1,10 @@
 """A relay in front of a real engine. It records what reaches the cluster, and lets a test interfere."""
 
+import functools
 import gzip
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
@@ -90,16 +91,18 @@ def tapping(upstream, port=0):
 
 
 @pytest.fixture(scope="session")
-def _tap(engine):
-    with tapping(engine.url) as tap:
-        yield tap
+def _taps():
+    """One tap for each engine, so that the entries that were connected to it can be kept."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda url: stack.enter_context(tapping(url)))
 
 
 @pytest.fixture
-def tap(_tap):
-    _tap.reset()
-    yield _tap
-    _tap.reset()
+def tap(_taps, engine):
+    relay = _taps(engine.url)
+    relay.reset()
+    yield relay
+    relay.reset()
 
 
 @pytest.fixture

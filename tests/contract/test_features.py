@@ -296,10 +296,10 @@ def test_what_cannot_be_fused_is_refused_by_name(entry, five):
     assert "[terminate_after]" in str(entry.refusal(five, summed(fusion="rrf", terminate_after=1)))
 
 
-@pytest.mark.parametrize("path", ["_search/template", "_async_search", "_count"])
-def test_other_endpoints_are_forwarded(tapped, tap, five, path):
+def test_other_endpoints_are_forwarded(tapped, tap, five):
     tap.before = lambda seen: (200, {"forwarded": seen.path})
-    assert tapped.request("POST", f"/{five}/{path}", hybrid()) == {"forwarded": f"/{five}/{path}"}
+    for path in ("_search/template", "_async_search", "_count"):
+        assert tapped.request("POST", f"/{five}/{path}", hybrid()) == {"forwarded": f"/{five}/{path}"}
 
 
 def test_words_beside_a_vector_clause_are_highlighted(entry, five):

@@ -108,10 +108,10 @@ def random_query(rng, text, depth=0):
 
 
 @pytest.mark.parametrize("way", ["sync"])
-def test_no_search_returns_what_its_restrictions_exclude(entry, engine, many):
+def test_no_search_returns_what_its_restrictions_exclude(entry, engine, many, request):
     """The cluster says what is allowed: the hits of the same query, with text that matches everything."""
-    gained = 0
-    for seed in range(100):
+    gained, count = 0, 100 if request.config.getoption("--thorough") else 30
+    for seed in (f"{request.node.name} {number}" for number in range(count)):  # other queries on each engine and index
         query, allowed = (random_query(random.Random(seed), text) for text in (match(), {"match_all": {}}))
         page = {"size": 300, "_source": False}
         plain, most = (
@@ -121,7 +121,7 @@ def test_no_search_returns_what_its_restrictions_exclude(entry, engine, many):
         assert plain <= found <= most, query
         assert (found > plain) or len(most - plain) < 60, query
         gained += found > plain
-    assert gained > 15
+    assert gained > 0.15 * count
 
 
 def builder(text="fox", model="origin"):

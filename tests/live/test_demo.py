@@ -29,6 +29,7 @@ def url(engines):
     Cluster(url).call("DELETE", f"/{INDEX}")
 
 
+@pytest.mark.usually_on("opensearch")
 def test_each_leg_misses_answers_that_fusion_finds(engine):
     with open_demo(Cluster(engine.url), lambda done, total: None) as demo:
         ranks = [outcome.ranks() for outcome in demo.outcomes()]

@@ -1,7 +1,5 @@
 import json
-import math
 import uuid
-from collections import defaultdict
 from contextlib import suppress
 
 import pytest
@@ -111,23 +109,3 @@ def test_the_command_says_when_there_are_no_vectors(engine, index, write, capsys
     out, err = capsys.readouterr()
     assert f"Loaded 1 document into {index}" in out
     assert "lexical search only" in err
-
-
-def test_scifact_gives_the_reference_bm25_quality(engines, data):
-    cluster, index = Cluster(engines("opensearch")), f"load-{uuid.uuid4().hex[:8]}"
-    folder = data / "datasets" / "scifact"
-    relevant = defaultdict(set)
-    for row in (folder / "qrels" / "test.tsv").read_text().splitlines()[1:]:
-        query, document, _ = row.split("\t")
-        relevant[query].add(document)
-    texts = {q["_id"]: q["text"] for q in map(json.loads, (folder / "queries.jsonl").read_text().splitlines())}
-    assert load(cluster, index, folder).documents == 5183
-    try:
-        total = 0
-        for query, wanted in relevant.items():
-            found = ids(cluster, index, query={"match": {"text": texts[query]}}, _source=False)
-            gain = sum(1 / math.log2(rank + 2) for rank, id_ in enumerate(found) if id_ in wanted)
-            total += gain / sum(1 / math.log2(rank + 2) for rank in range(min(len(wanted), 10)))
-    finally:
-        cluster.call("DELETE", f"/{index}")
-    assert total / len(relevant) == pytest.approx(0.6826, abs=0.002)

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import threading
-import zlib
 
 import pytest
 import urllib3
@@ -18,6 +17,7 @@ from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.register import _BUILT_IN
 from esfusion.proxy.playground.routes import is_on
 from esfusion.relevance.dataset import read_dataset
+from tests.embedders import near_origin
 from tests.engines import unavailable
 from tests.entries import Failed, http
 from tests.indices import ids
@@ -40,14 +40,10 @@ DOCS = [
 on_one_engine = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 
 
-def embed(texts):
-    return [[zlib.crc32(text.encode()) % 10 / 100, 1.0] for text in texts]
-
-
 def config_for(index):
     rule = {"index": index, "text_fields": ["title", "text"], "vector_field": "vec", "embedder": "secret-embedder"}
     return {
-        "embedders": {"secret-embedder": {"function": "tests.live.test_playground:embed"}},
+        "embedders": {"secret-embedder": {"function": "tests.embedders:near_origin"}},
         "profiles": {"secret-profile": {"method": "rrf", "weights": {"lexical": 2, "knn": 1}}},
         "rules": [rule],
     }
@@ -195,7 +191,7 @@ def test_exported_marks_are_judgments_for_compare_and_tune(page, proxy, index, e
 
     class Embedder:
         def embed(self, texts):
-            return embed(texts)
+            return near_origin(texts)
 
     monkeypatch.setattr("esfusion.cli.queries.embedder_for", lambda *_: Embedder())
     common = [str(file), "--url", engine.url, "--index", index]
@@ -204,6 +200,7 @@ def test_exported_marks_are_judgments_for_compare_and_tune(page, proxy, index, e
     assert main(["tune", *common, "--out", str(tmp_path / "tuned.yaml")]) == 0
 
 
+@pytest.mark.usually_on("opensearch", "elasticsearch")
 def test_each_copied_snippet_gives_the_fused_column(page, proxy, index, engine, tmp_path):
     page.goto(f"{proxy}{UI}#method=combmnz&normalize=zscore&lexical=0.4&vector=1&depth=15")
     page.fill("#query", AWKWARD)

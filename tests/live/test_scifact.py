@@ -2,6 +2,7 @@
 
 import json
 import math
+import uuid
 from collections import defaultdict
 
 import numpy as np
@@ -33,9 +34,10 @@ def judged(data):
 
 @pytest.fixture(scope="module")
 def scifact(engine, data):
-    load(Cluster(engine.url), "test-scifact", data / "datasets" / "scifact", replace=True)
-    yield "test-scifact"
-    http(engine.url, "DELETE", "/test-scifact")
+    index = f"test-scifact-{uuid.uuid4().hex[:8]}"
+    assert load(Cluster(engine.url), index, data / "datasets" / "scifact").documents == 5183
+    yield index
+    http(engine.url, "DELETE", f"/{index}")
 
 
 def hybrid(text, vector, profile, beam=DEPTH):
@@ -69,6 +71,8 @@ def expected(engine, scifact, judged, request):
 
 
 @pytest.mark.parametrize("method", REFERENCE)
+@pytest.mark.usually_on("opensearch", "elasticsearch")
+@pytest.mark.meaning
 def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact, expected, method):
     for text, vector, legs in expected:
         formula = textbook(method, legs)
@@ -79,11 +83,22 @@ def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact,
 
 @pytest.mark.parametrize("method", REFERENCE)
 @pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
+@pytest.mark.usually_on("opensearch")
 def test_quality_is_that_of_the_reference(connect, engine, scifact, judged, method):
-    entry, gains = connect("proxy", engine.url, True), []
-    for text, vector, relevant in judged:
-        found = ids(entry.search(scifact, hybrid(text, vector, method)))
-        ideal = sum(1 / math.log2(rank + 2) for rank in range(min(10, len(relevant))))
-        gains.append(sum(1 / math.log2(rank + 2) for rank, doc in enumerate(found) if doc in relevant) / ideal)
+    entry = connect("proxy", engine.url, True)
+    gains = [ndcg(entry.search(scifact, hybrid(text, vector, method)), relevant) for text, vector, relevant in judged]
     print(f"{engine.name} {method} nDCG@10 {np.mean(gains):.4f}")
     assert np.mean(gains) == pytest.approx(REFERENCE[method], abs=0.005)
+
+
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_a_loaded_index_gives_the_reference_bm25_quality(engine, scifact, judged):
+    def search(text):
+        return http(engine.url, "POST", f"/{scifact}/_search", {"query": {"match": {"text": text}}, "_source": False})
+
+    assert np.mean([ndcg(search(text), relevant) for text, _, relevant in judged]) == pytest.approx(0.6826, abs=0.002)
+
+
+def ndcg(response, relevant):
+    ideal = sum(1 / math.log2(rank + 2) for rank in range(min(10, len(relevant))))
+    return sum(1 / math.log2(rank + 2) for rank, doc in enumerate(ids(response)) if doc in relevant) / ideal

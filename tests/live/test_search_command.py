@@ -12,6 +12,8 @@ TABLE = f"""ID;Title;Text
 {LONG_ID};Delivery;Parcels arrive within three working days.
 """
 
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
+
 
 @pytest.fixture(scope="module")
 def loaded():

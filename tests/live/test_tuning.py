@@ -113,6 +113,7 @@ def test_a_leg_of_noise_is_turned_down_wherever_it_stands(command, engine, index
     assert ids(cluster.search(index, body(query))) == ids(cluster.search(index, swapped)) == alone
 
 
+@pytest.mark.usually_on("opensearch")
 def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(command, engine, index, tmp_path):
     best_are_dear = {"grade": lambda n: 3 * (n >= 4)}
     assert "Using learned" in command("tune", "--feature", "price", **best_are_dear)
