@@ -8,22 +8,31 @@ from typing import Any
 import yaml
 
 from esfusion import checks
+from esfusion.config.scalars import TAG, read_whole_number, refuse_decimal_commas, tag_of
 from esfusion.config.settings import Config, read_config
 from esfusion.errors import EsfusionError, SettingError
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
-_SIMPLE = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false")
+_UNDECIDED = "unquoted"  # the tag of a value until its setting is known
 _MOST_VALUES = 100_000  # with each alias written out, since a few lines of them can stand for billions
 _QUOTED = re.compile(r""" (['"])(?!<)(?!\\?.\1).*\1""")
 
 
 class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        unquoted = kind is yaml.ScalarNode and implicit[0]
+        return _UNDECIDED if unquoted and tag not in (TAG + "null", TAG + "merge") else tag
+
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a value's tag
             problem = f"this is no valid {node.tag.rpartition(':')[2]}; put text in quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+_Loader.add_constructor(TAG + "int", lambda _, node: read_whole_number(node.value))
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -57,22 +66,28 @@ def _prepare(node: Any, path: checks.Path, lines: dict[checks.Path, int], sizes:
         return sizes[id(node)]
     sizes[id(node)], size = 0, 1
     if isinstance(node, yaml.MappingNode):
+        if node.flow_style:
+            refuse_decimal_commas([part for pair in node.value for part in pair], path)
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise SettingError(path, "has a list or an object as a key")
+            if key.tag in (_UNDECIDED, TAG + "null"):
+                key.tag = TAG + "str"
             inner = (*path, key.value)
             first, lines[inner] = lines.get(inner), key.start_mark.line + 1
             if first:
                 raise SettingError(inner, f"is given twice; the first is on line {first}")
             size += _prepare(value, inner, lines, sizes)
     elif isinstance(node, yaml.SequenceNode):
+        if node.flow_style:
+            refuse_decimal_commas(node.value, path)
         for place, value in enumerate(node.value):
             lines[(*path, place)] = value.start_mark.line + 1
             size += _prepare(value, (*path, place), lines, sizes)
-    elif "${" in node.value:
+    else:
         node.value = _VARIABLE.sub(lambda match: _variable(match, path), node.value)
-        if node.style is None and _SIMPLE.fullmatch(node.value):
-            node.tag = f"tag:yaml.org,2002:{type(yaml.safe_load(node.value)).__name__}"
+        if node.tag == _UNDECIDED:
+            node.tag = tag_of(node.value, path)
     if size > _MOST_VALUES:
         raise SettingError(path, f"holds more than {_MOST_VALUES:,} values, once its aliases are written out")
     sizes[id(node)] = size

@@ -43,6 +43,45 @@ def test_values_from_the_environment_stay_values(load, monkeypatch):
     assert config.rules[0].patterns == ("a: [b${K}",)
 
 
+@pytest.mark.parametrize(
+    ("written", "seconds"), [("030", 30), ("08", 8), ("1e1", 10), ("5e-1", 0.5), ("1_000", 1000), ("${WAIT}", 30)]
+)
+def test_a_number_is_what_it_looks_like(load, monkeypatch, written, seconds):
+    monkeypatch.setenv("WAIT", "030")
+    assert load(f"timeouts:\n  search: {written}").timeouts.search == seconds
+
+
+@pytest.mark.parametrize(("written", "weights"), [("[1,2,3]", (1, 2, 3)), ("[0,1]", (0, 1)), ("[0.3,1]", (0.3, 1))])
+def test_a_list_needs_no_spaces(load, written, weights):
+    assert load(f"profiles:\n  p:\n    weights: {written}").profiles["p"].rule.weights == weights
+
+
+@pytest.mark.parametrize("name", ["no", "off", "2024", "010", "08", "1e3", "2024-01-31", "1.10"])
+def test_a_name_is_what_was_typed(load, name):
+    config = load(f"profiles:\n  {name}: rrf\nrules:\n- index: {name}\n  profile: {name}")
+    assert (config.rules[0].patterns, config.rules[0].profile) == ((name,), name)
+
+
+def test_a_leg_may_be_named_like_a_setting(load):
+    assert load("profiles:\n  p: {weights: {model: 2, no: 1}}").profiles["p"].rule.weights == {"model": 2, "no": 1}
+
+
+def test_a_password_of_digits_is_text(load):
+    assert load("users:\n  ann: 01234567012345670123").users == {"ann": "01234567012345670123"}
+
+
+def test_a_switch_takes_words(load):
+    config = load("playground: off\naccess_log: Yes\nforward_only: TRUE")
+    assert (config.playground, config.access_log, config.forward_only) == (False, True, True)
+
+
+def test_a_filter_keeps_its_values(load):
+    terms = "{terms: {code: [NO, on, 01234, 1.10, 12E3, 2024-01-31, 12:30, 7, 0.5, true]}}"
+    config = load(f"pipelines:\n  p:\n    request_processors:\n    - filter_query:\n        query: {terms}")
+    values = config.pipelines["p"]["request_processors"][0]["filter_query"]["query"]["terms"]["code"]
+    assert values == ["NO", "on", "01234", "1.10", "12E3", "2024-01-31", "12:30", 7, 0.5, True]
+
+
 def test_a_profile_can_start_from_a_later_one(load):
     profile = load("profiles:\n  a: {profile: b, depth: 5}\n  b: {method: rrf, k: 3}").profiles["a"]
     assert (profile.name, profile.rule.k, profile.depth) == ("a", 3, 5)
@@ -73,6 +112,12 @@ def test_a_rule_must_cover_every_index_named(load):
         ("upstream: ${ESFUSION_UNSET}", "line 1: upstream: the environment variable ESFUSION_UNSET is not set"),
         ("listen: a:1\nlisten: b:2", "line 2: listen: is given twice; the first is on line 1"),
         ("rules:\n- index: *-logs\n", "line 2: not valid YAML"),
+        ("profiles:\n  p:\n    weights: [0,3, 0,7]", "line 3: profiles.p.weights: seems to have a decimal comma"),
+        ("profiles:\n  p:\n    weights: [0,3,0,7]", "decimal comma"),
+        ("profiles:\n  p:\n    weights: [1, 1,5]", "decimal comma"),
+        ("profiles:\n  p: {weights: {lexical: 0,3, knn: 0,7}}", "decimal comma"),
+        ("profiles:\n  p: {depth: 1,000}", "thousands comma"),
+        ("timeouts:\n  search: 1:30", "line 2: timeouts.search: must be a finite number"),
         ("version: 2", "this esfusion reads version 1"),
         ("- a", "line 1: must be an object"),
         (
