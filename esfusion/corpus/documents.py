@@ -1,8 +1,11 @@
 """A file's records as documents: which column is the id, the title, the text and the vector."""
 
 import math
+import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +13,9 @@ from typing import Any
 
 import orjson
 
-from esfusion.corpus.records import Record, bad_line, read_records
+from esfusion.corpus.cells import CellTypes
+from esfusion.corpus.files import DECIMAL_COMMAS, bad_line, decimal_commas_in, format_of
+from esfusion.corpus.records import TABLES, Record, read_records, separator_of
 from esfusion.errors import EsfusionError, choices, needs_extra
 
 # The usual names of each kind of column, the likeliest first.
@@ -21,6 +26,7 @@ VECTOR_NAMES = ("embedding", "vector", "embeddings", "emb")
 
 VECTOR_FIELD = "embedding"
 MAX_ID_BYTES = 512  # the engines' limit
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -58,12 +64,10 @@ class Corpus:
         self._known = (*ID_NAMES, *TITLE_NAMES, *TEXT_NAMES, *VECTOR_NAMES, *named)
 
         self.count = 0
-        self.fractional: set[str] = set()  # the keys that hold a fraction in some record
         names: dict[str, None] = {}
         for record in read_records(self.path, self._known):
             self.count += 1
             names.update(dict.fromkeys(record.values))
-            self.fractional.update(name for name, value in record.values.items() if isinstance(value, float))
         if not self.count:
             raise EsfusionError(f"{self.path} holds no documents")
         if self._matrix is not None and len(self._matrix) != self.count:
@@ -73,11 +77,27 @@ class Corpus:
             )
         self.names = list(names)
         self.columns = self._choose_columns(wanted, self.names)
+        self._cells = self._cell_types() if format_of(self.path) in TABLES else None
+        self.warnings = self._cells.warnings if self._cells else []
+        self._kinds: defaultdict[str, set[str]] = defaultdict(set)  # of the values at each dotted path
         self.dimensions: int | None = None
         self.without_vector = 0
         self.without_text = 0
         self.first_without_text = 0  # a line
         self._check()
+        if self.columns.id:
+            refuse_ids_as_fractions(self.path, (document.id for document in self))
+
+    @property
+    def fractional(self) -> list[str]:
+        """The dotted paths whose numbers need a double: some are fractions, or some are in quotes."""
+        return sorted(
+            path for path, kinds in self._kinds.items() if "fraction" in kinds or kinds == {"whole", "quoted number"}
+        )
+
+    def has_words_at(self, path: str) -> bool:
+        """Tells whether some document has a value at a dotted path that is no number."""
+        return "other" in self._kinds.get(path, ())
 
     def __iter__(self) -> Iterator[Document]:
         for row, record in enumerate(read_records(self.path, self._known)):
@@ -85,6 +105,12 @@ class Corpus:
                 yield self._document(row, record)
             except ValueError as error:
                 raise bad_line(self.path, record.line, str(error)) from error
+
+    def _cell_types(self) -> CellTypes:
+        columns = self.columns
+        as_text = [name for name in (columns.id, columns.title, *columns.text, columns.vector) if name]
+        records = read_records(self.path, self._known)
+        return CellTypes(self.path, records, as_text, separator_of(self.path, self._known))
 
     def _choose_columns(self, wanted: Columns, names: list[str]) -> Columns:
         named = [name for name in (wanted.id, wanted.title, *wanted.text, wanted.vector) if name]
@@ -115,7 +141,12 @@ class Corpus:
         return columns
 
     def _document(self, row: int, record: Record) -> Document:
-        source, columns = record.values, self.columns
+        columns = self.columns
+        source = self._cells.read(record.values) if self._cells else record.values
+        for name, value in source.items():
+            # The engines do not match an accent that is a character of its own with one that is typed.
+            if isinstance(value, str) and name != columns.id:
+                source[name] = unicodedata.normalize("NFC", value)
         id_ = read_id(columns.id, source.get(columns.id)) if columns.id else str(row + 1)
         source.pop("_id", None)
         given = source.pop(columns.vector, None) if columns.vector else None
@@ -135,6 +166,8 @@ class Corpus:
                     [line] = seen.execute("SELECT line FROM ids WHERE id = ?", (document.id,)).fetchone()
                     problem = f"duplicate id {document.id!r}, first used on line {line}"
                     raise bad_line(self.path, document.line, problem) from None
+                for path, kind in _kinds_of_values(document.source):
+                    self._kinds[path].add(kind)
                 if not document.text.strip():
                     self.without_text += 1
                     self.first_without_text = self.first_without_text or document.line
@@ -151,12 +184,37 @@ class Corpus:
                     )
 
 
+def _kinds_of_values(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _kinds_of_values(inner, f"{path}.{name}" if path else name)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _kinds_of_values(inner, path)
+    elif isinstance(value, str) and _JSON_NUMBER.fullmatch(value):
+        yield path, "quoted number"
+    elif value not in (None, ""):
+        yield path, {int: "whole", float: "fraction"}.get(type(value), "other")
+
+
+def refuse_ids_as_fractions(path: Path, ids: Iterable[str]) -> None:
+    """Raises an error if every id is like 12.0, which is what pandas makes of 12 in a column with a gap."""
+    last = None
+    for last in ids:
+        if not re.fullmatch(r"\d+\.0", last):
+            return
+    if last:
+        raise EsfusionError(f"{path}: every id ends in .0, such as {last}. Save the ids as whole numbers or as text")
+
+
 def read_id(column: str, value: object) -> str:
     text = "" if value is None else str(value)
     if not text.strip():
         raise ValueError(f"no id in {column!r}")
     if type(value) not in (str, int):
         raise ValueError(f"the id {text[:40]} is neither text nor a whole number. Put it in quotes")
+    if re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
+        raise ValueError(f"the id {text} is a long number that a spreadsheet has rounded. Format its column as text")
     if len(text.encode()) > MAX_ID_BYTES:
         raise ValueError(f"the id is longer than {MAX_ID_BYTES} bytes, which the engines refuse")
     return text
@@ -173,10 +231,12 @@ def _text(column: str, value: object) -> str:
 def read_vector(value: Any) -> list[float] | None:
     if value is None or value == "":
         return None
+    if isinstance(value, str) and re.fullmatch(DECIMAL_COMMAS, value):
+        raise ValueError(f"the vector {decimal_commas_in(value)}")
     try:
         # In a table, a vector is a JSON list in one cell.
         numbers = orjson.loads(value) if isinstance(value, str) else value
-        length = math.hypot(*numbers) if isinstance(numbers, list) else math.nan
+        length = math.hypot(*numbers) if isinstance(numbers, list) and bool not in map(type, numbers) else math.nan
     except (TypeError, orjson.JSONDecodeError):
         length = math.nan
     if not math.isfinite(length):

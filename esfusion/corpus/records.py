@@ -1,24 +1,32 @@
-"""JSON Lines, CSV and TSV files as a stream of records, each with its line."""
+"""JSON, CSV, TSV and Excel files as a stream of records, each with its line."""
 
-import csv
-import gzip
-import zlib
-from collections import Counter
+import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import orjson
 
+from esfusion.corpus.delimited import delimited_header, delimited_rows
+from esfusion.corpus.files import bad_line, format_of, open_text, refuse_decimal_commas
+from esfusion.corpus.header import Row
+from esfusion.corpus.names import KnownNames
+from esfusion.corpus.workbook import workbook_rows
 from esfusion.errors import EsfusionError
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-TABLES = (".csv", ".tsv", ".tab", ".txt")
-SEPARATORS = ",\t;|"
-HEADER_WITHIN = 50  # lines
-ONE_PER_LINE = "Each line must hold one whole object; jq -c '.[]' turns a JSON list into such lines"
+JSON_FILES = (".jsonl", ".ndjson", ".json")
+WORKBOOKS = (".xlsx", ".xlsm")
+TABLES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS)
+
+_JSON_FORMS = "The file must hold one whole object on each line, or one list of objects"
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
+_BULK_ACTIONS = ("index", "create", "update", "delete")
+_BULK_OPTIONS = {
+    *("routing", "pipeline", "version", "version_type", "if_seq_no", "if_primary_term"),
+    *("require_alias", "dynamic_templates", "retry_on_conflict"),
+}
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_AMOUNT = re.compile(r"\W*\d[\d\W]*")
 
 
 class Record(NamedTuple):
@@ -26,115 +34,137 @@ class Record(NamedTuple):
     values: dict[str, Any]
 
 
-def bad_line(path: Path, line: int, problem: str) -> EsfusionError:
-    return EsfusionError(f"{path}, line {line}: {problem}")
-
-
 def read_records(path: Path, known: Collection[str]) -> Iterator[Record]:
-    """The file's records, less the empty ones. A table's values are all text.
+    """Yields the file's records, less the empty ones. A table's values are all text.
 
     `known` holds the column names that the caller looks for. They are matched in any letter case and come
     out as `known` spells them. They also tell a table's header from a title above it, and its separator.
     """
-    suffix = format_of(path)
-    if suffix not in JSON_LINES + TABLES:
+    suffix, names = format_of(path), KnownNames(known)
+    if suffix in JSON_FILES:
+        for line, values in _unwrapped(path, _json_objects(path)):
+            if values:
+                yield Record(line, dict(zip(names.respell(path, line, values), values.values(), strict=True)))
+    elif suffix in TABLES:
+        rows = workbook_rows(path, names) if suffix in WORKBOOKS else delimited_rows(path, names)
+        yield from _table(path, rows, names)
+    else:
         raise EsfusionError(
-            f"{path}: cannot tell the format from the name. Give a BEIR folder, or a .jsonl, .csv or .tsv "
-            "file, which may be gzipped"
+            f"{path}: cannot tell the format from the name. Give a BEIR folder, or a .jsonl, .json, .csv, .tsv "
+            "or .xlsx file"
         )
-    spellings = {name.lower(): name for name in known}
+
+
+def separator_of(path: Path, known: Collection[str]) -> str:
+    """Returns the character between a table's cells. A workbook has none."""
+    header = None if format_of(path) in WORKBOOKS else delimited_header(path, KnownNames(known))
+    return header.separator if header else ""
+
+
+def _json_objects(path: Path) -> Iterator[Record]:
+    first = True
     with open_text(path) as file:
-        yield from (_json_lines if suffix in JSON_LINES else _table)(path, file, spellings)
+        for line, text in enumerate(file, start=1):
+            if not text.strip():
+                continue
+            if first and text.lstrip().startswith("["):
+                yield from _json_list(path, line, text + file.read())
+                return
+            first = False
+            values = _parse(path, line, text.rstrip())
+            if not isinstance(values, dict):
+                raise bad_line(path, line, f"not a JSON object. {_JSON_FORMS}")
+            yield Record(line, values)
 
 
-def format_of(path: Path) -> str:
-    """The name's suffix, less any `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _json_list(path: Path, line: int, text: str) -> Iterator[Record]:
+    items = _parse(path, line, text)
+    for number, item in enumerate(items, start=1):
+        if not isinstance(item, dict):
+            raise EsfusionError(f"{path}: item {number} of the list is not a JSON object. {_JSON_FORMS}")
+    # The parser keeps no positions, so this finds the line on which each item starts.
+    remaining, depth, counted = iter(items), 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in ("]", "}"):
+            depth -= 1
+        elif token[0] in ("[", "{"):
+            depth += 1
+            if depth == 2:
+                line, counted = line + text.count("\n", counted, token.start()), token.start()
+                yield Record(line, next(remaining))
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """A UTF-8 file, which may be gzipped. A failure to read it names the file."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+def _parse(path: Path, line: int, text: str) -> Any:
+    refuse_decimal_commas(path, text, line)
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise EsfusionError(
-            f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8"
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        problem = f"not JSON ({error.msg}, column {error.colno}). {_JSON_FORMS}"
+        raise bad_line(path, line + error.lineno - 1, problem) from error
 
 
-def _json_lines(path: Path, file: TextIO, spellings: dict[str, str]) -> Iterator[Record]:
-    for line, text in enumerate(file, start=1):
-        if not text.strip():
-            continue
-        try:
-            values = orjson.loads(text.rstrip())
-        except orjson.JSONDecodeError as error:
-            problem = f"not JSON ({error.msg}, column {error.colno})"
-            raise bad_line(path, line, f"{problem}. {ONE_PER_LINE}") from error
-        if not isinstance(values, dict):
-            raise bad_line(path, line, f"not a JSON object. {ONE_PER_LINE}")
-        if values:
-            names = _names(path, line, list(values), spellings)
-            yield Record(line, dict(zip(names, values.values(), strict=True)))
+def _unwrapped(path: Path, objects: Iterator[Record]) -> Iterator[Record]:
+    """Takes the documents, with their ids, out of a `_bulk` body or a dump of hits. Other objects pass as they are."""
+    for line, values in objects:
+        if action := _bulk_action(values):
+            if action not in ("index", "create"):
+                problem = f"the _bulk action {action!r} holds no whole document. Only index and create can be loaded"
+                raise bad_line(path, line, problem)
+            document = next(objects, None)
+            if document is None or _bulk_action(document.values):
+                raise bad_line(path, line, "this _bulk action has no document on the next line")
+            yield Record(document.line, _with_id(values[action], document.values))
+        elif isinstance(values.get("_source"), dict):
+            yield Record(line, _with_id(values, values["_source"]))
+        else:
+            yield Record(line, values)
 
 
-def _table(path: Path, file: TextIO, spellings: dict[str, str]) -> Iterator[Record]:
-    csv.field_size_limit(2**31 - 1)  # a document can be longer than the default of 128 KB
-    separator, first = _find_header(list(islice(file, HEADER_WITHIN)), spellings)
-    file.seek(0)
-    reader = csv.reader(islice(file, first - 1, None), delimiter=separator, skipinitialspace=True, strict=True)
-    line = first
-    try:
-        header = [cell.strip() for cell in next(reader, [])]
-        # A column without a name, such as pandas' index, still holds data.
-        names = _names(path, line, [name or f"column_{n}" for n, name in enumerate(header, 1)], spellings)
-        width = max((n for n, name in enumerate(header, 1) if name), default=0)
-        line = first + reader.line_num
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            # Joined exports repeat their header.
-            if any(cells) and cells != header:
-                if len(cells) < width or any(cells[width:]):
-                    raise bad_line(
-                        path,
-                        line,
-                        f"the header on line {first} names {width} columns, but this row has {len(cells)}. "
-                        f"Give each column a name and a value, and quote a value that holds {separator!r}",
-                    )
-                yield Record(line, dict(zip(names[:width], cells, strict=False)))
-            line = first + reader.line_num
-    except csv.Error as error:
-        problem = f'a quoted value does not end properly ({error}). Inside quotes, write " as ""'
-        raise bad_line(path, line, problem) from error
+def _bulk_action(values: dict[str, Any]) -> str | None:
+    if len(values) != 1:
+        return None
+    [(name, options)] = values.items()
+    if name not in _BULK_ACTIONS or not isinstance(options, dict):
+        return None
+    return name if all(key.startswith("_") or key in _BULK_OPTIONS for key in options) else None
 
 
-def _find_header(lines: list[str], spellings: dict[str, str]) -> tuple[str, int]:
-    """The separator and the line that give the most known names, then the earliest line."""
-    best, found = (0, 0, 0), (SEPARATORS[0], 1)
-    for separator in SEPARATORS:
-        widest = 0
-        for line, text in enumerate(lines, start=1):
-            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-            cells = [cell.strip().lower() for cell in row if cell.strip()]
-            known = len(spellings.keys() & cells)
-            # Only a title is narrower than what follows. Below a full row, a cell saying "text" is data.
-            if cells and (len(cells) > widest or known > 1 or widest == 1):
-                # With no known name to go by, the widest row is the likeliest to be the header.
-                score = (known, -line, len(cells)) if known else (0, len(cells), -line)
-                if score > best:
-                    best, found = score, (separator, line)
-            widest = max(widest, len(cells))
-    return found
+def _with_id(metadata: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    return source | {"_id": metadata["_id"]} if "_id" in metadata else source
 
 
-def _names(path: Path, line: int, written: list[str], spellings: dict[str, str]) -> list[str]:
-    names = [spellings.get(name.strip().lower(), name) for name in written]
-    if len(set(names)) < len(names):
-        [(twice, _)] = Counter(names).most_common(1)
-        raise bad_line(path, line, f"two columns are named {twice!r}, ignoring letter case. Rename one")
-    return names
+def _table(path: Path, rows: Iterator[Row], known: KnownNames) -> Iterator[Record]:
+    header = next(rows, None)
+    if header is None:
+        return
+    width = header.width
+    # A column without a name, such as pandas' index, still holds data.
+    written = [name or f"column_{number}" for number, name in enumerate(header.cells[:width], start=1)]
+    names = known.respell(path, header.line, written)
+    unnamed = {name for name, cell in zip(names, header.cells, strict=False) if not cell}
+    last = header
+    for row in rows:
+        if any(row.cells[width:]) or (row.filled and len(row.cells) < width):
+            quoting = f", and quote a value that holds {row.separator!r}" if row.separator else ""
+            raise bad_line(
+                path,
+                row.line,
+                f"the header on line {header.line} names {width} columns, but this row has {len(row.cells)}. "
+                f"Give each column a name and a value{quoting}",
+            )
+        if row.filled and not _repeats(row, header):
+            last = row
+            cells = zip(names, row.cells, strict=False)
+            yield Record(row.line, {name: cell for name, cell in cells if cell or name not in unnamed})
+    if _is_total(last):
+        raise bad_line(path, last.line, "the last row seems to hold totals. Remove it, or move it up if it is data")
+
+
+def _repeats(row: Row, header: Row) -> bool:
+    """Tells whether a row is the header again, as in exports that were joined, each with its byte order mark."""
+    return [row.cells[0].lstrip("\ufeff"), *row.cells[1 : header.width]] == header.cells[: header.width]
+
+
+def _is_total(row: Row) -> bool:
+    label, *amounts = (cell for cell in row.cells if cell)
+    return bool(_TOTAL.fullmatch(label) and amounts) and all(_AMOUNT.fullmatch(cell) for cell in amounts)

@@ -4,7 +4,7 @@ They were written from the docstrings before any ranking of them was seen. Do no
 A grade of 2 answers the query, and 1 comes close. Other documents count as not relevant.
 """
 
-JUDGMENTS: dict[str, dict[str, int]] = {
+JUDGMENTS: dict[str, dict[str, float]] = {
     "delete a folder and everything in it": {"shutil.rmtree": 2, "os.removedirs": 1},
     "copy a directory recursively": {"shutil.copytree": 2},
     "find where an executable is on PATH": {"shutil.which": 2, "os.get_exec_path": 1},

@@ -8,7 +8,7 @@ from esfusion.errors import EsfusionError
 from esfusion.experiment_log import LogReader
 from esfusion.relevance.dataset import Dataset
 from esfusion.relevance.experiment_clicks import Oddities, shown_on, with_clicks
-from esfusion.relevance.judgments import tidy
+from esfusion.relevance.judgments import Judgments, tidy
 from esfusion.relevance.queries import Query
 
 _GRADES = 4
@@ -25,22 +25,30 @@ def judgments_from(logs: Sequence[Path]) -> Dataset:
     clicks: defaultdict[str, Counter[str]] = defaultdict(Counter)
     oddities: Oddities = defaultdict(Counter)
     without_text = 0
-    for search, clicked in with_clicks(LogReader(logs), oddities):
-        without_text += not search.query
-        for place, (_, name) in enumerate(shown_on(search) if search.query else ()):
-            looks[tidy(search.query)][name] += 1 / (search.start + place + 1)  # type: ignore[assignment]
-            clicks[tidy(search.query)][name] += place in clicked
-    judgments = {}
+    reader = LogReader(logs)
+    for search, clicked in with_clicks(reader, oddities):
+        if not search.query:
+            without_text += 1
+            continue
+        text = tidy(search.query)
+        for place, (_, name) in enumerate(shown_on(search)):
+            looks[text][name] += 1 / (search.start + place + 1)  # type: ignore[assignment]
+            clicks[text][name] += 1 if place in clicked else 0
+    judgments: Judgments = {}
     for text in sorted(clicks):
         rates = {name: count / (looks[text][name] + _PRIOR_LOOKS) for name, count in clicks[text].items()}
         if best := max(rates.values()):
             judgments[text] = {name: round(_GRADES * rate / best) for name, rate in rates.items()}
+    notes = []
+    if reader.torn:
+        notes.append(f"{reader.torn:,} lines are not records of an experiment's log in UTF-8, and are left out.")
     if not judgments:
         why = (
             "they hold no query text; set log_query_text"
             if without_text and not clicks
             else "no search in them has a click"
         )
-        raise EsfusionError(f"the logs give no judgments: {why}")
-    notes = [f"{without_text:,} searches in the logs have no query text, and are left out."] * bool(without_text)
+        raise EsfusionError(" ".join([f"the logs give no judgments: {why}.", *notes]))
+    if without_text:
+        notes.append(f"{without_text:,} searches in the logs have no query text, and are left out.")
     return Dataset([Query(text, text) for text in judgments], judgments, notes)

@@ -28,7 +28,7 @@ class Result:
     """One query in every arm."""
 
     query: Query
-    grades: Mapping[str, int]
+    grades: Mapping[str, float]
     answers: Mapping[str, Answer]
     values: Mapping[str, float]  # the deciding metric, or without judgments the RBO with the baseline
 

@@ -1,31 +1,34 @@
 """Judgments from TREC qrels, or from a table such as BEIR's, Quepid's or a spreadsheet."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from esfusion.corpus.documents import read_id
-from esfusion.corpus.records import JSON_LINES, TABLES, bad_line, format_of, open_text, read_records
+from esfusion.corpus.documents import read_id, refuse_ids_as_fractions
+from esfusion.corpus.files import bad_line, format_of, open_text
+from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, read_records
 from esfusion.errors import EsfusionError
 
-Judgments: TypeAlias = dict[str, dict[str, int]]  # query, then document, to grade
+Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document, to grade
 
 
-def _spellings(*names: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.replace("_", joint) for name in names for joint in ("_", "-", " ", "")))
-
-
-QUERY_ID = _spellings("query_id", "qid", "topic_id", "topic")
-QUERY_TEXT = _spellings("query", "query_text", "question", "search_term", "keywords")
-DOCUMENT = _spellings("corpus_id", "doc_id", "document_id", "doc_no", "product_id", "document", "doc")
+QUERY_ID = ("query_id", "qid", "topic_id", "topic")
+QUERY_TEXT = (
+    *("query", "query_text", "question", "search_term", "keywords"),
+    *("search_query", "search_terms", "queries", "top_queries"),
+)
+DOCUMENT = ("corpus_id", "doc_id", "document_id", "doc_no", "product_id", "document", "doc")
 GRADE = ("rating", "grade", "relevance", "judgment", "judgement", "label", "rel", "score")
 ANY_ID = ("_id", "id")
 COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID)
 
 _BEIR_HEADER = "query-id\tcorpus-id\tscore"
-_QRELS_LINE = re.compile(r"\s*(\S+)\s+(?:Q0|\d+(?:\.\d+)?)\s+(\S+)\s+(-?\d+)\s*")
+_QRELS_LINE = re.compile(r"\s*(\S+)\s+(?:Q0|\d+(?:\.\d+)?)\s+(\S+)\s+(-?\d+(?:\.\d+)?)\s*")
+_GRADE = re.compile(r"[-+]?\d{1,6}([.,]\d+)?([eE][-+]0\d)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.000)")
 
 
 @dataclass
@@ -39,18 +42,25 @@ class Judged:
         """Raises ValueError. An empty grade is a document that nobody has judged yet."""
         if grade is None or grade == "":
             return
-        # No more than two zeros, since 1.000 may be a thousand.
-        whole = re.fullmatch(r"([-+]?\d{1,6})([.,]00?)?", str(grade))
-        if not whole:
-            raise ValueError(f"the grade {str(grade)[:40]!r} is not a whole number, such as 0 for not relevant or 3")
-        earlier = self.grades.setdefault(query, {}).setdefault(document, int(whole[1]))
-        if earlier != int(whole[1]):
+        number = _read_grade(str(grade))
+        earlier = self.grades.setdefault(query, {}).setdefault(document, number)
+        if earlier != number:
             raise ValueError(f"{document!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
 
 
+def _read_grade(written: str) -> float:
+    if not _GRADE.fullmatch(written):
+        raise ValueError(f"the grade {written[:40]!r} is not a number, such as 0 for not relevant or 3")
+    if _THOUSANDS.fullmatch(written):
+        raise ValueError(f"the grade {written!r} may have a thousands separator. Write it as in 2, 2.5 or 2000")
+    grade = float(written.replace(",", "."))
+    # TREC's tools read whole grades only, so 2.0 is written back as 2.
+    return int(grade) if grade.is_integer() else grade
+
+
 def tidy(text: object) -> str:
-    """A query's text with plain single spaces, so that two files or rows that look alike name the same query."""
-    return "" if text is None else " ".join(str(text).split())
+    """Makes a query's spaces and accents uniform, so that two files or rows that look alike name the same query."""
+    return "" if text is None else " ".join(unicodedata.normalize("NFC", str(text)).split())
 
 
 def column(values: Mapping[str, Any], names: Sequence[str]) -> str | None:
@@ -68,9 +78,7 @@ def is_qrels(path: Path) -> bool:
 
 def read_judgments(path: Path) -> Judged:
     judged = Judged()
-    table = format_of(path) in JSON_LINES + TABLES and not is_qrels(path)
-    rows = _beir if _first_line(path) == _BEIR_HEADER else _table if table else _qrels
-    for line, query, text, document, grade in rows(path):
+    for line, query, text, document, grade in _rows(path):
         try:
             key = read_id("query", query)
             if text and judged.texts.setdefault(key, text) != text:
@@ -79,7 +87,20 @@ def read_judgments(path: Path) -> Judged:
                 judged.add(key, read_id("document", document), grade)
         except ValueError as error:
             raise bad_line(path, line, str(error)) from error
+    refuse_ids_as_fractions(path, judged.grades)
+    refuse_ids_as_fractions(path, (document for grades in judged.grades.values() for document in grades))
     return judged
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+    """Yields each judgment's line, query id, query text, document and grade."""
+    if format_of(path) in WORKBOOKS:
+        return _table(path)
+    if _first_line(path) == _BEIR_HEADER:
+        return _beir(path)
+    if format_of(path) in JSON_FILES + TABLES and not is_qrels(path):
+        return _table(path)
+    return _qrels(path)
 
 
 def _beir(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
@@ -99,7 +120,9 @@ def _qrels(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
             if match := _QRELS_LINE.fullmatch(text):
                 yield line, match[1], "", match[2], match[3]
             elif text.strip():
-                raise bad_line(path, line, "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, with a whole grade")
+                raise bad_line(
+                    path, line, "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, where the grade is a number"
+                )
 
 
 def _table(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:

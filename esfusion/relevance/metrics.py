@@ -7,18 +7,18 @@ METRICS = ("nDCG", "MRR", "MAP", "Recall", "P", "Judged")
 PERSISTENCE = 0.9  # of rank-biased overlap: the first ten ranks carry 86% of the weight
 
 
-def ndcg(ranking: Sequence[str], grades: Mapping[str, int], cutoff: int) -> float:
+def ndcg(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) -> float:
     """The gain is the grade itself. A document without a judgment gains nothing."""
     ideal = _dcg(sorted(grades.values(), reverse=True)[:cutoff])
     return _dcg(grades.get(id_, 0) for id_ in ranking[:cutoff]) / ideal if ideal else 0.0
 
 
-def _dcg(gains: Iterable[int]) -> float:
+def _dcg(gains: Iterable[float]) -> float:
     return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, start=1) if gain > 0)
 
 
-def measure(ranking: Sequence[str], grades: Mapping[str, int], cutoff: int) -> dict[str, float]:
-    """Each of `METRICS` for distinct ids, best first. A grade of 1 or more is relevant, and no hits score 0."""
+def measure(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) -> dict[str, float]:
+    """Each of `METRICS` for distinct ids, best first. A grade above 0 is relevant, and no hits score 0."""
     top = ranking[:cutoff]
     ranks = [rank for rank, id_ in enumerate(top, start=1) if grades.get(id_, 0) > 0]
     relevant = max(1, sum(grade > 0 for grade in grades.values()))

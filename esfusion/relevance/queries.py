@@ -7,11 +7,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from esfusion.corpus.delimited import delimited_header
 from esfusion.corpus.documents import VECTOR_NAMES, read_id, read_vector
-from esfusion.corpus.records import JSON_LINES, bad_line, format_of, open_text, read_records
+from esfusion.corpus.files import bad_line, format_of, open_text
+from esfusion.corpus.names import KnownNames
+from esfusion.corpus.records import JSON_FILES, WORKBOOKS, read_records
 from esfusion.errors import EsfusionError
 from esfusion.relevance import judgments
 from esfusion.relevance.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
@@ -19,8 +23,12 @@ from esfusion.relevance.template import fill, read_json
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
 
-_TEXT = (*judgments.QUERY_TEXT, "text", "title")
+_TEXT = (*judgments.QUERY_TEXT, "text", "title", "keyword")
 _COLUMNS = (*judgments.COLUMNS, *_TEXT, *VECTOR_NAMES)
+_WITHOUT_HEADER = "without a header, each line must be an id, one tab and a query"
+_ADD_HEADER = "Add a header that names the queries' column `query`"
+_NUMBER = re.compile(r"[-+]?\d[\d.,\s]*%?")
+_NUMBER_COLUMN = re.compile(r"^\w*\d[,;|]|[,;|]\d+$")
 _TEXT_QUERIES = ("match", "match_phrase", "multi_match", "combined_fields", "query_string", "simple_query_string")
 
 
@@ -34,21 +42,42 @@ class Query:
 
 def read_queries(path: Path) -> tuple[list[Query], Judgments]:
     """A file's queries in order, and its judgments if it also holds those."""
+    suffix = format_of(path)
+    if suffix in WORKBOOKS:
+        return _table(path)
     with open_text(path) as file:
         start = file.read(4096).lstrip()
-    suffix, first = format_of(path), start.partition("\n")[0]
-    cells = {cell.strip(' "').lower() for cell in re.split("[\t,;|]", first)}
-    if suffix == ".json" and re.search(r'"(requests|templates|metric)"\s*:', start):
+    if suffix == ".json" and start.startswith("{") and re.search(r'"(requests|templates|metric)"\s*:', start):
         return _rank_eval(path)
     if re.search(r"<top(ic)?[\s>]", start, re.IGNORECASE) and start.startswith("<"):
         return _distinct(path, _topics(path)), {}
-    if suffix in (*JSON_LINES, ".csv") or cells <= set(_COLUMNS) or len(cells & set(_COLUMNS)) > 1:
+    if suffix in (*JSON_FILES, ".csv") or _has_header(path):
         return _table(path)
     if is_qrels(path) and all(len(line.split()) in (0, 4) for line in start.splitlines()[:-1]):
         raise EsfusionError(f"{path} holds judgments but no query text. Give the queries, and this as --judgments")
-    if suffix in (".tsv", ".tab") and first.strip().count("\t") != 1:
-        return _table(path)
-    return _distinct(path, _lines(path, with_ids="\t" in first.strip())), {}
+    return _distinct(path, _lines(path)), {}
+
+
+def _has_header(path: Path) -> bool:
+    """Tells a table from a plain list, in which a query may happen to be the name of a column."""
+    known = KnownNames(_COLUMNS)
+    header = delimited_header(path, known)
+    if header is None or any(_NUMBER.fullmatch(cell) for cell in header.cells):
+        return False
+    names = {known.find(cell) for cell in header.cells} - {None}
+    with open_text(path) as file:
+        top = [text.strip() for text in islice(file, header.line + 1)]
+    above, below = top[: header.line - 1], top[header.line :]
+    titles = [text for text in above if text and not text.startswith("#")]
+    if header.filled == 1:
+        # Further down, only the word "query" below a title and a gap is a header.
+        under_title = len(titles) == 1 and not above[-1] and "query" in names
+        return not names.isdisjoint(_TEXT) and (not titles or under_title)
+    if header.separator == "\t":
+        return len(names) > 1 or not names.isdisjoint(_TEXT)
+    if titles and not any(header.separator in text for text in below):
+        return False
+    return len(names) > 1 or not names.isdisjoint(judgments.QUERY_TEXT)
 
 
 def _distinct(path: Path, found: Iterator[tuple[int, Query]]) -> list[Query]:
@@ -61,16 +90,35 @@ def _distinct(path: Path, found: Iterator[tuple[int, Query]]) -> list[Query]:
     return list(queries.values())
 
 
-def _lines(path: Path, with_ids: bool) -> Iterator[tuple[int, Query]]:
+def _lines(path: Path) -> Iterator[tuple[int, Query]]:
+    """Reads a list without a header: a query on each line, or on each line an id, a tab and a query."""
     with open_text(path) as file:
-        for line, written in enumerate(file, start=1):
-            if text := written.strip():
-                if with_ids and text.count("\t") != 1:
-                    raise bad_line(path, line, "without a header, each line must be an id, one tab and a query")
-                # Quotes are part of a query, unless its id shows that every cell has them.
-                cells = next(csv.reader([text], delimiter="\t")) if with_ids and text[0] == '"' else text.split("\t")
-                id_, text = (tidy(cells[0]), tidy(cells[-1])) if with_ids else (tidy(text), tidy(text))
-                yield line, Query(id_, text)
+        lines = [(line, text.strip()) for line, text in enumerate(file, start=1) if text.strip()]
+    if not any("\t" in text for _, text in lines):
+        body = lines[1:] if len(lines) > 2 else lines  # the first may be a header
+        if len(body) > 1 and all(_NUMBER_COLUMN.search(text) for _, text in body):
+            raise bad_line(path, body[0][0], f"each line seems to hold an id or a count too. {_ADD_HEADER}")
+        return ((line, Query(tidy(text), tidy(text))) for line, text in lines)
+    found = []
+    for line, text in lines:
+        if text.count("\t") != 1:
+            raise bad_line(path, line, f"{_WITHOUT_HEADER}. {_ADD_HEADER}")
+        # Quotes are part of a query, unless its id shows that every cell has them.
+        cells = next(csv.reader([text], delimiter="\t")) if re.match(r'"[^\t]*"\t', text) else text.split("\t")
+        found.append((line, Query(tidy(cells[0]), tidy(cells[-1]))))
+    _refuse_other_tables(path, found)
+    return iter(found)
+
+
+def _refuse_other_tables(path: Path, found: list[tuple[int, Query]]) -> None:
+    """Raises an error for two columns that are not ids and queries, or that have a header of unknown names."""
+    numbers = [(line, query) for line, query in found if _NUMBER.fullmatch(query.text)]
+    if 2 * len(numbers) >= len(found) and not all(_NUMBER.fullmatch(query.id) for _, query in numbers):
+        line, query = numbers[0]
+        raise bad_line(path, line, f"{_WITHOUT_HEADER}, but {query.text!r} seems to be a count. {_ADD_HEADER}")
+    (line, first), *others = found
+    if others and not re.search(r"\d", first.id) and all(re.search(r"\d", query.id) for _, query in others):
+        raise bad_line(path, line, "this seems to be a header, but no column is named query or text. Rename one")
 
 
 def _table(path: Path) -> tuple[list[Query], Judgments]:
@@ -88,6 +136,8 @@ def _rows(path: Path) -> Iterator[tuple[int, Query]]:
         if not (text := column(values, _TEXT)):
             raise bad_line(path, line, f"no column is named query or text. The columns are: {', '.join(values)[:300]}")
         id_ = column(values, judgments.QUERY_ID + judgments.ANY_ID)
+        if isinstance(values[text], dict | list):
+            raise bad_line(path, line, f"{text!r} holds an object or a list, where the query's text belongs")
         words = tidy(values[text])
         try:
             vector = read_vector(values.get(column(values, VECTOR_NAMES) or ""))
@@ -150,7 +200,7 @@ def _texts(value: Any) -> Iterator[str]:
     """The text of each scoring full-text query in a body."""
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
         if key in _TEXT_QUERIES and isinstance(inner, dict):
-            spec = inner if "query" in inner else next(iter(inner.values()))
-            yield str(spec["query"] if isinstance(spec, dict) else spec)
+            spec = inner if "query" in inner else next(iter(inner.values()), None)
+            yield tidy(spec["query"] if isinstance(spec, dict) else spec)
         elif key not in ("filter", "must_not", "post_filter"):
             yield from _texts(inner)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from esfusion.corpus.records import open_text
+from esfusion.corpus.files import open_text, refuse_decimal_commas
 from esfusion.errors import EsfusionError
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
@@ -13,6 +13,7 @@ def read_requests(path: Path) -> list[Json]:
     """One body, a list of them, or one after another as in JSON Lines. Each must be a hybrid search."""
     with open_text(path) as file:
         text = file.read()
+    refuse_decimal_commas(path, text)
     bodies: list[Json] = []
     decoder, end = json.JSONDecoder(), 0
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from esfusion.corpus.records import bad_line, open_text
+from esfusion.corpus.files import bad_line, open_text, refuse_decimal_commas
 from esfusion.errors import EsfusionError, choices
 
 _PLACE = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
@@ -18,10 +18,12 @@ _CODE = (("script",), ("script", "source"), ("script", "inline"), ("wrapper", "q
 
 def read_json(path: Path, hint: str = "") -> Any:
     with open_text(path) as file:
-        try:
-            return json.load(file)
-        except json.JSONDecodeError as error:
-            raise bad_line(path, error.lineno, f"not valid JSON: {error.msg}{hint}") from error
+        text = file.read()
+    refuse_decimal_commas(path, text)
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise bad_line(path, error.lineno, f"not valid JSON: {error.msg}{hint}") from error
 
 
 def places(template: Any) -> set[str]:

@@ -35,7 +35,7 @@ class Reliability:
 
 
 def calibrate(
-    recordings: Sequence[Recording], normalize: Json | str, grades: Sequence[Mapping[str, int]] | None, seed: int
+    recordings: Sequence[Recording], normalize: Json | str, grades: Sequence[Mapping[str, float]] | None, seed: int
 ) -> tuple[Choice, Reliability | None]:
     if len(recordings) < FEWEST:
         raise EsfusionError(

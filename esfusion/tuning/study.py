@@ -62,7 +62,7 @@ class _Watcher:
 @dataclass
 class Study:
     recordings: Sequence[Recording]
-    grades: Sequence[Mapping[str, int]]
+    grades: Sequence[Mapping[str, float]]
     cutoff: int = 10
     fields: Sequence[str] = ()
     _scores: dict[bytes, Scores] = field(default_factory=dict)

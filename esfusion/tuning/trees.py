@@ -23,7 +23,7 @@ SETTINGS: dict[str, Any] = {
 }
 
 # One query's features, and the grade of each of its hits.
-Example = tuple[Mapping[str, Column], Sequence[int]]
+Example = tuple[Mapping[str, Column], Sequence[float]]
 
 
 def train(examples: Sequence[Example], fields: Sequence[str], cutoff: int, seed: int) -> Trees:

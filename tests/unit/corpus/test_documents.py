@@ -18,7 +18,75 @@ def test_a_table_keeps_its_ids_as_text_and_its_other_columns(tmp_path):
     path.write_text('id,name,description,Price,vector\n007,Tea,Hot,1.50,"[1, 0.5]"\n')
     [document] = Corpus(path)
     assert (document.id, document.text, document.vector) == ("007", "Tea Hot", [1, 0.5])
-    assert document.source == {"id": "007", "name": "Tea", "description": "Hot", "Price": "1.50"}
+    assert document.source == {"id": "007", "name": "Tea", "description": "Hot", "Price": 1.5}
+
+
+def column(folder, cells, name="price", separator=";"):
+    path = folder / "docs.csv"
+    path.write_text(f"text{separator}{name}\n" + "".join(f'tea{separator}"{cell}"\n' for cell in cells))
+    corpus = Corpus(path)
+    return [document.source[name] for document in corpus], corpus.warnings
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["100", "20.25", "", "-3", ".5"], [100, 20.25, None, -3, 0.5]),
+        (["20,25", "1.234,5", "1\u00a0234", "1.500"], [20.25, 1234.5, 1234, 1500]),
+        (["1,234.5", "1,500"], [1234.5, 1500]),
+        (["$12.50", "$3", "-$1", "($2.50)"], [12.5, 3, -1, -2.5]),
+        (["1.5E+02", "1e-05", "\u22122", "\uff11\uff12"], [150, 0.00001, -2, 12]),
+        (["TRUE", "false", ""], [True, False, None]),
+    ],
+)
+def test_a_column_of_numbers_holds_numbers(tmp_path, cells, values):
+    assert column(tmp_path, cells) == (values, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("agent", ["12", "007"]),
+        ("Zip Code", ["90210", "10115"]),
+        ("productId", ["1", "2"]),
+        ("version", ["1.10", "1.1"]),
+        ("card", ["1", "12345678901234567890"]),
+        ("part", ["12E3", "1E5"]),
+        ("size", ["S", "M", "10"]),
+        ("day", ["2024-01-02", "01.02.2024"]),
+    ],
+)
+def test_a_column_of_codes_stays_text(tmp_path, name, cells):
+    assert column(tmp_path, cells, name) == (cells, [])
+
+
+def test_a_column_that_is_not_quite_numbers_is_reported(tmp_path):
+    values, [warning] = column(tmp_path, ["1", "n/a"])
+    assert (values, "'n/a' on line 3" in warning) == ([1, None], True)
+    for cells in (["1", "about 2"], ["$1", "€2"]):
+        with pytest.raises(EsfusionError, match=r"line 3: .* in the column 'price' is not a number"):
+            column(tmp_path, cells)
+        values, [warning] = column(tmp_path, cells, "house")
+        assert values == cells
+        assert f"as text, because of {cells[1]!r} on line 3" in warning
+
+
+def test_a_number_with_two_readings_is_refused(tmp_path):
+    assert column(tmp_path, ["1.234"], separator=",") == ([1.234], [])
+    for cell, separator in (("1.234", ";"), ("1,234", ";"), ("1,234", ",")):
+        with pytest.raises(EsfusionError, match=f"line 3: cannot tell whether '{cell}'"):
+            column(tmp_path, ["5", cell], separator=separator)
+
+
+def test_accents_are_composed_except_in_an_id(tmp_path):
+    [document] = Corpus(write(tmp_path, {"id": "e\u0301", "text": "cafe\u0301"}))
+    assert (document.id, document.source["text"]) == ("e\u0301", "caf\u00e9")
+
+
+def test_ids_that_became_fractions_are_refused(tmp_path):
+    assert Corpus(write(tmp_path, {"id": "1.0", "text": "a"}, {"id": "1.1", "text": "b"})).count == 2
+    with pytest.raises(EsfusionError, match=r"every id ends in \.0"):
+        Corpus(write(tmp_path, {"id": "1.0", "text": "a"}, {"id": "2.0", "text": "b"}))
 
 
 def test_documents_without_ids_are_numbered(tmp_path):
@@ -48,6 +116,10 @@ def test_a_beir_folder_pairs_documents_with_rows_and_drops_zero_vectors(tmp_path
         ({"id": "x" * 513}, "line 2: the id is longer than 512 bytes"),
         ({"id": 2, "embedding": [1, 2, 3]}, "line 2: the vector has 3 dimensions, but .* line 1 has 2"),
         ({"id": 2, "embedding": [1, None]}, "line 2: the vector must be a list of numbers"),
+        ({"id": "1.23457E+11"}, "line 2: .* a spreadsheet has rounded"),
+        ({"id": 2, "embedding": "[1,5, 2,25]"}, "line 2: the vector .* decimal commas"),
+        ({"id": 2, "embedding": "[0.5; 2,25]"}, "line 2: the vector .* decimal commas"),
+        ({"id": 2, "embedding": [True, False]}, "line 2: the vector must be a list of numbers"),
         ({"id": 2, "text": {"en": "b"}}, "line 2: 'text' holds an object"),
     ],
 )

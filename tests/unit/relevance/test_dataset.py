@@ -1,13 +1,15 @@
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from esfusion.errors import EsfusionError
+from esfusion.relevance.clicks import judgments_from
 from esfusion.relevance.dataset import read_dataset
-from esfusion.relevance.template import fill
+from esfusion.relevance.template import fill, read_json
 
 RATINGS = [{"_index": "i", "_id": "007", "rating": 2}]
 MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match": {"text": {"query": "red fox"}}}}}}
@@ -55,6 +57,16 @@ def test_each_format_gives_the_same_query_and_judgment(read, files):
         ([("q.tsv", "1\ta\n1\tb\n")], "line 2: the id '1'"),
         ([("q.txt", "a\n"), ("qrels", "1 0 d 1\n")], "the same ids"),
         ([("q.txt", "a\n"), ("qrels", "1 0 d 1\n1 0 d\n")], "line 2"),
+        ([("q.tsv", "red fox\t120\nowl\t7\n")], "line 1: .* '120' seems to be a count"),
+        ([("q.txt", "phrase\tclicks\nred fox\t120\nowl\t7\n")], "line 2: .* seems to be a count"),
+        ([("q.tsv", "number\tphrase\n1\tred fox\n")], "line 1: this seems to be a header"),
+        ([("q.txt", "Report\n1\tred fox\n")], "line 1: without a header"),
+        ([("q.csv", 'query,vector\na,"[1,5, 2,25]"\n')], "line 2: .* decimal commas"),
+        ([("j.csv", "query;docid;rating\na;1;1,000\n")], "line 2: .* thousands"),
+        ([("j.csv", "query,docid,rating\na,1.0,1\n")], "every id ends in"),
+        ([("q.txt", "1;red fox\n2;owl\n")], "an id or a count"),
+        ([("q.txt", "phrase,clicks\nred fox,120\nowl,7\n")], "an id or a count"),
+        ([("e.json", {"requests": [{"id": "a", "request": {"query": {"match": {}}}}]})], "has no match query"),
         ([("q.txt", "")], "no queries"),
         ([("e.json", {"requests": [{"id": "a", "request": MATCH}]})], "request 1.*'ratings' is missing"),
     ],
@@ -62,6 +74,57 @@ def test_each_format_gives_the_same_query_and_judgment(read, files):
 def test_a_mistake_is_named(read, files, cause):
     with pytest.raises(EsfusionError, match=cause):
         read(*files)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("q.tsv", "query\tcount\nred fox\t120\ntitle\t7\n"),
+        ("q.txt", "Count\tSearch Term\n120\tred fox\n7\ttitle\n"),
+        ("q.txt", "query,count\nred fox,120\ntitle,7\n"),
+        ("q.tsv", "Last week\n\nTop queries\tClicks\nred fox\t120\ntitle\t7\n"),
+        ("q.txt", "Last week\n\nQuery\nred fox\ntitle\n"),
+        ("q.txt", "red fox\n\ntitle\n"),
+        ("q.tsv", "1\tred fox\n2\ttitle\n"),
+        ("q.json", [{"query": "red fox", "requests": 120}, {"query": "title"}]),
+    ],
+)
+def test_only_the_queries_are_searched_for(read, name, text):
+    assert [query.text for query in read((name, text)).queries] == ["red fox", "title"]
+
+
+@pytest.mark.parametrize(
+    "judgments",
+    [
+        ("j.csv", "qid,doc_id,rating\n1,d,2.5\n"),
+        ("j.csv", "qid;doc_id;rating\n1;d;2,5\n"),
+        ("j.tsv", "query-id\tcorpus-id\tscore\n1\td\t2.5\n"),
+        ("j.json", [{"qid": 1, "doc_id": "d", "rating": 2.5}]),
+        ("qrels.txt", "1 0 d 2.5\n"),
+    ],
+)
+def test_a_grade_may_be_a_fraction(read, judgments):
+    assert read(("q.tsv", "1\tred fox\n"), judgments).judgments == {"1": {"d": 2.5}}
+
+
+def test_judgments_in_a_workbook(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in (["Query", "Doc ID", "Rating"], ["red fox", 12, 2.5], ["red fox", "007", 0]):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "j.xlsx")
+    assert read_dataset(tmp_path / "j.xlsx").judgments == {"red fox": {"12": 2.5, "007": 0}}
+
+
+def test_a_file_that_is_no_log_is_named_as_the_cause(tmp_path):
+    (tmp_path / "clicks.csv").write_text("query,doc_id\nred fox,007\n")
+    with pytest.raises(EsfusionError, match="2 lines are not records of an experiment's log"):
+        judgments_from([tmp_path / "clicks.csv"])
+
+
+def test_decimal_commas_in_a_template_are_refused(tmp_path):
+    (tmp_path / "t.json").write_text('{"text": "\\": [1,5, 2]", "a": [1,2,3],\n"weights": [0,3, 0,7]}')
+    with pytest.raises(EsfusionError, match=r"line 2: .* decimal commas"):
+        read_json(tmp_path / "t.json")
 
 
 def test_what_is_left_out_is_reported(read):

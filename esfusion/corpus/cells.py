@@ -1,0 +1,173 @@
+"""Gives the cells of a table their types. A column has one type, which all of its cells decide."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from esfusion.corpus.files import bad_line
+from esfusion.corpus.records import Record
+
+# By decimal mark. A leading zero or plus sign marks a code, and so does an exponent as in 12E3.
+_NOTATIONS = {
+    mark: re.compile(
+        rf"""-? (?: 0 | [1-9]\d* | [1-9]\d{{0,2}} (?:[{groups}]\d{{3}})+ | (?=[{mark}]\d) )
+        (?: [{mark}]\d+ (?:[eE][-+]?\d+)? | [eE][-+]\d+ )?""",
+        re.ASCII | re.VERBOSE,
+    )
+    for mark, groups in ((".", ", '"), (",", ". '"))
+}
+_MOST_DIGITS = 15  # a longer whole number is a code, and a double would round it
+_LONGEST_NUMBER = 40  # characters
+_CURRENCY = re.compile(r"(?<![\d.,])[$€£¥₹] ?| ?[$€£¥₹]$")
+_CODE_NAME = re.compile(
+    r"(^|[\W_])(ids?|zip|zipcode|postcode|postal|plz|code|sku|isbn|ean|upc|gtin|barcode|phone|telephone|tel|fax"
+    r"|mobile|version)([\W_]|$)",
+    re.IGNORECASE,
+)
+_AMOUNT_NAME = re.compile(r"(^|[\W_])(price|cost|amount|salary|fee|quantity|qty|count)s?([\W_]|$)", re.IGNORECASE)
+_ACCOUNTANTS_MINUS = re.compile(r"\(([\d., ]+[.,]\d+)\)|([\d., ]+[.,]\d+)-")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_NO_VALUE = re.compile(r"|-|n/?a|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
+_NEARLY_A_NUMBER = re.compile(r"[-+(]?\d[\d., ]*[-)%]?( ?[a-z]{1,3})?", re.IGNORECASE)
+_LEADING_ZERO = re.compile(r"0\d")
+_FLAGS = {"true": True, "false": False}
+
+
+class _Column:
+    """What the cells seen so far allow a column to be."""
+
+    def __init__(self) -> None:
+        self.marks = set(_NOTATIONS)  # the decimal marks under which every cell is a number
+        self.currencies: set[str] = set()
+        self.filled = self.nearly_numbers = self.flags = 0
+        self.is_code = False
+        # The first cell of each kind, with its line.
+        self.no_number: tuple[int, str] | None = None
+        self.no_value: tuple[int, str] | None = None
+        self.ambiguous: tuple[int, str] | None = None
+
+    def add(self, line: int, cell: str) -> None:
+        if _NO_VALUE.fullmatch(cell):
+            if cell and not self.no_value:
+                self.no_value = line, cell
+            return
+        self.filled += 1
+        if cell.lower() in _FLAGS:
+            self.flags += 1
+        text = _bare(cell)
+        if _LEADING_ZERO.match(text) or (text.isdecimal() and len(text) > _MOST_DIGITS):
+            self.is_code = True
+        readings = {mark: number for mark in _NOTATIONS if (number := _number(text, mark)) is not None}
+        if readings or _NEARLY_A_NUMBER.fullmatch(text):
+            self.nearly_numbers += 1
+        if len(set(readings.values())) > 1 and not self.ambiguous:
+            self.ambiguous = line, cell
+        self.currencies.update(sign.strip() for sign in _CURRENCY.findall(cell))
+        self.marks &= readings.keys()
+        if (not self.marks or len(self.currencies) > 1) and not self.no_number:
+            self.no_number = line, cell
+
+    @property
+    def is_numbers(self) -> bool:
+        return self.filled > 0 and not self.no_number and not self.is_code
+
+
+class CellTypes:
+    """Finds the columns that hold numbers, or true and false. `as_text` names those that never do."""
+
+    def __init__(self, path: Path, records: Iterable[Record], as_text: Collection[str], separator: str) -> None:
+        columns: dict[str, _Column] = {}
+        for line, values in records:
+            for name, cell in values.items():
+                if name not in as_text:
+                    if name not in columns:
+                        columns[name] = _Column()
+                    columns[name].add(line, cell)
+        columns = {
+            name: column for name, column in columns.items() if not _CODE_NAME.search(_WORD_BREAK.sub(" ", name))
+        }
+
+        self.warnings: list[str] = []
+        self._readers: dict[str, Callable[[str], Any]] = {}
+        proven = {max(column.marks) for column in columns.values() if column.is_numbers and len(column.marks) == 1}
+        for name, column in columns.items():
+            if column.is_numbers:
+                mark = _decimal_mark(path, name, column, proven, separator)
+                self._readers[name] = partial(_read_number, mark)
+            elif column.flags == column.filled > 0:
+                self._readers[name] = lambda cell: _FLAGS.get(cell.lower())
+            elif 2 * column.nearly_numbers >= column.filled:
+                self._report_odd_cell(path, name, column)
+            if name in self._readers and column.no_value:
+                line, cell = column.no_value
+                self.warnings.append(
+                    f"in the column {name!r}, cells such as {cell!r} on line {line} are loaded as null"
+                )
+
+    def _report_odd_cell(self, path: Path, name: str, column: _Column) -> None:
+        """Refuses an amount that would be compared as text. Others, such as house numbers, may be meant as text."""
+        if column.no_number is None:
+            return
+        line, cell = column.no_number
+        if _AMOUNT_NAME.search(_WORD_BREAK.sub(" ", name)):
+            problem = f"{cell[:40]!r} in the column {name!r} is not a number like the others"
+            raise bad_line(path, line, f"{problem}. Correct or empty the cell, or rename the column to load it as text")
+        if not column.is_code:
+            self.warnings.append(
+                f"the column {name!r} is loaded as text, because of {cell[:40]!r} on line {line}. "
+                "To filter or sort by its size, write only numbers in it"
+            )
+
+    def read(self, values: dict[str, str]) -> dict[str, Any]:
+        """Returns a row with its numbers and flags as such."""
+        return {name: self._readers[name](cell) if name in self._readers else cell for name, cell in values.items()}
+
+
+def _decimal_mark(path: Path, name: str, column: _Column, proven: set[str], separator: str) -> str:
+    """Chooses between the readings of 1.234 or 1,234: by the column's other cells, else by the other columns."""
+    if len(column.marks) == 1 or not column.ambiguous:
+        return max(column.marks)
+    if len(proven) == 1:
+        return max(proven)
+    line, cell = column.ambiguous
+    # Where the comma is the decimal mark, spreadsheets put semicolons between cells.
+    if "." in cell and not proven and separator != ";":
+        return "."
+    raise bad_line(
+        path,
+        line,
+        f"cannot tell whether {cell!r} in the column {name!r} is a fraction or has a thousands separator. "
+        "Write thousands without one, or add a zero to the end of the fraction",
+    )
+
+
+def _read_number(mark: str, cell: str) -> int | float | None:
+    return _number(_bare(cell), mark)
+
+
+def _bare(cell: str) -> str:
+    """Removes a currency sign, and makes typographic digits, spaces and minus signs plain."""
+    if len(cell) > _LONGEST_NUMBER:
+        return ""
+    if not cell.isascii():
+        # Not NFKC throughout, which would turn 10² into 102.
+        cell = "".join(
+            unicodedata.normalize("NFKC", each) if each.isspace() or unicodedata.east_asian_width(each) == "F" else each
+            for each in cell
+        )
+    text = _CURRENCY.sub("", cell.replace("\u2212", "-"), count=1)
+    negative = _ACCOUNTANTS_MINUS.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
+
+
+def _number(text: str, mark: str) -> int | float | None:
+    if not _NOTATIONS[mark].fullmatch(text):
+        return None
+    plain = re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", ".")
+    if plain.lstrip("-").isdecimal():
+        return int(plain) if len(plain.lstrip("-")) <= _MOST_DIGITS else None
+    return float(plain) if math.isfinite(float(plain)) else None

@@ -1,0 +1,58 @@
+"""Opens the files that users give, and names the place of a mistake in one."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from esfusion.errors import EsfusionError
+
+# A list that has commas both inside and between its numbers, such as [1,5, 2,25]. It is valid JSON.
+_NUMBER = r"-?\d++(?:[.,]\d++)?+"
+DECIMAL_COMMAS = rf"\[(?=[^\[\]]*?\d,\d)\s*+{_NUMBER}(?:(?:,\s|;)\s*+{_NUMBER})++\s*+\]"
+_JSON_VALUE_WITH_DECIMAL_COMMAS = re.compile(rf'"(?<!\\")\s*:\s*({DECIMAL_COMMAS})')
+
+
+def bad_line(path: Path, line: int, problem: str) -> EsfusionError:
+    return EsfusionError(f"{path}, line {line}: {problem}")
+
+
+def format_of(path: Path) -> str:
+    """Returns the name's suffix, less any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens a Unicode text file, which may be gzipped. A failure to read it names the file."""
+    try:
+        with (
+            gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file,
+        ):
+            yield file
+    except UnicodeDecodeError as error:
+        raise EsfusionError(
+            f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8"
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def decimal_commas_in(numbers: str) -> str:
+    """Words the problem with a list that matches `DECIMAL_COMMAS`."""
+    return (
+        f"{numbers[:40]!r} seems to have decimal commas. Write a fraction with a point, as in [1.5, 2.25], "
+        "or put a space after every comma"
+    )
+
+
+def refuse_decimal_commas(path: Path, json_text: str, first_line: int = 1) -> None:
+    """Raises an error if a value in some JSON is a list whose numbers would each be read as two."""
+    if found := _JSON_VALUE_WITH_DECIMAL_COMMAS.search(json_text):
+        raise bad_line(path, first_line + json_text.count("\n", 0, found.start(1)), decimal_commas_in(found[1]))
