@@ -12,6 +12,7 @@ from benchmarks.common import judged_queries, print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.load import load
+from esfusion.corpus.staging import delete_index
 from esfusion.fusion import neighbours
 from esfusion.local.engine import run_engine
 from esfusion.relevance.metrics import ndcg
@@ -64,7 +65,7 @@ def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool)
     with ExitStack() as stack:
         index = f"benchmark-quality-{folder.name.lower()}"
         load(cluster, index, folder, replace=True)
-        stack.callback(cluster.call, "DELETE", f"/{index}")
+        stack.callback(delete_index, cluster, index)
         fields = read_fields(cluster, index)
 
         def score(row: str, fusion: Any) -> float:

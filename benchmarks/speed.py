@@ -24,7 +24,7 @@ from benchmarks.corpora import Generated
 from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus import load as loading
-from esfusion.corpus.staging import describe
+from esfusion.corpus.staging import delete_index, describe
 from esfusion.local.engine import run_engine
 from esfusion.relevance.dataset import beir_queries
 
@@ -225,7 +225,7 @@ def main() -> None:
                 print(f"load: {count / (time.perf_counter() - started):,.0f} documents a second into {index}\n")
                 made.add((case.engine, index))
                 if not args.keep:
-                    stack.callback(cluster.call, "DELETE", f"/{index}")
+                    stack.callback(delete_index, cluster, index)
                 while cluster.call("GET", f"/{index}/_stats/merge")["_all"]["total"]["merges"]["current"]:
                     time.sleep(1)
             # Each search takes the next query, so none comes again until a thousand others have.

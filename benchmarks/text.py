@@ -15,6 +15,7 @@ from benchmarks.common import judged_queries, print_table
 from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.load import load
+from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
 from esfusion.relevance.metrics import ndcg
 from esfusion.relevance.queries import Query
@@ -37,7 +38,7 @@ def main() -> None:
     with ExitStack() as stack:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
         load(cluster, INDEX, args.folder, replace=True)
-        stack.callback(cluster.call, "DELETE", f"/{INDEX}")
+        stack.callback(delete_index, cluster, INDEX)
         rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "local"}
         config = {"embedders": {"local": {"model": args.model}}, "rules": [rule]}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

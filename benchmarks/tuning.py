@@ -11,6 +11,7 @@ from benchmarks.common import judged_queries, print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
+from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
 from esfusion.relevance.searches import Searches
 from esfusion.search.recording import Documents
@@ -28,7 +29,7 @@ def study_of(cluster: Cluster, folder: Path) -> Study:
         recorder = Recorder(cluster, index, Searches(read_fields(cluster, index)))
         recordings = recorder.record([query for query, _ in judged], Documents(), lambda done, total: None)
     finally:
-        cluster.call("DELETE", f"/{index}")
+        delete_index(cluster, index)
     return Study(recordings, [grades for _, grades in judged])
 
 

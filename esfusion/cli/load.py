@@ -12,7 +12,7 @@ from esfusion.corpus.load import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a BEIR folder, or a .jsonl, .csv or .tsv file (or .gz)")
+    parser.add_argument("data", metavar="DATA", help="a BEIR folder, or a .jsonl, .json, .csv, .tsv or .xlsx file")
     add_index_arguments(parser)
     parser.add_argument(
         "--embedder",
@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="embeds the documents that have no vector, and later the queries: a folder, a hub name "
         "such as Xenova/all-MiniLM-L6-v2, or one of --config's embedders (default: the rule's)",
     )
-    parser.add_argument("--shards", type=positive, default=1, metavar="N", help="primary shards (default 1)")
+    parser.add_argument(
+        "--shards", type=positive, metavar="N", help="primary shards (default 1, or as the index replaced)"
+    )
     parser.add_argument("--replace", action="store_true", help="replace the index, once the new one is whole")
     columns = parser.add_argument_group("columns", "for data that does not use the usual names")
     columns.add_argument("--id-field", metavar="NAME", help="usually _id or id")
@@ -48,6 +50,11 @@ def run(args: argparse.Namespace) -> int:
                 columns=Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field),
                 progress=progress,
             )
+    except BaseException as error:
+        # These say what state the cluster is left in.
+        for note in getattr(error, "__notes__", ()):
+            print(f"esfusion: {note}", file=sys.stderr)
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
 

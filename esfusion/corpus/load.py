@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.corpus.definition import SHARDS, analyzer_of, define
 from esfusion.corpus.documents import VECTOR_FIELD, Columns, Corpus, Document
-from esfusion.corpus.staging import check_free, staged_index
+from esfusion.corpus.staging import check_free, new_index, replacement
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
@@ -18,8 +19,6 @@ BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 4_000_000
 FAILURES_SHOWN = 5
 ID_COPY = "doc_id"
-# A longer string is still stored. It only cannot be filtered on.
-KEYWORD = {"type": "keyword", "ignore_above": 1024}
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,19 @@ def load(
     path: str | Path,
     *,
     embedder: "str | Embedder | None" = None,
-    shards: int = 1,
+    shards: int | None = None,
     replace: bool = False,
     columns: Columns | None = None,
     meta: dict[str, Any] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Loaded:
-    """Indexes a BEIR folder, JSON Lines or a table. Either every document is loaded or nothing changes.
+    """Indexes a BEIR folder, JSON or a table. Either every document is loaded or nothing changes.
 
     Vectors that come with the data are used as they are, and `embedder` makes the rest. Its name goes into
-    the mapping under `_meta.esfusion`, along with `meta`.
+    the mapping under `_meta.esfusion`, along with `meta`. With `replace`, an index of that name gives the new one
+    its aliases, settings and mappings, and the name becomes an alias. `shards` is by default 1, or that index's.
     """
-    check_free(cluster, index, replace=replace)
+    old = check_free(cluster, index, replace=replace)
     corpus = Corpus(Path(path), columns)
     if isinstance(embedder, str):
         from esfusion.models.embedder import find_embedder
@@ -60,29 +60,41 @@ def load(
             f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "
             f"{embedder.dimensions}. Name the model that made them, or remove them to embed the text anew"
         )
-    loaded = Loaded(
-        documents=corpus.count,
-        columns=corpus.columns,
+    warnings = list(_warnings(corpus, embedder))
+    dimensions = embedder.dimensions if embedder else corpus.dimensions
+    model = embedder.name if embedder else None
+    definition = define(
+        corpus,
+        old.description if old else None,
         analyzer=_analyzer(cluster),
-        dimensions=embedder.dimensions if embedder else corpus.dimensions,
-        embedder=embedder.name if embedder else None,
-        warnings=tuple(_warnings(corpus, embedder)),
+        dimensions=dimensions,
+        shards=shards,
+        opensearch=cluster.engine.is_opensearch,
     )
-    definition = _definition(corpus, loaded, shards, opensearch=cluster.engine.is_opensearch)
+    definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
     # On several shards, a keyword copy of the id saves a search from reading every candidate's stored fields.
-    copy_id = shards > 1 and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
-    definition["mappings"]["_meta"] = {"esfusion": {"embedder": loaded.embedder, **(meta or {})}}
-    with staged_index(cluster, index, definition, replace=replace) as staging:
-        done = 0
+    several_shards = int(definition["settings"][SHARDS]) > 1
+    copy_id = several_shards and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
+    copy_id = copy_id and definition["mappings"].get("dynamic") != "strict"
+
+    with replacement(cluster, index, definition, old) if old else new_index(cluster, index, definition) as staging:
+        done = dropped = 0
         progress(done, corpus.count)
         for batch in _batches(corpus):
-            _send(cluster, staging, corpus.path, batch, embedder, copy_id)
+            dropped += _send(cluster, staging, corpus.path, batch, embedder, copy_id)
             done += len(batch)
             progress(done, corpus.count)
-    return loaded
+            if old:
+                old.require_no_writes(cluster)  # to stop early; the swap has its own check
+        _require_count(cluster, staging, corpus.count - dropped)
+    if dropped:
+        warnings.append(f"the index's ingest pipeline dropped {dropped:,} of the documents")
+    analyzer = analyzer_of(definition, corpus.columns.text[0])
+    return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings))
 
 
 def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
+    yield from corpus.warnings
     if corpus.without_text:
         yield (
             f"no text in {corpus.without_text} of the documents, the first on line "
@@ -121,41 +133,6 @@ def _analyzer(cluster: Cluster) -> str:
     return "english"
 
 
-def _definition(corpus: Corpus, loaded: Loaded, shards: int, *, opensearch: bool) -> dict[str, Any]:
-    columns = corpus.columns
-    settings: dict[str, Any] = {"index.number_of_shards": shards}
-    # Left to the engine, a price of 10 in the first record would make the field an integer.
-    fields: dict[str, Any] = {name: {"type": "double"} for name in sorted(corpus.fractional)}
-    if columns.id and columns.id != "_id":
-        fields[columns.id] = KEYWORD
-    if columns.title:
-        # BM25 then scores title and text as one field, while _source stays as it was given.
-        fields[columns.title] = KEYWORD | {"copy_to": columns.text[0]}
-    fields |= {name: {"type": "text", "analyzer": loaded.analyzer} for name in columns.text}
-    if loaded.dimensions and opensearch:
-        settings["index.knn"] = True
-        fields[VECTOR_FIELD] = {
-            "type": "knn_vector",
-            "dimension": loaded.dimensions,
-            "method": {"name": "hnsw", "engine": "lucene", "space_type": "cosinesimil"},
-        }
-    elif loaded.dimensions:
-        fields[VECTOR_FIELD] = {
-            "type": "dense_vector",
-            "dims": loaded.dimensions,
-            "index": True,
-            "similarity": "cosine",
-            "index_options": {"type": "hnsw"},  # the default is quantized
-        }
-    mappings = {
-        # Other strings are for filters. As text they would join the lexical leg; as dates they could fail.
-        "date_detection": False,
-        "dynamic_templates": [{"strings": {"match_mapping_type": "string", "mapping": KEYWORD}}],
-        "properties": fields,
-    }
-    return {"settings": settings, "mappings": mappings}
-
-
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch: list[Document] = []
     characters = 0
@@ -171,7 +148,8 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 def _send(
     cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None", copy_id: bool
-) -> None:
+) -> int:
+    """Indexes a batch, and returns how many of its documents an ingest pipeline dropped."""
     made = iter(embedder.embed([d.text for d in batch if d.vector is None], documents=True) if embedder else ())
     lines: list[dict[str, Any]] = []
     for document in batch:
@@ -189,6 +167,19 @@ def _send(
         more = [f"and {len(failures) - FAILURES_SHOWN} more"] if len(failures) > FAILURES_SHOWN else []
         heading = "the cluster refused these documents, so nothing was loaded:"
         raise EsfusionError("\n  ".join([heading, *failures[:FAILURES_SHOWN], *more]))
+    return [item["index"]["result"] for item in items].count("noop")
+
+
+def _require_count(cluster: Cluster, index: str, expected: int) -> None:
+    """Makes the documents searchable, and checks that the index has them all."""
+    cluster.call("POST", index_path(index, "_refresh"))
+    # `_count` would pass through the index's search pipeline, which may filter it. This includes nested documents.
+    count = cluster.call("GET", index_path(index, "_stats", "docs"))["_all"]["primaries"]["docs"]["count"]
+    if count < expected or not expected:
+        raise EsfusionError(
+            f"the new index holds only {count:,} of the documents. An ingest pipeline may have dropped "
+            "the others, changed their ids or sent them elsewhere"
+        )
 
 
 def _reason(error: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from esfusion.config.settings import Config, read_config
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
 from esfusion.corpus.load import load
-from esfusion.corpus.staging import describe
+from esfusion.corpus.staging import delete_index, describe
 from esfusion.errors import EsfusionError
 from esfusion.local.demo_corpus import MODEL, docstrings, embedded_folder
 from esfusion.local.demo_judgments import JUDGMENTS
@@ -107,7 +107,9 @@ def open_demo(cluster: Cluster | None, progress: Callable[[int, int], None]) -> 
         with _embedding(documents, embedder, progress) as finish:
             cluster = cluster or Cluster(stack.enter_context(run_engine("opensearch", port=free_port(9200))))
             folder = finish()
-        load(cluster, INDEX, folder, embedder=embedder, replace=_index_is_ours(cluster), meta={"demo": True})
+        if _index_is_ours(cluster):
+            delete_index(cluster, INDEX)
+        load(cluster, INDEX, folder, embedder=embedder, meta={"demo": True})
         yield Demo(cluster.url, len(documents), cluster, read_fields(cluster, INDEX), embedder)
 
 

@@ -10,6 +10,7 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
+from esfusion.corpus.staging import delete_index
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
 from tests.engines import unavailable
 
@@ -56,7 +57,7 @@ def cluster(engine, folder):
     cluster = Cluster(engine.url)
     load(cluster, INDEX, folder, replace=True)
     yield cluster
-    cluster.call("DELETE", f"/{INDEX}")
+    delete_index(cluster, INDEX)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import json
 import uuid
-from contextlib import suppress
 
 import pytest
 
@@ -24,8 +23,8 @@ def cluster(engine):
 def index(cluster):
     name = f"load-{uuid.uuid4().hex[:8]}"
     yield name
-    with suppress(EsfusionError):
-        cluster.call("DELETE", f"/{name}")
+    for each in indices(cluster, name):
+        cluster.call("DELETE", f"/{each}")
 
 
 @pytest.fixture
@@ -59,6 +58,19 @@ def test_documents_can_be_searched_filtered_and_added_to_at_once(cluster, index,
     health = cluster.call("GET", f"/_cluster/health/{index}")
     assert (health["status"], health["active_primary_shards"]) == ("green", 2)
     assert indices(cluster, index) == [index]
+
+
+def test_numbers_are_compared_as_numbers_in_a_table_and_at_any_depth(cluster, index, write, tmp_path):
+    (table := tmp_path / "docs.csv").write_text("id,text,price,area\na,tea,100,01234\nb,tea,20.25,98765\nc,tea,,1\n")
+    load(cluster, index, table)
+    assert ids(cluster, index, query={"range": {"price": {"gte": 100}}}) == ["a"]
+    assert ids(cluster, index, query={"prefix": {"area": "012"}}) == ["a"]
+
+    cheap = {"id": "a", "text": "tea", "metadata": {"price": 10}, "sizes": [{"litres": [1]}], "weight": "9"}
+    dear = {"id": "b", "text": "tea", "metadata": {"price": 10.9}, "sizes": [{"litres": [1, 1.5]}], "weight": 10}
+    load(cluster, f"{index}-json", write(cheap, dear))
+    for field, above in (("metadata.price", 10.5), ("sizes.litres", 1.2), ("weight", 9.5)):
+        assert ids(cluster, f"{index}-json", query={"range": {field: {"gt": above}}}) == ["b"]
 
 
 def test_an_index_is_replaced_only_when_asked_and_keeps_its_aliases(cluster, index, write):
