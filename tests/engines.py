@@ -1,4 +1,7 @@
-"""Real engines for tests: at a URL from the environment, else in Docker, else local ones."""
+"""Real engines for tests: at a URL from the environment, else in Docker, else local ones.
+
+`python -m tests.engines` downloads the local ones ahead of a run.
+"""
 
 import os
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -9,6 +12,7 @@ import pytest
 import urllib3
 
 from esfusion.local.engine import ENGINES, run_engine
+from esfusion.local.install import install
 
 # An engine that lives for minutes spends more time in Java's optimizing compiler than that wins back.
 for _name, _recipe in ENGINES.items():
@@ -115,3 +119,8 @@ def container(version, is_opensearch, env=None):
     engine = DockerContainer(f"{image}:{version}", env=env, ports=[9200])
     with engine.waiting_for(HttpWaitStrategy(9200, "/_cluster/health").with_startup_timeout(300)):
         yield f"http://{engine.get_container_host_ip()}:{engine.get_exposed_port(9200)}"
+
+
+if __name__ == "__main__":
+    for _recipe in ENGINES.values():
+        install(_recipe)

@@ -12,7 +12,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 # The examples that the suite cannot run: how each starts, why, and what covers it instead.
 NOT_RUN = {
-    r"make (test|lint)\b|pytest ": "It is this suite. `.ci/run` runs it",
+    r"make (quick|test|lint)\b|pytest ": "It is this suite. `.ci/run` runs it",
     r"make demo": "It builds .venv and takes port 9200. tests/live/test_demo.py runs the demo",
     r"pip install ": "It would change the suite's own environment. test_pages.py checks the extras",
     r"make benchmark|python -m benchmarks\.": "It takes minutes, on outside data. test_pages.py checks the arguments",
