@@ -32,6 +32,8 @@ class Seen:
 class Tap(ThreadingHTTPServer):
     """`before(seen)` may return (status, body) in place of the engine. `after(seen, answer)` may edit its JSON."""
 
+    request_queue_size = 128
+
     def __init__(self, upstream, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.upstream, self.pool = upstream, urllib3.PoolManager(maxsize=16, retries=False)

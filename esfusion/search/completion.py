@@ -35,7 +35,7 @@ def completing(run: Run, leg: Retrieval, keys: Collection[Hashable], tell_unseen
         query = {"function_score": {"query": query, "min_score": leg.body["min_score"]}}
     either = [query]
     if tell_unseen and (seen := _has_field(leg.query)):
-        either.append({"bool": {"must_not": seen, "_name": _UNSEEN, "boost": 0}})
+        either.append({"bool": {"must_not": seen, "filter": run.allowed, "_name": _UNSEEN, "boost": 0}})
     body = {"query": {"bool": {"filter": chosen, "should": either, "minimum_should_match": 1}}, "size": len(keys)}
     body |= {"track_total_hits": False, **run.naming.asks, **run.inherit(*EVERY_SEARCH, "indices_boost", "explain")}
     return Search(body, {"include_named_queries_score": None})

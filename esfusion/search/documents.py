@@ -4,7 +4,8 @@ from collections.abc import Collection, Hashable, Sequence
 
 from esfusion.engines.source import narrowed
 from esfusion.search.legs import keyed
-from esfusion.search.run import Run, Search
+from esfusion.search.run import ABOVE_ALL, Run, Search, Stale
+from esfusion.syntax.queries import without_inner_hits
 from esfusion.wire import Json, Reply
 
 # These leave a hit as it is.
@@ -12,17 +13,25 @@ _NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mapping
 
 
 def fetching(run: Run, keys: Collection[Hashable]) -> Search:
+    """The search for these documents. It also counts those that all the candidates' names pick out."""
+    wanted = {"constant_score": {"filter": run.naming.select(keys), "boost": ABOVE_ALL}}
+    query = {"bool": {"should": wanted, "filter": run.pick(run.candidates)}}
     # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
-    body = {"query": {"bool": {"filter": run.naming.select(keys)}}, "size": len(keys), "track_total_hits": True}
-    return Search(body | run.naming.asks_stamps | run.inherit("pit", "timeout"), fetches=True)
+    body = {"query": query, "size": len(keys), "track_total_hits": True}
+    body |= run.naming.asks_stamps | run.inherit("pit", "timeout", "runtime_mappings", "derived")
+    if "post_filter" in run.search.body:
+        body["post_filter"] = without_inner_hits(run.search.body["post_filter"])
+    return Search(body, fetches=True)
 
 
 def read_documents(run: Run, keys: Collection[Hashable], reply: Reply) -> None:
     response = run.accept(reply)
-    run.check_names(response, len(keys))
+    run.check_names(response)
     hits = keyed(run, response)
-    if not run.naming.is_id and not hits.keys() <= set(keys):
+    if not run.naming.is_id and not hits.keys() <= run.candidates.keys():
         raise run.distrust_naming()
+    if hits.keys() != set(keys) and not (run.careful or run.is_partial):
+        raise Stale
     run.documents |= hits
 
 

@@ -9,6 +9,7 @@ from esfusion.engines import knn
 from esfusion.engines.documents import BY_ID
 from esfusion.engines.facts import INDEX_LIFE
 from esfusion.engines.mappings import nested_path, space_type
+from esfusion.engines.restrictions import any_leg_allows, restrictions
 from esfusion.errors import EsfusionError
 from esfusion.fusion.ranking import Ranking
 from esfusion.search.report import LegReport
@@ -58,6 +59,7 @@ class Retrieval:
     query: Json  # in the cluster's dialect, with its filters
     body: Json  # the search for its candidates
     by_hits: bool  # its part of the match set is the hits that it returned, not all that its query matches
+    restrictions: list[Json]  # the filters that its hits have passed
     hits: dict[Hashable, Json] = field(default_factory=dict)
     completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
     total: Json | None = None  # of its matches, if it counted them
@@ -80,15 +82,18 @@ class Retrieval:
         text = dumps(self.query)
         return bool(self.leg.name) or b'"_name"' in text or b'"inner_hits"' in text
 
+    def found(self, run: Run) -> Json:
+        """Matches this leg's hits, for as long as they pass its filters."""
+        return all_of(run.naming.select(self.hits), *self.restrictions)
+
     def matches(self, run: Run) -> list[Json]:
         """This leg's clauses of the match set. They carry its names, highlights and inner hits."""
         query = self.query
         if self.by_hits:
-            found = run.naming.select(self.hits)
-            if not run.careful and not (run.search.decorated and self._decorates()):
+            found = self.found(run)
+            if not (run.search.decorated and self._decorates()):
                 return [found]
-            checked = all_of(found, query)
-            query = checked if run.careful else {"bool": {"should": [found, checked]}}
+            query = {"bool": {"should": [found, all_of(found, query)]}}
         elif "min_score" in self.body and run.profile.mode != "compat":  # there, the fused list is all that shows
             query = {"function_score": {"query": query, "min_score": self.body["min_score"]}}
         return [{"bool": {"must": query, "_name": self.leg.name}} if self.leg.name else query]
@@ -179,7 +184,7 @@ def prepare(
         body |= {"sort": as_list(leg.options["sort"]), "track_scores": True}
     if "collapse" in leg.options:
         body["collapse"] = {"field": as_object(leg.options["collapse"], "collapse").get("field")}
-    return Retrieval(leg, name, query, body, by_hits=leg.section or (deepen and vector))
+    return Retrieval(leg, name, query, body, leg.section or (deepen and vector), restrictions(query))
 
 
 def _recall(run: Run, lookup: Callable[..., Plan[Any]], vector_field: str) -> Plan[Any]:
@@ -210,6 +215,7 @@ def retrieve(
     failed = [(each, reply) for each, reply in zip(retrievals, replies, strict=True) if not reply.ok]
     run.report.legs = [each.report([reply], not reply.ok) for each, reply in zip(retrievals, replies, strict=True)]
     give_up(run, failed, len(retrievals), wrap)
+    run.allowed = any_leg_allows([each.restrictions for each in working(run, retrievals)])
     for each, reply in zip(retrievals, replies, strict=True):
         if reply.ok:
             response = run.accept(reply, each.name)

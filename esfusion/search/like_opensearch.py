@@ -53,7 +53,7 @@ def like_hybrid(run: Run) -> Plan[Json]:
     fused = Ranked("hybrid", scores, lambda key: explain.hybrid(processor, parts, scores[key], key), parts)
 
     # Another copy of a shard may find other neighbours, so those that were found are named too.
-    found = [run.naming.select(each.hits) for each in legs if is_vector(each.query) and not run.careful]
+    found = [each.found(run) for each in legs if is_vector(each.query)]
     page = list(scores)[start : start + size]
     final = Final(fused, page, [*match_set(run, legs), *found], legs, show=printed)
     final.about = {"method": processor.combination, "depth": depth, "reachable": len(scores)}

@@ -6,11 +6,9 @@ from dataclasses import replace
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.search.legs import Ranked, Retrieval, ask_for_groups, match_set, read_hits, working
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, descending, finish, scored
-from esfusion.search.run import Run, Search
+from esfusion.search.run import ABOVE_ALL, Run, Search
 from esfusion.syntax.queries import all_of, any_of, without_inner_hits
 from esfusion.wire import Json, Plan
-
-_ABOVE_ALL = 1e30
 
 
 def own_page(
@@ -53,7 +51,7 @@ def own_page(
     if listed < end and start < end and not ends:
         # The fused list is lifted above the others and not left out, so that the cluster's `from`, `collapse`
         # and `max_result_window` all count it.
-        lifted = {"constant_score": {"filter": run.naming.select(final.fused.scores), "boost": _ABOVE_ALL}}
+        lifted = {"constant_score": {"filter": run.naming.select(final.fused.scores), "boost": ABOVE_ALL}}
         query = {"bool": {"should": [lifted, *lexical], "filter": any_of(final.matches)}}
         first = max(start, listed)
         final.beyond, final.beyond_score = {"query": query, "from": first, "size": end - first}, 0.0

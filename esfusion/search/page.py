@@ -9,7 +9,7 @@ from esfusion.fusion.float32 import above, f32
 from esfusion.search import explain
 from esfusion.search.documents import shown_from_fetched
 from esfusion.search.legs import Ranked, Retrieval, highlighted, keyed
-from esfusion.search.run import Run, Search, Stale
+from esfusion.search.run import ABOVE_ALL, Run, Search, Stale
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, Plan, dumps
@@ -122,12 +122,12 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
         wanted = _with_spares(run, final)
         if counts or final.members:
             # The page is lifted above the other matches, which the same search counts.
-            lifted = descending(final.members) if final.members else dict.fromkeys(wanted, 1.0)
+            lifted = descending(final.members) if final.members else dict.fromkeys(wanted, ABOVE_ALL)
             query = scored(run, lifted, *matching)
         elif run.careful or run.search.decorated:
             query = all_of(naming.select(wanted), *matching)
         else:
-            query = all_of(naming.select(wanted))
+            query = run.pick(wanted)
         searches["page"] = Search(shown | counts | {"query": query, "size": len(wanted)}, for_caller=True)
         counts = {}
     if final.beyond:
@@ -136,7 +136,7 @@ def _searches(run: Run, final: Final, fetch: bool) -> dict[str, Search]:
     if counts:
         counts |= run.inherit(*EVERY_SEARCH, "post_filter") | {"query": all_of(*matching), "size": 0}
         searches["counts"] = Search(counts, unique)
-    if not naming.is_id and searches and run.candidates:
+    if searches and run.candidates and not (naming.is_id or run.names_checked):
         check = {"query": naming.select(run.candidates), "size": 0, "track_total_hits": True}
         searches["check"] = Search(check, {"request_cache": "false"})
     return searches
@@ -151,7 +151,9 @@ def finish(run: Run, final: Final) -> Plan[Json]:
     replies = yield from run.send(list(searches.values()))
     responses = {name: run.accept(reply) for name, reply in zip(searches, replies, strict=True)}
     if check := responses.pop("check", None):
-        run.check_names(check, len(run.candidates))
+        run.check_names(check)
+        if not (run.names_checked or run.is_partial):
+            raise Stale
     hits = _hits(run, final, responses, fetched or {})
 
     response: Json = {}

@@ -97,8 +97,9 @@ def _positions(run: Run, scores: Mapping[Hashable, float], needed: int) -> Plan[
 
 def rescored(run: Run, node: Compound, child: Ranked, name: str) -> Plan[Ranked]:
     """The cluster rescores a fused list."""
-    body = {"query": run.naming.with_scores(child.scores), "rescore": node.rescore, "size": node.window}
-    body |= {"track_total_hits": False, **run.naming.asks, **run.inherit("pit", "explain")}
+    query = {"bool": {"must": run.naming.with_scores(child.scores), "filter": run.allowed}}
+    body = {"query": query, "rescore": node.rescore, "size": node.window, "track_total_hits": False}
+    body |= {**run.naming.asks, **run.inherit("pit", "explain", "runtime_mappings", "derived")}
     (reply,) = yield from run.send([Search(body)])
     hits = read_hits(run, run.accept(reply, name))
     scores = {key: float(hit["_score"] or 0.0) for key, hit in hits.items()}

@@ -1,6 +1,6 @@
 """One attempt at a fused search: sends its searches, and keeps account of how the shards did."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from esfusion.errors import EsfusionError, Unsupported
 from esfusion.search.call import Call
 from esfusion.search.embedding import Vectors
 from esfusion.search.report import Report, Watcher
+from esfusion.syntax.queries import all_of
 from esfusion.syntax.tree import HybridSearch
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps, together
@@ -29,6 +30,9 @@ _IN_HEADER = frozenset(
     }
 )
 _IN_URL = frozenset({"typed_keys", "pre_filter_shard_size", "max_concurrent_shard_requests", "human", "error_trace"})
+
+
+ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 
 
 class Stale(Exception):
@@ -74,7 +78,7 @@ class Run:
     pipeline: Pipeline
     replaces_default_pipeline: bool
     opensearch_version: tuple[int, int]
-    # The last attempt relies on nothing remembered, and has the cluster check each hit against the legs again.
+    # The last attempt relies on nothing remembered, and does not start again when a document changes.
     careful: bool
     id_field: str | None  # seems to repeat `_id`
     report: Report
@@ -84,6 +88,8 @@ class Run:
     by_id: Naming = field(init=False)  # for a plan that reads ids anyway
     params: dict[str, str] = field(init=False)
     candidates: dict[Hashable, Json] = field(default_factory=dict)  # a leg's hit for each document
+    allowed: list[Json] = field(default_factory=list)  # the caller's filters, which every trip repeats
+    names_checked: bool = False
     positions: dict[Hashable, int] = field(default_factory=dict)  # Lucene's numbers, on one shard
     documents: dict[Hashable, Json] = field(default_factory=dict)  # whole hits, fetched before the page
     legs_fetch: bool = False  # they came with the legs, under the caller's `_source` filter
@@ -132,6 +138,10 @@ class Run:
         """These parts of the caller's body."""
         return {key: self.search.body[key] for key in keys if key in self.search.body}
 
+    def pick(self, keys: Iterable[Hashable]) -> Json:
+        """Matches these documents, for as long as they pass the caller's filters."""
+        return all_of(self.naming.select(keys), *self.allowed)
+
     def source_of(self, key: Hashable) -> Json:
         """A fetched document's source. Its values may still be bytes."""
         source: Json = self.documents.get(key, {}).get("_source") or {}
@@ -154,14 +164,13 @@ class Run:
         if self.one_shard and total > 1:
             raise Stale
 
-    def check_names(self, response: Json, expected: int) -> None:
-        """`response` counted the documents that so many keys pick out."""
-        found = response["hits"]["total"]["value"]
+    def check_names(self, response: Json) -> None:
+        """`response` counted the documents that the candidates' names pick out."""
         # Shrinking an index puts several shards' sequence numbers into one, and a field need not be unique.
-        if found > expected and not self.naming.is_id:
+        found = response["hits"]["total"]["value"]
+        if found > len(self.candidates) and not self.naming.is_id:
             raise self.distrust_naming()
-        if found < expected and not (self.careful or response["_shards"]["failed"] or response["timed_out"]):
-            raise Stale
+        self.names_checked = found == len(self.candidates)
 
     def distrust_naming(self, has_sequence: bool = True) -> Stale:
         self.cluster.facts.put(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from esfusion.engines.facts import ENGINE_LIFE
 from esfusion.engines.mappings import index_names, indices_in_pit
+from esfusion.engines.restrictions import any_leg_allows
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
-from esfusion.search.legs import Retrieval, give_up, read_hits
+from esfusion.search.legs import Retrieval, give_up, read_hits, working
 from esfusion.search.run import Run, Search, Stale, about
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
@@ -51,6 +52,7 @@ def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
     failed = [(leg, max(row, key=lambda reply: reply.status)) for leg, row in by_leg if _all_failed(row)]
     run.report.legs = [leg.report(row, _all_failed(row)) for leg, row in by_leg]
     give_up(run, failed, len(legs))
+    run.allowed = any_leg_allows([each.restrictions for each in working(run, legs)])
 
     pools = []
     for shard, row in zip(layout, by_shard, strict=True):
