@@ -38,6 +38,7 @@ class _Document(TypedDict, total=False):
     fields: Any
     sort: Any
     matched_queries: Any
+    inner_hits: Any
     _explanation: Any
 
 

@@ -4,7 +4,6 @@ A plan is a generator without I/O. It yields a batch of requests and is sent one
 A driver (a client, the proxy) sends the batch concurrently.
 """
 
-import hashlib
 import json
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +23,6 @@ JSON = "application/json"
 NDJSON = "application/x-ndjson"
 OUR_HEADERS = "x-esfusion-"  # none of them reaches the cluster
 PROFILE_HEADER, SEARCH_ID_HEADER = OUR_HEADERS + "profile", OUR_HEADERS + "search-id"
-# Any other header may tell the cluster who is asking.
-_NOT_CREDENTIALS = (
-    *("accept", "content-", "user-agent", "x-elastic-client-meta", "host", "connection", "expect", OUR_HEADERS),
-    *("x-opaque-id", "x-request-id", "trace", "baggage", "x-b3-", "x-amzn-trace-id", "x-envoy-", "x-datadog-"),
-)
 
 
 # JSON can hold half of a surrogate pair, as text cut inside an emoji does. The engines store and return it,
@@ -57,12 +51,6 @@ def for_url(text: str) -> str:
 
 def dump_lines(lines: Sequence[Any]) -> bytes:
     return b"\n".join([*map(dumps, lines), b""])
-
-
-def caller_of(headers: Mapping[str, Any]) -> bytes:
-    """Stands for whoever these lower-case headers may identify, without keeping their secrets."""
-    telling = [(name, value) for name, value in headers.items() if not name.startswith(_NOT_CREDENTIALS)]
-    return hashlib.blake2b(repr(telling).encode(), digest_size=16).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +88,7 @@ class Reply:
     status: int
     body: Any  # parsed JSON, or text if it was not JSON
     headers: Mapping[str, str] | None = None  # esfusion's own, for the caller
+    warnings: tuple[str, ...] = ()  # values of `Warning` headers that the engine would have sent
 
     @property
     def ok(self) -> bool:

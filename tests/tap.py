@@ -26,7 +26,10 @@ class Seen:
         body = gzip.decompress(self.body) if self.headers.get("content-encoding") == "gzip" else self.body
         if self.path.endswith("/_msearch"):
             return [json.loads(line) for line in body.splitlines()[1::2]]
-        return [json.loads(body)] if self.path.endswith("/_search") and body else []
+        search = json.loads(body) if self.path.endswith("/_search") and body else None
+        # esfusion samples an index in the background, at no set time, to find a copy of the id.
+        is_sample = search and search.keys() == {"size", "_source", "docvalue_fields", "track_total_hits"}
+        return [] if search is None or is_sample else [search]
 
 
 class Tap(ThreadingHTTPServer):

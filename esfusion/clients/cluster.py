@@ -13,7 +13,7 @@ from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
 from esfusion.clients.forking import empty_pool
 from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
-from esfusion.engines.facts import Engine
+from esfusion.engines.facts import Engine, engine_of
 from esfusion.errors import EsfusionError
 from esfusion.responses import parser_for
 from esfusion.search import Forward
@@ -57,7 +57,7 @@ class Cluster:
     @property
     def engine(self) -> Engine:
         try:
-            return drive(self.fuser.facts.engine("", None), self.send)
+            return drive(engine_of(self.fuser.memory.of({})), self.send)
         except Refused as refusal:
             raise _error(refusal.reply) from None
 

@@ -1,6 +1,7 @@
 """Drop-in subclasses of the official Elasticsearch clients."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -109,6 +110,8 @@ class _Call:
             meta = replace(self.meta, status=answer.status)
         else:
             meta = ApiResponseMeta(answer.status, "1.1", HttpHeaders({"content-type": JSON}), 0.0, self._node)
+        for header in answer.warnings:
+            warnings.warn(header.split('"')[1], official.ElasticsearchWarning, stacklevel=2)
         if answer.headers:
             meta.headers = HttpHeaders({**meta.headers, **answer.headers})
         if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects

@@ -15,6 +15,7 @@ class Limits:
     nesting: int = 200  # the engines' own 30 levels of `bool` take 90
     legs: int = 100
     depth: int = 10_000  # the engines' own limit on k, and their default on a window
+    candidates: int = 50_000  # each takes about 650 bytes
     msearch_items: int = 10_000
     in_flight: int = 1024  # a node's search queue holds 1,000
     buffered_bytes: int = 128 * 2**20  # parsed, a search takes about 11 times its size

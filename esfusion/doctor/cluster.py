@@ -8,8 +8,9 @@ from urllib.parse import quote
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
 from esfusion.doctor.findings import Notes
-from esfusion.engines.facts import Engine, Facts, empty_search, path_to
+from esfusion.engines.facts import Engine, engine_of, path_to, probe_search
 from esfusion.engines.mappings import read
+from esfusion.engines.memory import Memory
 from esfusion.engines.native import native_body
 from esfusion.errors import EsfusionError
 from esfusion.syntax import read_search
@@ -50,7 +51,7 @@ def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
     """None if the caller may do too little for any further check."""
     if not (target := (yield from _searchable(visit, list(patterns) or ["*"]))):
         return None
-    engine = yield from Facts().engine(target, None)
+    engine = yield from engine_of(Memory().of({}, target))
     yield from _check_version(engine, visit.notes.on("engine"))
     fuses = yield from _check_native(visit.config, engine, target, visit.notes.on("native fusion"))
     yield from _check_rights(visit, engine, target)
@@ -60,7 +61,7 @@ def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
 def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
     """A target on which the caller may try things out."""
     targets = [*map(target_of, patterns), "_esfusion*"]  # the last one matches no index
-    replies = yield [empty_search(target, {}) for target in targets]
+    replies = yield [probe_search(target, {}) for target in targets]
     for target, reply in zip(targets, replies, strict=True):
         if reply.ok and not (isinstance(reply.body, dict) and "_shards" in reply.body):
             raise EsfusionError("it does not answer a search as a cluster would. Check the URL")

@@ -13,7 +13,7 @@ from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.vectors import VectorCheck
-from esfusion.engines.facts import empty_search, path_to
+from esfusion.engines.facts import path_to, probe_search, reached_an_index
 from esfusion.engines.mappings import index_settings, indices_lacking, read
 from esfusion.engines.native import native_body
 from esfusion.engines.source import texts_in, values_at
@@ -108,8 +108,8 @@ class IndexCheck:
                 yield from self._search(notes, profile, _fitted_fields(profile, "lexical") or texts, knn)
 
     def _exists(self) -> Plan[bool]:
-        reply = yield from ask(empty_search(self._target, {}), 403, 404)
-        if reply.ok and reply.body["_shards"]["total"]:
+        reply = yield from ask(probe_search(self._target, {}), 403, 404)
+        if reached_an_index(reply):
             return True
         if reply.status == 403:
             self._visit.may_not_search(self.notes, "it")

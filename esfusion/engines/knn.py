@@ -60,6 +60,29 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
     return _edit(query, deepen), largest
 
 
+def with_k(query: Any, k: int) -> Any:
+    """States `k` where Elasticsearch would take it from the size of whatever search the clause is in."""
+
+    def state(kind: str, spec: Json) -> Json | None:
+        if kind != "knn" or not is_elastic(spec) or "k" in spec:
+            return None
+        return {kind: spec | {"k": max(1, min(k, as_int(spec.get("num_candidates", k), "num_candidates")))}}
+
+    return rewrite(query, state)
+
+
+def without_beam(query: Any) -> Any:
+    """Takes `ef_search` out of an OpenSearch query."""
+
+    def take_out(settings: Json) -> Json:
+        rest = dict(settings)
+        method = as_object(rest.pop("method_parameters", {}), "method_parameters")
+        kept = {key: value for key, value in method.items() if key != "ef_search"}
+        return rest | {"method_parameters": kept} if kept else rest
+
+    return _edit(query, take_out)
+
+
 def reads_chunks(query: Any, paths: Sequence[Any]) -> bool:
     """Whether a filter names a field of one of these `nested` objects, outside any `nested` query."""
     unnested = dumps(rewrite(query, lambda kind, _: {"match_all": {}} if kind == "nested" else None))

@@ -1,6 +1,6 @@
 """The few things that a search must read from an index's mapping."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,6 +78,25 @@ def semantic_fields(target: str, params: Mapping[str, str], engine: Engine) -> P
     semantic = list(dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text"))
     defaults = yield from index_settings(target, params, "index.query.default_field", engine.is_opensearch)
     return semantic, as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
+
+
+def dense_text_fields(target: str, params: Mapping[str, str], names: Collection[str]) -> Plan[frozenset[str]]:
+    """Returns those of these fields that are Elasticsearch's `semantic_text` with a dense model."""
+    (reply,) = yield [read(target, "_mapping", params, master_timeout="200ms")]  # a search needs no master
+    if reply.ok:
+        return frozenset(
+            name
+            for index in reply.body.values()
+            for name, spec in _fields(index["mappings"])
+            if name in names and spec.get("type") == "semantic_text"
+            if spec.get("model_settings", {}).get("task_type") != "sparse_embedding"
+        )
+    if reply.status != 403:  # the search itself will say what is wrong
+        return frozenset()
+    # To a caller who may only search, such a field passes for text until it refuses a `term` query.
+    search = replace(read(target, "_search", params), method="POST")
+    replies = yield [replace(search, body=dumps({"size": 0, "query": {"term": {name: ""}}})) for name in names]
+    return frozenset(name for name, each in zip(names, replies, strict=True) if "semantic_text" in str(each.body))
 
 
 def index_settings(

@@ -5,7 +5,7 @@ from typing import Any
 
 from esfusion.config.pipeline import NEWEST, Pipeline, read_pipeline
 from esfusion.engines import knn
-from esfusion.engines.facts import Engine
+from esfusion.engines.facts import NEWEST_ELASTICSEARCH, Engine
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int
@@ -36,7 +36,7 @@ def native_body(search: HybridSearch, engine: Engine, has_pipeline: bool) -> Jso
         validate(search, None)
     if engine.is_opensearch:
         return _for_opensearch(search, engine.version or NEWEST, has_pipeline)
-    return _for_elasticsearch(search, engine.version or (9, 2))
+    return _for_elasticsearch(search, engine.version or NEWEST_ELASTICSEARCH)
 
 
 def leg_query(leg: Leg, to_opensearch: bool) -> Json:
@@ -147,7 +147,7 @@ def _section(leg: Leg) -> Json:
     return spec
 
 
-def retriever_of(node: Node, version: tuple[int, int] = (9, 2), *, translate: bool = True) -> Json:
+def retriever_of(node: Node, version: tuple[int, int] = NEWEST_ELASTICSEARCH, *, translate: bool = True) -> Json:
     """A node as Elasticsearch's retriever. Without `translate`, its queries stay in the dialect they have."""
     common = _stated(_name=node.name, min_score=node.min_score)
     if isinstance(node, Leg):

@@ -39,6 +39,11 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
         yield value
 
 
+def vectors_at(source: Any, path: str) -> list[list[float]]:
+    """Returns the vectors at a path. One that is written as Base64 or hex is left out."""
+    return [value for value in values_at(source, path) if isinstance(value, list)]
+
+
 def text_keys(source: Json) -> list[str]:
     """The top-level keys that hold one text."""
     return [

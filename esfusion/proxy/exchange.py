@@ -185,6 +185,7 @@ class Exchange:
                 with suppress(msgspec.DecodeError):  # half of a surrogate pair
                     data = msgspec.json.format(data) + b"\n"
         ours = [(name.encode(), quote(value, ",").encode()) for name, value in (reply.headers or {}).items()]
+        ours += [(b"warning", warning.encode()) for warning in reply.warnings]
         headers = [*headers, *ours, (b"content-type", media_type.encode())]
         accepted = self.headers.get("accept-encoding", "").replace(" ", "").lower().split(",")
         if len(data) > _WORTH_COMPRESSING and any(each.startswith("gzip") and each != "gzip;q=0" for each in accepted):

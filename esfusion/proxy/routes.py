@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import quote
 
-from esfusion.engines.facts import empty_search
+from esfusion.engines.facts import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.experiment_log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
 from esfusion.proxy import metrics
@@ -62,8 +62,8 @@ def _feedback(fuser: Fuser, body: bytes) -> Plan[Reply]:
     experiment = fuser.config.experiments.get(experiment_of(read_feedback(body).search_id))
     # With rights to one of its indices, a caller can have taken part. With none, it cannot tell that it exists.
     targets = [quote(pattern, safe="*") for pattern in experiment.patterns] if experiment else ["_esfusion*"]
-    replies = yield [empty_search(target, {}) for target in targets]
-    if not (experiment and any(reply.ok and reply.body["_shards"]["total"] for reply in replies)):
+    replies = yield [probe_search(target, {}) for target in targets]
+    if not (experiment and any(map(reached_an_index, replies))):
         if (status := max(reply.status for reply in replies)) >= 500 or status == 429:
             raise EsfusionError("the cluster cannot say just now whether this caller may search", status=503)
         if any(reply.status == 401 for reply in replies):

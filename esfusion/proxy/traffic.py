@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 from esfusion.config import Config
 from esfusion.config.settings import import_plugins
 from esfusion.drive import models
+from esfusion.engines.facts import engine_of
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import routes, sniffing
 from esfusion.proxy.driver import ABOUT_BODY, Driver
@@ -17,7 +18,7 @@ from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
 from esfusion.search import Forward, Fuser, search_endpoint
 from esfusion.search.single import asks_for_fusion
-from esfusion.wire import JSON, Plan, Refused, Reply, caller_of
+from esfusion.wire import JSON, Plan, Refused, Reply
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
@@ -102,7 +103,7 @@ class Traffic:
         if not exchange.uses_vendor_types:
             return headers
         try:
-            plain = (await driver.run(self._fuser.facts.engine(target, caller_of(exchange.headers)))).is_opensearch
+            plain = (await driver.run(engine_of(self._fuser.memory.of(exchange.headers, target)))).is_opensearch
         except Refused:
             plain = True  # either engine takes these, and will answer the request itself
         if not plain:

@@ -57,7 +57,7 @@ class Arms:
         self.names = [*self.profiles, *self.legs]
         self.window = search.root.window
 
-        self._seen_by_a_search = run.Cluster(self._engine, cluster.fuser.facts, None, quote(index, safe=",*"))
+        self._seen_by_a_search = run.Cluster(self._engine, cluster.fuser.memory.of({}, quote(index, safe=",*")))
         config = cluster.fuser.config
         try:
             plan = find_pipeline(self._seen_by_a_search, search, config, config.rule_for(index.split(",")))

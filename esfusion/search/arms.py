@@ -30,6 +30,8 @@ def plan_trial(call: Call, raw: bytes, body: Json, syntax: str) -> Plan[Reply | 
         written_legs(search, call.config.limits)
     except (EsfusionError, RecursionError):
         return None
+    if syntax == "text" and not upgraded:
+        return None
     key = call.headers.get(experiment.key_header) or None
     if not fits(search) or not experiment.in_sample(key or unit_of(search)):
         return None

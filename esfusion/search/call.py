@@ -1,6 +1,6 @@
 """A caller's search as the plan sees it, and what can become of it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -8,10 +8,10 @@ from urllib.parse import unquote
 from esfusion.config import Config
 from esfusion.config.experiment import Experiment
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import Facts
+from esfusion.engines.memory import Facts
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.search.report import Watcher
-from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply, caller_of
+from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,6 @@ class Call:
 
     config: Config
     facts: Facts
-    target: str  # percent-encoded
     params: Mapping[str, str]
     headers: Mapping[str, str]  # in lower case
     client_choice: Any
@@ -36,9 +35,8 @@ class Call:
     may_be_stranger: bool = False  # the config is not the caller's own
 
     @property
-    def caller(self) -> Hashable:
-        """What one caller learnt of the cluster is never used for another."""
-        return caller_of(self.headers)
+    def target(self) -> str:
+        return self.facts.target
 
     @property
     def header_choice(self) -> str | None:

@@ -7,8 +7,9 @@ wherever they are kept and whoever made them, and the leg's filters and threshol
 from collections.abc import Collection, Hashable
 
 from esfusion.engines import knn
+from esfusion.engines.quirks import Quirk
 from esfusion.search.asker import Completed
-from esfusion.search.legs import Retrieval, give_up, read_hits
+from esfusion.search.legs import Retrieval, at_least, give_up, read_hits
 from esfusion.search.page import EVERY_SEARCH
 from esfusion.search.run import Run, Search
 from esfusion.syntax.queries import find, is_vector, without_inner_hits
@@ -24,16 +25,16 @@ def obstacle(run: Run, leg: Retrieval | None) -> str | None:
         return "it is a retriever of other legs"
     if leg.name in run.failed_legs:
         return "it failed"
+    if Quirk.NO_FILTER in leg.quirks:
+        return "its vector engine takes no filter"
     return next((f"it has [{key}]" for key in ("rescore", "collapse") if key in leg.body), None)
 
 
 def completing(run: Run, leg: Retrieval, keys: Collection[Hashable], tell_unseen: bool = False) -> Search:
     chosen, query = run.naming.select(keys), without_inner_hits(leg.query)
-    if is_vector(query):
+    if leg.is_vector:
         query = knn.prefiltered(knn.deepened(query, len(keys))[0], [chosen], run.cluster.engine.is_opensearch)
-    if "min_score" in leg.body:
-        query = {"function_score": {"query": query, "min_score": leg.body["min_score"]}}
-    either = [query]
+    either = [at_least(query, leg.min_score)]
     if tell_unseen and (seen := _has_field(leg.query)):
         either.append({"bool": {"must_not": seen, "filter": run.allowed, "_name": _UNSEEN, "boost": 0}})
     body = {"query": {"bool": {"filter": chosen, "should": either, "minimum_should_match": 1}}, "size": len(keys)}
@@ -64,7 +65,7 @@ def read_completed(run: Run, leg: Retrieval, reply: Reply) -> Completed:
         return Completed()
     completed = Completed()
     for key, hit in read_hits(run, run.accept(reply, leg.name)).items():
-        if _UNSEEN in hit.get("matched_queries", ()) and not hit["_score"]:
+        if _UNSEEN in hit.get("matched_queries", ()):
             completed.unseen.add(key)
         else:
             completed.scores[key], leg.completed[key] = hit["_score"] or 0.0, hit

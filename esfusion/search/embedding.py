@@ -1,28 +1,28 @@
 """Query vectors from the rule's embedder, for legs that bring only their text."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Hashable
 from typing import Any
 
 from esfusion.config.settings import TextRule
-from esfusion.engines.facts import Facts, empty_search
+from esfusion.engines.facts import probe_search, reached_an_index
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking, parents_of
-from esfusion.errors import EsfusionError
+from esfusion.engines.memory import SHORT, Fact, Memory
+from esfusion.errors import EsfusionError, Unsupported
 from esfusion.search.call import Call
 from esfusion.syntax.queries import clause
 from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, ask, dumps, loads
-
-log = logging.getLogger("esfusion")
 
 MAY_ASK_FOR_A_VECTOR = re.compile(rb'"(query_vector_builder|neural)"')
 _MOST_TEXTS = 16  # in one search
 _MARK = "esfusion:vector"
 _QUERIES = ("query", "knn", "retriever", "sub_searches", "rescore")
-_CACHE_SECONDS, _MAPPING_SECONDS = 3600.0, 10.0
-_cache = Facts(most=1024)  # of vectors as JSON, which is a third of their size as a list
+_HAS_VECTORS = Fact[bool]("has vector field", SHORT, is_hint=True)
+# Each caller has its own, so that a quick answer tells nobody what others have searched for.
+_VECTOR = Fact[bytes]("query vector", 3600.0, of_target=False)  # as JSON, which is a third of a list's size
+_memory = Memory(most=1024)
 
 
 class Vectors:
@@ -30,6 +30,7 @@ class Vectors:
 
     def __init__(self, call: Call, rule: TextRule) -> None:
         self._call, self._rule = call, rule
+        self._known = _memory.of(call.headers)
         self._wanted: dict[str, list[Any]] = {}
         self._cached: dict[str, bytes] = {}
         self._failure: Reply | None = None
@@ -75,19 +76,18 @@ class Vectors:
         return _MARK.encode() in dumps(body)
 
     def _key(self, text: str) -> Hashable:
-        """With the caller in it, a quick answer tells nobody what others have searched for."""
-        return self._rule.embedder, self._call.caller, hashlib.blake2b(dumps(text), digest_size=16).digest()
+        return self._rule.embedder, hashlib.blake2b(dumps(text), digest_size=16).digest()
 
     def permit(self) -> Plan[None]:
         """Before a service or a function may cost money, the cluster must agree that this caller may search."""
         call = self._call
-        self._cached = {text: vector for text in self._wanted if (vector := _cache.get(self._key(text)))}
+        self._cached = {text: vector for text in self._wanted if (vector := self._known.get(_VECTOR, self._key(text)))}
         if len(self._cached) < len(self._wanted) and not self._rule.embedder.is_local:
             options = {
                 key: call.params[key] for key in (*INDEX_OPTIONS, "rest_total_hits_as_int") if key in call.params
             }
-            reply = yield from ask(empty_search(call.target, options))
-            if not reply.body["_shards"]["total"]:  # a pattern leaves out the indices that the caller may not read
+            reply = yield from ask(probe_search(call.target, options))
+            if not reached_an_index(reply):
                 raise NothingToSearch(reply)
 
     def take_cached(self) -> None:
@@ -105,7 +105,7 @@ class Vectors:
         replies = (yield [ModelCall(self._rule.embedder, text, [text]) for text in texts]) if texts else []
         for text, reply in zip(texts, replies, strict=True):
             if reply.ok:
-                _cache.put(self._key(text), dumps(reply.body), _CACHE_SECONDS)
+                self._known.put(_VECTOR, dumps(reply.body), self._key(text))
                 self._set(text, reply.body)
             else:
                 self._failure = reply
@@ -139,19 +139,17 @@ def embedded(call: Call, rule: TextRule, text: str) -> Plan[list[float]]:
     return vector
 
 
-def fits_index(call: Call, rule: TextRule, knn: Json) -> Plan[bool]:
-    """Whether the target can run the `knn` section that a text search gained, with all its restrictions."""
+def require_fit(call: Call, rule: TextRule, knn: Json) -> Plan[None]:
+    """Raises Unsupported unless the target can run the `knn` section that a text search gained."""
     name = rule.vector_field
     if reads_chunks(knn.get("filter"), parents_of(name)):
-        return False  # inside a nested vector search, it would mean something else
-    key = ("has vectors", call.caller, call.target, name)
-    if call.facts.get(key):
-        return True
+        raise Unsupported("filter", f"beside the vectors of [{name}], it must be inside a `nested` query")
+    if call.facts.get(_HAS_VECTORS, name):
+        return
     lacking, indices = yield from indices_lacking(call.target, call.params, name)
     if indices and len(lacking) == len(indices):
         raise EsfusionError(f"the rule's vector_field [{name}] is not a vector field of [{', '.join(indices[:3])}]")
     if lacking:
-        log.warning("forwarded a text search, since %s has no vector field %s", lacking[0], name)
-    elif indices:
-        call.facts.put(key, True, _MAPPING_SECONDS)
-    return bool(indices) and not lacking
+        raise Unsupported("vector_field", f"the index [{lacking[0]}] has no vector field [{name}]")
+    if indices:
+        call.facts.put(_HAS_VECTORS, True, name)

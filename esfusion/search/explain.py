@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from esfusion.fusion.float32 import f32, printed
 from esfusion.fusion.opensearch import Processor
 from esfusion.search.legs import Part, Ranked
+from esfusion.syntax.queries import clause
 from esfusion.syntax.tree import Compound, Leg
 from esfusion.wire import Json
 
@@ -67,11 +68,18 @@ def _java(value: float) -> str:
     return f"{float(digits)!r}E{int(exponent)}"
 
 
-def retriever(compound: Compound, parts: Sequence[Part], score: float, key: Hashable) -> Json:
+def _query_name(query: Json) -> object:
+    """Returns the `_name` of a query's outermost clause, which is in the clause or under its field."""
+    spec = clause(query)[1]
+    return spec.get("_name") or clause(spec)[1].get("_name")
+
+
+def retriever(compound: Compound, parts: Sequence[Part], score: float, key: Hashable, is_rank: bool) -> Json:
     """Elasticsearch's words for `rrf` and `linear`."""
     details, constant, rrf = [], compound.constant, compound.kind == "rrf"
     for place, (child, part) in enumerate(zip(compound.children, parts, strict=True)):
-        where = f"at index [{place}]" + (f" [{child.name}]" if child.name else "")
+        name = child.name or (_query_name(child.query) if is_rank and isinstance(child, Leg) else None)
+        where = f"at index [{place}]" + (f" [{name}]" if name else "")
         value, rank = part.values.get(key, 0.0), _rank(part, key)
         if not value:
             details.append(node(0.0, f"{'rrf' if rrf else 'weighted'} score: [0], result not found in query {where}"))
@@ -80,7 +88,8 @@ def retriever(compound: Compound, parts: Sequence[Part], score: float, key: Hash
         if isinstance(child, Leg) and child.section:
             raw = _java(part.ranked.scores[key])
             text = f"doc with an original score of [{raw}] is at rank [{rank}] from the following source queries."
-            inner = node(rank, text, [inner])
+            leaf = node(printed(part.ranked.scores[key]), f"found vector with calculated similarity: {raw}")
+            inner = node(rank, text, [leaf])
         if rrf:
             text = f"rrf score: [{_java(value)}], for rank [{rank}] in query {where} computed as "
             details.append(node(rank, f"{text}[1 / ({rank} + {constant})], for matching query with score", [inner]))

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from esfusion import tracing
 from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
-from esfusion.engines.facts import Facts
+from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.filter_path import filtered
@@ -35,7 +35,7 @@ class Fuser:
 
     config: Config = field(default_factory=Config)
     choice: Any = None  # a client's `fusion=`
-    facts: Facts = field(default_factory=Facts)
+    memory: Memory = field(default_factory=Memory)
     serves_strangers: bool = False
 
     def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class Fuser:
     def passed(self, method: str, path: str) -> None:
         """A driver calls this once it has forwarded a request, which may have outdated what is known of an index."""
         if method not in ("GET", "HEAD") and _CHANGES_AN_INDEX.search(path):
-            self.facts.forget_indices()
+            self.memory.forget_indices()
 
     def plan(
         self,
@@ -78,7 +78,8 @@ class Fuser:
             return answer_with(forward) if forward else None
         if not target and params.get("index"):
             target = quote(params["index"], safe=",*", errors="replace")
-        call = Call(self.config, self.facts, target, params, headers, self.choice, watcher, self.serves_strangers)
+        facts = self.memory.of(headers, target)
+        call = Call(self.config, facts, params, headers, self.choice, watcher, self.serves_strangers)
         plan = plan_search(call, body) if name == "_search" else plan_multi(call, body)
         if plan and params.get("filter_path"):
             plan = _filter(plan, params["filter_path"])

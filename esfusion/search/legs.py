@@ -3,20 +3,37 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from esfusion.engines import knn
-from esfusion.engines.documents import BY_ID
-from esfusion.engines.facts import INDEX_LIFE
-from esfusion.engines.mappings import nested_path, space_type
+from esfusion.engines.mappings import dense_text_fields, nested_path, space_type
+from esfusion.engines.memory import SHORT, UNTIL_REFRESH, Fact
+from esfusion.engines.quirks import Quirk, quirks_of
 from esfusion.engines.restrictions import any_leg_allows, restrictions
 from esfusion.errors import EsfusionError
 from esfusion.fusion.ranking import Ranking
 from esfusion.search.report import LegReport
 from esfusion.search.run import Run, Search, error_reply
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, clause, find, is_vector, rewrite, without_inner_hits
+from esfusion.syntax.queries import (
+    VECTOR_QUERIES,
+    all_of,
+    any_of,
+    clause,
+    find,
+    is_vector,
+    rewrite,
+    text_fields,
+    without_clauses_on,
+    without_inner_hits,
+)
 from esfusion.syntax.tree import Compound, Leg, Node, as_list, as_object, nodes
 from esfusion.wire import Json, Plan, Refused, Reply, dumps
+
+T = TypeVar("T")
+
+_NESTED_PATH = Fact[str | None]("nested path", UNTIL_REFRESH)
+_SPACE_TYPE = Fact[str]("space type", UNTIL_REFRESH)
+_DENSE_TEXT = Fact[frozenset[str]]("dense semantic_text fields", SHORT)
 
 # Under `dedup_by`, a leg or a fusion may have found another copy than the one that is shown.
 ANOTHER_COPY: Json = {"value": 0.0, "description": "another copy of this document", "details": []}
@@ -60,10 +77,20 @@ class Retrieval:
     body: Json  # the search for its candidates
     by_hits: bool  # its part of the match set is the hits that it returned, not all that its query matches
     restrictions: list[Json]  # the filters that its hits have passed
+    is_vector: bool
+    quirks: set[Quirk]
+    min_score: float | None = None
     hits: dict[Hashable, Json] = field(default_factory=dict)
     completed: dict[Hashable, Json] = field(default_factory=dict)  # hits for documents that it was asked about
     total: Json | None = None  # of its matches, if it counted them
     has_run: bool = False
+
+    def cut_below(self, min_score: float) -> None:
+        self.min_score = min_score
+        if "query" in self.body:  # document-level security adds to the score that the body's `min_score` sees
+            self.body["query"] = at_least(self.body["query"], min_score)
+        else:
+            self.body["min_score"] = min_score
 
     def ranked(self) -> Ranked:
         scores = {key: hit["_score"] or 0.0 for key, hit in self.hits.items()}
@@ -94,9 +121,13 @@ class Retrieval:
             if not (run.search.decorated and self._decorates()):
                 return [found]
             query = {"bool": {"should": [found, all_of(found, query)]}}
-        elif "min_score" in self.body and run.profile.mode != "compat":  # there, the fused list is all that shows
-            query = {"function_score": {"query": query, "min_score": self.body["min_score"]}}
+        elif run.profile.mode != "compat":  # there, the fused list is all that shows
+            query = at_least(query, self.min_score)
         return [{"bool": {"must": query, "_name": self.leg.name}} if self.leg.name else query]
+
+
+def at_least(query: Json, min_score: float | None) -> Json:
+    return query if min_score is None else {"function_score": {"query": query, "min_score": min_score}}
 
 
 def match_set(run: Run, legs: Iterable[Retrieval]) -> list[Json]:
@@ -148,10 +179,12 @@ def prepare(
     run: Run, leg: Leg, name: str, size: int, *, deepen: bool = False, prefilter: bool = False, post_filter: Any = None
 ) -> Plan[Retrieval]:
     """`deepen` raises a vector leg's k to `size`. `prefilter` puts its filters inside the vector search."""
-    query, filters = leg.query, list(leg.filters)
-    vector = is_vector(query)
+    query, filters = knn.with_k(leg.query, size or run.search.size()), list(leg.filters)
+    quirks = quirks_of(run.cluster.facts, query)
+    vector = is_vector(query) and Quirk.SPARSE not in quirks
+    prefilter = vector and (prefilter or leg.section) and Quirk.NO_FILTER not in quirks
     body: Json = {}
-    if post_filter and vector and (prefilter or leg.section):
+    if post_filter and prefilter:
         filters.append(post_filter)
     elif post_filter:
         body["post_filter"] = without_inner_hits(post_filter)
@@ -164,14 +197,16 @@ def prepare(
         if not run.cluster.engine.is_opensearch:
             section = spec | ({"filter": filters} if filters else {})
         # As a query, it must name its `nested` object.
-        if "." in spec["field"] and (path := (yield from _recall(run, nested_path, spec["field"]))):
+        if "." in spec["field"] and (path := (yield from _recall(run, _NESTED_PATH, nested_path, spec["field"]))):
             on_chunks = [each for each in filters if knn.reads_chunks(each, [path])]
             filters = [each for each in filters if not knn.reads_chunks(each, [path])]
             nested = {"path": path, "query": {"knn": spec | ({"filter": on_chunks} if on_chunks else {})}}
             nested |= {"score_mode": "max"} | ({} if inner_hits is None else {"inner_hits": inner_hits})
             query = {"nested": nested}
     query = yield from _translate(run, query)
-    if filters and vector and (prefilter or leg.section):
+    if Quirk.NO_BEAM in quirks:
+        query = knn.without_beam(query)
+    if filters and prefilter:
         query = knn.prefiltered(query, filters, run.cluster.engine.is_opensearch)
         # Inside anything else a vector search may not apply them to the whole document.
         filters = [] if clause(query)[0] in VECTOR_QUERIES else filters
@@ -184,20 +219,30 @@ def prepare(
         body |= {"sort": as_list(leg.options["sort"]), "track_scores": True}
     if "collapse" in leg.options:
         body["collapse"] = {"field": as_object(leg.options["collapse"], "collapse").get("field")}
-    return Retrieval(leg, name, query, body, leg.section or (deepen and vector), restrictions(query))
+    # The cluster makes a kNN search of a dense `semantic_text` clause, whose k is the size of whatever search it is in.
+    unsized = without_clauses_on(query, (yield from _dense_text_fields(run, query)))
+    by_hits = leg.section or (deepen and vector) or unsized != query
+    return Retrieval(leg, name, query, body, by_hits, restrictions(unsized), vector, quirks)
 
 
-def _recall(run: Run, lookup: Callable[..., Plan[Any]], vector_field: str) -> Plan[Any]:
+def _dense_text_fields(run: Run, query: Json) -> Plan[frozenset[str]]:
+    cluster, names = run.cluster, text_fields(query)
+    if cluster.engine.is_opensearch or not names:
+        return frozenset()
+    look_up = dense_text_fields(cluster.target, run.search.params, names)
+    return (yield from cluster.facts.recall(_DENSE_TEXT, look_up, names))
+
+
+def _recall(run: Run, fact: Fact[T], look_up: Callable[..., Plan[T]], vector_field: str) -> Plan[T]:
     cluster = run.cluster
-    key = (lookup, cluster.caller, cluster.target, vector_field)
-    return cluster.facts.recall(key, INDEX_LIFE, lookup(cluster.target, run.search.params, vector_field))
+    return cluster.facts.recall(fact, look_up(cluster.target, run.search.params, vector_field), vector_field)
 
 
 def _translate(run: Run, query: Json) -> Plan[Json]:
     to_opensearch, spaces = run.cluster.engine.is_opensearch, {}
     for spec in find(query, "knn") if to_opensearch else ():
         if knn.is_elastic(spec) and "similarity" in spec:
-            spaces[spec["field"]] = yield from _recall(run, space_type, spec["field"])
+            spaces[spec["field"]] = yield from _recall(run, _SPACE_TYPE, space_type, spec["field"])
     translated: Json = knn.translated(query, to_opensearch, spaces)
     return translated
 
@@ -233,8 +278,6 @@ def give_up(
     """Ends the search because of these legs, unless the profile lets it go on without them. `legs` counts all."""
     if not failed:
         return
-    if run.by_id is BY_ID and any("seq" in reply.cause["reason"].lower() for _, reply in failed):
-        raise run.distrust_naming(has_sequence=False)
     if not run.profile.degrade or len(failed) == legs:
         raise Refused(wrap(failed) if wrap else error_reply(failed[0][1]))
     run.failed_legs |= {each.name: reply.cause for each, reply in failed}

@@ -33,9 +33,9 @@ def like_retrievers(run: Run) -> Plan[Json]:
     )
     least = SMALLEST if shrinks else body.get("min_score")
     # The cluster must be given the whole list if a later step reads its scores, or moves hits up the page.
-    server_pages = least or "post_filter" in body or "collapse" in body or aggs_read_scores(run)
+    server_pages = "post_filter" in body or "collapse" in body or aggs_read_scores(run)
     start, size = search.start, search.size(root.window or 0)
-    fused = yield from evaluate(run, root, legs, names, needed=None if server_pages else start + size)
+    fused = yield from evaluate(run, root, legs, names, needed=None if server_pages or least else start + size)
     # A fused 0 is lifted above the matches that were not ranked.
     fused.scores = {key: score or f32(SMALLEST) for key, score in fused.scores.items()}
     size = max(0, min(size, len(fused.scores) - start))
@@ -47,14 +47,15 @@ def like_retrievers(run: Run) -> Plan[Json]:
     counts_all = (
         track is True or track > len(fused.scores) or any(body.get(key) for key in ("aggs", "explain", "profile"))
     )
-    if not counts_all:
-        final.within = run.naming.select(fused.scores)
+    # The threshold is applied here, since document-level security adds to the scores that the cluster would see.
+    listed = [key for key, score in fused.scores.items() if score >= f32(least or 0)]
+    if not counts_all or (least and least > 0):
+        final.within = run.naming.select(listed)
     if server_pages:
         query = scored(run, fused.scores, any_of(final.matches), *([final.within] if final.within else []))
         final.beyond, final.collapse = {"query": query, "from": start if size else 0, "size": size}, True
-        final.beyond |= {"min_score": least} if least else {}
     else:
-        final.page = list(fused.scores)[start : start + size]
+        final.page = listed[start : start + size]
     return (yield from finish(run, final))
 
 

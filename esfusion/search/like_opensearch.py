@@ -13,7 +13,7 @@ from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, match_
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, finish
 from esfusion.search.run import Run
 from esfusion.search.shards import retrieve_by_shard
-from esfusion.syntax.queries import VECTOR_QUERIES, any_of, clause, is_vector, without_inner_hits
+from esfusion.syntax.queries import VECTOR_QUERIES, any_of, clause, without_inner_hits
 from esfusion.syntax.tree import BY_SCORE, as_int, as_list, as_object, legs_of, malformed
 from esfusion.wire import Json, Plan
 
@@ -53,7 +53,7 @@ def like_hybrid(run: Run) -> Plan[Json]:
     fused = Ranked("hybrid", scores, lambda key: explain.hybrid(processor, parts, scores[key], key), parts)
 
     # Another copy of a shard may find other neighbours, so those that were found are named too.
-    found = [each.found(run) for each in legs if is_vector(each.query)]
+    found = [each.found(run) for each in legs if each.is_vector]
     page = list(scores)[start : start + size]
     final = Final(fused, page, [*match_set(run, legs), *found], legs, show=printed)
     final.about = {"method": processor.combination, "depth": depth, "reachable": len(scores)}

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from esfusion.engines import knn
-from esfusion.engines.facts import ENGINE_LIFE
-from esfusion.engines.source import values_at
+from esfusion.engines.memory import LONG, Fact
+from esfusion.engines.quirks import Quirk
+from esfusion.engines.source import vectors_at
+from esfusion.engines.vectors import asking_for_vectors, vectors_in
 from esfusion.search.asker import Completed, Evidence
 from esfusion.search.completion import completing, obstacle, read_completed
 from esfusion.search.documents import fetching, read_documents
@@ -12,6 +14,8 @@ from esfusion.search.legs import Retrieval
 from esfusion.search.run import Run, Search
 from esfusion.search.totals import total_of, uncounted
 from esfusion.wire import Plan, Reply
+
+_NOT_IN_SOURCE = Fact[bool]("vectors are not in _source", LONG, is_hint=True)
 
 Wanted = Mapping[int, Collection[Hashable]]
 
@@ -47,8 +51,16 @@ class Live:
         others = uncounted(counter, self._legs) if counter else []
         if counter and counter.total and counter.total["value"] > len(counter.hits) and others:
             asked[at] = counter, dict.fromkeys([*wanted.get(at, ()), *others])
-        name = next((name for leg in self._legs if leg for name in knn.vector_fields(leg.query)), None)
-        elsewhere = self._vectors_search(head, name) if run.cluster.facts.get(self._not_in_source(name)) else []
+        name = next(
+            (
+                name
+                for leg in self._legs
+                if leg and Quirk.SPARSE not in leg.quirks
+                for name in knn.vector_fields(leg.query)
+            ),
+            None,
+        )
+        elsewhere = self._vectors_search(head, name) if run.cluster.facts.get(_NOT_IN_SOURCE, name) else []
         searches = [fetching(run, head), *(completing(run, *each, tell_unseen=True) for each in asked.values())]
         documents, *replies = yield from run.send([*searches, *elsewhere], apart=True)
         read_documents(run, head, documents)
@@ -57,19 +69,20 @@ class Live:
         }
         if counter and counter.name not in run.incomplete:
             run.total = total_of(run, counter, len(set(others) - counter.completed.keys()))
-        vectors = (yield from self._vectors(head, name, replies[len(asked) :])) if name else None
+        unseen = {key for at, (leg, _) in asked.items() if leg.is_vector for key in completed[at].unseen}
+        having = [key for key in head if key not in unseen]
+        vectors = (yield from self._vectors(having, name, replies[len(asked) :])) if name else None
         return Evidence({at: each for at, each in completed.items() if at in wanted}, vectors)
 
-    def _not_in_source(self, name: str | None) -> Hashable:
-        return "vectors not in source", self._run.cluster.caller, self._run.cluster.target, name
+    def _vector_leg(self, name: str | None) -> Retrieval:
+        return next(leg for leg in self._legs if leg and name in knn.vector_fields(leg.query))
 
     def _vectors_search(self, keys: Collection[Hashable], name: str | None) -> list[Search]:
-        """Elasticsearch also gives vectors that `_source` lacks. OpenSearch does not."""
         run = self._run
-        if run.cluster.engine.is_opensearch:
-            return []
-        body = {"query": run.naming.select(keys), "size": len(keys), "track_total_hits": False, **run.naming.asks}
-        return [Search(body | run.inherit("pit") | {"docvalue_fields": [*body.get("docvalue_fields", ()), name]})]
+        body = {"query": run.pick(keys), "size": len(keys), "track_total_hits": False, **run.naming.asks}
+        body |= run.inherit("pit", "runtime_mappings", "derived")
+        asking = asking_for_vectors(run.cluster.engine, body, str(name), self._vector_leg(name).query)
+        return [Search(asking)] if asking else []
 
     def _vectors(
         self, head: Collection[Hashable], name: str, replies: list[Reply]
@@ -77,14 +90,12 @@ class Live:
         from esfusion.fusion.neighbours import packed  # NumPy is slow to import
 
         run = self._run
-        vectors = {key: list(values_at(run.source_of(key), name)) for key in head}
-        if not any(vectors.values()):
-            run.cluster.facts.put(self._not_in_source(name), True, ENGINE_LIFE)
+        vectors = {key: vectors_at(run.source_of(key), name) for key in head}
+        if not all(vectors.values()):
+            run.cluster.facts.put(_NOT_IN_SOURCE, True, name)
             for reply in replies or (yield from run.send(self._vectors_search(head, name))):
-                if not reply.ok and reply.status != 400:
-                    run.missed(
-                        reply, next(leg.name for leg in self._legs if leg and name in knn.vector_fields(leg.query))
-                    )
+                if not reply.ok and reply.status != 400 and "unsupported_operation" not in str(reply.body):
+                    run.missed(reply, self._vector_leg(name).name)
                 hits = run.accept(reply)["hits"]["hits"] if reply.ok else []
-                vectors |= {run.naming.key(hit): list(values_at(hit.get("fields"), name)) for hit in hits}
+                vectors |= {run.naming.key(hit): vectors_in(hit, name) for hit in hits}
         return {key: packed(found) for key, found in vectors.items() if found}

@@ -60,7 +60,7 @@ def _item(call: Call, line: bytes, body: bytes) -> _Item:
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
     index = params.pop("index", None) or params.pop("indices", None)
     target = quote(index, safe=",*", errors="replace") if index else call.target
-    plan = plan_search(replace(call, target=target, params=params), body)
+    plan = plan_search(replace(call, facts=replace(call.facts, target=target), params=params), body)
     line = dumps({key: value for key, value in header.items() if key != "fusion"})
     return _Item(line, body, plan)
 
@@ -78,13 +78,15 @@ def _text(value: object) -> str:
 def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forward]:
     started = time.monotonic()
     plain = [item for item in items if not item.plan]
-    plans = [_forward(call, plain), *(_fuse(call, item, item.plan) for item in items if item.plan)]
+    warnings: set[str] = set()
+    plans = [_forward(call, plain), *(_fuse(call, item, item.plan, warnings) for item in items if item.plan)]
     try:
         forwarded, *fused = yield from together(plans, _AT_ONCE)
     except Refused as error:
         return error.reply
     responses = [fused.pop(0)[0] if item.plan else forwarded.pop(0) for item in items]
-    return Reply(200, {"took": round((time.monotonic() - started) * 1000), "responses": responses})
+    body = {"took": round((time.monotonic() - started) * 1000), "responses": responses}
+    return Reply(200, body, warnings=tuple(sorted(warnings)))
 
 
 def _response(reply: Reply) -> Json:
@@ -94,10 +96,11 @@ def _response(reply: Reply) -> Json:
     return body | {"status": reply.status}
 
 
-def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forward]) -> Plan[list[Json]]:
+def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forward], warnings: set[str]) -> Plan[list[Json]]:
     answer = yield from plan
     if isinstance(answer, Forward):
         return (yield from _forward(call, [replace(item, body=answer.body)]))
+    warnings.update(answer.warnings)
     return [_response(answer)]
 
 

@@ -24,7 +24,7 @@ def fetch_with_legs(run: Run, legs: Sequence[Retrieval]) -> bool:
         or not (flat and shallow and search.body.keys() <= _PLAIN)
     ):
         return False
-    if any(leg.body.keys() & {"min_score", "collapse", "docvalue_fields"} for leg in legs):
+    if any(leg.min_score is not None or leg.body.keys() & {"collapse", "docvalue_fields"} for leg in legs):
         return False
     counter = start_counting(run, legs)
     for leg in legs:

@@ -42,6 +42,9 @@ def own_fusion(run: Run) -> Plan[Json]:
         profile.stored.require_legs(ids)
     rules = leg_rules(profile.rule, [names[child] for child in fusion.children], ("fusion",), stated, ids)
 
+    if profile.complete:  # each leg is asked about the candidates of all the others
+        asked = profile.depth * len(rules) * (len(rules) - 1)
+        run.cluster.limits.check("candidates", "the number of scores to complete", asked)
     legs = yield from _prepare(run, fusion, rules, names, body.get("post_filter"))
     direct = [legs[child] if isinstance(child, Leg) else None for child in fusion.children]
     # In a cascade the other legs only rescore, unless they can do nothing but retrieve.
@@ -105,7 +108,7 @@ def _prepare(
         # With the floor on the cluster, what is below it is no match either.
         floors = [least for least in (child.min_score, None if "rescore" in run.search.body else rule.floor) if least]
         if floors and max(floors) > 0:
-            legs[child].body["min_score"] = max(floors)
+            legs[child].cut_below(max(floors))
     for each in legs.values():
         each.body |= run.inherit(*EVERY_SEARCH, "indices_boost")
         ask_for_groups(run, each.body)

@@ -166,7 +166,7 @@ def finish(run: Run, final: Final) -> Plan[Json]:
         total["value"] -= final.copies
     best = final.show(next(iter(final.fused.scores.values()), 0.0)) if hits else None
     if final.beyond and final.beyond_score is None:
-        best = responses["beyond"]["hits"]["max_score"]
+        best = hits[0]["_score"] if hits and not final.beyond["from"] else responses["beyond"]["hits"]["max_score"]
     response["hits"] = ({"total": total} if total else {}) | {"max_score": best, "hits": hits}
     about = None
     if run.profile.explain:
@@ -188,7 +188,7 @@ def _hits(run: Run, final: Final, responses: Mapping[str, Json], fetched: dict[H
         hit["_score"] = final.show(scores[key])
     for key, hit in found["beyond"].items():
         if final.beyond_score is None:
-            hits[key] = hit
+            hits[key] = hit | {"_score": final.show(scores.get(key, 0.0))}
         elif key not in scores:
             hits[key] = hit | {"_score": final.beyond_score}
     changed = any(

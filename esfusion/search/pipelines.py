@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from esfusion.config import Config
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
 from esfusion.engines.mappings import index_settings, indices_in_pit
+from esfusion.engines.memory import LONG, UNTIL_REFRESH, Fact
 from esfusion.errors import EsfusionError
 from esfusion.search.run import Cluster
 from esfusion.syntax.queries import clause
@@ -34,6 +34,11 @@ class Source:
         return _fuses(self.definition)
 
 
+_NAMED = Fact[Source]("named pipeline", UNTIL_REFRESH, of_target=False)
+_DEFAULT = Fact[Source]("default pipeline", UNTIL_REFRESH)
+_LAST_READ = Fact[Reply]("last read of a pipeline", LONG, of_target=False)
+
+
 def _fuses(definition: Any) -> bool:
     processors = definition.get("phase_results_processors") if isinstance(definition, dict) else None
     return any(clause(processor)[0] in _FUSION for processor in as_list(processors))
@@ -49,13 +54,12 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
         raise EsfusionError("[search_pipeline] must be a pipeline's name or its definition")
 
     source = Source()
-    if on_opensearch:
-        key = ("pipeline", cluster.caller, stated or (cluster.target, str(search.body.get("pit"))))
-        source = yield from cluster.facts.recall(
-            key, INDEX_LIFE, _stored(cluster, stated) if stated else _default(cluster, search)
-        )
-        if stated and not source.replaces_default:  # it may be stored a moment later
-            cluster.facts.put(key, None, 0)
+    if on_opensearch and stated:
+        source = yield from cluster.facts.recall(_NAMED, _stored(cluster, stated), stated)
+        if not source.replaces_default:  # it may be stored a moment later
+            cluster.facts.forget(_NAMED, stated)
+    elif on_opensearch:
+        source = yield from cluster.facts.recall(_DEFAULT, _default(cluster, search), str(search.body.get("pit")))
 
     ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")
     if ours is not None and not source.fuses:
@@ -73,12 +77,11 @@ def find_pipeline(cluster: Cluster, search: HybridSearch, config: Config, rule: 
 
 def _stored(cluster: Cluster, name: str) -> Plan[Source]:
     """Only the master tells of a pipeline. Searches go on without one, and pipelines then cannot change."""
-    path, key = "/_search/pipeline/" + quote(name, safe="", errors="replace"), ("last pipeline", cluster.caller, name)
-    last: Reply | None = cluster.facts.get(key)
+    path, last = "/_search/pipeline/" + quote(name, safe="", errors="replace"), cluster.facts.get(_LAST_READ, name)
     params = {"cluster_manager_timeout": "100ms"} if last else {}
     reply = yield from ask(Request("GET", path, params), 403, 404, *[503] * bool(last))
     reply = last if last and reply.status == 503 else reply
-    cluster.facts.put(key, reply, ENGINE_LIFE)
+    cluster.facts.put(_LAST_READ, reply, name)
     if reply.status == 403:
         return Source(forbidden=reply)
     definition = reply.body.get(name) if reply.ok else None

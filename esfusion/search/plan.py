@@ -9,22 +9,26 @@ from urllib.parse import unquote
 from esfusion import tracing
 from esfusion.config import Profile
 from esfusion.config.pipeline import NEWEST, read_pipeline
-from esfusion.engines.facts import ENGINE_LIFE, INDEX_LIFE
+from esfusion.engines.documents import BY_ID_WITHOUT_SEQUENCE
+from esfusion.engines.facts import NEWEST_ELASTICSEARCH, engine_of
 from esfusion.engines.mappings import copy_of_id, semantic_fields
+from esfusion.engines.memory import LONG, UNTIL_REFRESH, Fact
 from esfusion.errors import Unsupported
 from esfusion.search.like_elasticsearch import like_retrievers, like_summed
 from esfusion.search.like_opensearch import like_hybrid
 from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
 from esfusion.search.report import Report
-from esfusion.search.run import Cluster, Run, Stale, about
+from esfusion.search.run import SAFE_NAMING, Cluster, LearntQuirk, Run, Stale
 from esfusion.search.size import check_depth, written_legs
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
 from esfusion.syntax.validation import check_version, validate
-from esfusion.wire import Json, Plan
+from esfusion.wire import Background, Json, Plan, Refused
 
-_NEWEST_ELASTICSEARCH = (9, 2)
+_COPY_OF_ID = Fact[str]("field that copies the id", LONG, is_hint=True)  # empty if there is none
+_LOOKING_FOR_COPY = Fact[bool]("looking for a copy of the id", 10.0, is_hint=True)
+_SEMANTIC_FIELDS = Fact[tuple[list[str], list[str]]]("semantic and default fields", UNTIL_REFRESH)
 _QUICK_ATTEMPTS = 2
 
 
@@ -72,9 +76,8 @@ def _fused(cluster: Cluster, search: HybridSearch, profile: Profile, source: Sou
 
     root: Node = search.root
     if any(isinstance(node, Compound) and node.shorthand for node in nodes(root)):
-        key = ("semantic", cluster.caller, cluster.target)
         lookup = semantic_fields(cluster.target, search.params, cluster.engine)
-        root = expand(root, *(yield from cluster.facts.recall(key, INDEX_LIFE, lookup)))
+        root = expand(root, *(yield from cluster.facts.recall(_SEMANTIC_FIELDS, lookup)))
     if pipeline.filters:
         root = _filtered(root, pipeline.filters)
     assert isinstance(root, Compound)
@@ -85,29 +88,56 @@ def _fused(cluster: Cluster, search: HybridSearch, profile: Profile, source: Sou
     if source.unread_name:  # the cluster applies it to every search, so its filters hold
         search = replace(search, params={**search.params, "search_pipeline": source.unread_name})
 
-    def attempt(careful: bool) -> Plan[Json]:
-        id_field = yield from _copy_of_id(cluster, search)
-        replaces_default = source.replaces_default
+    def attempt(cluster: Cluster, careful: bool) -> Plan[tuple[Json, Run]]:
+        id_field, replaces_default = cluster.facts.get(_COPY_OF_ID), source.replaces_default
         run = Run(cluster, search, profile, pipeline, replaces_default, opensearch_version, careful, id_field, report)
-        response = yield from strategy(run)
-        yield from _copy_of_id(cluster, search)  # the first search learns all that later ones need
-        report.outcome = "partial" if run.is_partial else "ok"
-        return response
+        try:
+            return (yield from strategy(run)), run
+        except LearntQuirk:
+            return (yield from attempt(cluster, careful))
 
+    response, run = yield from _until_it_holds(cluster, attempt)
+    report.outcome = "partial" if run.is_partial else "ok"
+    facts = cluster.facts
+    if (
+        run.shards > 1
+        and "pit" not in search.body
+        and facts.get(_COPY_OF_ID) is None
+        and not facts.get(_LOOKING_FOR_COPY)
+    ):
+        facts.put(_LOOKING_FOR_COPY, True)
+        yield [Background(_learn_copy_of_id(cluster, search))]
+    return response
+
+
+def _until_it_holds(
+    cluster: Cluster, attempt: Callable[[Cluster, bool], Plan[tuple[Json, Run]]]
+) -> Plan[tuple[Json, Run]]:
     for _ in range(_QUICK_ATTEMPTS):
         try:
-            return (yield from attempt(careful=False))
+            response, run = yield from attempt(cluster, False)
         except Stale:
             continue
-    return (yield from attempt(careful=True))
+        except Refused as refusal:
+            if refusal.reply.status != 400:
+                raise
+            break
+        if not run.was_refused:
+            return response, run
+        break
+    else:
+        return (yield from attempt(cluster, True))
+    # The fault may be in something remembered, so the search gets the chance that it would have in a new process.
+    facts = cluster.facts.afresh()
+    engine = yield from engine_of(facts)
+    response, run = yield from attempt(replace(cluster, facts=facts, engine=engine), True)
+    if not run.was_refused and engine == cluster.engine:
+        facts.put(SAFE_NAMING, BY_ID_WITHOUT_SEQUENCE)
+    return response, run
 
 
-def _copy_of_id(cluster: Cluster, search: HybridSearch) -> Plan[str | None]:
-    """Only a target that is known to have several shards has a use for one."""
-    if (cluster.facts.get(about("shards", cluster, search)) or 0) < 2 or "pit" in search.body:
-        return None
-    key = ("copy of id", cluster.caller, cluster.target)
-    return (yield from cluster.facts.recall(key, ENGINE_LIFE, copy_of_id(cluster.target, search.params)))
+def _learn_copy_of_id(cluster: Cluster, search: HybridSearch) -> Plan[None]:
+    cluster.facts.put(_COPY_OF_ID, (yield from copy_of_id(cluster.target, search.params)) or "")
 
 
 def _version(cluster: Cluster, profile: Profile, opensearch: bool) -> tuple[int, int]:
@@ -116,7 +146,7 @@ def _version(cluster: Cluster, profile: Profile, opensearch: bool) -> tuple[int,
         return profile.compat_version
     if cluster.engine.version and cluster.engine.is_opensearch == opensearch:
         return cluster.engine.version
-    return NEWEST if opensearch else _NEWEST_ELASTICSEARCH
+    return NEWEST if opensearch else NEWEST_ELASTICSEARCH
 
 
 def _adjusted(node: Compound, profile: Profile) -> Compound:

@@ -30,7 +30,7 @@ def prepare_below(
         found[child] = yield from prepare(run, child, names[child], node.window or 0, post_filter=post_filter)
         body = found[child].body
         if child.min_score is not None and not (child.section and run.profile.mode == "compat"):
-            body["min_score"] = child.min_score
+            found[child].cut_below(child.min_score)
         if node.kind == "rescorer":
             body["rescore"] = node.rescore
         elif run.one_shard:  # Lucene's numbers then settle every tie, and cost nothing
@@ -73,7 +73,9 @@ def evaluate(
     parts = [Part(*part) for part in zip(children, values, map(f32, weights), strict=True)]
 
     def explained(key: Hashable) -> Json:
-        return explain.retriever(node, parts, scores[key], key) if key in scores else dict(ANOTHER_COPY)
+        if key not in scores:
+            return dict(ANOTHER_COPY)
+        return explain.retriever(node, parts, scores[key], key, is_rank=not run.search.retriever)
 
     return Ranked(names[node], scores, explained, parts)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from esfusion.config import Config, Profile
 from esfusion.config.profile import BUILT_IN
-from esfusion.engines.facts import empty_search
+from esfusion.engines.facts import NEWEST_ELASTICSEARCH, engine_of, probe_search
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
 from esfusion.search.call import Call, Forward, failure
-from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, fits_index
+from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, require_fit
 from esfusion.search.pipelines import find_pipeline
 from esfusion.search.plan import fused_search
 from esfusion.search.run import cluster_of
@@ -45,6 +45,7 @@ def answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Reply
             if response is None and vectors:
                 yield from vectors.require()
         if response is None:
+            _require_raw_scores(call, rest, requested)
             stated = rest.get("search_pipeline") or params.get("search_pipeline")
             if syntax == "hybrid" and not stated and rule and rule.pipeline:
                 rest["search_pipeline"] = call.config.pipelines[rule.pipeline]  # the cluster does not know it
@@ -54,16 +55,40 @@ def answer(call: Call, raw: bytes, body: Json, syntax: str | None) -> Plan[Reply
     except (EsfusionError, Refused, RecursionError) as error:
         if call.may_be_stranger and call.config.has_own_names and not isinstance(error, Refused):
             # Our errors list the config's profiles and models, so the cluster has the first word.
-            (reply,) = yield [empty_search(call.target, {})]
+            (reply,) = yield [probe_search(call.target, {})]
             if reply.status in (401, 403):
                 return reply
         return call.refusal(error)
-    return Reply(200, response | {"took": round((time.monotonic() - started) * 1000)})
+    warnings: tuple[str, ...] = ()
+    if syntax == "rank" and (profile := _profile(_choices(call, requested), call.config, "compat")).mode == "compat":
+        warnings = _deprecations(
+            body, profile.compat_version or (yield from engine_of(call.facts)).elasticsearch_version
+        )
+    return Reply(200, response | {"took": round((time.monotonic() - started) * 1000)}, warnings=warnings)
+
+
+def _require_raw_scores(call: Call, body: Json, requested: list[Any]) -> None:
+    """Refuses to forward a search whose `min_score` was written for the scores of the profile that it names."""
+    chosen = [choice for choice in requested if choice is not None]
+    if chosen and body.get("min_score") is not None:
+        profile = _profile(
+            _choices(call, requested), call.config, "compat" if "compat_version" in str(chosen) else "auto"
+        )
+        if profile.mode == "own":
+            raise Unsupported("min_score", f"it is for the scores of the profile {profile.name}, and nothing is fused")
+
+
+def _deprecations(body: Json, profile_version: Any) -> tuple[str, ...]:
+    agent = "Elasticsearch-{}.{}.0-unknown".format(*NEWEST_ELASTICSEARCH)
+    keys = [key for key in ("rank", "sub_searches") if key in body and (profile_version or (8, 16)) >= (8, 16)]
+    return tuple(f'299 {agent} "Deprecated field [{key}] used, replaced by [retriever]"' for key in keys)
 
 
 def _text_choice(text: str | None) -> Any:
+    if text is not None and not text.strip():
+        raise EsfusionError("fusion: is empty; in a URL or a header, give a profile's name or an object as JSON text")
     try:
-        return loads(text.encode()) if text and text.startswith("{") else text or None
+        return loads(text.encode()) if text and text.startswith("{") else text
     except ValueError as error:
         raise EsfusionError(f"fusion: not valid JSON: {error}") from error
 
@@ -89,15 +114,23 @@ def _choices(call: Call, requested: list[Any]) -> list[Any]:
 def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | None]:
     """A free-text search with the kNN leg that it gains, or None to forward it untouched."""
     rule, profile = call.rule, _profile(_choices(call, requested), call.config, "auto")
-    upgraded = with_knn_leg(body, call.params, rule.text) if rule and rule.text and profile.mode == "own" else None
-    if not (upgraded and rule and rule.text):
+    insists = any(choice is not None for choice in requested)
+    if not (rule and rule.text and profile.mode == "own"):
         return None
-    vectors = Vectors(call, rule.text)
     try:
-        if not (yield from fits_index(call, rule.text, upgraded["knn"])):
+        # A calibrated profile's `min_score` was not written for the text's own scores.
+        upgraded = with_knn_leg(body, call.params, rule.text, always=insists or profile.probability is not None)
+        if not upgraded:
             return None
+        yield from require_fit(call, rule.text, upgraded["knn"])
     except Refused:  # the cluster refuses the search in its own words
         return None
+    except Unsupported as error:
+        if insists:
+            raise
+        _give_way(profile, error)
+        return None
+    vectors = Vectors(call, rule.text)
     upgraded = vectors.put_into(upgraded)
     try:
         yield from vectors.permit()
@@ -107,7 +140,6 @@ def _route_text(call: Call, body: Json, requested: list[Any]) -> Plan[Json | Non
         return (yield from fused_search(cluster, search, profile, source))
     except (EsfusionError, Refused) as error:
         vectors.explain(error)
-        insists = any(choice is not None for choice in requested)
         if insists or failure(error).status != 400:
             raise
         _give_way(profile, error)

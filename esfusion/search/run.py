@@ -1,5 +1,6 @@
 """One attempt at a fused search: sends its searches, and keeps account of how the shards did."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -8,8 +9,10 @@ from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline
 from esfusion.engines.documents import BY_ID, BY_ID_WITHOUT_SEQUENCE, ByCopyOfId, BySequence, Naming
-from esfusion.engines.facts import ENGINE_LIFE, Engine, Facts, path_to
+from esfusion.engines.facts import Engine, engine_of, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
+from esfusion.engines.memory import LONG, Fact, Facts
+from esfusion.engines.quirks import REFUSES_PREFERENCE, learn_quirks
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.search.call import Call
 from esfusion.search.embedding import Vectors
@@ -29,7 +32,16 @@ _IN_HEADER = frozenset(
         *("ignore_throttled", "ccs_minimize_roundtrips", "cancel_after_time_interval", "phase_took"),
     }
 )
-_IN_URL = frozenset({"typed_keys", "pre_filter_shard_size", "max_concurrent_shard_requests", "human", "error_trace"})
+_IN_URL = frozenset(
+    {"typed_keys", "rest_total_hits_as_int", "pre_filter_shard_size", "max_concurrent_shard_requests"}
+    | {"human", "error_trace"}
+)
+# A shard fails with one of these because of what it was asked, not because of its own state.
+_BAD_REQUEST = ("illegal_argument_exception", "query_shard_exception", "unsupported_operation_exception")
+
+SHARDS = Fact[int]("number of shards", LONG, is_hint=True)  # about whether the search is routed
+SAFE_NAMING = Fact[Naming]("naming that works", LONG, is_hint=True)
+_NO_MSEARCH = Fact[bool]("may not _msearch", 60.0, of_target=False, is_hint=True)
 
 
 ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
@@ -39,23 +51,28 @@ class Stale(Exception):
     """The index changed between two trips, or is not as remembered. The search starts again."""
 
 
+class LearntQuirk(Exception):
+    """The cluster refused something that esfusion can do without. The search starts again."""
+
+
 @dataclass(frozen=True, slots=True)
 class Cluster:
     """A cluster as one search sees it."""
 
     engine: Engine
     facts: Facts
-    caller: Hashable
-    target: str
     vectors: Vectors | None = None  # those that the search is waiting for
     limits: Limits = field(default_factory=Limits)
     watcher: Watcher | None = None
 
+    @property
+    def target(self) -> str:
+        return self.facts.target
+
 
 def cluster_of(call: Call, vectors: Vectors | None = None) -> Plan[Cluster]:
-    caller = call.caller
-    engine = yield from call.facts.engine(call.target, caller)
-    return Cluster(engine, call.facts, caller, call.target, vectors, call.config.limits, call.watcher)
+    engine = yield from engine_of(call.facts)
+    return Cluster(engine, call.facts, vectors, call.config.limits, call.watcher)
 
 
 class Search(NamedTuple):
@@ -63,11 +80,6 @@ class Search(NamedTuple):
     params: Mapping[str, str | None] = {}  # on top of the caller's; None takes one away
     for_caller: bool = False  # its hits go into the response
     fetches: bool = False  # it reads documents for esfusion itself
-
-
-def about(what: str, cluster: Cluster, search: HybridSearch) -> Hashable:
-    """The key of a hint about the target. Each search checks such a hint."""
-    return what, cluster.caller, cluster.target, "routing" in search.params
 
 
 @dataclass(slots=True)
@@ -108,14 +120,14 @@ class Run:
 
     def __post_init__(self) -> None:
         facts, body = self.cluster.facts, self.search.body
-        self.one_shard = not self.careful and "pit" not in body and facts.get(self._about("shards")) == 1
-        learnt = facts.get(self._about("by id"))
+        self.one_shard = not self.careful and "pit" not in body and facts.get(SHARDS, self.is_routed) == 1
+        learnt = facts.get(SAFE_NAMING)
         self.naming = self.by_id = BY_ID_WITHOUT_SEQUENCE if self.careful else learnt or BY_ID
         if not (self.careful or "pit" in body or learnt or self.profile.rule.stable_ties or self.profile.recording):
             self.naming = BySequence() if self.one_shard else ByCopyOfId(self.id_field) if self.id_field else BY_ID
-        dropped = (*PRESENTATION, "rest_total_hits_as_int", "index")
+        dropped = (*PRESENTATION, "index")
         self.params = {key: value for key, value in self.search.params.items() if key not in dropped}
-        if "pit" not in body:
+        if "pit" not in body and not facts.get(REFUSES_PREFERENCE):
             # Every trip and every page of one query go to the same copies, which may have refreshed apart.
             self.params.setdefault("preference", f"esfusion-{self.search.checksum}")
 
@@ -154,13 +166,14 @@ class Run:
             raise EsfusionError(f"hits cannot be grouped by [{name}]; name a keyword or numeric field")
         return values[0] if values else None
 
-    def _about(self, what: str) -> Hashable:
-        return about(what, self.cluster, self.search)
+    @property
+    def is_routed(self) -> bool:
+        return "routing" in self.search.params
 
     def saw_shards(self, total: int) -> None:
         """Remembers how many shards this target has, and checks what this attempt assumed."""
         if "pit" not in self.search.body:
-            self.cluster.facts.put(self._about("shards"), total, ENGINE_LIFE)
+            self.cluster.facts.put(SHARDS, total, self.is_routed)
         if self.one_shard and total > 1:
             raise Stale
 
@@ -172,14 +185,20 @@ class Run:
             raise self.distrust_naming()
         self.names_checked = found == len(self.candidates)
 
-    def distrust_naming(self, has_sequence: bool = True) -> Stale:
-        self.cluster.facts.put(
-            self._about("by id"), self.by_id if has_sequence else BY_ID_WITHOUT_SEQUENCE, ENGINE_LIFE
-        )
+    def distrust_naming(self) -> Stale:
+        self.cluster.facts.put(SAFE_NAMING, self.by_id)
         return Stale()
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether a leg or a shard failed because of what it was asked."""
+        causes = [*self.failed_legs.values(), *(each.get("reason", {}) for each in self._failures.values())]
+        return any(cause.get("type") in _BAD_REQUEST for cause in causes)
 
     def send(self, searches: Sequence[Search], apart: bool = False) -> Plan[list[Reply]]:
         """Runs searches concurrently. With `apart`, one that does not parse fails only itself."""
+        wanted = sum(search.body.get("size", 0) for search in searches)
+        self.cluster.limits.check("candidates", "the number of hits that this search asks of the cluster", wanted)
         if (vectors := self.cluster.vectors) is not None:
             vectors.take_cached()
         if not vectors:
@@ -195,6 +214,27 @@ class Run:
         return [(late if wait else early).pop(0) for wait in waits]
 
     def _send(self, searches: Sequence[Search], apart: bool) -> Plan[list[Reply]]:
+        try:
+            replies = yield from self._exchange(searches, apart)
+        except Refused as refusal:
+            self._learn_from(None, refusal.reply)
+            raise
+        for search, reply in zip(searches, replies, strict=True):
+            self._learn_from(search.body.get("query"), reply)
+            if reply.ok and isinstance(total := reply.body["hits"].get("total"), int):  # `rest_total_hits_as_int`
+                del reply.body["hits"]["total"]
+                reply.body["hits"] |= {"total": {"value": total, "relation": "eq"}} if total >= 0 else {}
+        return replies
+
+    def _learn_from(self, query: Json | None, reply: Reply) -> None:
+        ours = "preference" in self.params and "preference" not in self.search.params
+        if reply.status == 400 and ours and re.search(r"\bpreference\b", reply.cause["reason"]):
+            self.cluster.facts.put(REFUSES_PREFERENCE, True)
+            raise LearntQuirk
+        if learn_quirks(self.cluster.facts, query, reply):
+            raise LearntQuirk
+
+    def _exchange(self, searches: Sequence[Search], apart: bool) -> Plan[list[Reply]]:
         cluster = self.cluster
         self.report.sub_requests += len(searches)
         bodies = [self._with_pipeline(search) for search in searches]
@@ -202,9 +242,8 @@ class Run:
             {key: value for key, value in {**self.params, **search.params}.items() if value is not None}
             for search in searches
         ]
-        no_msearch = ("no msearch", cluster.caller)
         packable = all(key in _IN_HEADER or key in _IN_URL for key in self.params)
-        if len(searches) > 1 and packable and not cluster.facts.get(no_msearch):
+        if len(searches) > 1 and packable and not cluster.facts.get(_NO_MSEARCH):
             lines = []
             for body, each in zip(bodies, params, strict=True):
                 lines += [{key: value for key, value in each.items() if key in _IN_HEADER}, body]
@@ -217,7 +256,7 @@ class Run:
                     Reply(item.pop("status", 500 if "error" in item else 200), item) for item in reply.body["responses"]
                 ]
             if reply.status == 403:  # OpenSearch's security plugin makes `_msearch` a right of its own
-                cluster.facts.put(no_msearch, True, 60)
+                cluster.facts.put(_NO_MSEARCH, True)
             elif not (apart and reply.status == 400):
                 raise Refused(reply)
         path = path_to(cluster.target, "_search")

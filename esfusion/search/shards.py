@@ -1,16 +1,17 @@
 """Runs each leg on each shard by itself, which is how OpenSearch's `hybrid` query takes its candidates."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from esfusion.engines.facts import ENGINE_LIFE
 from esfusion.engines.mappings import index_names, indices_in_pit
+from esfusion.engines.memory import LONG, Fact
+from esfusion.engines.quirks import REFUSES_PREFERENCE
 from esfusion.engines.restrictions import any_leg_allows
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.search.legs import Retrieval, give_up, read_hits, working
-from esfusion.search.run import Run, Search, Stale, about
+from esfusion.search.run import SHARDS, Run, Search, Stale
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
 
@@ -26,12 +27,13 @@ class _Shard:
 
 
 _WHOLE = _Shard(-1)  # the target has one shard, so it need not be named
+_LAYOUT = Fact[list[_Shard]]("shards", LONG, is_hint=True)
 
 
 def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
     """Fills in each leg's hits, and returns them by shard."""
     layout = [_WHOLE] if run.one_shard else (yield from _layout(run))
-    whole, remembered = layout == [_WHOLE], run.cluster.facts.get(_layout_key(run)) is layout
+    whole, remembered = layout == [_WHOLE], run.cluster.facts.get(_LAYOUT) is layout
     if not whole and run.params.get("search_type", "").startswith("dfs"):
         raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
     searches = [_search(run, leg.body, shard, len(layout)) for shard in layout for leg in legs]
@@ -45,7 +47,7 @@ def retrieve_by_shard(run: Run, legs: Sequence[Retrieval]) -> Plan[Pools]:
             if _is_wanted(run, shard)
         ]
         if sum(reached) != expected or max(reached, default=0) > 1:
-            run.cluster.facts.put(_layout_key(run), None, 0)
+            run.cluster.facts.forget(_LAYOUT)
             raise Stale
     by_shard = [replies[start : start + len(legs)] for start in range(0, len(replies), len(legs))]
     by_leg = list(zip(legs, zip(*by_shard, strict=True), strict=True))
@@ -103,38 +105,36 @@ def _search(run: Run, body: Json, shard: _Shard, shards: int) -> Search:
     if shard.index:
         body = body | {"query": {"bool": {"must": body["query"], "filter": {"term": {"_index": shard.index}}}}}
     # Only the named kinds of preference can follow a list of shards.
-    copies = re.sub(r"^_shards:[^|]*\|?", "", run.params["preference"])
+    copies = re.sub(r"^_shards:[^|]*\|?", "", run.params.get("preference", ""))
     preference = f"_shards:{shard.number}" + (f"|{copies}" if copies.startswith("_") else "")
     return Search(body if _is_wanted(run, shard) else body | _NOTHING, {"preference": preference})
 
 
 def _is_wanted(run: Run, shard: _Shard) -> bool:
-    listed = re.match(r"_shards:([^|]*)", run.params["preference"])
+    listed = re.match(r"_shards:([^|]*)", run.params.get("preference", ""))
     return not listed or str(shard.number) in listed[1].split(",")
-
-
-def _layout_key(run: Run) -> Hashable:
-    return "layout", run.cluster.caller, run.cluster.target
 
 
 def _layout(run: Run) -> Plan[list[_Shard]]:
     """The target's shards in the engine's order: by number, then by index. Searching is the only right needed."""
-    cluster, key = run.cluster, _layout_key(run)
+    cluster = run.cluster
     pit = run.inherit("pit")
-    known: list[_Shard] | None = None if pit or run.careful else cluster.facts.get(key)
+    known: list[_Shard] | None = None if pit or run.careful else cluster.facts.get(_LAYOUT)
     if known:
         return known
     unrouted = {"routing": None, "preference": None} | _UNCACHED
     (reply,) = yield from run.send([Search(_NOTHING | pit, unrouted)])
     total = _total(run, reply)
     if not pit and "routing" not in run.params:
-        cluster.facts.put(about("shards", cluster, run.search), total, ENGINE_LIFE)
+        cluster.facts.put(SHARDS, total, run.is_routed)
     if total <= 1:
         return [_WHOLE]
     if pit:
         if not cluster.engine.is_opensearch or len((yield from indices_in_pit(pit["pit"]))) > 1:
             raise Unsupported("pit", "compat can address the shards of a point in time only on one OpenSearch index")
         return [_Shard(number) for number in range(total)]
+    if cluster.facts.get(REFUSES_PREFERENCE):
+        raise Unsupported("hybrid", "compat must address each shard by `preference`, which this cluster refuses")
     # An alias can be routed to some shards only, so their numbers need not start at 0.
     numbers: dict[int, int] = {}
     while sum(numbers.values()) < total and len(numbers) < _MOST_SHARDS:
@@ -143,7 +143,7 @@ def _layout(run: Run) -> Plan[list[_Shard]]:
         numbers |= {n: _total(run, reply) for n, reply in zip(more, probes, strict=True)}
     if max(numbers.values()) == 1:
         layout = [_Shard(number) for number, count in numbers.items() if count]
-        cluster.facts.put(key, layout, ENGINE_LIFE)
+        cluster.facts.put(_LAYOUT, layout)
         return layout
     # Which indices an alias or pattern stands for can change unnoticed, so this is never remembered.
     indices = yield from index_names(cluster.target, run.search.params)

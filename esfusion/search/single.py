@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from itertools import islice
 
-from esfusion.errors import EsfusionError, OverLimit
+from esfusion.config.settings import TextRule
+from esfusion.errors import EsfusionError, OverLimit, Unsupported
 from esfusion.search.call import Call, Forward, answer_with, failure
 from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR
 from esfusion.search.route import answer
@@ -12,7 +13,7 @@ from esfusion.syntax import syntax_of
 from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.syntax.queries import find
 from esfusion.syntax.text import with_knn_leg
-from esfusion.wire import PROFILE_HEADER, Plan, Reply
+from esfusion.wire import PROFILE_HEADER, Json, Plan, Reply
 
 _WORDS = (b"knn", b"hybrid", b"rrf", b"linear", b"fusion", b"\\u")  # a body with none of them is not worth parsing
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
@@ -44,7 +45,12 @@ def meant_for_fusion(raw: bytes, params: Mapping[str, str]) -> bool:
 
 
 def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
-    if not (call.config.embedders or "fusion" in call.params or any(word in raw for word in _WORDS)):
+    if not (
+        call.config.embedders
+        or call.header_choice is not None
+        or "fusion" in call.params
+        or any(word in raw for word in _WORDS)
+    ):
         return None
     try:
         call.config.limits.check_values("this search holds", raw)
@@ -55,12 +61,12 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         body = body if isinstance(body, dict) else {}
         keyed = "fusion" in call.params or "fusion" in body
         syntax = syntax_of(body, call.params)
-        chooses = keyed or call.header_choice
+        chooses = keyed or call.header_choice is not None
         if chooses and not syntax and find(body.get("query"), "hybrid") and "q" not in call.params:
             syntax = "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
         rule = call.rule if call.config.embedders else None
         embeds = bool(rule and rule.text and MAY_ASK_FOR_A_VECTOR.search(raw))
-        if not syntax and rule and rule.text and with_knn_leg(body, call.params, rule.text):
+        if not syntax and rule and rule.text and _has_text(body, call.params, rule.text):
             syntax = "text"
     except (ValueError, RecursionError) as error:
         if not meant_for_fusion(raw, call.params):
@@ -70,7 +76,7 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         reason = f"the request body is not valid JSON: {error}"
         return answer_with(failure(EsfusionError(reason, kind="x_content_parse_exception")))
     summed_by_cluster = syntax == "sum" and not (chooses or call.client_choice or call.rule)
-    concerns_us = keyed or embeds or not (syntax is None or summed_by_cluster)
+    concerns_us = chooses or embeds or not (syntax is None or summed_by_cluster)
     if (concerns_us or syntax) and nests_deeper(body, raw, call.config.limits.nesting):
         asked = chooses or syntax not in (None, "sum", "text")
         return answer_with(call.refusal(_too_deep(call))) if asked else None
@@ -80,6 +86,13 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         if trial := plan_trial(call, raw, body, syntax):
             return trial
     return answer(call, raw, body, syntax) if concerns_us else None
+
+
+def _has_text(body: Json, params: Mapping[str, str], rule: TextRule) -> bool:
+    try:
+        return with_knn_leg(body, params, rule, always=True) is not None
+    except Unsupported:
+        return True
 
 
 def _too_deep(call: Call) -> OverLimit:

@@ -1,6 +1,6 @@
 """Looks inside query clauses without changing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from esfusion.syntax.tree import as_list
@@ -71,6 +71,26 @@ def without_inner_hits(query: Any, repeats_only: bool = False) -> Any:
         return None
 
     return rewrite(query, strip)
+
+
+def _text_field(kind: str, spec: Json) -> Any:
+    """Returns the field of a clause that may be on a `semantic_text` field."""
+    if kind == "match" and len(spec) == 1:
+        return next(iter(spec))
+    return spec.get("field") if kind == "semantic" and isinstance(spec.get("field"), str) else None
+
+
+def text_fields(query: Any) -> frozenset[str]:
+    """Returns the fields of the query's `match` and `semantic` clauses."""
+    names = (_text_field(kind, spec) for kind in ("match", "semantic") for spec in find(query, kind))
+    return frozenset(filter(None, names))
+
+
+def without_clauses_on(query: Any, fields: Collection[str]) -> Any:
+    """Returns the query in which each `match` or `semantic` clause on these fields matches everything."""
+    if not fields:
+        return query
+    return rewrite(query, lambda kind, spec: {"match_all": {}} if _text_field(kind, spec) in fields else None)
 
 
 def all_of(*queries: Any) -> Json:

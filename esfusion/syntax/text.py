@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from esfusion.config.settings import TextRule
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, Unsupported
 from esfusion.syntax.queries import all_of, clause, without_inner_hits
 from esfusion.syntax.tree import BY_SCORE, as_list
 from esfusion.syntax.url import merge_url
@@ -15,10 +15,7 @@ from esfusion.wire import Json, dumps
 _EVERYTHING: Json = {"match_all": {}}
 _BEAM = 100
 # With these, a search is not a page of the best hits, or depends on the scale of its own scores.
-_AS_IT_IS = frozenset(
-    {"knn", "retriever", "rank", "sub_searches", "min_score", "rescore"}
-    | {"scroll", "search_after", "slice", "terminate_after", "ext"}
-)
+_AS_IT_IS = frozenset({"min_score", "rescore", "scroll", "search_after", "slice", "terminate_after", "ext"})
 _SCORED_OR_SEMANTIC = re.compile(rb'"(min_score|knn|neural|neural_sparse|sparse_vector|semantic|text_expansion)":')
 _SIMPLE_SYNTAX = r'[+|"*()~\\:]|(^|\s)-'
 _SYNTAX = {
@@ -32,21 +29,26 @@ _READS_SCORE = re.compile(rb"\b_score\b")
 _READS_VECTORS = re.compile(rb"\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(")
 
 
-def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule) -> Json | None:
-    """The body with a `knn` section that asks for the rule's embedder, or None if it must be left as it is."""
+def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule, always: bool = False) -> Json | None:
+    """The body with a `knn` section that asks for the rule's embedder, or None if it must be left as it is.
+
+    With `always`, a search that has free text gains the section or raises Unsupported.
+    """
     try:
         body, params = merge_url(given, url)
     except (EsfusionError, TypeError):  # the cluster says what is wrong
         return None
-    if _AS_IT_IS & {*body, *params} or body.get("size") == 0 or _SCORED_OR_SEMANTIC.search(dumps(body.get("query"))):
-        return None
-    if any(key not in BY_SCORE for key in as_list(body.get("sort"))):
-        return None
-    if "pit" in body and "sort" in body:  # its next page is a `search_after`, which needs the cluster's own sort values
-        return None
     texts: list[str] = []
     allowed = _restrictions(body.get("query"), rule.fields, texts)
-    if len(set(texts)) != 1:  # of two, either may be meant as a restriction
+    if not texts or body.keys() & {"knn", "retriever", "rank", "sub_searches"}:
+        return None
+    # Of two texts, either may be meant as a restriction.
+    if len(set(texts)) > 1 or _SCORED_OR_SEMANTIC.search(dumps(body.get("query"))):
+        if always:
+            raise Unsupported("query", "it has two texts, a threshold or a vector clause, so no kNN leg can be added")
+        return None
+    sorted_otherwise = any(key not in BY_SCORE for key in as_list(body.get("sort"))) or body.keys() >= {"pit", "sort"}
+    if not always and (_AS_IT_IS & {*body, *params} or body.get("size") == 0 or sorted_otherwise):
         return None
     builder = {"text_embedding": {"model_id": rule.embedder.name, "model_text": texts[0]}}
     # The profile raises k to its depth.

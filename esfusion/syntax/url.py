@@ -51,12 +51,15 @@ def merge_url(given: Json, url: Mapping[str, str]) -> tuple[Json, dict[str, str]
 
 
 def _merge_source(body: Json, params: dict[str, str]) -> None:
-    source, lists = params.pop("_source", None) or None, {}
+    source = params.pop("_source", None) or None
+    lists: Json = {}
     if source not in (None, "true", "false"):
         lists["includes"] = str(source).split(",")
     for key in ("includes", "excludes"):
         if f"_source_{key}" in params:
             lists[key] = params.pop(f"_source_{key}").split(",")
+    if "_source_exclude_vectors" in params:
+        lists["exclude_vectors"] = flag(params.pop("_source_exclude_vectors"), "_source_exclude_vectors")
     if source is not None or lists:
         body["_source"] = source != "false" and (lists or True)
 

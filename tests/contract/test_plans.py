@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+from esfusion import background
 from esfusion.clients.cluster import Cluster
 from esfusion.search import plan
 from tests.entries import http
 from tests.indices import COLOURS, RED, hybrid, ids, pipeline, random_docs, rrf, summed
+from tests.proxies import until
 
 FUSIONS = [
     summed("fox dog", fusion="auto"),
@@ -38,7 +40,8 @@ def with_copies(change=lambda doc: doc["_id"]):
 
 def answers(engine, index, bodies):
     cluster = Cluster(engine.url)
-    cluster.search(index, bodies[0])  # it learns the shortcuts
+    cluster.search(index, bodies[0])
+    background.finish(None)  # it has learnt the shortcuts
     return [cluster.search(index, body) | {"took": 0} for body in bodies]
 
 
@@ -81,11 +84,14 @@ def test_a_simple_search_takes_two_trips_and_reads_no_stored_field_for_its_legs(
     tapped, tap, engine, make_index, shards, body
 ):
     index = make_index(engine, with_copies(), shared=f"copied{shards}", **WITH_COPY | {"shards": shards})
-    tapped.search(index, body)
-    tap.reset()
-    tapped.search(index, body)
-    legs, _ = [seen for seen in tap.seen if seen.searches]
-    assert [search["stored_fields"] for search in legs.searches] == ["_none_"] * 2
+
+    def reads_no_stored_field():
+        tap.reset()
+        tapped.search(index, body)
+        return [search.get("stored_fields") for search in tap.searches[:2]] == ["_none_"] * 2
+
+    until(reads_no_stored_field, seconds=15)  # the shortcut is learnt in the background
+    assert len([seen for seen in tap.seen if seen.searches]) == 2
     assert not any(word in str(tap.searches) for word in ("script", "['_id']"))
 
 

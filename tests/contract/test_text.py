@@ -241,3 +241,24 @@ def test_a_search_that_orders_or_pages_in_its_own_way_gains_no_leg(body, gains):
 
 def test_a_whole_answer_does_not_say_that_it_ended_early(entry, five):
     assert "terminated_early" not in entry.search(five, {"query": match(), "aggs": COLOURS, "post_filter": RED})
+
+
+def test_a_text_search_that_chooses_a_profile_gets_it_or_a_400(entry, five):
+    text, fused = {"query": match(), "fusion": "rrf"}, summed(fusion="rrf")
+    assert same(entry.search(five, text | {"size": 0})) == ([], 5)
+    assert same(entry.search(five, text | {"min_score": 0.032})) == same(
+        entry.search(five, fused | {"min_score": 0.032})
+    )
+    for more, words in (
+        ({"sort": ["price"]}, "[sort]"),
+        ({"query": {"bool": {"must": [match(), match("dog")]}}}, "two texts"),
+        ({"query": RED, "min_score": 0.5}, "[min_score]"),
+    ):
+        assert words in str(entry.refusal(five, text | more))
+    assert total(entry.search(five, text | {"query": RED})) == 3  # with no text, there is nothing to choose
+
+
+@pytest.mark.parametrize("body", [{"query": match()}, summed()])
+def test_an_empty_choice_is_refused(entry, five, body):
+    assert "fusion: is empty" in str(entry.refusal(five, body, {"fusion": ""}))
+    assert "fusion: is empty" in str(entry.refusal(five, body, headers={"X-Esfusion-Profile": ""}))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import empty_search
+from esfusion.engines.facts import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
@@ -32,7 +32,7 @@ class Visitor:
                 # The cluster's own words would quote the rule's pattern.
                 error = EsfusionError(f"it answers {reply.status}", status=reply.status, kind=reply.cause["type"])
                 raise Refused(Reply(reply.status, error.body()))
-        indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if _found(reply)]
+        indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if reached_an_index(reply)]
         if not indices:
             return {"indices": []}
         return {
@@ -48,10 +48,10 @@ class Visitor:
 
     def admit(self, index: str) -> Plan[Call]:
         """The cluster is asked first, so that not even an error tells a stranger about the config."""
-        if not _found(reply := (yield from ask(_probe(index)))):
+        if not reached_an_index(reply := (yield from ask(_probe(index)))):
             raise NothingToSearch(reply)
         headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
-        call = Call(self.fuser.config, self.fuser.facts, quote(index, safe=",*"), {}, headers, None)
+        call = Call(self.fuser.config, self.fuser.memory.of(headers, quote(index, safe=",*")), {}, headers, None)
         if not _takes_text(call.rule):
             raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
         return call
@@ -81,9 +81,4 @@ def _takes_text(rule: IndexRule | None) -> bool:
 
 
 def _probe(index: str) -> Request:
-    return empty_search(quote(index, safe=",*", errors="replace"), {})
-
-
-def _found(reply: Reply) -> bool:
-    """A pattern leaves out the indices that the caller may not read."""
-    return reply.ok and reply.body["_shards"]["total"] > 0
+    return probe_search(quote(index, safe=",*", errors="replace"), {})
