@@ -9,6 +9,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest_plugins = [f"tests.{name}" for name in ("engines", "entries", "indices", "matrix", "parallel", "quick", "tap")]
 
+# A developer's own cluster must not take the place of a test's.
+for _name in ("CLOUD_ID", "API_KEY", "USER", "PASSWORD"):
+    os.environ.pop(f"ESFUSION_{_name}", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
 

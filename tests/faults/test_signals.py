@@ -168,3 +168,15 @@ def test_a_file_that_is_empty_or_cut_off_neither_opens_the_proxy_nor_moves_it(tm
         login = urllib3.make_headers(basic_auth="app:another-long-password")
         assert "version" in http(proxy.url, "GET", "/", headers=login)
         assert other_node.requests
+
+
+def test_a_proxy_that_stops_finishes_its_shadow_searches(tmp_path, node, docs):
+    trial = {"type": "shadow", "index": docs, "arms": ["rrf", "auto"], "log": "trial.jsonl"}
+    with operated(tmp_path, {"upstream": node.url, "experiments": {"trial": trial}}) as proxy:
+        node.delay = 0.4
+        node.spoil("delay")
+        proxy.search(docs, summed())
+        proxy.process.terminate()
+        assert proxy.process.wait(30) == 0
+    record = json.loads((tmp_path / "trial.jsonl").read_text())
+    assert [arm.get("error") for arm in record["arms"]] == [None, None]
