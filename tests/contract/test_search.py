@@ -112,7 +112,7 @@ def test_legs_share_one_trip_and_only_the_page_is_fetched(tapped, tap, many):
     tapped.search(many, summed(fusion="rrf"))
     sources = []
     tap.reset()
-    tap.after = lambda _, answer: sources.append(json.dumps(answer).count('"_source"'))
+    tap.after = lambda seen, answer: seen.searches and sources.append(json.dumps(answer).count('"_source"'))
     assert len(ids(tapped.search(many, summed(fusion="rrf")))) == 10
     trips = [seen for seen in tap.seen if seen.searches]
     assert len(trips) == 2
