@@ -1,4 +1,7 @@
-"""The callers of a soak, and what each knows that its answers must be."""
+"""The callers of a soak, and what each knows that its answers must be.
+
+A document's colour stands for its tenant. Every search is for red ones, and each write draws the colour anew.
+"""
 
 import json
 import random
@@ -16,7 +19,7 @@ from esfusion.wire import Reply
 WORDS = ["red", "fox", "quick", "brown", "dog", "lazy", "river", "stone", "cloud", "tiger", "apple", "north"]
 # The reloads swap these as the profile `reloaded`.
 RELOADED = [{"method": "rrf", "weights": [1, 3]}, {"method": "combmnz", "depth": 30}]
-_DIMENSIONS, _STILL, _CHANGING = 8, 2000, 60
+_DIMENSIONS, _STILL, _CHANGING, _GROUPS = 8, 2000, 60, 30
 
 
 def _text_and_vector(rng: random.Random, words: int) -> tuple[str, list[float]]:
@@ -25,7 +28,8 @@ def _text_and_vector(rng: random.Random, words: int) -> tuple[str, list[float]]:
 
 def _document(rng: random.Random, key: str) -> dict[str, Any]:
     text, vector = _text_and_vector(rng, rng.randint(2, 12))
-    return {"key": key, "text": text, "vec": vector, "colour": rng.choice(["red", "blue"])}
+    group = f"g{rng.randrange(_GROUPS)}"
+    return {"key": key, "text": text, "vec": vector, "colour": rng.choice(["red", "blue"]), "group": group}
 
 
 def _searches(rng: random.Random) -> list[dict[str, Any]]:
@@ -44,8 +48,27 @@ def _searches(rng: random.Random) -> list[dict[str, Any]]:
     ]
 
 
+def _with_documents_inside(body: dict[str, Any]) -> list[dict[str, Any]]:
+    """The search again, asking for the other places in a response where documents show."""
+    shown = {"size": 20, "_source": ["colour"]}
+    aggs = {"colours": {"terms": {"field": "colour"}}, "best": {"top_hits": shown}}
+    return [body | {"aggs": aggs}, body | {"collapse": {"field": "group", "inner_hits": {"name": "group", **shown}}}]
+
+
 def _ranking(response: dict[str, Any]) -> tuple[Any, ...]:
     return response["hits"]["total"], [(hit["_score"], hit["_source"]) for hit in response["hits"]["hits"]]
+
+
+def leak_in(response: dict[str, Any]) -> str | None:
+    """Names the part of a response, other than its hits, that shows a document that is not red."""
+    groups = [each for hit in response["hits"]["hits"] for each in hit.get("inner_hits", {}).values()]
+    aggs = response.get("aggregations", {})
+    colours = {
+        "inner_hits": [hit["_source"]["colour"] for group in groups for hit in group["hits"]["hits"]],
+        "top_hits": [hit["_source"]["colour"] for hit in aggs["best"]["hits"]["hits"]] if aggs else [],
+        "a bucket": [bucket["key"] for bucket in aggs["colours"]["buckets"]] if aggs else [],
+    }
+    return next((part for part, found in colours.items() if set(found) - {"red"}), None)
 
 
 def is_shown_partial(response: dict[str, Any]) -> bool:
@@ -59,6 +82,8 @@ def flaw_in(response: dict[str, Any]) -> str | None:
     scores = [hit["_score"] for hit in hits]
     if any(hit.get("_source", {}).get("colour") != "red" for hit in hits):
         return "a hit is broken, or is one that the filter excludes"
+    if part := leak_in(response):
+        return f"a document that the filter excludes is in {part}"
     if len({hit["_id"] for hit in hits}) < len(hits) or scores != sorted(scores, reverse=True):
         return "hits repeat or are out of order"
     if len(hits) < 10 and not is_shown_partial(response):  # every query has more matches than that
@@ -87,7 +112,7 @@ class Load:
     def _create_indices(self) -> None:
         cluster, rng, is_opensearch = self.cluster, random.Random(self.seed), self.cluster.engine.is_opensearch
         vector = {"type": "knn_vector", "dimension": _DIMENSIONS, "method": {"name": "hnsw", "engine": "lucene"}}
-        fields = {"text": {"type": "text"}, "key": {"type": "keyword"}, "colour": {"type": "keyword"}}
+        fields = {"text": {"type": "text"}} | {name: {"type": "keyword"} for name in ("key", "colour", "group")}
         fields["vec"] = vector if is_opensearch else {"type": "dense_vector", "dims": _DIMENSIONS}
         settings = {"number_of_shards": 2, "number_of_replicas": 0} | ({"index.knn": True} if is_opensearch else {})
         for index, count in (("still", _STILL), ("moving", 2 * _CHANGING)):
@@ -121,14 +146,15 @@ class Load:
             self.wrong.append(f"status {response.status} for {kind}: {response.data[:300]!r}")
         return self._count(f"{kind} refused with {response.status} {Reply(500, response.json()).cause['type']}")
 
-    def callers(self, proxy: str) -> Iterator[Callable[[], None]]:
-        for number, (step, pause) in enumerate(
-            [(self._search, 0.02)] * 4 + [(self._write, 0.2)] * 2 + [(self._hang_up, 0.2)]
+    def callers(self, proxy: str, pause: float) -> Iterator[Callable[[], None]]:
+        """Yields a function for each caller's thread. One that searches rests for `pause` seconds between searches."""
+        for number, (step, rest) in enumerate(
+            [(self._search, pause)] * 4 + [(self._write, 0.2)] * 2 + [(self._hang_up, 0.2)]
         ):
 
-            def call(step: Any = step, pause: float = pause, number: int = number) -> None:
+            def call(step: Any = step, rest: float = rest, number: int = number) -> None:
                 rng = random.Random(f"{self.seed}-{number}")
-                while not self.stop.wait(pause):
+                while not self.stop.wait(rest):
                     step(proxy, rng, number)
 
             yield call
@@ -136,6 +162,8 @@ class Load:
     def _search(self, proxy: str, rng: random.Random, _: int) -> None:
         index, (body, answers) = rng.choice(["still", "moving"]), rng.choice(self._known)
         kind = "plain searches" if body.keys() == {"query"} else "fused searches"
+        if index == "moving":
+            body = rng.choice([body, *_with_documents_inside(body)])
         if (response := self._post(f"{proxy}/{index}/_search", kind, json.dumps(body))) is None:
             return
         flaw, partial = flaw_in(response), is_shown_partial(response)
@@ -161,7 +189,9 @@ class Load:
         for name, key in zip(names, keys, strict=True):
             action = {"_id": name} if name else {}
             lines += [{"index": action}, _document(rng, key)] if key else [{"delete": action}]
-        answer = self._post(f"{proxy}/moving/_bulk", "bulks", "".join(json.dumps(line) + "\n" for line in lines))
+        # The refresh lets a search that is under way meet the change.
+        data = "".join(json.dumps(line) + "\n" for line in lines)
+        answer = self._post(f"{proxy}/moving/_bulk?refresh=true", "bulks", data)
         done = ["error" not in next(iter(item.values())) for item in answer["items"]] if answer else [False] * len(keys)
         for name, key, acknowledged in zip(names, keys, done, strict=True):
             if not name:

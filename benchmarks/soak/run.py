@@ -90,8 +90,11 @@ def _wait_for_replicas(cluster: Cluster) -> None:
     raise RuntimeError(f"the cluster did not recover: {cluster.answer('GET', '/_cluster/allocation/explain').body}")
 
 
-def soak(engine: str, seconds: float, victims: list[str], seed: int = 1) -> Result:
-    """Lasts `seconds`, or longer if the nodes named in `victims` need that to die and come back in turn."""
+def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: float = 0.02) -> Result:
+    """Lasts `seconds`, or longer if the nodes named in `victims` need that to die and come back in turn.
+
+    Each of four callers rests for `pause` seconds between its searches.
+    """
     result = Result()
     with tempfile.TemporaryDirectory(prefix="esfusion-soak-") as name:
         (folder := Path(name)).chmod(0o755)  # as root, the nodes run as another user
@@ -108,7 +111,7 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1) -> Resu
                     while not load.stop.wait(min(2, seconds / 40)):
                         result.samples.append(_sample(proxy, nodes))
 
-                running = [pool.submit(each) for each in (*load.callers(proxy.url), watch)]
+                running = [pool.submit(each) for each in (*load.callers(proxy.url, pause), watch)]
                 by_name = {node.name: node for node in nodes}
                 try:
                     _disturb(result, seconds, proxy, configs, [by_name[name] for name in victims], nodes[0])

@@ -7,7 +7,7 @@ from benchmarks.soak.run import WORKERS, Result, Sample, soak
 
 
 def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
-    result = soak("opensearch", seconds=20, victims=["data"])
+    result = soak("opensearch", seconds=20, victims=["data"], pause=0.15)
     assert result.failures == [], result.wrong[:1]
     said = [line["message"] for line in result.log]
     assert said.count("reloaded the config") == 2 * WORKERS
@@ -24,6 +24,23 @@ def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
 def test_the_soak_notices_growth(last, failure):
     (found,) = Result(samples=[Sample(100, 9, 0)] * 8 + [Sample(*last)] * 2).failures
     assert failure in found
+
+
+BLUE = {"hits": {"hits": [{"_source": {"colour": "blue"}}]}}
+NO_HITS, NO_BUCKETS = {"hits": {"hits": []}}, {"buckets": []}
+
+
+@pytest.mark.parametrize(
+    ("inner_hits", "aggregations", "part"),
+    [
+        ({"group": BLUE}, {}, "inner_hits"),
+        ({}, {"best": BLUE, "colours": NO_BUCKETS}, "top_hits"),
+        ({}, {"best": NO_HITS, "colours": {"buckets": [{"key": "red"}, {"key": "blue"}]}}, "a bucket"),
+    ],
+)
+def test_the_soak_notices_an_excluded_document_behind_the_hits(inner_hits, aggregations, part):
+    hit = {"_id": "1", "_score": 1, "_source": {"colour": "red"}, "inner_hits": inner_hits}
+    assert flaw_in({"hits": {"hits": [hit]}, "aggregations": aggregations}).endswith(f"excludes is in {part}")
 
 
 def test_the_soak_notices_a_page_that_is_silently_short():
