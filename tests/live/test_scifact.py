@@ -36,6 +36,8 @@ def judged(data):
 def scifact(engine, data):
     index = f"test-scifact-{uuid.uuid4().hex[:8]}"
     assert load(Cluster(engine.url), index, data / "datasets" / "scifact").documents == 5183
+    # A merge that is still running would reorder tied documents at the next refresh, between two tests.
+    http(engine.url, "PUT", f"/{index}/_settings", {"refresh_interval": -1})
     yield index
     http(engine.url, "DELETE", f"/{index}")
 
