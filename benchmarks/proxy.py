@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -37,6 +38,16 @@ class Proxy(subprocess.Popen[str]):
         """Saves a config, or a file's text, and signals the proxy. It does not wait for the outcome."""
         self.config_file.write_text(config if isinstance(config, str) else yaml.safe_dump(config))
         self.send_signal(signal.SIGHUP)
+
+    def takes(self, config: Mapping[str, Any]) -> bool:
+        """Reloads a proxy of one worker, waits for the outcome, and returns whether it accepted the config."""
+        start, deadline = self.log_file.stat().st_size, time.monotonic() + 60
+        self.reload(config)
+        while self.poll() is None and time.monotonic() < deadline:
+            if outcome := re.search(b"(reloaded the|kept the old) config", self.log_file.read_bytes()[start:]):
+                return outcome[1] == b"reloaded the"
+            time.sleep(0.005)
+        return False
 
     def metric(self, name: str, **labels: str) -> float:
         """Returns the sum of the series that have these labels."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlencode
 
 import elasticsearch
@@ -89,9 +90,32 @@ def _kept():
         yield {}, stack
 
 
+@pytest.fixture(scope="session")
+def _borrow_proxy(tmp_path_factory):
+    """Lends a proxy with a given config. A reload takes far less time than a start, so idle ones are used again."""
+    idle = []
+
+    @contextmanager
+    def borrow(config):
+        proxy = idle.pop() if idle else None
+        if not (proxy and proxy.takes(config)):
+            proxy = stack.enter_context(running_proxy(folder=tmp_path_factory.mktemp("proxy"), config=config))
+        start = len(proxy.log_file.read_text())
+        yield ProxyEntry(proxy.url)
+        sys.stderr.write(proxy.log_file.read_text()[start:])  # pytest shows it if the test failed
+        idle.append(proxy)
+
+    with ExitStack() as stack:
+        yield borrow
+
+
 @pytest.fixture
-def connect(tmp_path_factory, _loop, _kept):
-    """connect(way, url, is_opensearch, config) gives an entry. With `keep`, it lasts for the session."""
+def connect(tmp_path_factory, _loop, _kept, _borrow_proxy):
+    """connect(way, url, is_opensearch, config) gives an entry, which other tests may have used.
+
+    With `keep=False` it is a new one, and ends with the test.
+    """
+    borrowed = {}
 
     def make(stack, way, url, is_opensearch, config):
         path = None
@@ -111,6 +135,10 @@ def connect(tmp_path_factory, _loop, _kept):
         (made, for_session), key = _kept, (way, url, json.dumps(config))
         if not keep:
             return make(for_test, way, url, is_opensearch, config)
+        if way == "proxy" and config:
+            if key not in borrowed:
+                borrowed[key] = for_test.enter_context(_borrow_proxy(config | {"upstream": url}))
+            return borrowed[key]
         if key not in made:
             made[key] = make(for_session, way, url, is_opensearch, config)
         return made[key]

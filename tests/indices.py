@@ -59,8 +59,10 @@ def make_index():
         return made[key]
 
     yield make
-    for (url, _), name in made.items():
-        http(url, "DELETE", f"/{name}", params={"ignore_unavailable": "true"})
+    for engine_url in {url for url, _ in made}:
+        names = [name for (url, _), name in made.items() if url == engine_url]
+        for start in range(0, len(names), 50):  # as many as fit in a URL, since each request costs the same
+            http(engine_url, "DELETE", "/" + ",".join(names[start : start + 50]), params={"ignore_unavailable": "true"})
 
 
 # "fox" ranks these 4, 3, 2, 1. The vector [0, 0] ranks them 3, 2, 1, 5, 4.

@@ -76,6 +76,7 @@ def test_a_leg_that_timed_out_shows(tapped, tap, five):
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("profile", ["rrf", "compat"])
 @pytest.mark.parametrize("change", ["deleted", "filtered out", "always changing"])
+@pytest.mark.meaning
 def test_a_document_that_changes_between_trips(tapped, tap, engine, make_index, shards, profile, change):
     index = make_index(engine, FIVE, shards=shards)
     body = rrf(options={"filter": RED, "rank_window_size": 50}, fusion=profile)  # too deep for one trip
@@ -201,6 +202,7 @@ def test_a_leg_that_only_rescores_and_fails_is_not_hidden(entry, five):
 
 
 @BODIES
+@pytest.mark.meaning
 def test_an_index_made_anew_with_other_shards(entry, engine, make_index, body):
     index = make_index(engine, random_docs(60))
     for shards in (3, 2, 1, 2):
@@ -212,6 +214,7 @@ def test_an_index_made_anew_with_other_shards(entry, engine, make_index, body):
 
 
 @BODIES
+@pytest.mark.meaning
 def test_a_shrunk_index_whose_sequence_numbers_repeat(entry, engine, make_index, body):
     source = make_index(engine, random_docs(60), shards=2)
     http(engine.url, "PUT", f"/{source}/_settings", {"index.blocks.write": True})
@@ -224,6 +227,7 @@ def test_a_shrunk_index_whose_sequence_numbers_repeat(entry, engine, make_index,
 
 
 @BODIES
+@pytest.mark.meaning
 def test_a_caller_who_may_only_search(tapped, tap, engine, many, body):
     expected = tapped.search(many, body)["hits"]
     tap.before = lambda seen: None if seen.path.endswith(("/_search", "/_field_caps")) else FORBIDDEN

@@ -73,7 +73,7 @@ def expected(engine, scifact, judged, request):
 
 
 @pytest.mark.parametrize("method", REFERENCE)
-@pytest.mark.usually_on("opensearch", "elasticsearch")
+@pytest.mark.usually_on("opensearch")
 @pytest.mark.meaning
 def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact, expected, method):
     for text, vector, legs in expected:
