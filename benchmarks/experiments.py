@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from esfusion.config.experiment import read_experiment
-from esfusion.experiment_log import ArmRun, Click, Document, Search, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, Click, Document, Search, click_record, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
 from esfusion.relevance.experiment_report import summarize
 from esfusion.relevance.metrics import ndcg

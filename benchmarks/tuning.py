@@ -13,8 +13,8 @@ from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.searches import Searches
-from esfusion.search.recording import Documents
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import AUTO, Choice, Study
 from esfusion.tuning.tune import folds_of, tune

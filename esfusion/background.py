@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from esfusion import forks
-from esfusion.experiment_log import flush_logs
+from esfusion.experiments.log import flush_logs
 from esfusion.wire import Plan
 
 MOST_OF_A_KIND = 4  # further plans are dropped without being started, so slow ones cannot pile up

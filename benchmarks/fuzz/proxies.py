@@ -22,7 +22,7 @@ from benchmarks.fuzz.mutations import Dice
 from benchmarks.fuzz.searches import ALIASES, COLOURS, PIT, PREFIX, SHARDS, WORDS, Case, search_case
 from benchmarks.fuzz.tally import Tally
 from benchmarks.proxy import Proxy, running_proxy
-from esfusion.search.unfused import unfused
+from esfusion.routing.forward_only import unfused
 from esfusion.wire import NDJSON, PROFILE_HEADER, Json, Reply, dump_lines
 
 _CALLERS = 3

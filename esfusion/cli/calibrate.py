@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
-        from esfusion.search.recording import Documents
+        from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.plots import Panel, Point, svg
         from esfusion.tuning.record import Recorder, leg_ids

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.search.recording import Documents
+    from esfusion.ranking.recording import Documents
     from esfusion.tuning.record import Recorder, best_scores
 
     cluster, dataset, searches = prepare(args, read_data(args))

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from esfusion.cli.printing import print_rows, printable, stdout
 from esfusion.errors import EsfusionError
-from esfusion.experiment_log import LogReader
+from esfusion.experiments.log import LogReader
 from esfusion.wire import Json
 
 if TYPE_CHECKING:

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         import numpy as np
 
-        from esfusion.search.recording import Documents
+        from esfusion.ranking.recording import Documents
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.latency import median_times, shape_of
         from esfusion.tuning.plots import svg, tuning_panels

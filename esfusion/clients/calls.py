@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from esfusion.config import Config
-from esfusion.search import Forward, Fuser, search_endpoint
+from esfusion.routing import Forward, Fuser, search_endpoint
 from esfusion.wire import OUR_HEADERS, Plan, Reply, dumps, loads
 
 ConfigSource = Config | str | os.PathLike[str] | None

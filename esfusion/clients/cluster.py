@@ -13,10 +13,10 @@ from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
 from esfusion.clients.forking import empty_pool
 from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
-from esfusion.engines.facts import Engine, engine_of
+from esfusion.engines.identify import Engine, engine_of
 from esfusion.errors import EsfusionError
 from esfusion.responses import parser_for
-from esfusion.search import Forward
+from esfusion.routing import Forward
 from esfusion.wire import Json, Refused, Reply, Request, dumps, loads, read_reply
 
 

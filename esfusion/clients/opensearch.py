@@ -21,7 +21,7 @@ from esfusion.clients.forking import drop_connections
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
-from esfusion.search import Forward, Fuser
+from esfusion.routing import Forward, Fuser
 from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("opensearch"):

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
 from esfusion.doctor.findings import Notes
-from esfusion.engines.facts import Engine, engine_of, path_to, probe_search
+from esfusion.engines.identify import Engine, engine_of, path_to, probe_search
 from esfusion.engines.mappings import read
 from esfusion.engines.memory import Memory
 from esfusion.engines.native import native_body

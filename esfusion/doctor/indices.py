@@ -13,14 +13,14 @@ from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.vectors import VectorCheck
-from esfusion.engines.facts import path_to, probe_search, reached_an_index
+from esfusion.engines.identify import path_to, probe_search, reached_an_index
 from esfusion.engines.mappings import index_settings, indices_lacking, read
 from esfusion.engines.native import native_body
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
-from esfusion.search import Fuser
-from esfusion.search.asker import traits_of
+from esfusion.ranking.traits import traits_of
+from esfusion.routing import Fuser
 from esfusion.syntax import read_search
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps
 

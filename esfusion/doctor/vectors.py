@@ -9,7 +9,7 @@ import numpy as np
 
 from esfusion.config.settings import TextRule
 from esfusion.doctor.findings import Notes
-from esfusion.engines.facts import path_to
+from esfusion.engines.identify import path_to
 from esfusion.engines.source import texts_in, values_at
 from esfusion.models.embedder import Embedder
 from esfusion.wire import Json, Plan, Request, ask, dumps

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from esfusion.engines.facts import Engine, path_to
+from esfusion.engines.identify import Engine, path_to
 from esfusion.errors import Unsupported
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url

@@ -5,7 +5,7 @@ from typing import Any
 
 from esfusion.config.pipeline import NEWEST, Pipeline, read_pipeline
 from esfusion.engines import knn
-from esfusion.engines.facts import NEWEST_ELASTICSEARCH, Engine
+from esfusion.engines.identify import NEWEST_ELASTICSEARCH, Engine
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int

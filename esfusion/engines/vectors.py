@@ -1,6 +1,6 @@
 """Reads documents' vectors from doc values, for where `_source` lacks them or holds them encoded."""
 
-from esfusion.engines.facts import Engine
+from esfusion.engines.identify import Engine
 from esfusion.engines.source import vectors_at
 from esfusion.syntax.queries import find
 from esfusion.wire import Json

@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import quote
 
-from esfusion.engines.facts import probe_search, reached_an_index
+from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
-from esfusion.experiment_log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
+from esfusion.experiments.log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
 from esfusion.proxy import metrics
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.playground import routes as playground
-from esfusion.search import Fuser
+from esfusion.routing import Fuser
 from esfusion.wire import Plan, Reply, Request
 
 PREFIX = "/_esfusion/"

@@ -10,14 +10,14 @@ from urllib.parse import unquote, urlencode, urlsplit
 from esfusion.config import Config
 from esfusion.config.settings import import_plugins
 from esfusion.drive import models
-from esfusion.engines.facts import engine_of
+from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.proxy import routes, sniffing
 from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
-from esfusion.search import Forward, Fuser, search_endpoint
-from esfusion.search.single import asks_for_fusion
+from esfusion.routing import Forward, Fuser, search_endpoint
+from esfusion.routing.recognize import asks_for_fusion
 from esfusion.wire import JSON, Plan, Refused, Reply
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")

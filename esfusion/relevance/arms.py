@@ -18,8 +18,8 @@ from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import DEPTH, Hit, Searches
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
 from esfusion.responses import gap_in
-from esfusion.search import run
-from esfusion.search.arms import natively
+from esfusion.routing.arms import natively
+from esfusion.search import session as run
 from esfusion.search.legs import names_in
 from esfusion.search.pipelines import find_pipeline
 from esfusion.syntax import read_search, syntax_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from esfusion.errors import EsfusionError
-from esfusion.experiment_log import LogReader
+from esfusion.experiments.log import LogReader
 from esfusion.relevance.dataset import Dataset
 from esfusion.relevance.experiment_clicks import Oddities, shown_on, with_clicks
 from esfusion.relevance.judgments import Judgments, tidy

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from esfusion.experiment_log import Click, Document, Search, experiment_of
+from esfusion.experiments.log import Click, Document, Search, experiment_of
 
 Oddities = defaultdict[str, Counter[str]]  # by experiment, then by kind
 

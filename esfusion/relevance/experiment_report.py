@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from esfusion.errors import needs_extra
-from esfusion.experiment_log import Click, Search
+from esfusion.experiments.log import Click, Search
 from esfusion.relevance.experiment_clicks import ODDITIES, Oddities, with_clicks
 from esfusion.relevance.metrics import overlap, rank_biased_overlap
 from esfusion.relevance.paired import ALPHA, interval, shown_p

@@ -8,10 +8,10 @@ from collections.abc import Collection, Hashable
 
 from esfusion.engines import knn
 from esfusion.engines.quirks import Quirk
-from esfusion.search.asker import Completed
+from esfusion.ranking.traits import Completed
 from esfusion.search.legs import Retrieval, at_least, give_up, read_hits
 from esfusion.search.page import EVERY_SEARCH
-from esfusion.search.run import Run, Search
+from esfusion.search.session import Run, Search
 from esfusion.syntax.queries import find, is_vector, without_inner_hits
 from esfusion.syntax.words import words_of
 from esfusion.wire import Json, Reply

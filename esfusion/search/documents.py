@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from esfusion.engines.source import narrowed
 from esfusion.search.legs import keyed
-from esfusion.search.run import ABOVE_ALL, Run, Search, Stale
+from esfusion.search.session import ABOVE_ALL, Run, Search, Stale
 from esfusion.syntax.queries import without_inner_hits
 from esfusion.wire import Json, Reply
 

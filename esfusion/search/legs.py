@@ -13,7 +13,7 @@ from esfusion.engines.restrictions import any_leg_allows, restrictions
 from esfusion.errors import EsfusionError
 from esfusion.fusion.ranking import Ranking
 from esfusion.search.report import LegReport
-from esfusion.search.run import Run, Search, error_reply
+from esfusion.search.session import Run, Search, error_reply
 from esfusion.syntax.queries import (
     VECTOR_QUERIES,
     all_of,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from esfusion.search.legs import Retrieval
-from esfusion.search.run import Run
+from esfusion.search.session import Run
 from esfusion.search.totals import start_counting, total_of, uncounted
 from esfusion.syntax.tree import Leg
 

@@ -7,17 +7,17 @@ from typing import Any
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.errors import Unsupported
 from esfusion.fusion.rule import LegRule, leg_rules
-from esfusion.search.asker import traits_of
+from esfusion.ranking.scoring import scored
+from esfusion.ranking.traits import traits_of
 from esfusion.search.completion import obstacle
+from esfusion.search.details import Live
 from esfusion.search.legs import Ranked, Retrieval, ask_for_groups, names_in, prepare, retrieve
-from esfusion.search.live import Live
 from esfusion.search.one_trip import fetch_with_legs, keep_fetched
 from esfusion.search.own_page import own_page
 from esfusion.search.page import EVERY_SEARCH
 from esfusion.search.rerank import reranked
 from esfusion.search.retrievers import evaluate, prepare_below, rescored
-from esfusion.search.run import Run
-from esfusion.search.scoring import scored
+from esfusion.search.session import Run
 from esfusion.search.totals import start_counting
 from esfusion.syntax.tree import BY_SCORE, Compound, Leg, Node, as_list
 from esfusion.wire import Json, Plan

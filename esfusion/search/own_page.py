@@ -6,7 +6,7 @@ from dataclasses import replace
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.search.legs import Ranked, Retrieval, ask_for_groups, match_set, read_hits, working
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, descending, finish, scored
-from esfusion.search.run import ABOVE_ALL, Run, Search
+from esfusion.search.session import ABOVE_ALL, Run, Search
 from esfusion.syntax.queries import all_of, any_of, without_inner_hits
 from esfusion.wire import Json, Plan
 

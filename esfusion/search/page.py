@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from esfusion.engines.documents import ByCopyOfId, BySequence
 from esfusion.fusion.float32 import above, f32
-from esfusion.search import explain
+from esfusion.ranking import explain
 from esfusion.search.documents import shown_from_fetched
 from esfusion.search.legs import Ranked, Retrieval, highlighted, keyed
-from esfusion.search.run import ABOVE_ALL, Run, Search, Stale
+from esfusion.search.session import ABOVE_ALL, Run, Search, Stale
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, Plan, dumps

@@ -9,7 +9,7 @@ from esfusion.config.settings import IndexRule
 from esfusion.engines.mappings import index_settings, indices_in_pit
 from esfusion.engines.memory import LONG, UNTIL_REFRESH, Fact
 from esfusion.errors import EsfusionError
-from esfusion.search.run import Cluster
+from esfusion.search.session import Cluster
 from esfusion.syntax.queries import clause
 from esfusion.syntax.tree import HybridSearch, as_list
 from esfusion.wire import Json, Plan, Reply, Request, ask

@@ -10,17 +10,17 @@ from esfusion import tracing
 from esfusion.config import Profile
 from esfusion.config.pipeline import NEWEST, read_pipeline
 from esfusion.engines.documents import BY_ID_WITHOUT_SEQUENCE
-from esfusion.engines.facts import NEWEST_ELASTICSEARCH, engine_of
+from esfusion.engines.identify import NEWEST_ELASTICSEARCH, engine_of
 from esfusion.engines.mappings import copy_of_id, semantic_fields
 from esfusion.engines.memory import LONG, UNTIL_REFRESH, Fact
 from esfusion.errors import Unsupported
-from esfusion.search.like_elasticsearch import like_retrievers, like_summed
-from esfusion.search.like_opensearch import like_hybrid
+from esfusion.search.compat.elasticsearch import like_retrievers, like_summed
+from esfusion.search.compat.opensearch import like_hybrid
+from esfusion.search.limits import check_depth, written_legs
 from esfusion.search.own import own_fusion
 from esfusion.search.pipelines import Source
 from esfusion.search.report import Report
-from esfusion.search.run import SAFE_NAMING, Cluster, LearntQuirk, Run, Stale
-from esfusion.search.size import check_depth, written_legs
+from esfusion.search.session import SAFE_NAMING, Cluster, LearntQuirk, Run, Stale
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
 from esfusion.syntax.validation import check_version, validate

@@ -9,7 +9,7 @@ from esfusion.errors import SettingError
 from esfusion.fusion.ranking import on_top
 from esfusion.search.documents import fetching, read_documents
 from esfusion.search.legs import Ranked
-from esfusion.search.run import Run
+from esfusion.search.session import Run
 from esfusion.syntax.tree import legs_of
 from esfusion.syntax.words import words_of
 from esfusion.wire import ModelCall, Plan, Refused

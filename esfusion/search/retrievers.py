@@ -10,9 +10,9 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion import elasticsearch as arithmetic
 from esfusion.fusion.float32 import f32
 from esfusion.fusion.rule import one_for_each
-from esfusion.search import explain
+from esfusion.ranking import explain
 from esfusion.search.legs import ANOTHER_COPY, Part, Ranked, Retrieval, prepare, read_hits
-from esfusion.search.run import Run, Search
+from esfusion.search.session import Run, Search
 from esfusion.syntax.queries import all_of
 from esfusion.syntax.tree import Compound, Leg, Node
 from esfusion.wire import Json, Plan

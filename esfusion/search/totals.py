@@ -7,7 +7,7 @@ the other legs' hits that it does not match.
 from collections.abc import Hashable, Iterable, Sequence
 
 from esfusion.search.legs import Retrieval
-from esfusion.search.run import Run
+from esfusion.search.session import Run
 from esfusion.wire import Json
 
 

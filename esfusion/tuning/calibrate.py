@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from esfusion.errors import EsfusionError, needs_extra
 from esfusion.fusion.drift import FEWEST
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
-from esfusion.search.recording import Recording
+from esfusion.ranking.recording import Recording
 from esfusion.tuning.record import leg_ids, leg_scores
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of

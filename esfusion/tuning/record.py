@@ -12,10 +12,10 @@ from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
+from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
 from esfusion.responses import gap_in
-from esfusion.search.recording import Documents, Recording
 from esfusion.syntax import read_search, syntax_of
 from esfusion.wire import Json
 

@@ -17,11 +17,11 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.adaptive import query_features
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Trees, Weighting
 from esfusion.fusion.learned import Column
+from esfusion.ranking.recording import Recording
+from esfusion.ranking.refine import number_at
+from esfusion.ranking.traits import text_of
 from esfusion.relevance.metrics import ndcg
 from esfusion.relevance.paired import difference
-from esfusion.search.asker import text_of
-from esfusion.search.recording import Recording
-from esfusion.search.refine import number_at
 from esfusion.tuning.record import DEPTH, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 

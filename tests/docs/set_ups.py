@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from esfusion.config.experiment import read_experiment
-from esfusion.experiment_log import ArmRun, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, click_record, new_search_id, search_record
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NORMALIZERS
 from tests.docs.pages import PAGES, examples

@@ -1,6 +1,6 @@
 import pytest
 
-from esfusion.search.filter_path import filtered
+from esfusion.routing.filter_path import filtered
 from tests.entries import http
 from tests.indices import COLOURS
 

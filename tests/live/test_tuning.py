@@ -14,10 +14,10 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.dataset import read_dataset
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
-from esfusion.search.recording import Documents
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Choice, Study
 from tests.entries import Failed, http

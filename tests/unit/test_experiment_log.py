@@ -9,7 +9,7 @@ import pytest
 
 from esfusion.config.experiment import read_experiment
 from esfusion.errors import EsfusionError
-from esfusion.experiment_log import (
+from esfusion.experiments.log import (
     ArmRun,
     ExperimentLog,
     LogReader,
@@ -23,7 +23,7 @@ from esfusion.experiment_log import (
 SEARCH = new_search_id("v1.2-trial")
 PRELUDE = f"""
 import os, sys
-from esfusion.experiment_log import *
+from esfusion.experiments.log import *
 log = ExperimentLog(sys.argv[1])
 def click(id): log.write(click_record({SEARCH!r}, id))
 """

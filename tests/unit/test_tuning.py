@@ -13,15 +13,15 @@ from esfusion import EsfusionError, fuse
 from esfusion.config import Config
 from esfusion.config.experiment import read_experiment
 from esfusion.config.file import load_config
-from esfusion.experiment_log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
 from esfusion.fusion.adaptive import CLASSES, classify, read_classes
 from esfusion.fusion.drift import drift
 from esfusion.fusion.fitted import Fitted, LegScores, interpolated
 from esfusion.fusion.learned import Forest
+from esfusion.ranking.recording import Documents, Recording
+from esfusion.ranking.traits import traits_of
 from esfusion.relevance.clicks import judgments_from
-from esfusion.search.asker import traits_of
 from esfusion.search.legs import Ranked
-from esfusion.search.recording import Documents, Recording
 from esfusion.syntax.tree import Leg
 from esfusion.tuning import trees
 from esfusion.tuning.derive import Origin

@@ -8,19 +8,19 @@ from esfusion import checks
 from esfusion.config import Profile
 from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import TextRule
-from esfusion.engines.facts import path_to
+from esfusion.engines.identify import path_to
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.rule import leg_rules
 from esfusion.proxy.playground.snippets import snippets
 from esfusion.proxy.playground.visitor import Visitor, whole
-from esfusion.search.arms import natively
-from esfusion.search.asker import traits_of
-from esfusion.search.call import Call
-from esfusion.search.embedding import embedded
+from esfusion.ranking.traits import traits_of
+from esfusion.routing.arms import natively
+from esfusion.routing.call import Call
 from esfusion.search.pipelines import find_pipeline
-from esfusion.search.run import Cluster, cluster_of
+from esfusion.search.query_vectors import embedded
+from esfusion.search.session import Cluster, cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.retrievers import alone
 from esfusion.syntax.text import with_knn_leg

@@ -8,7 +8,7 @@ from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.playground.rankings import rankings
 from esfusion.proxy.playground.visitor import Visitor
-from esfusion.search import Fuser
+from esfusion.routing import Fuser
 from esfusion.wire import Json, Plan, Refused, Reply, loads
 
 PATH = "/_esfusion/ui"

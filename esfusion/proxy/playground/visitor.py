@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from esfusion.config.settings import IndexRule
-from esfusion.engines.facts import probe_search, reached_an_index
+from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
 from esfusion.responses import gap_in
-from esfusion.search import Forward, Fuser
-from esfusion.search.call import Call
-from esfusion.search.embedding import NothingToSearch
+from esfusion.routing import Forward, Fuser
+from esfusion.routing.call import Call
+from esfusion.search.query_vectors import NothingToSearch
 from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, dumps
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from esfusion.corpus.fields import read_fields
 from esfusion.errors import EsfusionError
-from esfusion.search import Fuser
+from esfusion.routing import Fuser
 
 TEXT = {"type": "text"}
 VECTOR = {"type": "dense_vector", "dims": 2}

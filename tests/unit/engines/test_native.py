@@ -4,7 +4,7 @@ import re
 import pytest
 
 from esfusion.config.pipeline import read_pipeline
-from esfusion.engines.facts import Engine
+from esfusion.engines.identify import Engine
 from esfusion.engines.native import NotNative, native_body
 from esfusion.syntax import read_search, syntax_of
 

@@ -6,9 +6,9 @@ from itertools import islice
 
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
-from esfusion.search.call import Call, Forward, answer_with, failure
-from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR
-from esfusion.search.route import answer
+from esfusion.routing.answer import answer
+from esfusion.routing.call import Call, Forward, answer_with, failure
+from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR
 from esfusion.syntax import syntax_of
 from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.syntax.queries import find
@@ -81,7 +81,7 @@ def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         asked = chooses or syntax not in (None, "sum", "text")
         return answer_with(call.refusal(_too_deep(call))) if asked else None
     if syntax and not chooses and call.config.experiments:
-        from esfusion.search.arms import plan_trial  # most processes never need it
+        from esfusion.routing.arms import plan_trial  # most processes never need it
 
         if trial := plan_trial(call, raw, body, syntax):
             return trial

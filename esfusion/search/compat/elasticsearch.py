@@ -8,7 +8,7 @@ from esfusion.search.legs import Retrieval, match_set, names_in, prepare, retrie
 from esfusion.search.one_trip import fetch_with_legs, keep_fetched
 from esfusion.search.page import Final, aggs_read_scores, finish, scored
 from esfusion.search.retrievers import evaluate, prepare_below
-from esfusion.search.run import Run, Search, error_reply
+from esfusion.search.session import Run, Search, error_reply
 from esfusion.syntax.queries import any_of
 from esfusion.syntax.tree import Compound, Leg, legs_of, nodes
 from esfusion.wire import Json, Plan, Reply

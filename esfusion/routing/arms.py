@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from esfusion.engines.facts import path_to
+from esfusion.engines.identify import path_to
 from esfusion.engines.native import native_body
 from esfusion.errors import EsfusionError
-from esfusion.search.call import Call, Forward, failure
-from esfusion.search.embedding import NothingToSearch, Vectors
-from esfusion.search.experiments import Trial, fits, unit_of
+from esfusion.experiments.trial import Trial, fits, unit_of
+from esfusion.routing.answer import answer
+from esfusion.routing.call import Call, Forward, failure
+from esfusion.search.limits import written_legs
 from esfusion.search.pipelines import Source, find_pipeline
-from esfusion.search.route import answer
-from esfusion.search.run import PRESENTATION, Cluster, cluster_of
-from esfusion.search.size import written_legs
+from esfusion.search.query_vectors import NothingToSearch, Vectors
+from esfusion.search.session import PRESENTATION, Cluster, cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.text import with_knn_leg
 from esfusion.syntax.tree import HybridSearch

@@ -14,9 +14,9 @@ from esfusion.fusion.adaptive import classify, predicted_factors, query_features
 from esfusion.fusion.normalize import NEEDS
 from esfusion.fusion.ranking import Listed, Ranking, apply_rule, is_flat, ranks, screened, with_completed
 from esfusion.fusion.rule import LegRule, Normalizer
-from esfusion.search.asker import Asker, LegTraits, text_of
+from esfusion.ranking.refine import refined
+from esfusion.ranking.traits import Asker, LegTraits, text_of
 from esfusion.search.legs import Part, Ranked
-from esfusion.search.refine import refined
 from esfusion.search.retrievers import cut_to
 from esfusion.wire import Plan
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from esfusion.config.experiment import Experiment
-from esfusion.experiment_log import ArmRun, ExperimentLog, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
 from esfusion.syntax.tree import HybridSearch, legs_of
 from esfusion.syntax.words import words_of

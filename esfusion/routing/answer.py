@@ -7,13 +7,13 @@ from typing import Any
 
 from esfusion.config import Config, Profile
 from esfusion.config.profile import BUILT_IN
-from esfusion.engines.facts import NEWEST_ELASTICSEARCH, engine_of, probe_search
+from esfusion.engines.identify import NEWEST_ELASTICSEARCH, engine_of, probe_search
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
-from esfusion.search.call import Call, Forward, failure
-from esfusion.search.embedding import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, require_fit
+from esfusion.routing.call import Call, Forward, failure
 from esfusion.search.pipelines import find_pipeline
 from esfusion.search.plan import fused_search
-from esfusion.search.run import cluster_of
+from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR, NothingToSearch, Vectors, require_fit
+from esfusion.search.session import cluster_of
 from esfusion.syntax import read_search
 from esfusion.syntax.body import refuse_repeated_keys
 from esfusion.syntax.text import with_knn_leg

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from esfusion.config import Profile
 from esfusion.engines.source import texts_in, values_at
 from esfusion.fusion.ranking import Ranking, is_flat, on_top
-from esfusion.search.asker import Asker, Completed, LegTraits, text_of
-from esfusion.search.exact import exact_match
+from esfusion.ranking.exact import exact_match
+from esfusion.ranking.traits import Asker, Completed, LegTraits, text_of
 from esfusion.search.legs import Part, Ranked
 from esfusion.syntax.words import Words
 from esfusion.wire import Json, Plan

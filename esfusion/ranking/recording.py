@@ -12,10 +12,10 @@ from esfusion.config import Profile
 from esfusion.engines.source import text_keys, values_at
 from esfusion.errors import EsfusionError
 from esfusion.fusion.rule import leg_rules
-from esfusion.search.asker import Completed, Evidence, LegTraits
+from esfusion.ranking.scoring import scored
+from esfusion.ranking.traits import Completed, Evidence, LegTraits
+from esfusion.search.details import Live, Wanted
 from esfusion.search.legs import Ranked
-from esfusion.search.live import Live, Wanted
-from esfusion.search.scoring import scored
 from esfusion.wire import Json, Plan
 
 _AT_ONCE = 500  # documents

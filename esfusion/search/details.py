@@ -7,11 +7,11 @@ from esfusion.engines.memory import LONG, Fact
 from esfusion.engines.quirks import Quirk
 from esfusion.engines.source import vectors_at
 from esfusion.engines.vectors import asking_for_vectors, vectors_in
-from esfusion.search.asker import Completed, Evidence
+from esfusion.ranking.traits import Completed, Evidence
 from esfusion.search.completion import completing, obstacle, read_completed
 from esfusion.search.documents import fetching, read_documents
 from esfusion.search.legs import Retrieval
-from esfusion.search.run import Run, Search
+from esfusion.search.session import Run, Search
 from esfusion.search.totals import total_of, uncounted
 from esfusion.wire import Plan, Reply
 

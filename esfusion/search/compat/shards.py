@@ -11,7 +11,7 @@ from esfusion.engines.restrictions import any_leg_allows
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.search.legs import Retrieval, give_up, read_hits, working
-from esfusion.search.run import SHARDS, Run, Search, Stale
+from esfusion.search.session import SHARDS, Run, Search, Stale
 from esfusion.syntax.url import flag
 from esfusion.wire import Json, Plan, Reply
 

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from esfusion.config.settings import TextRule
-from esfusion.engines.facts import probe_search, reached_an_index
+from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.mappings import INDEX_OPTIONS, indices_lacking, parents_of
 from esfusion.engines.memory import SHORT, Fact, Memory
 from esfusion.errors import EsfusionError, Unsupported
-from esfusion.search.call import Call
+from esfusion.routing.call import Call
 from esfusion.syntax.queries import clause
 from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, ask, dumps, loads
 

@@ -9,13 +9,13 @@ from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline
 from esfusion.engines.documents import BY_ID, BY_ID_WITHOUT_SEQUENCE, ByCopyOfId, BySequence, Naming
-from esfusion.engines.facts import Engine, engine_of, path_to
+from esfusion.engines.identify import Engine, engine_of, path_to
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.engines.memory import LONG, Fact, Facts
 from esfusion.engines.quirks import REFUSES_PREFERENCE, learn_quirks
 from esfusion.errors import EsfusionError, Unsupported
-from esfusion.search.call import Call
-from esfusion.search.embedding import Vectors
+from esfusion.routing.call import Call
+from esfusion.search.query_vectors import Vectors
 from esfusion.search.report import Report, Watcher
 from esfusion.syntax.queries import all_of
 from esfusion.syntax.tree import HybridSearch

@@ -11,12 +11,12 @@ from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError, SettingError
-from esfusion.search.call import Call, Forward, answer_with, failure
-from esfusion.search.filter_path import filtered
-from esfusion.search.multi import plan_multi
+from esfusion.routing.call import Call, Forward, answer_with, failure
+from esfusion.routing.filter_path import filtered
+from esfusion.routing.forward_only import unfused
+from esfusion.routing.msearch import plan_multi
+from esfusion.routing.recognize import plan_search
 from esfusion.search.report import Watcher
-from esfusion.search.single import plan_search
-from esfusion.search.unfused import unfused
 from esfusion.wire import Plan, Reply
 
 _SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch)/?")
@@ -47,8 +47,8 @@ class Fuser:
 
     def feedback(self, body: Any) -> None:
         """Logs a click on a hit of an experiment's search."""
-        from esfusion.experiment_log import experiment_of, read_feedback
-        from esfusion.search.experiments import log_at
+        from esfusion.experiments.log import experiment_of, read_feedback
+        from esfusion.experiments.trial import log_at
 
         click = read_feedback(body)
         if not (experiment := self.config.experiments.get(experiment_of(click.search_id))):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from esfusion.errors import EsfusionError
-from esfusion.search.call import Forward
+from esfusion.routing.call import Forward
 from esfusion.syntax.body import parse_body, refuse_repeated_keys
 from esfusion.wire import dumps
 

@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
-from esfusion.engines.facts import path_to
+from esfusion.engines.identify import path_to
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.search.call import Call, Forward, answer_with, failure
-from esfusion.search.run import PRESENTATION
-from esfusion.search.single import asks_for_fusion, meant_for_fusion, plan_search
+from esfusion.routing.call import Call, Forward, answer_with, failure
+from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion, plan_search
+from esfusion.search.session import PRESENTATION
 from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, together
 

@@ -8,11 +8,11 @@ from typing import Any
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.float32 import f32, printed
 from esfusion.fusion.opensearch import Candidate, Pools, Processor, fuse_pools, pooled
-from esfusion.search import explain
+from esfusion.ranking import explain
+from esfusion.search.compat.shards import retrieve_by_shard
 from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, match_set, names_in, prepare
 from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, finish
-from esfusion.search.run import Run
-from esfusion.search.shards import retrieve_by_shard
+from esfusion.search.session import Run
 from esfusion.syntax.queries import VECTOR_QUERIES, any_of, clause, without_inner_hits
 from esfusion.syntax.tree import BY_SCORE, as_int, as_list, as_object, legs_of, malformed
 from esfusion.wire import Json, Plan

@@ -1,0 +1,1 @@
+"""Live experiments: running their arms, their log, and what the log shows."""

@@ -1,0 +1,1 @@
+"""The profile `compat`: the answer that the engine which defines a syntax would give."""
