@@ -49,6 +49,10 @@ def for_url(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def path_to(target: str, endpoint: str) -> str:
+    return f"/{target}/{endpoint}" if target else f"/{endpoint}"
+
+
 def dump_lines(lines: Sequence[Any]) -> bytes:
     return b"\n".join([*map(dumps, lines), b""])
 

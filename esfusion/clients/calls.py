@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from esfusion.config import Config
-from esfusion.routing import Forward, Fuser, search_endpoint
+from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.wire import OUR_HEADERS, Plan, Reply, dumps, loads
 
 ConfigSource = Config | str | os.PathLike[str] | None
@@ -31,7 +31,7 @@ def plan_call(
     headers: Mapping[str, Any],
     body: Any,
     serializer: Any,
-) -> Plan[Reply | Forward] | None:
+) -> Plan[Reply | Forwarded] | None:
     """`serializer` is the client's own, so a body means just what it would without esfusion."""
     path, _, query = url.partition("?")
     endpoint = search_endpoint(method, path)

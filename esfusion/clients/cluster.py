@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 import orjson
@@ -13,11 +13,14 @@ from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
 from esfusion.clients.forking import empty_pool
 from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
-from esfusion.engines.identify import Engine, engine_of
+from esfusion.engines.dialect import Engine
+from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError
 from esfusion.responses import parser_for
-from esfusion.routing import Forward
-from esfusion.wire import Json, Refused, Reply, Request, dumps, loads, read_reply
+from esfusion.routing import Forwarded
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, read_reply
+
+T = TypeVar("T")
 
 
 def index_path(index: str, *rest: str) -> str:
@@ -56,8 +59,12 @@ class Cluster:
 
     @property
     def engine(self) -> Engine:
+        return self.run(engine_of(self.fuser.memory.of({})))
+
+    def run(self, plan: Plan[T]) -> T:
+        """Runs a plan. An error of the cluster's becomes an `EsfusionError`."""
         try:
-            return drive(engine_of(self.fuser.memory.of({})), self.send)
+            return drive(plan, self.send)
         except Refused as refusal:
             raise _error(refusal.reply) from None
 
@@ -106,7 +113,7 @@ class Cluster:
         )
         plan = plan_call(self.fuser, method, path, params, {}, raw, None)
         answer = plan and drive(plan, self.send)
-        if isinstance(answer, Forward):
+        if isinstance(answer, Forwarded):
             params, raw = answer.params, answer.body
         if isinstance(answer, Reply):
             return Reply(answer.status, loads(dumps(answer.body)))  # sources may have been left as bytes

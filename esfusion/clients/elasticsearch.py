@@ -22,7 +22,7 @@ from esfusion.clients.forking import drop_connections
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
-from esfusion.routing import Forward
+from esfusion.routing import Forwarded
 from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("elasticsearch"):
@@ -43,7 +43,7 @@ class _Call:
         headers = options.get("headers") or {}
         if path.endswith("_msearch") and not isinstance(options.get("body"), str | bytes | list | None):
             options["body"] = list(options["body"])  # a generator can be read only once
-        self.plan: Plan[Reply | Forward] | None = plan_call(
+        self.plan: Plan[Reply | Forwarded] | None = plan_call(
             client._fuser,
             method,
             path,
@@ -97,7 +97,7 @@ class _Call:
         self.meta = outcome.meta
         return Reply(outcome.meta.status, outcome.body)
 
-    def forwarded(self, answer: Forward | None) -> dict[str, Any]:
+    def forwarded(self, answer: Forwarded | None) -> dict[str, Any]:
         options: dict[str, Any] = self.options | {"method": self.method, "path": self.path}
         if answer:
             options |= {"path": self.path.partition("?")[0], "params": answer.params, "body": answer.body or None}

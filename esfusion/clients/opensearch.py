@@ -21,7 +21,7 @@ from esfusion.clients.forking import drop_connections
 from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
-from esfusion.routing import Forward, Fuser
+from esfusion.routing import Forwarded, Fuser
 from esfusion.wire import JSON, Plan, Reply, Request, dumps
 
 with needs_extra("opensearch"):
@@ -54,7 +54,7 @@ class _Call:
         ignore = ignore or params.pop("ignore", ())
         self.ignore = (ignore,) if isinstance(ignore, int) else ignore
         headers = transport.our_headers | (headers or {})
-        self.plan: Plan[Reply | Forward] | None = plan_call(
+        self.plan: Plan[Reply | Forwarded] | None = plan_call(
             transport.fuser, method, url, params, headers, body, transport.serializer
         )
         if self.plan:
@@ -79,7 +79,7 @@ class _Call:
             "headers": headers | {"content-type": request.media_type},
         }
 
-    def forwarded(self, answer: Forward | None) -> dict[str, Any]:
+    def forwarded(self, answer: Forwarded | None) -> dict[str, Any]:
         if not answer:
             return self.original
         url = self.original["url"].partition("?")[0]

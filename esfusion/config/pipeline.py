@@ -26,6 +26,11 @@ class Pipeline:
     explains: bool = False  # it has `hybrid_score_explanation`
     others: tuple[str, ...] = ()  # processors that cannot be applied around a client-side fusion
 
+    @property
+    def run_by_cluster(self) -> list[str]:
+        """The names of the processors that the cluster runs on esfusion's own searches."""
+        return [name for processor in (*self.on_queries, *self.on_hits) for name in processor]
+
 
 _EMPTY = Pipeline()
 

@@ -71,7 +71,6 @@ class Profile:
     classes: Mapping[str, QueryClass] | None
     stored: Stored | None
     probability: Probability | None
-    recording: Any = None  # tuning sets this, to have the legs recorded in place of an answer
 
     @property
     def weights_in_order(self) -> tuple[float, ...] | None:

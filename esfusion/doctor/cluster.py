@@ -8,13 +8,13 @@ from urllib.parse import quote
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
 from esfusion.doctor.findings import Notes
-from esfusion.engines.identify import Engine, engine_of, path_to, probe_search
+from esfusion.engines.dialect import Engine
+from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import read
 from esfusion.engines.memory import Memory
-from esfusion.engines.native import native_body
 from esfusion.errors import EsfusionError
 from esfusion.syntax import read_search
-from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps
+from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to
 
 _NOTHING: Json = {"query": {"match_none": {}}}
 
@@ -97,7 +97,7 @@ def _check_native(config: Config, engine: Engine, target: str, notes: Notes) -> 
     """Tries it, since a licence alone does not say which modules and plugins the cluster has."""
     body = {"query": {"hybrid": {"queries": [_NOTHING["query"]] * 2}}}
     probe = Request(
-        "POST", path_to(target, "_search"), body=dumps(native_body(read_search("hybrid", body, {}), engine, False))
+        "POST", path_to(target, "_search"), body=dumps(engine.native_body(read_search("hybrid", body, {}), False))
     )
     (reply,) = yield [probe]
     own, licence = "the `hybrid` query", ""

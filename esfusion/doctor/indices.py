@@ -13,16 +13,15 @@ from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.vectors import VectorCheck
-from esfusion.engines.identify import path_to, probe_search, reached_an_index
+from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.engines.mappings import index_settings, indices_lacking, read
-from esfusion.engines.native import native_body
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
 from esfusion.ranking.traits import traits_of
 from esfusion.routing import Fuser
 from esfusion.syntax import read_search
-from esfusion.wire import Json, Plan, Reply, Request, ask, dumps
+from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to
 
 _DEFAULT_WINDOW = 10_000
 _TEXTS = (*TEXT_TYPES, "search_as_you_type")
@@ -97,7 +96,7 @@ class IndexCheck:
         yield from self._narrow_to(field)
         vector = yield from self._query_vector(field)
         yield from self._check_vectors(field, texts, embeds=bool(rule and vector))
-        windows = yield from index_settings(self._target, {}, "index.max_result_window")
+        windows = yield from index_settings(self._target, {}, "index.max_result_window", self._found.engine.local_reads)
         if isinstance(windows, Reply):
             self.notes.warn("this caller may not read its max_result_window", _MAY_NOT_READ)
         window = min(map(int, windows), default=_DEFAULT_WINDOW) if isinstance(windows, list) else _DEFAULT_WINDOW
@@ -236,7 +235,7 @@ class IndexCheck:
             plan = fuser.plan((self._target, "_search"), {}, dumps(body | {"fusion": profile.name}), {})
             answer = (yield from plan) if plan else None
         if not isinstance(answer, Reply):
-            own = dumps(native_body(search, engine, False))
+            own = dumps(engine.native_body(search, False))
             (answer,) = yield [Request("POST", path_to(self._target, "_search"), body=own)]
         assert isinstance(answer, Reply)
         return self._judge(notes, answer)

@@ -9,10 +9,9 @@ import numpy as np
 
 from esfusion.config.settings import TextRule
 from esfusion.doctor.findings import Notes
-from esfusion.engines.identify import path_to
 from esfusion.engines.source import texts_in, values_at
 from esfusion.models.embedder import Embedder
-from esfusion.wire import Json, Plan, Request, ask, dumps
+from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
 
 _SAMPLE = 7  # documents
 _OTHER_TEXTS = 3  # of each document, beside those that the rule searches

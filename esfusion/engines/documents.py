@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.wire import Json
+
+# Stands for one document within one search. A `Naming` says what it is made of.
+DocKey: TypeAlias = Hashable
 
 # A query may have about 1,000 clauses.
 _MOST_ROUTINGS = 64
@@ -29,10 +32,10 @@ class Naming:
     def asks_stamps(self) -> Json:
         return dict.fromkeys(self.stamps, True)
 
-    def key(self, hit: Json) -> Hashable:
+    def key(self, hit: Json) -> DocKey:
         raise NotImplementedError
 
-    def by_key(self, hits: list[Json]) -> dict[Hashable, Json]:
+    def by_key(self, hits: list[Json]) -> dict[DocKey, Json]:
         """Raises KeyError if a hit lacks what its key is made of."""
         return dict(zip(map(self.key, hits), hits, strict=True))
 
@@ -51,7 +54,7 @@ class Naming:
         queries = [all_of(*scope, self._named(each)) for scope, each in self._scopes(keys)]
         return queries[0] if len(queries) == 1 else any_of(queries)
 
-    def with_scores(self, scores: Mapping[Hashable, float]) -> Json:
+    def with_scores(self, scores: Mapping[DocKey, float]) -> Json:
         """Matches these documents, with these scores. The engines return a boost bit for bit."""
         queries = []
         for scope, keys in self._scopes(scores):
@@ -72,7 +75,7 @@ class _ById(Naming):
         self.stamps = stamps
         self.asks = {"_source": False, **self.asks_stamps}
 
-    def key(self, hit: Json) -> Hashable:
+    def key(self, hit: Json) -> DocKey:
         return hit["_index"], hit["_id"], hit.get("_routing")
 
     def _named(self, keys: list[Any]) -> Json:
@@ -108,10 +111,10 @@ class BySequence(Naming):
     asks: Mapping[str, Any] = {"stored_fields": "_none_", "seq_no_primary_term": True}
     _index: str | None = None
 
-    def key(self, hit: Json) -> Hashable:
+    def key(self, hit: Json) -> DocKey:
         return next(iter(self.by_key([hit])))
 
-    def by_key(self, hits: list[Json]) -> dict[Hashable, Json]:
+    def by_key(self, hits: list[Json]) -> dict[DocKey, Json]:
         if hits:
             self._index = self._index or hits[0]["_index"]
             if hits[0]["_index"] != self._index:  # an alias has just moved
@@ -132,7 +135,7 @@ class ByCopyOfId(Naming):
         self._field = field
         self.asks = {"stored_fields": "_none_", "seq_no_primary_term": True, "docvalue_fields": [field]}
 
-    def key(self, hit: Json) -> Hashable:
+    def key(self, hit: Json) -> DocKey:
         return hit["_index"], hit["_id"] if "_id" in hit else str(hit["fields"][self._field][0])
 
     def _named(self, keys: list[Any]) -> Json:

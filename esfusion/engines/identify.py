@@ -1,34 +1,19 @@
-"""Which engine a cluster runs, asked with the caller's own rights."""
+"""Which engine a cluster runs, and whether a target can be searched, asked with the caller's own rights."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from esfusion.engines.dialect import Engine
+from esfusion.engines.elasticsearch import Elasticsearch
 from esfusion.engines.memory import LONG, Fact, Facts
-from esfusion.wire import Plan, Refused, Reply, Request, ask, dumps
-
-NEWEST_ELASTICSEARCH = (9, 5)
-
-
-@dataclass(frozen=True, slots=True)
-class Engine:
-    is_opensearch: bool
-    version: tuple[int, int] | None  # None if the caller may not ask
-
-    @property
-    def elasticsearch_version(self) -> tuple[int, int] | None:
-        return None if self.is_opensearch else self.version
-
+from esfusion.engines.opensearch import OpenSearch
+from esfusion.wire import Plan, Refused, Reply, Request, ask, dumps, path_to
 
 _ENGINE = Fact[Engine]("engine", LONG, of_target=False, is_hint=True)
 
 
 def engine_of(facts: Facts) -> Plan[Engine]:
     return facts.recall(_ENGINE, _identify(facts.target))
-
-
-def path_to(target: str, endpoint: str) -> str:
-    return f"/{target}/{endpoint}" if target else f"/{endpoint}"
 
 
 def probe_search(target: str, params: Mapping[str, str]) -> Request:
@@ -49,16 +34,16 @@ def _identify(target: str) -> Plan[Engine]:
     if isinstance(about, dict) and (number := re.match(r"(\d+)\.(\d+)", str(about.get("number")))):
         version = int(number[1]), int(number[2])
         if about.get("distribution") == "opensearch":
-            return Engine(True, version)
+            return OpenSearch(version)
         if about.get("build_flavor") == "serverless":  # always says 8.11, and runs the newest code
-            return Engine(False, NEWEST_ELASTICSEARCH)
+            return Elasticsearch(Elasticsearch.newest)
         if version >= (8, 0):
-            return Engine(False, version)
+            return Elasticsearch(version)
     # A caller who may only search cannot read the version. Only Elasticsearch parses a `knn` section.
     probe = dumps({"size": 0, "knn": [], "query": {"match_none": {}}})
     reply = yield from ask(Request("POST", path_to(target, "_search"), body=probe), 400, 404)
     if reply.status == 404 and reply.cause["type"] != "index_not_found_exception":
         raise Refused(reply)
-    is_opensearch = reply.status == 400 and "[knn]" in reply.cause["reason"]
-    # Until 3.0, OpenSearch could be set to call itself 7.10.
-    return Engine(is_opensearch, (2, 19) if is_opensearch and version == (7, 10) else None)
+    if reply.status != 400 or "[knn]" not in reply.cause["reason"]:
+        return Elasticsearch(None)
+    return OpenSearch((2, 19) if version == (7, 10) else None)  # until 3.0, it could be set to call itself 7.10

@@ -24,7 +24,7 @@ def is_elastic(spec: Json) -> bool:
     return isinstance(spec.get("field"), str)
 
 
-def _edit(query: Any, edit: Callable[[Json], Json]) -> Any:
+def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
     """Edits the settings of every vector clause, wherever its dialect keeps them."""
 
     def change(kind: str, spec: Json) -> Json | None:
@@ -43,8 +43,8 @@ def vector_fields(query: Any) -> list[str]:
     return [name for spec in specs if (name := spec["field"] if is_elastic(spec) else clause(spec)[0])]
 
 
-def deepened(query: Any, depth: int) -> tuple[Any, int]:
-    """The query with `k` raised to the depth, and its largest `k`."""
+def deepened(query: Json, depth: int) -> tuple[Json, int]:
+    """Returns the query with `k` raised to the depth, and its largest `k`."""
     largest = depth
 
     def deepen(settings: Json) -> Json:
@@ -60,7 +60,7 @@ def deepened(query: Any, depth: int) -> tuple[Any, int]:
     return _edit(query, deepen), largest
 
 
-def with_k(query: Any, k: int) -> Any:
+def with_k(query: Json, k: int) -> Json:
     """States `k` where Elasticsearch would take it from the size of whatever search the clause is in."""
 
     def state(kind: str, spec: Json) -> Json | None:
@@ -71,7 +71,7 @@ def with_k(query: Any, k: int) -> Any:
     return rewrite(query, state)
 
 
-def without_beam(query: Any) -> Any:
+def without_beam(query: Json) -> Json:
     """Takes `ef_search` out of an OpenSearch query."""
 
     def take_out(settings: Json) -> Json:
@@ -91,15 +91,13 @@ def reads_chunks(query: Any, paths: Sequence[Any]) -> bool:
     return any((at := bisect_left(texts, start)) < len(texts) and texts[at].startswith(start) for start in starts)
 
 
-def prefiltered(query: Any, filters: Sequence[Any], on_opensearch: bool) -> Any:
-    """The query with the filters applied during the vector search, so that it still finds k neighbours.
+def prefiltered(query: Json, filters: Sequence[Any]) -> Json:
+    """Returns the query with the filters applied during the vector search.
 
     Inside a `nested` query some filters would match nothing. Those are left to the caller, which puts all of
     them around such a query as well.
     """
     paths = [nested.get("path") for nested in find(query, "nested")]
-    if paths and not on_opensearch:
-        filters = [each for each in filters if not find(each, "nested")]
 
     def add(settings: Json) -> Json:
         own = as_list(settings.get("filter"))
@@ -110,20 +108,23 @@ def prefiltered(query: Any, filters: Sequence[Any], on_opensearch: bool) -> Any:
     return _edit(query, add)
 
 
-def translated(query: Any, to_opensearch: bool, spaces: Mapping[str, str]) -> Any:
-    """The query in the cluster's dialect. `spaces` has the space type of each field that has a `similarity`."""
+def for_opensearch(query: Json, spaces: Mapping[str, str]) -> Json:
+    """Returns the query in OpenSearch's dialect. `spaces` has the space type of each field with a `similarity`."""
+    return rewrite(
+        query, lambda kind, spec: _for_opensearch(spec, spaces) if kind == "knn" and is_elastic(spec) else None
+    )
 
-    def change(kind: str, spec: Json) -> Json | None:
-        if kind != "knn" or is_elastic(spec) != to_opensearch:
-            return None
-        return _for_opensearch(spec, spaces) if to_opensearch else _for_elasticsearch(spec)
 
-    return rewrite(query, change)
+def for_elasticsearch(query: Json) -> Json:
+    """Returns the query in Elasticsearch's dialect."""
+    return rewrite(
+        query, lambda kind, spec: _for_elasticsearch(spec) if kind == "knn" and not is_elastic(spec) else None
+    )
 
 
 def _refuse_rest(settings: Json, engine: str) -> None:
-    for key in settings:
-        raise Unsupported(f"knn.{key}", f"{engine} has no such setting")
+    if settings:
+        raise Unsupported(f"knn.{next(iter(settings))}", f"{engine} has no such setting")
 
 
 def _for_opensearch(spec: Json, spaces: Mapping[str, str]) -> Json:

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from esfusion.engines.identify import Engine, path_to
 from esfusion.errors import Unsupported
 from esfusion.syntax.tree import as_list
-from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url
+from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url, path_to
 
 INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
 
@@ -24,15 +23,10 @@ def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
         yield from _fields(spec, f"{prefix}{name}.")
 
 
-def _without_master(on_opensearch: bool) -> dict[str, str]:
-    """OpenSearch would ask its master, which a search does without. Elasticsearch 9 warns of this parameter."""
-    return {"local": "true"} if on_opensearch else {}
-
-
 def _mapped(
-    target: str, params: Mapping[str, str], feature: str, on_opensearch: bool = False
+    target: str, params: Mapping[str, str], feature: str, local: Mapping[str, str]
 ) -> Plan[list[tuple[str, Json]]]:
-    reply = yield from ask(read(target, "_mapping", params, **_without_master(on_opensearch)), 403)
+    reply = yield from ask(read(target, "_mapping", params, **local), 403)
     if not reply.ok:
         raise Unsupported(feature, "it needs the index's mapping, which this caller may not read")
     return [field for index in reply.body.values() for field in _fields(index["mappings"])]
@@ -59,9 +53,9 @@ def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[
     return [name for name in indices if name not in having], indices
 
 
-def space_type(target: str, params: Mapping[str, str], field: str) -> Plan[str]:
+def space_type(target: str, params: Mapping[str, str], field: str, local: Mapping[str, str]) -> Plan[str]:
     """How an OpenSearch vector field measures distance."""
-    mapped = yield from _mapped(target, params, "knn.similarity", on_opensearch=True)
+    mapped = yield from _mapped(target, params, "knn.similarity", local)
     spaces = {
         spec.get("space_type") or spec.get("method", {}).get("space_type") or ("" if "model_id" in spec else "l2")
         for name, spec in mapped
@@ -72,12 +66,15 @@ def space_type(target: str, params: Mapping[str, str], field: str) -> Plan[str]:
     return str(spaces.pop()) if spaces else "l2"
 
 
-def semantic_fields(target: str, params: Mapping[str, str], engine: Engine) -> Plan[tuple[list[str], list[str]]]:
-    """Elasticsearch's `semantic_text` fields, and the fields that a query searches if it names none."""
-    mapped = [] if engine.is_opensearch else (yield from _mapped(target, params, "query with fields"))
-    semantic = list(dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text"))
-    defaults = yield from index_settings(target, params, "index.query.default_field", engine.is_opensearch)
-    return semantic, as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
+def semantic_text_fields(target: str, params: Mapping[str, str]) -> Plan[list[str]]:
+    mapped = yield from _mapped(target, params, "query with fields", {})
+    return list(dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text"))
+
+
+def default_fields(target: str, params: Mapping[str, str], local: Mapping[str, str]) -> Plan[list[str]]:
+    """Returns the fields that a query searches if it names none."""
+    defaults = yield from index_settings(target, params, "index.query.default_field", local)
+    return as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
 
 
 def dense_text_fields(target: str, params: Mapping[str, str], names: Collection[str]) -> Plan[frozenset[str]]:
@@ -100,10 +97,10 @@ def dense_text_fields(target: str, params: Mapping[str, str], names: Collection[
 
 
 def index_settings(
-    target: str, params: Mapping[str, str], name: str, on_opensearch: bool = False
+    target: str, params: Mapping[str, str], name: str, local: Mapping[str, str]
 ) -> Plan[list[Any] | Reply]:
     """A setting's value in each index that has one, or the refusal if the caller may not read it."""
-    request = read(target, f"_settings/{name}", params, flat_settings="true", **_without_master(on_opensearch))
+    request = read(target, f"_settings/{name}", params, flat_settings="true", **local)
     reply = yield from ask(request, 403, 404)
     if reply.status == 403:
         return reply

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from esfusion.config.pipeline import NEWEST, Pipeline, read_pipeline
+from esfusion.config.pipeline import Pipeline, read_pipeline
 from esfusion.engines import knn
-from esfusion.engines.identify import NEWEST_ELASTICSEARCH, Engine
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int
@@ -23,32 +22,16 @@ class NotNative(EsfusionError):
         super().__init__(f"[{feature}] cannot be put in the cluster's own syntax: {why}")
 
 
-def native_body(search: HybridSearch, engine: Engine, has_pipeline: bool) -> Json:
-    """The body to send with `search.params`. Raises `NotNative` for what the cluster cannot express.
-
-    `has_pipeline` says that a pipeline in the cluster, named or the index's default, has a fusion processor.
-    A search that states no fusion then gets that one, and otherwise the engine's default: the mean of min-max
-    scores on OpenSearch, and RRF on Elasticsearch, where top-level `query` and `knn` stay a sum.
-    A fusion that is written here goes inline, which replaces the index's default pipeline. To keep that
-    pipeline's other processors, pass its definition as `search.pipeline`.
-    """
-    if search.retriever:
-        validate(search, None)
-    if engine.is_opensearch:
-        return _for_opensearch(search, engine.version or NEWEST, has_pipeline)
-    return _for_elasticsearch(search, engine.version or NEWEST_ELASTICSEARCH)
-
-
 def leg_query(leg: Leg, to_opensearch: bool) -> Json:
-    """A leg and its filters as one query in the cluster's dialect."""
-    for key in (*leg.options, *(["min_score"] if leg.min_score is not None else [])):
-        raise NotNative(key, "a query cannot have its own")
+    """Returns a leg and its filters as one query in the cluster's dialect."""
+    if leg.options or leg.min_score is not None:
+        raise NotNative(next(iter(leg.options), "min_score"), "a query cannot have its own")
     if to_opensearch and any(knn.is_elastic(spec) and "similarity" in spec for spec in find(leg.query, "knn")):
         raise NotNative("knn.similarity", "OpenSearch takes either a threshold or k")
     query, filters = leg.query, list(leg.filters)
     if filters and clause(query)[0] in VECTOR_QUERIES:
-        query, filters = knn.prefiltered(query, filters, to_opensearch), []
-    query = knn.translated(query, to_opensearch, {})
+        query, filters = knn.prefiltered(query, filters), []
+    query = knn.for_opensearch(query, {}) if to_opensearch else knn.for_elasticsearch(query)
     return {"bool": {"must": query, "filter": filters}} if filters else query
 
 
@@ -56,7 +39,14 @@ def _stated(**settings: Any) -> Json:
     return {key: value for key, value in settings.items() if value is not None and value != []}
 
 
-def _for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline: bool) -> Json:
+def for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline: bool) -> Json:
+    """Returns the search as a `hybrid` query, whose default is the mean of min-max scores.
+
+    A fusion that is written here goes inline, which replaces the index's default pipeline. To keep that
+    pipeline's other processors, pass its definition as `search.pipeline`.
+    """
+    if search.retriever:
+        validate(search, None)
     root, pipeline = search.root, search.pipeline
     legs = [child for child in root.children if isinstance(child, Leg)]
     if root.kind == "rescorer" or len(legs) < len(root.children):
@@ -101,13 +91,16 @@ def _processor(root: Compound, version: tuple[int, int]) -> Json:
     }
 
 
-def _for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
+def for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
+    """Returns the search as a retriever, whose default is RRF. Top-level `query` and `knn` stay a sum."""
+    if search.retriever:
+        validate(search, None)
     root = search.root
     if isinstance(search.pipeline, str) and search.pipeline != "_none":
         raise NotNative("search_pipeline", f"Elasticsearch has no pipeline [{search.pipeline}]")
     pipeline = read_pipeline(search.pipeline) if isinstance(search.pipeline, dict) else Pipeline()
-    for name in (*pipeline.others, *(name for each in (*pipeline.on_queries, *pipeline.on_hits) for name in each)):
-        raise NotNative(name, "Elasticsearch has no such processor")
+    if names := [*pipeline.others, *pipeline.run_by_cluster]:
+        raise NotNative(names[0], "Elasticsearch has no such processor")
     if root.kind == "sum":
         if pipeline.filters:
             raise NotNative("filter_query", "Elasticsearch has no such processor")
@@ -147,13 +140,13 @@ def _section(leg: Leg) -> Json:
     return spec
 
 
-def retriever_of(node: Node, version: tuple[int, int] = NEWEST_ELASTICSEARCH, *, translate: bool = True) -> Json:
+def retriever_of(node: Node, version: tuple[int, int] = (9, 5), *, translate: bool = True) -> Json:
     """A node as Elasticsearch's retriever. Without `translate`, its queries stay in the dialect they have."""
     common = _stated(_name=node.name, min_score=node.min_score)
     if isinstance(node, Leg):
         if node.section:
             return {"knn": _section(node) | common}
-        query = knn.translated(node.query, False, {}) if translate else node.query
+        query = knn.for_elasticsearch(node.query) if translate else node.query
         return {"standard": _stated(query=query, filter=list(node.filters)) | node.options | common}
     children = [retriever_of(child, version, translate=translate) for child in node.children]
     if node.kind == "rescorer":

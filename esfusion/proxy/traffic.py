@@ -16,7 +16,7 @@ from esfusion.proxy import routes, sniffing
 from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
-from esfusion.routing import Forward, Fuser, search_endpoint
+from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.recognize import asks_for_fusion
 from esfusion.wire import JSON, Plan, Refused, Reply
 
@@ -82,7 +82,7 @@ class Traffic:
 
     async def _plan(
         self, exchange: Exchange, endpoint: tuple[str, str], driver: Driver
-    ) -> Plan[Reply | Forward] | None:
+    ) -> Plan[Reply | Forwarded] | None:
         most = self.config.limits.search_bytes
         body, whole = await exchange.hold(most)
         params = exchange.params
@@ -103,7 +103,8 @@ class Traffic:
         if not exchange.uses_vendor_types:
             return headers
         try:
-            plain = (await driver.run(engine_of(self._fuser.memory.of(exchange.headers, target)))).is_opensearch
+            engine = await driver.run(engine_of(self._fuser.memory.of(exchange.headers, target)))
+            plain = not engine.takes_vendor_media_types
         except Refused:
             plain = True  # either engine takes these, and will answer the request itself
         if not plain:

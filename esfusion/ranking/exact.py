@@ -1,8 +1,9 @@
 """Finds the hit that a code or a rare name asks for. No vector's opinion should put another ahead of it."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
+from esfusion.engines.documents import DocKey
 from esfusion.engines.source import text_keys, texts_in
 from esfusion.syntax.words import Words
 from esfusion.wire import Json
@@ -14,11 +15,18 @@ _CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")
 _MOST_HOLDERS = 3
 
 
-def exact_match(words: Words, sources: Mapping[Hashable, Json]) -> Hashable | None:
-    """The first of these, the lexical leg's hits in order, among the few that hold the query or its code as typed."""
+def first_code(terms: list[str]) -> str | None:
+    """Returns the first of these words that is a code, such as a SKU or an error number."""
+    codes = (_CODE.match(term[:64].lstrip("\"'([")) for term in terms if not term.isalpha())
+    return next((code[0] for code in codes if code), None)
+
+
+def exact_match(words: Words, sources: Mapping[DocKey, Json]) -> DocKey | None:
+    """Returns the first of the lexical leg's hits among the few that hold the query, or its code, as typed."""
     terms = words.text.casefold().split()
-    codes = [[code[0]] for term in terms if not term.isalpha() and (code := _CODE.match(term[:64].lstrip("\"'([")))]
-    phrases = [terms] * (0 < len(terms) <= _MOST_WORDS) + codes[:1] * (len(terms) > 1)
+    phrases = [terms] if 0 < len(terms) <= _MOST_WORDS else []
+    if len(terms) > 1 and (code := first_code(terms)):
+        phrases.append([code])
     if not phrases:
         return None
     # The mapping may copy any other text, such as a title or a code, into a searched field.

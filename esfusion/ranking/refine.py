@@ -1,18 +1,20 @@
-"""What `auto` adds: a second look at the best candidates, with their missing scores and their vectors."""
+"""What `auto` adds: a second look at the best candidates, with their missing scores, their vectors and their text."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from esfusion.config import Profile
+from esfusion.engines.documents import DocKey
 from esfusion.engines.source import texts_in, values_at
 from esfusion.fusion.ranking import Ranking, is_flat, on_top
 from esfusion.ranking.exact import exact_match
-from esfusion.ranking.traits import Asker, Completed, LegTraits, text_of
-from esfusion.search.legs import Part, Ranked
+from esfusion.ranking.lists import Completed, Part, Ranked
+from esfusion.ranking.scoring import Missing
+from esfusion.ranking.traits import LegTraits, text_of
 from esfusion.syntax.words import Words
-from esfusion.wire import Json, Plan
+from esfusion.wire import Json
 
 if TYPE_CHECKING:
     from esfusion.fusion.neighbours import Likeness
@@ -23,103 +25,142 @@ _FROM_EACH_LEG = 5
 _BELOW_THE_LIST = 0.5
 
 
-def refined(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], asker: Asker) -> Plan[Ranked]:
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The best candidates, which get the second look."""
+
+    keys: Sequence[DocKey]
+    missing: Missing
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What the second look goes by."""
+
+    sources: Mapping[DocKey, Json]
+    completed: Mapping[int, Completed]
+    vectors: Mapping[DocKey, bytes | None] | None  # None without a vector leg
+
+
+def head_of(profile: Profile, fused: Ranked) -> Head | None:
+    """Returns the candidates to refine, or None if the fused order stands as it is."""
+    voting = _voting(fused)
+    if not profile.refine or len([part for part in voting.values() if not is_flat(part.ranked.scores)]) < 2:
+        return None
+    each_legs_best = (islice(part.values, _FROM_EACH_LEG) for part in voting.values())
+    best = dict.fromkeys(chain(islice(fused.scores, profile.refine), *each_legs_best))
+    keys = [key for key in best if key in fused.scores]
+    if profile.rule.method not in ("combsum", "learned"):  # only a sum can take in what is found later
+        return Head(keys, {})
+    return Head(keys, {place: [key for key in keys if key not in part.values] for place, part in voting.items()})
+
+
+def refine(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence) -> Ranked:
+    """Rescores the head, which stays ahead of the rest of the list."""
     from esfusion.fusion.neighbours import changes, likeness_of  # NumPy is slow to import
 
-    voting = {at: part for at, part in enumerate(fused.parts) if part.weight and part.values}
-    if sum(not is_flat(part.ranked.scores) for part in voting.values()) < 2:  # one leg's order stands
-        return fused
-    best = chain(
-        islice(fused.scores, profile.refine), *(islice(part.values, _FROM_EACH_LEG) for part in voting.values())
-    )
-    head = {key: fused.scores[key] for key in best if key in fused.scores}
-    adds = profile.rule.method in ("combsum", "learned")  # only a sum can take in what is found later
-    missing = {at: [key for key in head if key not in part.values] for at, part in voting.items() if adds}
-    evidence = yield from asker.look_at(head, missing)
+    scores, parts = {key: fused.scores[key] for key in head.keys}, list(fused.parts)
+    for place, found in evidence.completed.items():
+        blank = _blank(head.missing[place], found, legs[place].words, evidence.sources)
+        gains, parts[place] = _complete(head.missing[place], parts[place], fused.parts, found | Completed(unseen=blank))
+        scores |= {key: scores[key] + gain for key, gain in gains.items()}
 
-    parts = list(fused.parts)
-    for at, found in evidence.completed.items():
-        words = legs[at].words
-        unmatched = (key for key in missing[at] if key not in found.scores)
-        blank = {key for key in unmatched if _is_blank(asker.source_of(key), words)} if words else set()
-        parts[at] = _complete(head, at, fused.parts, Completed(found.scores, found.unseen | blank))
     likeness = None
-    if evidence.vectors is not None and (likeness := likeness_of([evidence.vectors.get(key) for key in head])):
-        moves = changes(list(head.values()), likeness)
-        head = {key: score + move for (key, score), move in zip(head.items(), moves, strict=True)}
-    elif evidence.vectors is not None:
-        asker.notes["not_smoothed"] = "too few of the best hits have vectors that the cluster can return"
+    if evidence.vectors is not None:
+        likeness = likeness_of([evidence.vectors.get(key) for key in scores])
+        if likeness:
+            moves = changes(list(scores.values()), likeness)
+            scores = {key: score + move for (key, score), move in zip(scores.items(), moves, strict=True)}
+        else:
+            fused = fused.noting(not_smoothed="too few of the best hits have vectors that the cluster can return")
+
     if profile.rule.method == "learned":
-        head = _learned(profile, head, parts, legs, likeness, asker)
-    for at, words in islice(((at, words) for at in voting if (words := legs[at].words)), 1):
-        sources = {key: asker.source_of(key) for key in parts[at].ranked.scores if key in head}
-        if (exact := exact_match(words, sources)) is not None:
-            head = {exact: max(head.values())} | {key: score for key, score in head.items() if key != exact}
-    return replace(fused, scores=on_top(fused.scores, head, keep_rest=True), parts=parts)
+        scores = _learned(profile, scores, parts, legs, likeness, evidence.sources)
+    scores = _exact_match_first(scores, fused, legs, evidence.sources)
+    return replace(fused, scores=on_top(fused.scores, scores, keep_rest=True), parts=parts)
 
 
-def _is_blank(source: Json, words: Words) -> bool:
-    """To the cluster an empty text is there, but there is nothing in it to find."""
-    texts = texts_in(source, words.fields)
-    return bool(texts) and not any(text.strip() for text in texts)
+def _voting(fused: Ranked) -> dict[int, Part]:
+    return {place: part for place, part in enumerate(fused.parts) if part.weight and part.values}
 
 
-def _complete(head: dict[Hashable, float], at: int, parts: Sequence[Part], found: Completed) -> Part:
-    """Adds to the head what one leg says of the documents that it missed, and returns its part with that."""
-    part = parts[at]
-    missed = [key for key in head if key not in part.values]
-    scores = {key: found.scores[key] for key in missed if key in found.scores}
-    values = _extrapolated(part, scores)
-    least = min([0.0, *values.values()])  # for a document that the leg does not match at all
-    for key in missed:
-        head[key] += part.weight * (
-            _as_others_rank(part, parts, key) if key in found.unseen else values.get(key, least)
-        )
-    return replace(part, values={**part.values, **values}, completed={**part.completed, **scores})
+def _blank(
+    asked: Sequence[DocKey], found: Completed, words: Words | None, sources: Mapping[DocKey, Json]
+) -> set[DocKey]:
+    """Returns the documents whose searched text is empty. To the cluster it is there, with nothing in it to find."""
+    if not words:
+        return set()
+    texts = {key: texts_in(sources.get(key, {}), words.fields) for key in asked if key not in found.scores}
+    return {key for key, each in texts.items() if each and not "".join(each).strip()}
 
 
-def _as_others_rank(part: Part, parts: Sequence[Part], key: Hashable) -> float:
-    """For a document that a leg cannot see: what that leg gives at the rank where the other legs put it."""
-    rank = max((other.ranks_by_key().get(key, 0) for other in parts if other.weight), default=0)
+def _complete(
+    missed: Sequence[DocKey], part: Part, parts: Sequence[Part], found: Completed
+) -> tuple[dict[DocKey, float], Part]:
+    """Returns what one leg adds to the score of each document that it missed, and its part with those in it."""
+    found = replace(found, scores={key: found.scores[key] for key in missed if key in found.scores})
+    values = _extrapolated(part, found.scores)
+    unmatched = min([0.0, *values.values()])
+    gains = {
+        key: part.weight * (_as_others_rank(part, parts, key) if key in found.unseen else values.get(key, unmatched))
+        for key in missed
+    }
+    return gains, replace(part, values={**part.values, **values}, completed=part.completed | found)
+
+
+def _as_others_rank(part: Part, parts: Sequence[Part], key: DocKey) -> float:
+    """Returns, for a document that a leg cannot see, what that leg gives at the rank where the others put it."""
+    rank = max((other.rank_of.get(key, 0) for other in parts if other.weight), default=0)
     return next(islice(part.values.values(), rank - 1, None), 0.0) if rank else 0.0
 
 
-def _extrapolated(part: Part, scores: Ranking) -> dict[Hashable, float]:
-    """Raw scores on the scale of a leg's normalized ones."""
-    raw = {**part.ranked.scores, **part.completed}
+def _extrapolated(part: Part, scores: Ranking) -> dict[DocKey, float]:
+    """Puts raw scores on the scale of a leg's normalized ones."""
+    raw = part.raw_scores
     best, worst = next(iter(part.values)), list(part.values)[-1]
     span = raw[best] - raw[worst]
     slope = (part.values[best] - part.values[worst]) / span if span else 0.0
-    above = {key: slope * (score - raw[worst]) for key, score in scores.items()}
-    return {key: part.values[worst] + gap * (1 if gap > 0 else _BELOW_THE_LIST) for key, gap in above.items()}
+    gaps = {key: slope * (score - raw[worst]) for key, score in scores.items()}
+    return {key: part.values[worst] + gap * (1 if gap > 0 else _BELOW_THE_LIST) for key, gap in gaps.items()}
+
+
+def _exact_match_first(
+    scores: dict[DocKey, float], fused: Ranked, legs: Sequence[LegTraits], sources: Mapping[DocKey, Json]
+) -> dict[DocKey, float]:
+    lexical = [(part, words) for place, part in _voting(fused).items() if (words := legs[place].words)]
+    if not lexical:
+        return scores
+    part, words = lexical[0]
+    exact = exact_match(words, {key: sources.get(key, {}) for key in part.ranked.scores if key in scores})
+    if exact is None:
+        return scores
+    return {exact: max(scores.values())} | {key: score for key, score in scores.items() if key != exact}
 
 
 def _learned(
     profile: Profile,
-    head: Mapping[Hashable, float],
+    scores: Mapping[DocKey, float],
     parts: Sequence[Part],
     legs: Sequence[LegTraits],
     likeness: "Likeness | None",
-    asker: Asker,
-) -> dict[Hashable, float]:
+    sources: Mapping[DocKey, Json],
+) -> dict[DocKey, float]:
+    """Rescores the head with the profile's boosted trees."""
     from esfusion.fusion.learned import LegColumns, features
 
     assert profile.stored
     forest, columns = profile.stored.forest, {}
     for part, leg in zip(parts, legs, strict=True):
-        raw, ranks = {**part.ranked.scores, **part.completed}, part.ranks_by_key()
-        values, places = (
-            [part.values.get(key, 0.0) for key in head],
-            [ranks.get(key, profile.depth + 1) for key in head],
-        )
-        columns[leg.id] = LegColumns(list(map(raw.get, head)), values, places)
-    fields = {name: [number_at(asker.source_of(key), name) for key in head] for name in forest.fields}
-    table = features(list(head.values()), columns, likeness, fields, len(text_of(legs).split()))
-    return forest.rescore(list(head), table)
+        values = [part.values.get(key, 0.0) for key in scores]
+        places = [part.rank_of.get(key, profile.depth + 1) for key in scores]
+        columns[leg.id] = LegColumns(list(map(part.raw_scores.get, scores)), values, places)
+    fields = {name: [number_at(sources.get(key, {}), name) for key in scores] for name in forest.fields}
+    table = features(list(scores.values()), columns, likeness, fields, len(text_of(legs).split()))
+    return forest.rescore(list(scores), table)
 
 
 def number_at(source: Json, name: str) -> float | None:
-    """A field's first value as a number. The engines also take one that is written as text."""
+    """Returns a field's first value as a number. The engines also take one that is written as text."""
     value: Any = next(values_at(source, name), None)
     try:
         number = float(value[0] if isinstance(value, list) else value)

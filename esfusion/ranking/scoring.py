@@ -1,77 +1,90 @@
-"""From each leg's hits to one scored list, under any profile but `compat`.
+"""Fuses the legs' lists under one of esfusion's own profiles.
 
-What it needs beyond the hits it asks of an `Asker`. When serving that is the cluster, and when tuning a recording,
-so the ranking that is tuned is the ranking that is served.
+It takes two steps, `screen` and then `fuse`, because a profile may need scores that the legs did not return. A search
+asks the cluster for those in between, and tuning looks them up in a recording.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from esfusion.config import Profile
+from esfusion.engines.documents import DocKey
 from esfusion.errors import SettingError
 from esfusion.fusion.adaptive import classify, predicted_factors, query_features
 from esfusion.fusion.normalize import NEEDS
 from esfusion.fusion.ranking import Listed, Ranking, apply_rule, is_flat, ranks, screened, with_completed
 from esfusion.fusion.rule import LegRule, Normalizer
-from esfusion.ranking.refine import refined
-from esfusion.ranking.traits import Asker, LegTraits, text_of
-from esfusion.search.legs import Part, Ranked
-from esfusion.search.retrievers import cut_to
-from esfusion.wire import Plan
+from esfusion.ranking.lists import Completed, Part, Ranked
+from esfusion.ranking.traits import LegTraits, text_of
+from esfusion.wire import Json
+
+# The documents whose scores are wanted from each leg, by the leg's place.
+Missing = Mapping[int, Sequence[DocKey]]
 
 
-def scored(
+@dataclass(frozen=True, slots=True)
+class ScreenedLeg:
+    """One leg's list, ready to be fused."""
+
+    source: Ranked
+    hits: Ranking
+    rule: LegRule
+    is_arbitrary: bool  # it gave all its hits one score and had more, so it was cut at random
+
+
+@dataclass(frozen=True, slots=True)
+class Screened:
+    legs: Sequence[ScreenedLeg]
+    missing: Missing
+    notes: Json
+
+
+def screen(
     profile: Profile,
-    name: str,
     children: Sequence[Ranked],
-    legs: Sequence[LegTraits],
+    traits: Sequence[LegTraits],
     rules: Sequence[LegRule],
-    asker: Asker,
-) -> Plan[Ranked]:
-    rule = profile.rule
-    cut_short = [len(child.scores) >= profile.depth for child in children]
-    lists = [_list_of(profile, child, leg) for child, leg in zip(children, legs, strict=True)]
-    rules = _for_this_query(profile, lists, legs, rules, asker)
-    group_of = (lambda key: asker.value_of(key, profile.dedup_by)) if profile.dedup_by else None
-    lists = screened(lists, rule, rules, group_of)
-
-    # A leg that gave all its hits one score was cut at random, so it must be asked about the other candidates.
-    arbitrary = [short and is_flat(each) for short, each in zip(cut_short, lists, strict=True)]
-    if rule.method == "cascade":
-        asked = [at != rule.retriever for at in range(len(lists))]
-        candidates = list(lists[rule.retriever])
-    else:
-        asked = [flat or (profile.complete and bool(each)) for flat, each in zip(arbitrary, lists, strict=True)]
-        candidates = list(dict.fromkeys(chain.from_iterable(lists))) if any(asked) else []
-    wanted = {at: [key for key in candidates if key not in lists[at]] for at, ask in enumerate(asked) if ask}
-    found = (yield from asker.complete(wanted)) if wanted else {}
-
-    completed = [found[at].scores if at in found else {} for at in range(len(legs))]
-    for at, (each, leg) in enumerate(zip(lists, legs, strict=True)):
-        if arbitrary[at] and not profile.complete:
-            completed[at] = {key: score for key, score in completed[at].items() if score in each.values()}
-        if arbitrary[at] and rule.stable_ties:
-            others = {key for other, flat in zip(lists, arbitrary, strict=True) if not flat for key in other}
-            lists[at] = {key: score for key, score in each.items() if key in others}
-        # A lexical leg that returned all of its matches is known to give the others 0.
-        if rules[at].normalizer == Normalizer("excess") and leg.kind == "lexical" and not cut_short[at]:
-            rules[at] = rules[at]._replace(normalizer=Normalizer("excess", {"floor": 0.0}))
-    scores, values = apply_rule(list(map(with_completed, lists, completed)), rule, rules)
-    parts = [
-        Part(Ranked(child.name, dict(each), child.explain), value, leg_rule.weight, more, ranks(each, rule))
-        for child, each, value, leg_rule, more in zip(children, lists, values, rules, completed, strict=True)
+    group_of: Callable[[DocKey], Hashable] | None = None,
+) -> Screened:
+    """Cuts each list to the depth, applies floors and `dedup_by`, and weighs the legs for this query."""
+    lists = [_to_depth(profile, child, leg) for child, leg in zip(children, traits, strict=True)]
+    factors, notes = _query_factors(profile, lists, traits)
+    rules = [
+        _rule_for_query(profile, rule, leg, factor, returned_all=len(child.scores) < profile.depth)
+        for rule, leg, factor, child in zip(rules, traits, factors, children, strict=True)
     ]
-    fused = Ranked(name, scores, None, parts)
-    if profile.refine:
-        fused = yield from refined(profile, fused, legs, asker)
-    if profile.probability:
-        fused = replace(fused, scores={key: profile.probability.at(score) for key, score in fused.scores.items()})
-    return fused
+    if profile.explain:
+        notes["weights"] = [rule.weight for rule in rules]
+    legs = [
+        ScreenedLeg(child, hits, rule, is_arbitrary=len(child.scores) >= profile.depth and is_flat(hits))
+        for child, hits, rule in zip(children, screened(lists, profile.rule, rules, group_of), rules, strict=True)
+    ]
+    return Screened(legs, _missing(profile, legs), notes)
 
 
-def _list_of(profile: Profile, child: Ranked, leg: LegTraits) -> Ranking:
-    kept: dict[Hashable, float] = cut_to(child, profile.depth).scores
+def fuse(profile: Profile, name: str, lists: Screened, completed: Mapping[int, Completed]) -> Ranked:
+    """Combines screened lists into one. `completed` has the scores that were missing, where a leg could give them."""
+    legs = [_without_arbitrary_hits(leg, lists.legs) for leg in lists.legs] if profile.rule.stable_ties else lists.legs
+    added = [_usable(profile, leg, completed.get(place, Completed())) for place, leg in enumerate(lists.legs)]
+    whole = [with_completed(leg.hits, more.scores) for leg, more in zip(legs, added, strict=True)]
+    scores, values = apply_rule(whole, profile.rule, [leg.rule for leg in legs])
+    parts = [
+        Part(replace(leg.source, scores=dict(leg.hits)), value, leg.rule.weight, more, ranks(leg.hits, profile.rule))
+        for leg, value, more in zip(legs, values, added, strict=True)
+    ]
+    return Ranked(name, scores, None, parts, lists.notes)
+
+
+def calibrate(profile: Profile, ranked: Ranked) -> Ranked:
+    """Turns scores into probabilities of relevance, if the profile was fitted for that."""
+    if not profile.probability:
+        return ranked
+    return replace(ranked, scores={key: profile.probability.at(score) for key, score in ranked.scores.items()})
+
+
+def _to_depth(profile: Profile, child: Ranked, leg: LegTraits) -> Ranking:
+    kept = child.top(profile.depth).scores
     if leg.is_sorted:
         return Listed(kept)
     if profile.rule.stable_ties and len(child.scores) > profile.depth and not is_flat(child.scores):
@@ -81,29 +94,53 @@ def _list_of(profile: Profile, child: Ranked, leg: LegTraits) -> Ranking:
     return kept
 
 
-def _for_this_query(
-    profile: Profile, lists: Sequence[Ranking], legs: Sequence[LegTraits], rules: Sequence[LegRule], asker: Asker
-) -> list[LegRule]:
-    """The rules with this query's weights, and with the statistics that a file has for each leg."""
-    rules, factors = list(rules), [1.0] * len(legs)
+def _query_factors(profile: Profile, lists: Sequence[Ranking], legs: Sequence[LegTraits]) -> tuple[list[float], Json]:
+    """Returns what to multiply each leg's weight by for this query, and notes on why."""
+    factors, notes = [1.0] * len(legs), {}
     if profile.classes:
-        asker.notes["class"] = name = classify(text_of(legs), profile.classes)
-        factors = [profile.classes[name].factors.get(leg.kind, 1.0) for leg in legs]
+        notes["class"] = classify(text_of(legs), profile.classes)
+        factors = [profile.classes[notes["class"]].factors.get(leg.kind, 1.0) for leg in legs]
     if profile.stored:
-        fitted, by_id = profile.stored.fitted, {leg.id: each for leg, each in zip(legs, lists, strict=True)}
-        if fitted.weighting:
-            predicted = predicted_factors(fitted.weighting, query_features(text_of(legs), by_id))
+        by_id = {leg.id: hits for leg, hits in zip(legs, lists, strict=True)}
+        if weighting := profile.stored.fitted.weighting:
+            predicted = predicted_factors(weighting, query_features(text_of(legs), by_id))
             factors = [factor * predicted.get(leg.id, 1.0) for factor, leg in zip(factors, legs, strict=True)]
-        for leg_id, each in by_id.items():
-            profile.stored.recent[leg_id].append(next(iter(each.values()), 0.0))
-    for at, (rule, leg) in enumerate(zip(rules, legs, strict=True)):
-        name, options = rule.normalizer
-        if lacking := [key for key in NEEDS.get(name, ()) if key not in options]:
-            if not profile.stored:
-                raise SettingError(("fusion", "normalize"), f"{name} needs a profile that esfusion calibrate wrote")
-            options = {**options, **{key: getattr(profile.stored.fitted.legs[leg.id], key) for key in lacking}}
-        if lacking or factors[at] != 1:
-            rules[at] = rule._replace(weight=rule.weight * factors[at], normalizer=Normalizer(name, options))
-    if profile.explain:
-        asker.notes["weights"] = [rule.weight for rule in rules]
-    return rules
+        for leg_id, hits in by_id.items():  # for the metrics of drift
+            profile.stored.recent[leg_id].append(next(iter(hits.values()), 0.0))
+    return factors, notes
+
+
+def _rule_for_query(profile: Profile, rule: LegRule, leg: LegTraits, factor: float, returned_all: bool) -> LegRule:
+    name, options = rule.normalizer
+    if lacking := [key for key in NEEDS.get(name, ()) if key not in options]:
+        if not profile.stored:
+            raise SettingError(("fusion", "normalize"), f"{name} needs a profile that esfusion calibrate wrote")
+        options = {**options, **{key: getattr(profile.stored.fitted.legs[leg.id], key) for key in lacking}}
+    if name == "excess" and not options and leg.kind == "lexical" and returned_all:
+        options = {"floor": 0.0}  # which is what it is known to give all other documents
+    return rule._replace(weight=rule.weight * factor, normalizer=Normalizer(name, options))
+
+
+def _missing(profile: Profile, legs: Sequence[ScreenedLeg]) -> Missing:
+    if profile.rule.method == "cascade":
+        asked = [place for place in range(len(legs)) if place != profile.rule.retriever]
+        candidates = list(legs[profile.rule.retriever].hits)
+    else:
+        asked = [place for place, leg in enumerate(legs) if leg.is_arbitrary or (profile.complete and leg.hits)]
+        candidates = list(dict.fromkeys(chain.from_iterable(leg.hits for leg in legs))) if asked else []
+    return {place: [key for key in candidates if key not in legs[place].hits] for place in asked}
+
+
+def _usable(profile: Profile, leg: ScreenedLeg, completed: Completed) -> Completed:
+    """Keeps, for a leg that was only asked because it was cut at random, the documents that tie with its hits."""
+    if profile.complete or not leg.is_arbitrary:
+        return completed
+    tied = next(iter(leg.hits.values()))
+    return replace(completed, scores={key: score for key, score in completed.scores.items() if score == tied})
+
+
+def _without_arbitrary_hits(leg: ScreenedLeg, legs: Sequence[ScreenedLeg]) -> ScreenedLeg:
+    if not leg.is_arbitrary:
+        return leg
+    others = {key for other in legs if not other.is_arbitrary for key in other.hits}
+    return replace(leg, hits={key: score for key, score in leg.hits.items() if key in others})

@@ -1,15 +1,14 @@
-"""What scoring knows of a leg, and what it can ask about the candidates."""
+"""What ranking knows of a leg besides its hits: its name, its kind and its words."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from esfusion.engines.knn import vector_fields
 from esfusion.syntax.queries import clause, is_vector
-from esfusion.syntax.tree import Leg, Node
+from esfusion.syntax.tree import Compound, Leg, Node, nodes
 from esfusion.syntax.words import Words, words_of
-from esfusion.wire import Json, Plan
+from esfusion.wire import Json
 
 
 class LegTraits(NamedTuple):
@@ -19,30 +18,23 @@ class LegTraits(NamedTuple):
     is_sorted: bool
 
 
-@dataclass(slots=True)
-class Completed:
-    scores: dict[Hashable, float] = field(default_factory=dict)
-    unseen: set[Hashable] = field(default_factory=set)  # these lack the field that the leg searches
-
-
-class Evidence(NamedTuple):
-    completed: Mapping[int, Completed]
-    vectors: Mapping[Hashable, bytes | None] | None  # None without a vector leg
-
-
-class Asker(Protocol):
-    """Legs go by their place. One that cannot be completed is left out of the answer."""
-
-    notes: Json  # for `explain`
-
-    def complete(self, wanted: Mapping[int, Collection[Hashable]]) -> Plan[Mapping[int, Completed]]: ...
-
-    def look_at(self, head: Collection[Hashable], wanted: Mapping[int, Collection[Hashable]]) -> Plan[Evidence]:
-        """Fetches these documents, and completes the legs on the way."""
-
-    def source_of(self, key: Hashable) -> Json: ...
-
-    def value_of(self, key: Hashable, name: str | None) -> Hashable: ...
+def names_in(root: Node) -> dict[Node, str]:
+    """Returns what each node is called in `explain` and in errors: its `_name`, or else its kind, made unique."""
+    names: dict[Node, str] = {}
+    last_number: dict[str, int] = {}  # for each name that is taken
+    for node in nodes(root):
+        if isinstance(node, Compound):
+            base = node.name or node.kind
+        else:
+            base = node.name or ("knn" if is_vector(node.query) else "lexical")
+        name, number = base, last_number.get(base, 1)
+        while name in last_number:
+            number += 1
+            name = f"{base}_{number}"
+        names[node] = name
+        last_number[name] = 1
+        last_number[base] = number
+    return names
 
 
 def traits_of(children: Sequence[Node]) -> list[LegTraits]:
@@ -50,13 +42,13 @@ def traits_of(children: Sequence[Node]) -> list[LegTraits]:
     for child in children:
         words = None
         if not isinstance(child, Leg):
-            kind, about = child.kind, []
+            kind, fields = child.kind, []
         elif is_vector(child.query):
-            kind, about = "knn", vector_fields(child.query)
+            kind, fields = "knn", vector_fields(child.query)
         else:
             words = words_of(child.query)
-            kind, about = "lexical", words.fields if words else [_kind_and_field(child.query)]
-        name = f"{kind}:{','.join(sorted(about))}".rstrip(":")
+            kind, fields = "lexical", words.fields if words else [_kind_and_field(child.query)]
+        name = f"{kind}:{','.join(sorted(fields))}".rstrip(":")
         seen[name] += 1
         is_sorted = isinstance(child, Leg) and "sort" in child.options
         traits.append(LegTraits(kind, name if seen[name] == 1 else f"{name}#{seen[name]}", words, is_sorted))
@@ -64,7 +56,7 @@ def traits_of(children: Sequence[Node]) -> list[LegTraits]:
 
 
 def _kind_and_field(query: Json) -> str:
-    """Two sparse or term legs on different fields must not take each other's weights when they are reordered."""
+    """Names a leg without words by its field too, so that two such legs keep their weights when reordered."""
     kind, spec = clause(query)
     if kind in ("term", "terms", "neural_sparse", "text_expansion", "weighted_tokens"):
         return ":".join([kind, *(key for key in spec if key not in ("boost", "_name"))])

@@ -6,26 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config.profile import BUILT_IN, read_profile
-from esfusion.drive import drive
 from esfusion.engines import knn
 from esfusion.engines.native import NotNative, leg_query, retriever_of
 from esfusion.errors import EsfusionError
+from esfusion.ranking.traits import names_in
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import DEPTH, Hit, Searches
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
 from esfusion.responses import gap_in
-from esfusion.routing.arms import natively
-from esfusion.search import session as run
-from esfusion.search.legs import names_in
-from esfusion.search.pipelines import find_pipeline
+from esfusion.routing.plans import prepare
+from esfusion.search.pipelines import native_body
 from esfusion.syntax import read_search, syntax_of
 from esfusion.syntax.retrievers import alone
 from esfusion.syntax.tree import HybridSearch, Leg, legs_of
-from esfusion.wire import Json, Refused, Reply
+from esfusion.wire import Json, Reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +54,7 @@ class Arms:
         self.names = [*self.profiles, *self.legs]
         self.window = search.root.window
 
-        self._seen_by_a_search = run.Cluster(self._engine, cluster.fuser.memory.of({}, quote(index, safe=",*")))
-        config = cluster.fuser.config
-        try:
-            plan = find_pipeline(self._seen_by_a_search, search, config, config.rule_for(index.split(",")))
-            self._pipeline = drive(plan, cluster.send)
-        except Refused as refusal:
-            raise EsfusionError(refusal.reply.cause["reason"], status=refusal.reply.status) from None
+        self._pipeline = cluster.run(prepare(cluster.fuser.call(index), searches.body(example))).pipeline
         # Elasticsearch adds up `query` and `knn` under any licence.
         sums = search.root.kind == "sum" and not self._engine.is_opensearch and not searches.is_default(example)
         if not sums and any(profile.mode == "native" for profile in self.profiles.values()):
@@ -103,7 +94,7 @@ class Arms:
         return partial(self.unfused.search, body)
 
     def _native(self, search: HybridSearch) -> Json:
-        return natively(search, self._seen_by_a_search, self._pipeline)
+        return native_body(self._engine, search, self._pipeline)
 
     def _leg(self, name: str, body: Json) -> Callable[[], Reply]:
         search = _parsed(body)

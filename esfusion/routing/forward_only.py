@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from esfusion.errors import EsfusionError
-from esfusion.routing.call import Forward
+from esfusion.routing.call import Forwarded
 from esfusion.syntax.body import parse_body, refuse_repeated_keys
 from esfusion.wire import dumps
 
 
-def unfused(endpoint: str, params: Mapping[str, str], body: bytes) -> Forward | None:
+def unfused(endpoint: str, params: Mapping[str, str], body: bytes) -> Forwarded | None:
     """None if there is nothing to take out."""
     kept = b"\n".join(map(_without_key, body.split(b"\n"))) if endpoint == "_msearch" else _without_key(body)
     if kept == body and "fusion" not in params:
         return None
-    return Forward({key: value for key, value in params.items() if key != "fusion"}, kept)
+    return Forwarded({key: value for key, value in params.items() if key != "fusion"}, kept)
 
 
 def _without_key(raw: bytes) -> bytes:

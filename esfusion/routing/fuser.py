@@ -11,11 +11,11 @@ from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError, SettingError
-from esfusion.routing.call import Call, Forward, answer_with, failure
+from esfusion.routing.call import Call, Forwarded, answer_with, as_reply
 from esfusion.routing.filter_path import filtered
 from esfusion.routing.forward_only import unfused
 from esfusion.routing.msearch import plan_multi
-from esfusion.routing.recognize import plan_search
+from esfusion.routing.single import plan_search
 from esfusion.search.report import Watcher
 from esfusion.wire import Plan, Reply
 
@@ -60,6 +60,11 @@ class Fuser:
         if method not in ("GET", "HEAD") and _CHANGES_AN_INDEX.search(path):
             self.memory.forget_indices()
 
+    def call(self, index: str, headers: Mapping[str, str] | None = None) -> Call:
+        """Returns a search of this index by whoever has these lower-case headers, for the plans in `plans.py`."""
+        facts = self.memory.of(headers or {}, quote(index, safe=",*", errors="replace"))
+        return Call(self.config, facts, {}, headers or {})
+
     def plan(
         self,
         endpoint: tuple[str, str],
@@ -67,8 +72,8 @@ class Fuser:
         body: bytes,
         headers: Mapping[str, str],
         watcher: Watcher | None = None,
-    ) -> Plan[Reply | Forward] | None:
-        """None means that the request goes to the cluster as it is. Header names are in lower case."""
+    ) -> Plan[Reply | Forwarded] | None:
+        """Returns a request's plan, or None if it goes to the cluster as it is. Header names are in lower case."""
         target, name = endpoint
         if not body and "source" in params:
             body = params["source"].encode()
@@ -86,17 +91,17 @@ class Fuser:
         return _traced(plan) if plan and tracing.is_on() else plan
 
 
-def _traced(plan: Plan[Reply | Forward]) -> Plan[Reply | Forward]:
+def _traced(plan: Plan[Reply | Forwarded]) -> Plan[Reply | Forwarded]:
     """The driver's requests are sent while this span is the current one."""
     with tracing.span("esfusion.search"):
         return (yield from plan)
 
 
-def _filter(plan: Plan[Reply | Forward], paths: str) -> Plan[Reply | Forward]:
+def _filter(plan: Plan[Reply | Forwarded], paths: str) -> Plan[Reply | Forwarded]:
     answer = yield from plan
     if isinstance(answer, Reply) and answer.ok:
         try:
             return replace(answer, body=filtered(answer.body, paths))
         except (EsfusionError, RecursionError) as error:
-            return failure(error)
+            return as_reply(error)
     return answer

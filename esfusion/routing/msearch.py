@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
-from esfusion.engines.identify import path_to
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.routing.call import Call, Forward, answer_with, failure
-from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion, plan_search
+from esfusion.routing.call import Call, Forwarded, answer_with, as_reply
+from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion
+from esfusion.routing.single import plan_search
 from esfusion.search.session import PRESENTATION
 from esfusion.syntax.body import nests_deeper, parse_body
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, together
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, path_to, together
 
 _AT_ONCE = 8
 
@@ -20,10 +20,10 @@ _AT_ONCE = 8
 class _Item:
     header: bytes
     body: bytes
-    plan: Plan[Reply | Forward] | None
+    plan: Plan[Reply | Forwarded] | None
 
 
-def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
+def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forwarded] | None:
     raw, limits = raw.rstrip(), call.config.limits
     try:
         count, url = (raw.count(b"\n") + 1) // 2, len(call.target) + len(dumps([call.params, call.header_choice]))
@@ -38,7 +38,7 @@ def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
         if not meant_for_fusion(raw, call.params):
             return None
         reason = f"an _msearch body is pairs of a header line and a search line, but this has {len(lines)} lines"
-        return answer_with(failure(EsfusionError(reason)))
+        return answer_with(as_reply(EsfusionError(reason)))
     items = [_item(call, header, body) for header, body in zip(lines[::2], lines[1::2], strict=True)]
     if not any(item.plan for item in items) and "fusion" not in call.params:
         return None
@@ -54,7 +54,7 @@ def _item(call: Call, line: bytes, body: bytes) -> _Item:
     if not isinstance(header, dict) or nests_deeper(header, line, call.config.limits.nesting):
         # OpenSearch skips some such headers, and would then answer a hybrid search unfused.
         error = EsfusionError("the header line of a search in an _msearch must be a JSON object of its options")
-        return _Item(line, body, answer_with(failure(error)) if meant_for_fusion(body, {}) else None)
+        return _Item(line, body, answer_with(as_reply(error)) if meant_for_fusion(body, {}) else None)
     params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
     params.pop("index", None)  # already the target
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
@@ -75,7 +75,7 @@ def _text(value: object) -> str:
     return for_url(value) if isinstance(value, str) else dumps(value).decode()
 
 
-def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forward]:
+def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forwarded]:
     started = time.monotonic()
     plain = [item for item in items if not item.plan]
     warnings: set[str] = set()
@@ -96,9 +96,9 @@ def _response(reply: Reply) -> Json:
     return body | {"status": reply.status}
 
 
-def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forward], warnings: set[str]) -> Plan[list[Json]]:
+def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forwarded], warnings: set[str]) -> Plan[list[Json]]:
     answer = yield from plan
-    if isinstance(answer, Forward):
+    if isinstance(answer, Forwarded):
         return (yield from _forward(call, [replace(item, body=answer.body)]))
     warnings.update(answer.warnings)
     return [_response(answer)]

@@ -1,19 +1,18 @@
-"""`_search`, or one item of `_msearch`: a quick look at whether it concerns esfusion at all."""
+"""A quick look at whether a search concerns esfusion at all."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import islice
 
-from esfusion.config.settings import TextRule
-from esfusion.errors import EsfusionError, OverLimit, Unsupported
-from esfusion.routing.answer import answer
-from esfusion.routing.call import Call, Forward, answer_with, failure
+from esfusion.errors import EsfusionError, OverLimit
+from esfusion.routing.call import Call
 from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR
 from esfusion.syntax import syntax_of
 from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.syntax.queries import find
-from esfusion.syntax.text import with_knn_leg
-from esfusion.wire import PROFILE_HEADER, Json, Plan, Reply
+from esfusion.syntax.text import has_free_text
+from esfusion.wire import PROFILE_HEADER, Json
 
 _WORDS = (b"knn", b"hybrid", b"rrf", b"linear", b"fusion", b"\\u")  # a body with none of them is not worth parsing
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
@@ -28,8 +27,17 @@ _TEXT = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)  # an unclosed one matche
 _MOST_KEYS = 4
 
 
+@dataclass(frozen=True, slots=True)
+class Recognized:
+    raw: bytes
+    body: Json
+    syntax: str | None  # as `syntax_of` names it, or "text" for free text under a rule with an embedder
+    chooses: bool  # it has a `fusion` of its own
+    concerns_esfusion: bool  # or else only an experiment, if there is one
+
+
 def asks_for_fusion(raw: bytes, params: Mapping[str, str], headers: Mapping[str, str]) -> bool:
-    """Whether forwarding this search, or the start of one, would ignore what it asks for."""
+    """Tells whether forwarding this search, or the start of one, would ignore what it asks for."""
     if "fusion" in params or _FUSES.search(raw) or (headers.get(PROFILE_HEADER) and b'"knn"' in raw):
         return True
     # If esfusion's key is missed here, the cluster refuses it.
@@ -44,55 +52,50 @@ def meant_for_fusion(raw: bytes, params: Mapping[str, str]) -> bool:
     return "fusion" in params or bool(_MEANT_FOR_FUSION.search(raw))
 
 
-def plan_search(call: Call, raw: bytes) -> Plan[Reply | Forward] | None:
-    if not (
-        call.config.embedders
-        or call.header_choice is not None
-        or "fusion" in call.params
-        or any(word in raw for word in _WORDS)
-    ):
+def recognize(call: Call, raw: bytes) -> Recognized | None:
+    """Parses a search that may be esfusion's business. Raises if it plainly is, but cannot be read."""
+    chosen_outside = call.header_choice is not None or "fusion" in call.params
+    if not (chosen_outside or call.config.embedders or any(word in raw for word in _WORDS)):
         return None
+    parsed = _parse(call, raw)
+    if not parsed:
+        return None
+    body, raw = parsed
+    chooses = chosen_outside or "fusion" in body
+    if nests_deeper(body, raw, call.config.limits.nesting):
+        if chooses or _FUSES.search(raw):
+            raise _too_deep(call)
+        return None
+    syntax = _syntax(call, body, chooses)
+    asks_for_vector = bool(call.text_rule and MAY_ASK_FOR_A_VECTOR.search(raw))
+    is_fused_unasked = syntax is not None and (syntax != "sum" or bool(call.client_choice or call.rule))
+    return Recognized(raw, body, syntax, chooses, chooses or asks_for_vector or is_fused_unasked)
+
+
+def _parse(call: Call, raw: bytes) -> tuple[Json, bytes] | None:
+    """Returns the body and its JSON without comments. One that cannot be read is the cluster's to judge, if it can."""
     try:
         call.config.limits.check_values("this search holds", raw)
-    except OverLimit as error:
-        return answer_with(call.refusal(error)) if asks_for_fusion(raw, call.params, call.headers) else None
-    try:
-        body, raw = parse_body(raw)
-        body = body if isinstance(body, dict) else {}
-        keyed = "fusion" in call.params or "fusion" in body
-        syntax = syntax_of(body, call.params)
-        chooses = keyed or call.header_choice is not None
-        if chooses and not syntax and find(body.get("query"), "hybrid") and "q" not in call.params:
-            syntax = "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
-        rule = call.rule if call.config.embedders else None
-        embeds = bool(rule and rule.text and MAY_ASK_FOR_A_VECTOR.search(raw))
-        if not syntax and rule and rule.text and _has_text(body, call.params, rule.text):
-            syntax = "text"
+        body, plain = parse_body(raw)
+    except OverLimit:
+        if asks_for_fusion(raw, call.params, call.headers):
+            raise
+        return None
     except (ValueError, RecursionError) as error:
         if not meant_for_fusion(raw, call.params):
             return None
         if isinstance(error, RecursionError):
-            return answer_with(call.refusal(_too_deep(call)))
-        reason = f"the request body is not valid JSON: {error}"
-        return answer_with(failure(EsfusionError(reason, kind="x_content_parse_exception")))
-    summed_by_cluster = syntax == "sum" and not (chooses or call.client_choice or call.rule)
-    concerns_us = chooses or embeds or not (syntax is None or summed_by_cluster)
-    if (concerns_us or syntax) and nests_deeper(body, raw, call.config.limits.nesting):
-        asked = chooses or syntax not in (None, "sum", "text")
-        return answer_with(call.refusal(_too_deep(call))) if asked else None
-    if syntax and not chooses and call.config.experiments:
-        from esfusion.routing.arms import plan_trial  # most processes never need it
-
-        if trial := plan_trial(call, raw, body, syntax):
-            return trial
-    return answer(call, raw, body, syntax) if concerns_us else None
+            raise _too_deep(call) from None
+        raise EsfusionError(f"the request body is not valid JSON: {error}", kind="x_content_parse_exception") from None
+    return body if isinstance(body, dict) else {}, plain
 
 
-def _has_text(body: Json, params: Mapping[str, str], rule: TextRule) -> bool:
-    try:
-        return with_knn_leg(body, params, rule, always=True) is not None
-    except Unsupported:
-        return True
+def _syntax(call: Call, body: Json, chooses: bool) -> str | None:
+    if syntax := syntax_of(body, call.params):
+        return syntax
+    if chooses and "q" not in call.params and find(body.get("query"), "hybrid"):
+        return "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
+    return "text" if call.text_rule and has_free_text(body, call.params, call.text_rule) else None
 
 
 def _too_deep(call: Call) -> OverLimit:

@@ -1,19 +1,35 @@
 """What a fused search tells about itself, for metrics, logs and spans. Nothing in it is the caller's own text."""
 
-from collections.abc import Callable, Sequence, Set
+import time
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from esfusion import tracing
 from esfusion.errors import OverLimit
-from esfusion.wire import Json
+from esfusion.wire import Json, Reply
 
 
 class LegReport(NamedTuple):
     kind: str  # "lexical" or "knn"
     seconds: float  # by the cluster's clock
     hits: int
-    found: Set[object]  # their keys, once the search has read them
+    found: Set[object]  # their keys
     failed: bool
+
+
+def has_failed(replies: Sequence[Reply]) -> bool:
+    """Tells whether a leg failed on every shard that its searches reached."""
+    answered = any(reply.ok and reply.body["_shards"]["total"] for reply in replies)
+    return not answered and not all(reply.ok for reply in replies)
+
+
+def leg_report(is_vector: bool, replies: Sequence[Reply], found: Set[object]) -> LegReport:
+    answers = [reply.body for reply in replies if reply.ok]
+    seconds = max((answer.get("took", 0) for answer in answers), default=0) / 1000
+    hits = sum(len(answer["hits"]["hits"]) for answer in answers)
+    return LegReport("knn" if is_vector else "lexical", seconds, hits, found, has_failed(replies))
 
 
 @dataclass(slots=True)
@@ -23,6 +39,15 @@ class Report:
     seconds: float = 0.0
     sub_requests: int = 0  # searches sent to the cluster, however they were packed
     legs: Sequence[LegReport] = ()
+
+    def count_searches(self, count: int) -> None:
+        self.sub_requests += count
+
+    def note_legs(self, legs: Sequence[LegReport]) -> None:
+        self.legs = legs
+
+    def finish(self, is_partial: bool) -> None:
+        self.outcome = "partial" if is_partial else "ok"
 
     @property
     def overlap(self) -> float | None:
@@ -44,3 +69,20 @@ class Report:
 
 # Is told of each search as it ends, and of each refusal at a limit.
 Watcher: TypeAlias = Callable[[Report | OverLimit], None]
+
+
+@contextmanager
+def reporting(profile: str, watcher: Watcher | None) -> Iterator[Report]:
+    """Times a search, and hands its report to the watcher and the current span however it ends."""
+    report, started = Report(profile), time.perf_counter()
+    try:
+        yield report
+    except GeneratorExit:
+        report.outcome = "abandoned"
+        raise
+    finally:
+        report.seconds = time.perf_counter() - started
+        if watcher:
+            watcher(report)
+        if tracing.is_on():
+            tracing.describe({f"esfusion.{key}": value for key, value in report.fields().items()})

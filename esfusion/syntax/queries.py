@@ -1,10 +1,12 @@
 """Looks inside query clauses without changing them."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json
+
+Queries = TypeVar("Queries")  # one query or a list of them
 
 # Where each compound query keeps its inner queries.
 _INNER = {
@@ -20,6 +22,7 @@ _INNER = {
     "script_score": ("query",),
 }
 VECTOR_QUERIES = ("knn", "neural")
+ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 
 
 def clause(query: Any) -> tuple[str, Json]:
@@ -31,16 +34,16 @@ def clause(query: Any) -> tuple[str, Json]:
     return "", {}
 
 
-def rewrite(query: Any, change: Callable[[str, Json], Json | None]) -> Any:
-    """A copy in which `change` has replaced clauses, innermost first. It returns None to keep one."""
+def rewrite(query: Queries, change: Callable[[str, Json], Json | None]) -> Queries:
+    """Returns a copy in which `change` has replaced clauses, innermost first. It returns None to keep one."""
     if isinstance(query, list):
-        return [rewrite(each, change) for each in query]
+        return cast(Queries, [rewrite(each, change) for each in query])
     kind, spec = clause(query)
     if not kind:
         return query
     if kind in _INNER:
         spec = spec | {key: rewrite(spec[key], change) for key in _INNER[kind] if key in spec}
-    return change(kind, spec) or {kind: spec}
+    return cast(Queries, change(kind, spec) or {kind: spec})
 
 
 def find(query: Any, wanted: str) -> list[Json]:
@@ -59,7 +62,7 @@ def is_vector(query: Any) -> bool:
     return kind in VECTOR_QUERIES or (kind in ("nested", "function_score") and is_vector(spec.get("query")))
 
 
-def without_inner_hits(query: Any, repeats_only: bool = False) -> Any:
+def without_inner_hits(query: Queries, repeats_only: bool = False) -> Queries:
     seen: list[Json] = []
 
     def strip(kind: str, spec: Json) -> Json | None:
@@ -86,7 +89,7 @@ def text_fields(query: Any) -> frozenset[str]:
     return frozenset(filter(None, names))
 
 
-def without_clauses_on(query: Any, fields: Collection[str]) -> Any:
+def without_clauses_on(query: Json, fields: Collection[str]) -> Json:
     """Returns the query in which each `match` or `semantic` clause on these fields matches everything."""
     if not fields:
         return query
@@ -95,6 +98,11 @@ def without_clauses_on(query: Any, fields: Collection[str]) -> Any:
 
 def all_of(*queries: Any) -> Json:
     return {"bool": {"filter": list(queries)}}
+
+
+def at_least(query: Json, min_score: float | None) -> Json:
+    """Returns the query without the matches that score below `min_score`."""
+    return query if min_score is None else {"function_score": {"query": query, "min_score": min_score}}
 
 
 def any_of(queries: list[Any]) -> Json:

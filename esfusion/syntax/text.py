@@ -7,15 +7,13 @@ from typing import Any
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.syntax.queries import all_of, clause, without_inner_hits
-from esfusion.syntax.tree import BY_SCORE, as_list
+from esfusion.syntax.tree import as_list
 from esfusion.syntax.url import merge_url
 from esfusion.wildcards import matches
 from esfusion.wire import Json, dumps
 
 _EVERYTHING: Json = {"match_all": {}}
 _BEAM = 100
-# With these, a search is not a page of the best hits, or depends on the scale of its own scores.
-_AS_IT_IS = frozenset({"min_score", "rescore", "scroll", "search_after", "slice", "terminate_after", "ext"})
 _SCORED_OR_SEMANTIC = re.compile(rb'"(min_score|knn|neural|neural_sparse|sparse_vector|semantic|text_expansion)":')
 _SIMPLE_SYNTAX = r'[+|"*()~\\:]|(^|\s)-'
 _SYNTAX = {
@@ -29,13 +27,17 @@ _READS_SCORE = re.compile(rb"\b_score\b")
 _READS_VECTORS = re.compile(rb"\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(")
 
 
-def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule, always: bool = False) -> Json | None:
-    """The body with a `knn` section that asks for the rule's embedder, or None if it must be left as it is.
-
-    With `always`, a search that has free text gains the section or raises Unsupported.
-    """
+def has_free_text(given: Json, url: Mapping[str, str], rule: TextRule) -> bool:
     try:
-        body, params = merge_url(given, url)
+        return with_knn_leg(given, url, rule) is not None
+    except Unsupported:
+        return True
+
+
+def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule) -> Json | None:
+    """Returns the body with a `knn` section that asks for the rule's embedder, or None if it has no free text."""
+    try:
+        body, _ = merge_url(given, url)
     except (EsfusionError, TypeError):  # the cluster says what is wrong
         return None
     texts: list[str] = []
@@ -44,12 +46,7 @@ def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule, always: bo
         return None
     # Of two texts, either may be meant as a restriction.
     if len(set(texts)) > 1 or _SCORED_OR_SEMANTIC.search(dumps(body.get("query"))):
-        if always:
-            raise Unsupported("query", "it has two texts, a threshold or a vector clause, so no kNN leg can be added")
-        return None
-    sorted_otherwise = any(key not in BY_SCORE for key in as_list(body.get("sort"))) or body.keys() >= {"pit", "sort"}
-    if not always and (_AS_IT_IS & {*body, *params} or body.get("size") == 0 or sorted_otherwise):
-        return None
+        raise Unsupported("query", "it has two texts, a threshold or a vector clause, so no kNN leg can be added")
     builder = {"text_embedding": {"model_id": rule.embedder.name, "model_text": texts[0]}}
     # The profile raises k to its depth.
     knn: Json = {"field": rule.vector_field, "query_vector_builder": builder, "k": 1, "num_candidates": _BEAM}

@@ -46,6 +46,11 @@ class Compound:
     rescore: Any = None
     shorthand: Shorthand | None = None
 
+    @property
+    def is_stage(self) -> bool:
+        """Whether it reorders one list, and does not fuse several."""
+        return self.kind == "rescorer"
+
 
 Node: TypeAlias = Leg | Compound
 
@@ -59,8 +64,6 @@ class HybridSearch:
     # Each feature that older engines refuse, with the version that brought it.
     newer: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     retriever: bool = False  # written as a retriever, which Elasticsearch checks more strictly
-    checksum: int = 0  # of its legs, so it is the same on each page
-    decorated: bool = True  # its legs may have names or inner hits
 
     @property
     def start(self) -> int:

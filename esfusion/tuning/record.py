@@ -1,21 +1,19 @@
 """Retrieves each query's legs once."""
 
-import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
 from esfusion.clients.cluster import Cluster
-from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.queries import Query
 from esfusion.relevance.searches import Searches
-from esfusion.responses import gap_in
+from esfusion.routing.plans import Prepared, prepare
 from esfusion.syntax import read_search, syntax_of
 from esfusion.wire import Json
 
@@ -45,20 +43,13 @@ class Recorder:
                 )
         return body
 
-    def with_profile(self, profile: object) -> Cluster:
-        """The cluster, where the profile `fitting` is this one."""
-        cluster, config = copy.copy(self.cluster), self.cluster.fuser.config
-        cluster.fuser = replace(cluster.fuser, config=replace(config, profiles={**config.profiles, "fitting": profile}))  # type: ignore[dict-item]
-        return cluster
+    def prepared(self, query: Query) -> Prepared:
+        return self.cluster.run(prepare(self.cluster.fuser.call(self.index), self.body(query)))
 
     def record(self, queries: Sequence[Query], documents: Documents, progress: Progress) -> list[Recording]:
         recordings = []
         for query in queries:
-            recording = Recording(documents)
-            cluster = self.with_profile(replace(BUILT_IN["combsum"], depth=DEPTH, recording=recording))
-            response = cluster.search(self.index, self.body(query) | {"fusion": "fitting"})
-            if gap := gap_in(response, self.index):
-                raise EsfusionError(gap)
+            recording = self.cluster.run(self.prepared(query).record(DEPTH, documents))
             recordings.append(recording)
             if (ours := leg_ids(recording)) != (first := leg_ids(recordings[0])):
                 raise EsfusionError(f"the searches must have the same legs, but have {first} and {ours}")

@@ -6,7 +6,7 @@ import pytest
 
 from esfusion import background
 from esfusion.clients.cluster import Cluster
-from esfusion.search import plan
+from esfusion.search import consistency
 from tests.entries import http
 from tests.indices import COLOURS, RED, hybrid, ids, pipeline, random_docs, rrf, summed
 from tests.proxies import until
@@ -47,7 +47,7 @@ def answers(engine, index, bodies):
 
 def the_long_way(monkeypatch, *arguments):
     with monkeypatch.context() as patch:
-        patch.setattr(plan, "_QUICK_ATTEMPTS", 0)
+        patch.setattr(consistency, "_QUICK_ATTEMPTS", 0)
         return answers(*arguments)
 
 

@@ -232,7 +232,6 @@ def scripted(source):
         (scripted("doc['price'].value"), False),
         (scripted("_score + cosineSimilarity(params.vector, 'vec')"), False),
         ({"query": match(), "pit": {"id": "a"}}, True),
-        ({"query": match(), "pit": {"id": "a"}, "sort": ["_score"]}, False),
     ],
 )
 def test_a_search_that_orders_or_pages_in_its_own_way_gains_no_leg(body, gains):

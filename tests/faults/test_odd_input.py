@@ -13,8 +13,8 @@ from esfusion.config.file import load_config
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError
+from esfusion.ranking.traits import names_in
 from esfusion.routing.recognize import asks_for_fusion
-from esfusion.search.legs import names_in
 from esfusion.syntax.tree import Compound, Leg
 from esfusion.wildcards import matches
 from tests.entries import Failed

@@ -141,11 +141,9 @@ def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(comman
         ):
             http(proxy.url, "POST", f"/{index}/_search", other_legs)
     for choice in others:
-        serving, profile = recorder.with_profile(choice.profile()), choice.profile()
+        profile = choice.profile()
         for place, query in enumerate(queries[:8]):
-            assert ids(serving.search(index, recorder.body(query) | {"fusion": "fitting"})) == study.served(
-                profile, place
-            )
+            assert ids(recorder.cluster.run(recorder.prepared(query).fused(profile))) == study.served(profile, place)
 
 
 @ON_ONE_ENGINE

@@ -8,7 +8,7 @@ from esfusion import checks
 from esfusion.config import Profile
 from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import TextRule
-from esfusion.engines.identify import path_to
+from esfusion.engines import knn
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.fusion.combine import COMBINERS
@@ -16,16 +16,10 @@ from esfusion.fusion.rule import leg_rules
 from esfusion.proxy.playground.snippets import snippets
 from esfusion.proxy.playground.visitor import Visitor, whole
 from esfusion.ranking.traits import traits_of
-from esfusion.routing.arms import natively
 from esfusion.routing.call import Call
-from esfusion.search.pipelines import find_pipeline
-from esfusion.search.query_vectors import embedded
-from esfusion.search.session import Cluster, cluster_of
-from esfusion.syntax import read_search
-from esfusion.syntax.retrievers import alone
-from esfusion.syntax.text import with_knn_leg
-from esfusion.syntax.tree import HybridSearch
-from esfusion.wire import Json, Plan, Request, dumps, together
+from esfusion.routing.plans import Prepared, prepare
+from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.wire import Json, Plan, Reply, Request, dumps, path_to, together
 
 PAGE = 10
 _MOST_RANKS = 400  # in one list
@@ -55,28 +49,24 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
         )
 
     query = {"multi_match": {"query": text, "fields": list(rule.fields)}}
-    if not (hybrid := with_knn_leg({"query": query}, {}, rule)):
+    if not any(map(str.isalnum, text)):
         raise EsfusionError("a query needs a letter or a digit to be searched by its meaning")
-    knn = {key: value for key, value in hybrid["knn"].items() if key != "query_vector_builder"}
-    knn |= {"query_vector": (yield from embedded(call, rule, text)), "k": profile.depth}
-    knn["num_candidates"] = max(knn.get("num_candidates", 0), profile.depth)
     size = min(max(profile.depth, PAGE), _MOST_RANKS)
-    search = read_search("sum", {"query": query, "knn": knn, "size": size, "_source": False}, {})
-    cluster = yield from cluster_of(call)
+    prepared = yield from prepare(call, {"query": query, "size": min(profile.depth, _MOST_RANKS), "_source": False})
+    search, engine = prepared.search, prepared.target.engine
+    lexical, vector = legs_of(search.root)
 
-    def ranked(body: Json, size: int = profile.depth) -> Plan[Json]:
-        return visitor.search(call, body | {"size": min(size, _MOST_RANKS), "_source": False})
-
+    # The request that an application would send, and that the snippets show.
+    served = {"query": query, "fusion": fusion | {"explain": True}, "_source": False}
     plans = {
-        "lexical": ranked(alone({"standard": {"query": query}}, profile.depth)),
-        "vector": ranked(alone({"knn": knn}, profile.depth)),
-        # The request that an application would send, and that the snippets show.
-        "fused": ranked({"query": query, "fusion": fusion | {"explain": True}}, max(PAGE, 2 * profile.depth)),
+        "lexical": prepared.leg_alone(lexical, profile.depth),
+        "vector": prepared.leg_alone(vector, profile.depth),
+        "fused": visitor.search(call, served | {"size": min(max(PAGE, 2 * profile.depth), _MOST_RANKS)}),
     }
     if with_native:
-        plans["native"] = _native(visitor, call, cluster, search, profile.depth)
+        plans["native"] = _native(visitor, call, prepared, size, profile.depth)
     responses = dict(zip(plans, (yield from together(list(plans.values()), len(plans))), strict=True))
-    lists = {name: response["hits"]["hits"] for name, response in responses.items()}
+    lists = {name: whole(Reply(200, response))["hits"]["hits"] for name, response in responses.items()}
     # Past its candidates, a fused search goes on with the other matches. Fusion did not rank those.
     lists["fused"] = [
         hit for at, hit in enumerate(lists["fused"]) if at < PAGE or any(leg["rank"] for leg in hit["_fusion"]["legs"])
@@ -94,7 +84,7 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
             for name, hits in lists.items()
         },
         "documents": (yield from _documents(call, rule, (hit for hits in lists.values() for hit in hits[:PAGE]))),
-        "snippets": snippets(proxy, index, call.rule, query, fusion, cluster.engine.is_opensearch),
+        "snippets": snippets(proxy, index, call.rule, query, fusion, engine.is_opensearch),
     }
 
 
@@ -120,12 +110,14 @@ def _setting(fusion: Json, profile: Profile, search: HybridSearch) -> Json:
     }
 
 
-def _native(visitor: Visitor, call: Call, cluster: Cluster, search: HybridSearch, depth: int) -> Plan[Json]:
+def _native(visitor: Visitor, call: Call, prepared: Prepared, size: int, depth: int) -> Plan[Json]:
     """The engine's default fusion. If the cluster refuses that, compat answers, and `stand_in` says why."""
-    root = replace(search.root, kind="sum" if cluster.engine.is_opensearch else "rrf", window=max(depth, PAGE))
-    search = replace(search, root=root)
-    source = yield from find_pipeline(cluster, search, call.config, call.rule)
-    body = natively(search, cluster, source)
+    lexical, vector = legs_of(prepared.search.root)
+    legs = (lexical, replace(vector, query=knn.deepened(vector.query, depth)[0]))
+    kind = "sum" if prepared.target.engine.has_search_pipelines else "rrf"
+    root = replace(prepared.search.root, kind=kind, children=legs, window=max(depth, PAGE))
+    search = replace(prepared.search, root=root, body=prepared.search.body | {"size": size})
+    body = replace(prepared, search=search).native_body()
     (reply,) = yield [Request("POST", path_to(call.target, "_search"), body=dumps(body))]
     if reply.status not in (400, 403):  # without the plugin, or without the licence
         return whole(reply)

@@ -10,7 +10,7 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
 from esfusion.responses import gap_in
-from esfusion.routing import Forward, Fuser
+from esfusion.routing import Forwarded, Fuser
 from esfusion.routing.call import Call
 from esfusion.search.query_vectors import NothingToSearch
 from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, dumps
@@ -51,7 +51,7 @@ class Visitor:
         if not reached_an_index(reply := (yield from ask(_probe(index)))):
             raise NothingToSearch(reply)
         headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
-        call = Call(self.fuser.config, self.fuser.memory.of(headers, quote(index, safe=",*")), {}, headers, None)
+        call = self.fuser.call(index, headers)
         if not _takes_text(call.rule):
             raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
         return call
@@ -59,8 +59,8 @@ class Visitor:
     def search(self, call: Call, body: Json) -> Plan[Json]:
         """Answers a body as the proxy would answer the visitor's own `_search`."""
         plan = self.fuser.plan((call.target, "_search"), {}, dumps(body), call.headers)
-        answer = (yield from plan) if plan else Forward({}, dumps(body))
-        if isinstance(answer, Forward):
+        answer = (yield from plan) if plan else Forwarded({}, dumps(body))
+        if isinstance(answer, Forwarded):
             raise EsfusionError(
                 "the proxy forwards this search unfused; does every index have the rule's vector field?"
             )

@@ -1,95 +1,73 @@
 """`compat` for OpenSearch's `hybrid` query: candidates are taken from each shard and pooled uncut."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from esfusion.errors import EsfusionError, Unsupported
+from esfusion.engines.documents import DocKey
+from esfusion.engines.opensearch import OpenSearch
+from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import f32, printed
-from esfusion.fusion.opensearch import Candidate, Pools, Processor, fuse_pools, pooled
-from esfusion.ranking import explain
+from esfusion.fusion.opensearch import Pools, Processor, fuse_pools, pooled
+from esfusion.ranking import engine_words
+from esfusion.ranking.lists import Part, Ranked
+from esfusion.ranking.traits import names_in
 from esfusion.search.compat.shards import retrieve_by_shard
-from esfusion.search.legs import Part, Ranked, Retrieval, ask_for_groups, match_set, names_in, prepare
-from esfusion.search.page import EVERY_SEARCH, Final, aggs_read_scores, collapsed, finish
-from esfusion.search.session import Run
-from esfusion.syntax.queries import VECTOR_QUERIES, any_of, clause, without_inner_hits
-from esfusion.syntax.tree import BY_SCORE, as_int, as_list, as_object, legs_of, malformed
+from esfusion.search.job import EVERY_SEARCH, Job
+from esfusion.search.results.page import PageSpec, aggs_read_scores, collapsed, fetch_page, paged
+from esfusion.search.results.response import render
+from esfusion.search.retrieval.candidates import Candidates, words_to_highlight
+from esfusion.search.retrieval.details import Details
+from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
+from esfusion.search.session import Session
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, at_least, clause, without_inner_hits
+from esfusion.syntax.tree import as_int, as_list, as_object, legs_of, malformed
 from esfusion.wire import Json, Plan
 
 _MOST_LEGS = 5
 
 
-def like_hybrid(run: Run) -> Plan[Json]:
-    search, body, version = run.search, run.search.body, run.opensearch_version
-    start, size = search.start, search.size()
-    processor, depth = _checked(run)
-    legs = yield from _prepare(run, depth)
-    union = any_of([each.query for each in legs])
-    # Before 3.5, `min_score` is held against the sum of a document's raw scores.
-    raw_floor = "min_score" in body and version < (3, 5)
-    if raw_floor:
-        union = {"function_score": {"query": union, "min_score": body["min_score"]}}
-    filters = [without_inner_hits(each) for each in (body.get("post_filter"), union if raw_floor else None) if each]
-    for each in legs if filters else ():
-        each.body["post_filter"] = {"bool": {"filter": filters}}
+def copy_hybrid(session: Session) -> Plan[Json]:
+    """Answers a `hybrid` query."""
+    job = session.job
+    depth, processor = _depth(job), _processor(job)
+    specs = yield from _prepare(job, depth)
+    if "rescore" in job.body:
+        candidates, pools = yield from _retrieve_rescored(session, specs, depth)
+    else:
+        candidates, pools = yield from retrieve_by_shard(session, specs)
 
-    pools = yield from (_rescored_pools(run, legs, depth) if "rescore" in body else retrieve_by_shard(run, legs))
-    scores, values = fuse_pools(pools, processor, len(legs))
-    if not math.isfinite(sum(scores.values())):
-        raise EsfusionError("a fused score is too large for float32; lower the weights or the query's boosts")
-    if start > len(scores):
-        raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
-    weights = processor.weights or [1.0] * len(legs)
-    share = (sum(weights) or 1.0) if processor.combination == "arithmetic_mean" else 1.0
-    parts = [
-        Part(_ranked(each, [shard[place] for shard in pools]), values[place], weights[place] / share)
-        for place, each in enumerate(legs)
-    ]
-    best = next(iter(scores.values()), 0.0)
-    fused_floor = "min_score" in body and not raw_floor
-    if fused_floor:
-        scores = {key: score for key, score in scores.items() if score >= f32(body["min_score"])}
-    fused = Ranked("hybrid", scores, lambda key: explain.hybrid(processor, parts, scores[key], key), parts)
-
-    # Another copy of a shard may find other neighbours, so those that were found are named too.
-    found = [each.found(run) for each in legs if each.is_vector]
-    page = list(scores)[start : start + size]
-    final = Final(fused, page, [*match_set(run, legs), *found], legs, show=printed)
-    final.about = {"method": processor.combination, "depth": depth, "reachable": len(scores)}
-    if "collapse" in body and version >= (3, 1):
-        final.about["reachable"] = collapsed(run, final, start, size)
-    if "min_score" in body:
-        final.within = without_inner_hits(union) if raw_floor else run.naming.select(scores)
-    if fused_floor or aggs_read_scores(run):
-        final.aggs_query = union if not run.failed_legs else any_of(final.matches)
-    response = yield from finish(run, final)
-    response["hits"]["max_score"] = printed(best)
-    return response
+    fused = _fuse(job, candidates, pools, processor)
+    max_score = printed(next(iter(fused.scores.values()), 0.0))
+    if _cuts_fused_scores(job):
+        fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.body["min_score"])})
+    spec, reachable = _page_spec(job, candidates, fused)
+    fused = fused.noting(method=processor.combination, depth=depth, reachable=reachable)
+    page = yield from fetch_page(session, candidates, Details(), spec)
+    return render(session, candidates.naming, fused, page, max_score, printed)
 
 
-def _checked(run: Run) -> tuple[Processor, int]:
-    """The fusion processor and the depth, once the request has passed OpenSearch's checks."""
-    search, stated = run.search, run.profile.stated
-    legs = len(search.root.children)
-    if legs > _MOST_LEGS:
+def _depth(job: Job) -> int:
+    """Returns the number of hits to take from each shard, once the request has passed OpenSearch's checks."""
+    if len(job.search.root.children) > _MOST_LEGS:
         raise malformed("Number of sub-queries exceeds maximum supported by [hybrid] query")
-    if "scroll" in search.params:
+    if "scroll" in job.params:
         raise EsfusionError("Scroll operation is not supported in hybrid query")
-    if any(key not in BY_SCORE for key in as_list(search.body.get("sort"))):
-        raise Unsupported("sort", "sorted by a field, a hybrid query is not fused")
-    run.refuse("search_after", "terminate_after", "slice", "ext")
-    depth = stated.get("depth", search.root.window)
-    if depth is None and search.start:
+    depth = job.profile.stated.get("depth", job.search.root.window)
+    if depth is None and job.search.start:
         raise EsfusionError("pagination_depth param is missing in the search request")
     if depth is not None and depth < 1:
         raise EsfusionError("pagination_depth must not be zero" if not depth else "pagination_depth must be positive")
+    return int(depth or job.search.size())
 
-    processor = run.pipeline.fusion or Processor()
+
+def _processor(job: Job) -> Processor:
+    """Returns the pipeline's fusion processor, with the settings of a profile that starts from `compat`."""
+    legs, processor = len(job.search.root.children), job.pipeline.fusion or Processor()
     processor = replace(
         processor,
-        weights=run.profile.weights_in_order or processor.weights,
-        rank_constant=stated.get("k", processor.rank_constant),
+        weights=job.profile.weights_in_order or processor.weights,
+        rank_constant=job.profile.stated.get("k", processor.rank_constant),
     )
     lists = {
         "weights": processor.weights,
@@ -101,39 +79,82 @@ def _checked(run: Run) -> tuple[Processor, int]:
             raise EsfusionError(
                 f"number of {name} [{len(given)}] must match number of sub-queries [{legs}] in hybrid query"
             )
-    return processor, depth or search.size()
+    return processor
 
 
-def _prepare(run: Run, depth: int) -> Plan[list[Retrieval]]:
-    names, legs = names_in(run.search.root), []
-    for leg in legs_of(run.search.root):
-        each = yield from prepare(run, leg, names[leg], depth, prefilter=clause(leg.query)[0] in VECTOR_QUERIES)
-        if run.opensearch_version < (3, 0):  # a hybrid query had no inner hits yet
-            each.query = without_inner_hits(each.query)
-        each.body |= run.inherit(*EVERY_SEARCH, "indices_boost") | {"sort": ["_score", "_doc"], "track_scores": True}
-        ask_for_groups(run, each.body)
-        legs.append(each)
-    return legs
+def _cuts_fused_scores(job: Job) -> bool:
+    return "min_score" in job.body and job.version_of(OpenSearch) >= (3, 5)
 
 
-def _rescored_pools(run: Run, legs: list[Retrieval], depth: int) -> Plan[Pools]:
-    """A rescored search cannot be sorted. The same search, sorted and not rescored, tells its Lucene numbers."""
-    numbering = [replace(leg, hits={}) for leg in legs]
-    stages = [_within(stage, depth) for stage in as_list(run.search.body["rescore"])]
-    for leg in legs:
-        leg.body = {key: value for key, value in leg.body.items() if key != "sort"} | {"rescore": stages}
-    pools = yield from retrieve_by_shard(run, [*legs, *numbering])
-    docs = {hit.key: hit.doc for shard in pools for hits in shard[len(legs) :] for hit in hits}
-    return [
-        [[hit._replace(doc=docs.get(hit.key, 0)) for hit in hits] for hits in shard[: len(legs)]] for shard in pools
-    ]
+def _raw_threshold(job: Job, specs: list[LegSpec]) -> Json | None:
+    """Returns `min_score` as versions before 3.5 apply it: to the sum of a document's raw scores."""
+    if "min_score" not in job.body or _cuts_fused_scores(job):
+        return None
+    return at_least(any_of([spec.query for spec in specs]), job.body["min_score"])
+
+
+def _prepare(job: Job, depth: int) -> Plan[list[LegSpec]]:
+    names, specs = names_in(job.search.root), []
+    for leg in legs_of(job.search.root):
+        spec = yield from prepare_leg(job, leg, names[leg], depth, prefilter=clause(leg.query)[0] in VECTOR_QUERIES)
+        if job.version_of(OpenSearch) < (3, 0):  # a hybrid query had no inner hits yet
+            spec = replace(spec, query=without_inner_hits(spec.query))
+        specs.append(spec)
+    filters = [without_inner_hits(each) for each in (job.body.get("post_filter"), _raw_threshold(job, specs)) if each]
+    common: Json = {"inherits": (*EVERY_SEARCH, "indices_boost"), "group_fields": group_fields(job)}
+    common |= {"sort": ["_score", "_doc"], "post_filter": all_of(*filters) if filters else None}
+    return [replace(spec, **common) for spec in specs]
+
+
+def _retrieve_rescored(session: Session, specs: list[LegSpec], depth: int) -> Plan[tuple[Candidates, Pools]]:
+    """Runs each leg twice: rescored, which cannot be sorted, and sorted, which tells its Lucene numbers."""
+    stages = [_within(stage, depth) for stage in as_list(session.job.body["rescore"])]
+    rescored = [replace(spec, sort=(), rescore=stages) for spec in specs]
+    candidates, pools = yield from retrieve_by_shard(session, [*rescored, *specs])
+    count = len(specs)
+    numbers = {hit.key: hit.doc for shard in pools for hits in shard[count:] for hit in hits}
+    pools = [[[hit._replace(doc=numbers.get(hit.key, 0)) for hit in hits] for hits in shard[:count]] for shard in pools]
+    return replace(candidates, legs=candidates.legs[:count]), pools
 
 
 def _within(stage: Any, depth: int) -> Json:
-    """The engine rescores no more than it collected."""
+    """Narrows a rescorer's window, since the engine rescores no more than it collected."""
     window = as_int(as_object(stage, "rescore").get("window_size", 10), "window_size")
     return dict(stage, window_size=min(window, depth))
 
 
-def _ranked(leg: Retrieval, shards: Sequence[Sequence[Candidate]]) -> Ranked:
-    return replace(leg.ranked(), scores={hit.key: hit.score for hit in pooled(shards)})
+def _fuse(job: Job, candidates: Candidates, pools: Pools, processor: Processor) -> Ranked:
+    scores, values = fuse_pools(pools, processor, len(candidates.legs))
+    if not math.isfinite(sum(scores.values())):
+        raise EsfusionError("a fused score is too large for float32; lower the weights or the query's boosts")
+    if job.search.start > len(scores):
+        raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
+    weights = processor.weights or [1.0] * len(candidates.legs)
+    share = (sum(weights) or 1.0) if processor.combination == "arithmetic_mean" else 1.0
+    parts = []
+    for place, leg in enumerate(candidates.legs):
+        raw = {hit.key: hit.score for hit in pooled([shard[place] for shard in pools])}
+        parts.append(Part(replace(leg.ranked(), scores=raw), values[place], weights[place] / share))
+
+    def explain(key: DocKey) -> Json:
+        return engine_words.hybrid(processor, parts, scores[key], key)
+
+    return Ranked("hybrid", scores, explain, parts)
+
+
+def _page_spec(job: Job, candidates: Candidates, fused: Ranked) -> tuple[PageSpec, int]:
+    """Returns what the last trip must do, and how many hits can be paged to."""
+    # Another copy of a shard may find other neighbours, so those that were found are named too.
+    neighbours = [candidates.found_by(leg) for leg in candidates.legs if leg.spec.is_vector]
+    specs = [leg.spec for leg in candidates.working]
+    spec = PageSpec(any_of([candidates.match_set(job), *neighbours]), words_to_highlight(specs))
+    threshold = _raw_threshold(job, specs)
+    if threshold:
+        spec = replace(spec, within=without_inner_hits(threshold))
+    elif _cuts_fused_scores(job):
+        spec = replace(spec, within=candidates.naming.select(fused.scores))
+    if _cuts_fused_scores(job) or aggs_read_scores(job):
+        spec = replace(spec, aggs_query=threshold or any_of([each.query for each in specs]))
+    if "collapse" in job.body and job.version_of(OpenSearch) >= (3, 1):
+        return collapsed(job, spec, candidates, fused.scores)
+    return paged(job, spec, list(fused.scores), job.search.size()), len(fused.scores)

@@ -4,15 +4,16 @@ import re
 import pytest
 
 from esfusion.config.pipeline import read_pipeline
-from esfusion.engines.identify import Engine
-from esfusion.engines.native import NotNative, native_body
+from esfusion.engines.elasticsearch import Elasticsearch
+from esfusion.engines.native import NotNative
+from esfusion.engines.opensearch import OpenSearch
 from esfusion.syntax import read_search, syntax_of
 
 MATCH = {"match": {"text": "fox"}}
 KNN = {"field": "v", "query_vector": [1], "k": 10, "num_candidates": 20}
 LEGS = [{"standard": {"query": MATCH}}, {"knn": KNN}]
 HYBRID = {"query": {"hybrid": {"queries": [MATCH, {"knn": {"v": {"vector": [1], "k": 10}}}]}}}
-OLD, NEW, ELASTIC = Engine(True, (2, 19)), Engine(True, (3, 5)), Engine(False, (8, 19))
+OLD, NEW, ELASTIC = OpenSearch((2, 19)), OpenSearch((3, 5)), Elasticsearch((8, 19))
 
 
 def parsed(body):
@@ -21,7 +22,7 @@ def parsed(body):
 
 def native(body, engine, has_pipeline=False):
     before = copy.deepcopy(body)
-    written = native_body(parsed(body), engine, has_pipeline)
+    written = engine.native_body(parsed(body), has_pipeline)
     assert body == before
     return written
 

@@ -1,6 +1,6 @@
 """Reads documents' vectors from doc values, for where `_source` lacks them or holds them encoded."""
 
-from esfusion.engines.identify import Engine
+from esfusion.engines.dialect import Engine
 from esfusion.engines.source import vectors_at
 from esfusion.syntax.queries import find
 from esfusion.wire import Json
@@ -11,9 +11,9 @@ _MOST_CHUNKS = 100  # the engines' limit on inner hits
 
 def asking_for_vectors(engine: Engine, search: Json, field: str, leg_query: Json) -> Json | None:
     """Returns the search with each hit's vectors asked for, or None if this version cannot give them."""
-    if engine.is_opensearch and engine.version and engine.version < (3, 7):
+    asked = engine.vector_doc_value(field)
+    if asked is None:
         return None
-    asked = {"field": field, "format": "array"} if engine.is_opensearch else field
     paths = [each["path"] for each in find(leg_query, "nested") if field.startswith(f"{each.get('path')}.")]
     if not paths:
         return search | {"docvalue_fields": [*search.get("docvalue_fields", ()), asked]}

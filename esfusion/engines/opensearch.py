@@ -1,0 +1,57 @@
+"""OpenSearch's dialect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from esfusion.config.pipeline import NEWEST
+from esfusion.engines import knn, mappings, native
+from esfusion.engines.dialect import Engine, Version
+from esfusion.engines.memory import UNTIL_REFRESH, Fact, Facts
+from esfusion.syntax.queries import find
+from esfusion.syntax.tree import HybridSearch
+from esfusion.wire import Json, Plan
+
+_SPACE_TYPE = Fact[str]("space type", UNTIL_REFRESH)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSearch(Engine):
+    name = "OpenSearch"
+    is_opensearch = True
+    newest = NEWEST
+    has_search_pipelines = True
+    has_knn_section = False
+    slices_by_shard = True
+    takes_vendor_media_types = False
+    local_reads: ClassVar[Mapping[str, str]] = {"local": "true"}
+
+    @staticmethod
+    def numbers_its_versions_like(version: Version) -> bool:
+        return version < (8, 0)
+
+    def translate(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[Json]:
+        spaces = {}
+        for spec in find(query, "knn"):
+            if knn.is_elastic(spec) and "similarity" in spec:
+                look_up = mappings.space_type(facts.target, params, spec["field"], self.local_reads)
+                spaces[spec["field"]] = yield from facts.recall(_SPACE_TYPE, look_up, spec["field"])
+        return knn.for_opensearch(query, spaces)
+
+    def prefilter(self, query: Json, filters: Sequence[Any]) -> Json:
+        return knn.prefiltered(query, filters)
+
+    def dense_text_fields(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[frozenset[str]]:
+        return frozenset()
+        yield
+
+    def semantic_fields(self, facts: Facts, params: Mapping[str, str]) -> Plan[list[str]]:
+        return []
+        yield
+
+    def vector_doc_value(self, field: str) -> Any:
+        too_old = self.version and self.version < (3, 7)
+        return None if too_old else {"field": field, "format": "array"}
+
+    def native_body(self, search: HybridSearch, has_pipeline: bool) -> Json:
+        return native.for_opensearch(search, self.version or self.newest, has_pipeline)

@@ -1,0 +1,82 @@
+"""A search that concerns esfusion, with the profiles that were chosen for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from esfusion.config import Profile
+from esfusion.config.profile import BUILT_IN
+from esfusion.errors import EsfusionError
+from esfusion.routing.call import Call
+from esfusion.routing.recognize import Recognized
+from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR, QueryVectors
+from esfusion.syntax import read_search
+from esfusion.syntax.body import refuse_repeated_keys
+from esfusion.syntax.text import with_knn_leg
+from esfusion.syntax.tree import HybridSearch
+from esfusion.wire import Json, loads
+
+
+@dataclass(frozen=True)
+class Asked:
+    call: Call  # without the parameter `fusion`
+    body: Json  # without the key `fusion`, and with a place for each vector that it asks the embedder for
+    syntax: str | None
+    own_choices: Sequence[Any]  # the request's own values of `fusion`, the weakest first
+    vectors: QueryVectors | None
+
+    @cached_property
+    def search(self) -> HybridSearch:
+        """The parsed search, with the kNN leg that a text search gains. Raises if there is none to fuse."""
+        body, syntax, rule = self.body, self.syntax, self.call.text_rule
+        if syntax == "text" and rule and self.vectors:
+            body, syntax = self.vectors.put_into(with_knn_leg(body, self.call.params, rule) or body), "sum"
+        return read_search(syntax or "", body, self.call.params, self.call.config.limits)
+
+    @property
+    def choices(self) -> list[Any]:
+        """Every value of `fusion` that applies, the weakest first."""
+        standing = (self.call.rule and self.call.rule.profile, self.call.client_choice)
+        return [*(choice for choice in standing if choice is not None), *self.own_choices]
+
+    @property
+    def names_a_profile(self) -> bool:
+        """Whether the choices settle the profile, whatever the default is."""
+        return any(map(_stands_alone, self.choices))
+
+    def profile(self, default: str) -> Profile:
+        """Returns the chosen profile. Each choice overrides the one before it, or adjusts it."""
+        choices = self.choices
+        first = max((place for place, choice in enumerate(choices) if _stands_alone(choice)), default=0)
+        profile = BUILT_IN[default]
+        for choice in choices[first:]:
+            profile = self.call.config.profile(choice, profile)
+        return profile
+
+
+def read_request(call: Call, found: Recognized) -> Asked:
+    """Takes esfusion's own keys out of a request."""
+    refuse_repeated_keys(found.body, found.raw)
+    choices = (_from_text(call.header_choice), _from_text(call.params.get("fusion")), found.body.get("fusion"))
+    body = {key: value for key, value in found.body.items() if key != "fusion"}
+    if "fusion" in call.params:
+        call = replace(call, params={key: value for key, value in call.params.items() if key != "fusion"})
+    vectors = QueryVectors(call.text_rule, call.headers, call.config.limits) if call.text_rule else None
+    if vectors and MAY_ASK_FOR_A_VECTOR.search(found.raw):
+        body = vectors.put_into(body)
+    return Asked(call, body, found.syntax, [choice for choice in choices if choice is not None], vectors)
+
+
+def _from_text(text: str | None) -> Any:
+    """Reads a choice from a URL or a header."""
+    if text is not None and not text.strip():
+        raise EsfusionError("fusion: is empty; in a URL or a header, give a profile's name or an object as JSON text")
+    try:
+        return loads(text.encode()) if text and text.startswith("{") else text
+    except ValueError as error:
+        raise EsfusionError(f"fusion: not valid JSON: {error}") from error
+
+
+def _stands_alone(choice: Any) -> bool:
+    return not isinstance(choice, dict) or "profile" in choice or "method" in choice

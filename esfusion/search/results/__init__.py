@@ -1,0 +1,1 @@
+"""The last trip, and the response."""

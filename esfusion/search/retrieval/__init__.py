@@ -1,0 +1,1 @@
+"""The trips that find and score the candidates."""
