@@ -14,7 +14,7 @@ from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR, QueryVectors
 from esfusion.syntax import read_search
 from esfusion.syntax.body import refuse_repeated_keys
 from esfusion.syntax.text import with_knn_leg
-from esfusion.syntax.tree import HybridSearch
+from esfusion.syntax.tree import HybridSearch, legs_of
 from esfusion.wire import Json, loads
 
 
@@ -29,10 +29,14 @@ class Asked:
     @cached_property
     def search(self) -> HybridSearch:
         """The parsed search, with the kNN leg that a text search gains. Raises if there is none to fuse."""
-        body, syntax, rule = self.body, self.syntax, self.call.text_rule
-        if syntax == "text" and rule and self.vectors:
-            body, syntax = self.vectors.put_into(with_knn_leg(body, self.call.params, rule) or body), "sum"
-        return read_search(syntax or "", body, self.call.params, self.call.config.limits)
+        call, rule = self.call, self.call.text_rule
+        if not (self.syntax == "text" and rule and self.vectors):
+            return read_search(self.syntax or "", self.body, call.params, call.config.limits)
+        body = with_knn_leg(self.body, call.params, rule) or self.body
+        search = read_search("sum", self.vectors.put_into(body), call.params, call.config.limits)
+        lexical, knn = legs_of(search.root)
+        added = replace(knn, added_for=body["knn"]["query_vector_builder"]["text_embedding"]["model_text"])
+        return replace(search, root=replace(search.root, children=(lexical, added)))
 
     @property
     def choices(self) -> list[Any]:

@@ -21,6 +21,7 @@ class Leg:
     name: str | None = None
     min_score: float | None = None
     options: Json = field(default_factory=dict)  # `sort`, `collapse` and the like
+    added_for: str | None = None  # the text, if this is the kNN leg that esfusion added to a text search
 
 
 class Shorthand(NamedTuple):

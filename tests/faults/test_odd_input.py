@@ -225,7 +225,7 @@ def exploding(first, level):
         ("version: !!bool a", "line 1: not valid YAML: this is no valid bool"),
         ("\nversion: !!timestamp a", "line 2: not valid YAML: this is no valid timestamp"),
         ("version: !!int ''", "this is no valid int"),
-        ("version: " + "1:" * 200 + "1.5", "this is no valid float"),
+        ("version: " + "1:" * 200 + "1.5", "must be a whole number"),
         (r'listen: "\UFFFFFFFF"', "not valid YAML"),
         ("limits: {[a]: 1}", "limits: has a list or an object as a key"),
         ("profiles: &a {p: *a}", "profiles.p: is an alias of a value that holds it"),
