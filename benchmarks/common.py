@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from esfusion.relevance.dataset import read_dataset
-from esfusion.relevance.queries import Query
+from esfusion.relevance.inputs.dataset import read_dataset
+from esfusion.relevance.inputs.queries import Query
 
 
 def judged_queries(folder: Path) -> list[tuple[Query, Mapping[str, int]]]:

@@ -11,9 +11,9 @@ from functools import cache
 
 from esfusion.config.experiment import read_experiment
 from esfusion.experiments.log import ArmRun, Click, Document, Search, click_record, new_search_id, search_record
+from esfusion.experiments.report import summarize
 from esfusion.fusion.interleave import interleave
-from esfusion.relevance.experiment_report import summarize
-from esfusion.relevance.metrics import ndcg
+from esfusion.stats.metrics import ndcg
 
 PAGE, CANDIDATES, QUERIES = 10, 30, 1000
 GRADES, GRADE_SHARES = (0, 1, 2), (0.7, 0.2, 0.1)

@@ -15,8 +15,8 @@ from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
 from esfusion.fusion import neighbours
 from esfusion.local.engine import run_engine
-from esfusion.relevance.metrics import ndcg
-from esfusion.relevance.queries import Query
+from esfusion.relevance.inputs.queries import Query
+from esfusion.stats.metrics import ndcg
 
 BEAM = 100  # every row's vector search is this wide
 ELASTICSEARCH, DEEP = "Elasticsearch's default: RRF, window 10", "`rrf`"

@@ -26,7 +26,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.corpus import load as loading
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.local.engine import run_engine
-from esfusion.relevance.dataset import beir_queries
+from esfusion.relevance.inputs.dataset import beir_queries
 
 SMALL = Generated()
 CASES = [

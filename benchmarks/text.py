@@ -17,8 +17,8 @@ from esfusion.clients.cluster import Cluster
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
-from esfusion.relevance.metrics import ndcg
-from esfusion.relevance.queries import Query
+from esfusion.relevance.inputs.queries import Query
+from esfusion.stats.metrics import ndcg
 
 INDEX = "benchmark-text"
 PLAIN, GIVEN, EMBEDDED, CACHED = (

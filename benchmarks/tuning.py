@@ -14,7 +14,7 @@ from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
 from esfusion.ranking.recording import Documents
-from esfusion.relevance.searches import Searches
+from esfusion.relevance.inputs.searches import Searches
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import AUTO, Choice, Study
 from esfusion.tuning.tune import folds_of, tune

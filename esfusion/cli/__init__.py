@@ -1,7 +1,6 @@
 """The command line: arguments and printing.
 
-Each command is a module with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported,
-which keeps `--help` quick.
+Each command is a module in `commands/`. Only the chosen one is imported, which keeps `--help` quick.
 """
 
 import argparse
@@ -36,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, summary in COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
             if words[:1] == [name]:
-                module = importlib.import_module(f"esfusion.cli.{name}")
+                module = importlib.import_module(f"esfusion.cli.commands.{name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
         args = parser.parse_args(words)

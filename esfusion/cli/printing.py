@@ -16,7 +16,7 @@ from rich.text import Text
 from esfusion.corpus.legs import Hit, Rankings
 
 if TYPE_CHECKING:
-    from esfusion.relevance.compare import Comparison
+    from esfusion.relevance.compare.comparison import Comparison
 
 GUTTERS = 9  # the rank, and the gaps between columns
 

@@ -9,8 +9,8 @@ from esfusion.cli.connection import connect
 from esfusion.cli.printing import progress_bar
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
-from esfusion.relevance.dataset import Dataset, read_dataset
-from esfusion.relevance.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
+from esfusion.relevance.inputs.dataset import Dataset, read_dataset
+from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -30,7 +30,7 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
 
 def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> Dataset:
     if args.clicks:
-        from esfusion.relevance.clicks import judgments_from
+        from esfusion.relevance.inputs.clicks import judgments_from
 
         if args.judgments or args.split:
             raise EsfusionError("--clicks takes its judgments from the logs, so it needs no --judgments or --split")

@@ -20,11 +20,11 @@ from esfusion.local.demo_corpus import MODEL, docstrings, embedded_folder
 from esfusion.local.demo_judgments import JUDGMENTS
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
-from esfusion.relevance.arms import Arms
-from esfusion.relevance.compare import Comparison, compare
-from esfusion.relevance.dataset import Dataset
-from esfusion.relevance.queries import Query
-from esfusion.relevance.searches import Searches
+from esfusion.relevance.compare.arms import Arms
+from esfusion.relevance.compare.comparison import Comparison, compare
+from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.searches import Searches
 from esfusion.relevance.unfused import NoNativeFusion
 
 INDEX = "esfusion-demo"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from esfusion.config.profile import BUILT_IN
-from esfusion.relevance.queries import Query
+from esfusion.relevance.inputs.queries import Query
 from esfusion.tuning.record import Progress, Recorder
 from esfusion.wire import Json
 

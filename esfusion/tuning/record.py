@@ -11,8 +11,8 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
 from esfusion.ranking.recording import Documents, Recording
-from esfusion.relevance.queries import Query
-from esfusion.relevance.searches import Searches
+from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.searches import Searches
 from esfusion.routing.plans import Prepared, prepare
 from esfusion.syntax import read_search, syntax_of
 from esfusion.wire import Json

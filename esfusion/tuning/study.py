@@ -20,8 +20,8 @@ from esfusion.fusion.learned import Column
 from esfusion.ranking.recording import Recording
 from esfusion.ranking.refine import number_at
 from esfusion.ranking.traits import text_of
-from esfusion.relevance.metrics import ndcg
-from esfusion.relevance.paired import difference
+from esfusion.stats.metrics import ndcg
+from esfusion.stats.paired import difference
 from esfusion.tuning.record import DEPTH, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from esfusion.relevance.paired import Difference, difference, interval
+from esfusion.stats.paired import Difference, difference, interval
 from esfusion.tuning.record import Progress
 from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Scores, Study
 from esfusion.wire import Json

@@ -16,7 +16,7 @@ from esfusion.config import Config
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.register import _BUILT_IN
 from esfusion.proxy.playground.routes import is_on
-from esfusion.relevance.dataset import read_dataset
+from esfusion.relevance.inputs.dataset import read_dataset
 from tests.embedders import near_origin
 from tests.engines import unavailable
 from tests.entries import Failed, http

@@ -15,9 +15,9 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
 from esfusion.ranking.recording import Documents
-from esfusion.relevance.dataset import read_dataset
-from esfusion.relevance.queries import Query
-from esfusion.relevance.searches import Searches
+from esfusion.relevance.inputs.dataset import read_dataset
+from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.searches import Searches
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Choice, Study
 from tests.entries import Failed, http

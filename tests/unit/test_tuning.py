@@ -21,7 +21,7 @@ from esfusion.fusion.learned import Forest
 from esfusion.ranking.lists import Ranked
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.ranking.traits import traits_of
-from esfusion.relevance.clicks import judgments_from
+from esfusion.relevance.inputs.clicks import judgments_from
 from esfusion.syntax.tree import Leg
 from esfusion.tuning import trees
 from esfusion.tuning.derive import Origin

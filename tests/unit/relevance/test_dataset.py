@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esfusion.errors import EsfusionError
-from esfusion.relevance.clicks import judgments_from
-from esfusion.relevance.dataset import read_dataset
-from esfusion.relevance.template import fill, read_json
+from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.dataset import read_dataset
+from esfusion.relevance.inputs.template import fill, read_json
 
 RATINGS = [{"_index": "i", "_id": "007", "rating": 2}]
 MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match": {"text": {"query": "red fox"}}}}}}

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from esfusion.errors import needs_extra
+from esfusion.experiments.clicks import ODDITIES, Oddities, with_clicks
 from esfusion.experiments.log import Click, Search
-from esfusion.relevance.experiment_clicks import ODDITIES, Oddities, with_clicks
-from esfusion.relevance.metrics import overlap, rank_biased_overlap
-from esfusion.relevance.paired import ALPHA, interval, shown_p
+from esfusion.stats.metrics import overlap, rank_biased_overlap
+from esfusion.stats.paired import ALPHA, interval, shown_p
 from esfusion.wire import Json
 
 with needs_extra("compare"):

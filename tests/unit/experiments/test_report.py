@@ -9,7 +9,7 @@ from benchmarks.experiments import traffic, winners
 from esfusion.cli import main
 from esfusion.config.experiment import read_experiment
 from esfusion.experiments.log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
-from esfusion.relevance.experiment_report import summarize
+from esfusion.experiments.report import summarize
 
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "experiment-log-v1.jsonl"  # never to be rewritten
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from esfusion.errors import EsfusionError
-from esfusion.relevance.compare import Listener, Result
+from esfusion.relevance.compare.comparison import Listener, Result
 
 
 def trec_id(id_: str) -> str:

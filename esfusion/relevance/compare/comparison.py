@@ -11,12 +11,12 @@ from statistics import fmean
 from typing import TypeAlias
 
 from esfusion.errors import EsfusionError
-from esfusion.relevance.arms import Answer, Arms
-from esfusion.relevance.dataset import Dataset
-from esfusion.relevance.diagnoses import Diagnoses
-from esfusion.relevance.metrics import METRICS, measure, overlap, rank_biased_overlap
-from esfusion.relevance.paired import Difference, against, interval, shown_p
-from esfusion.relevance.queries import Query
+from esfusion.relevance.compare.arms import Answer, Arms
+from esfusion.relevance.compare.diagnoses import Diagnoses
+from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.queries import Query
+from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
+from esfusion.stats.paired import Difference, against, interval, shown_p
 from esfusion.wire import Json
 
 WARM_UP = 10  # queries at least. A long run takes one in ten, up to 100

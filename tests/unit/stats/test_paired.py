@@ -3,8 +3,8 @@ import random
 import pytest
 from scipy import stats
 
-from esfusion.relevance.metrics import ndcg
-from esfusion.relevance.paired import against, difference
+from esfusion.stats.metrics import ndcg
+from esfusion.stats.paired import against, difference
 
 
 def simulated(rng, queries, skills):

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
-from esfusion.relevance.arms import Answer, Arms
-from esfusion.relevance.judgments import Judgments
-from esfusion.relevance.queries import Query
+from esfusion.relevance.compare.arms import Answer, Arms
+from esfusion.relevance.inputs.judgments import Judgments
+from esfusion.relevance.inputs.queries import Query
 
 OFTEN = 0.1  # of the queries
 _DEEP_SAMPLE = 200  # queries

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from esfusion.corpus.documents import beir_vectors
 from esfusion.errors import EsfusionError, choices
-from esfusion.relevance.judgments import Judgments, read_judgments
-from esfusion.relevance.queries import Query, read_queries
+from esfusion.relevance.inputs.judgments import Judgments, read_judgments
+from esfusion.relevance.inputs.queries import Query, read_queries
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from esfusion.errors import EsfusionError
-from esfusion.relevance.compare import Comparison, Result
-from esfusion.relevance.runs import scratch_in
+from esfusion.relevance.compare.comparison import Comparison, Result
+from esfusion.relevance.compare.runs import scratch_in
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
 SNIPPET = 160  # characters
@@ -49,7 +49,7 @@ class Page:
     def finish(self, comparison: Comparison) -> None:
         self._pack()
         data = comparison.as_json() | {"arms": self._arms, "rows": self._rows, "block": BLOCK}
-        folder = files("esfusion.relevance")
+        folder = files("esfusion.relevance.compare")
         head, tail = (folder / "page.html").read_text("utf-8").split("<!-- data -->")
         whole = Path(self._blocks.name).with_name("page")
         with whole.open("w", encoding="utf-8") as file:

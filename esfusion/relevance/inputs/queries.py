@@ -17,9 +17,9 @@ from esfusion.corpus.files import bad_line, format_of, open_text
 from esfusion.corpus.names import KnownNames
 from esfusion.corpus.records import JSON_FILES, WORKBOOKS, read_records
 from esfusion.errors import EsfusionError
-from esfusion.relevance import judgments
-from esfusion.relevance.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
-from esfusion.relevance.template import fill, read_json
+from esfusion.relevance.inputs import judgments
+from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
+from esfusion.relevance.inputs.template import fill, read_json
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
 from esfusion.errors import EsfusionError
-from esfusion.relevance.dataset import Dataset
-from esfusion.relevance.queries import Query
-from esfusion.relevance.template import fill, places, read_json
+from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.template import fill, places, read_json
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
 

@@ -15,7 +15,7 @@ from esfusion.experiments.log import LogReader
 from esfusion.wire import Json
 
 if TYPE_CHECKING:
-    from esfusion.relevance.experiment_report import Report
+    from esfusion.experiments.report import Report
 
 
 def _estimate(value: Json, style: str = ".3f") -> str:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.relevance.experiment_report import summarize  # not for --help: it needs an extra
+    from esfusion.experiments.report import summarize  # not for --help: it needs an extra
 
     reader = LogReader(args.logs)
     reports = summarize(reader)

@@ -13,8 +13,8 @@ from esfusion.engines import knn
 from esfusion.engines.native import NotNative, leg_query, retriever_of
 from esfusion.errors import EsfusionError
 from esfusion.ranking.traits import names_in
-from esfusion.relevance.queries import Query
-from esfusion.relevance.searches import DEPTH, Hit, Searches
+from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
 from esfusion.relevance.unfused import NoNativeFusion, Unfused
 from esfusion.responses import gap_in
 from esfusion.routing.plans import prepare

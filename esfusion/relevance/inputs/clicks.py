@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from esfusion.errors import EsfusionError
+from esfusion.experiments.clicks import Oddities, shown_on, with_clicks
 from esfusion.experiments.log import LogReader
-from esfusion.relevance.dataset import Dataset
-from esfusion.relevance.experiment_clicks import Oddities, shown_on, with_clicks
-from esfusion.relevance.judgments import Judgments, tidy
-from esfusion.relevance.queries import Query
+from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.judgments import Judgments, tidy
+from esfusion.relevance.inputs.queries import Query
 
 _GRADES = 4
 # Each hit starts with this many unclicked looks, so one click far down the page does not make it the best.

@@ -10,8 +10,8 @@ from esfusion.cli.arguments import positive
 from esfusion.cli.printing import print_comparison, progress_bar
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.errors import EsfusionError
-from esfusion.relevance.arms import Arms
-from esfusion.relevance.metrics import METRICS
+from esfusion.relevance.compare.arms import Arms
+from esfusion.stats.metrics import METRICS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +37,9 @@ def _score(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     # These load SciPy, which `--help` should not wait for.
-    from esfusion.relevance.compare import compare
-    from esfusion.relevance.page import open_page
-    from esfusion.relevance.runs import run_files
+    from esfusion.relevance.compare.comparison import compare
+    from esfusion.relevance.compare.page import open_page
+    from esfusion.relevance.compare.runs import run_files
 
     profiles = [name.strip() for name in args.profiles.split(",")]
     if len(set(profiles)) < len(profiles):

@@ -1,0 +1,1 @@
+"""`esfusion compare`: runs the same queries under several profiles, and measures the rankings."""

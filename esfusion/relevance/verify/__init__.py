@@ -1,0 +1,1 @@
+"""`esfusion verify`: checks the `compat` profile against the cluster's own fusion."""

@@ -1,0 +1,1 @@
+"""Ranking metrics and significance tests, shared by comparisons, tuning and experiments. No I/O."""
