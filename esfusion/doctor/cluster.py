@@ -48,7 +48,7 @@ def cluster_id() -> Plan[str]:
 
 
 def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
-    """None if the caller may do too little for any further check."""
+    """Checks the cluster. Returns None if the caller may do too little for any further check."""
     if not (target := (yield from _searchable(visit, list(patterns) or ["*"]))):
         return None
     engine = yield from engine_of(Memory().of({}, target))
@@ -59,7 +59,7 @@ def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
 
 
 def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
-    """A target on which the caller may try things out."""
+    """Returns a target on which the caller may try things out."""
     targets = [*map(target_of, patterns), "_esfusion*"]  # the last one matches no index
     replies = yield [probe_search(target, {}) for target in targets]
     for target, reply in zip(targets, replies, strict=True):
@@ -82,39 +82,38 @@ def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
 
 
 def _check_version(engine: Engine, notes: Notes) -> Plan[None]:
-    product = "OpenSearch" if engine.is_opensearch else "Elasticsearch"
     if engine.version:
-        return notes.ok(f"{product} {engine.version[0]}.{engine.version[1]}")
+        return notes.ok(f"{engine.name} {engine.version[0]}.{engine.version[1]}")
     root, nodes = yield [Request("GET", "/"), Request("GET", "/_nodes/_local", {"filter_path": "nodes.*.version"})]
     versions = [node["version"] for node in nodes.body.get("nodes", {}).values()] if nodes.ok else []
     why = "this caller may not read its version" if root.status == 403 else "`GET /` does not tell its version"
     fix = "Grant the right `monitor`, or set" if root.status == 403 else "If you use `compat`, set"
-    problem = f"{' '.join([product, *versions])}, but {why}, so `compat` copies the newest"
+    problem = f"{' '.join([engine.name, *versions])}, but {why}, so `compat` copies the newest"
     return notes.warn(problem, f"{fix} `compat_version` in a profile")
 
 
 def _check_native(config: Config, engine: Engine, target: str, notes: Notes) -> Plan[bool]:
-    """Tries it, since a licence alone does not say which modules and plugins the cluster has."""
+    """Tells whether the cluster can fuse, by trying. A licence does not say which modules and plugins it has."""
     body = {"query": {"hybrid": {"queries": [_NOTHING["query"]] * 2}}}
     probe = Request(
         "POST", path_to(target, "_search"), body=dumps(engine.native_body(read_search("hybrid", body, {}), False))
     )
     (reply,) = yield [probe]
-    own, licence = "the `hybrid` query", ""
-    if not engine.is_opensearch:
-        own, licence = "the `rrf` retriever", _licence(*(yield [Request("GET", "/_license")]))
+    fusion, licence = engine.native_fusion, ""
+    if fusion.needs_licence:
+        licence = _licence(*(yield [Request("GET", "/_license")]))
     if reply.ok:
-        notes.ok(f"the cluster runs {own} itself{licence}")
+        notes.ok(f"the cluster runs {fusion.description} itself{licence}")
         return True
     if reply.status not in (400, 403):
         raise Refused(reply)
     native = {name for name, profile in config.profiles.items() if profile.mode == "native"}
     users = [f"the rule for {','.join(rule.patterns)}" for rule in config.rules if rule.profile in native]
     users += [f"the experiment {name}" for name, each in config.experiments.items() if native & set(each.arms)]
-    problem = f"the cluster does not run {own}{licence}"
+    problem = f"the cluster does not run {fusion.description}{licence}"
     if not users:
         notes.ok(f"{problem}; this config does not need it, since esfusion fuses")
-    elif engine.is_opensearch:
+    elif not engine.has_knn_section:
         notes.fail(f"{problem}, which {' and '.join(users)} needs", "Use `compat`, or install the neural-search plugin")
     else:
         problem += f", so `native` in {' and '.join(users)} can only add up a top-level `query` and `knn`"
@@ -130,10 +129,10 @@ def _licence(reply: Reply) -> str:
 
 
 def _check_rights(visit: Visit, engine: Engine, target: str) -> Plan[None]:
-    """Searches work without any of these."""
+    """Checks the rights that esfusion can use, but that a search does not need."""
     lines = b"{}\n" + dumps(_NOTHING) + b"\n"
     rights = {"use `_msearch`": (Request("POST", path_to(target, "_msearch"), body=lines), "each leg goes alone")}
-    if engine.is_opensearch:
+    if engine.has_search_pipelines:
         loss = "`hybrid` queries without a profile are forwarded"
         rights["read search pipelines"] = Request("GET", "/_search/pipeline/_esfusion"), loss
         rights["read index settings"] = read(target, "_settings/index.search.default_pipeline", {}), loss

@@ -145,7 +145,7 @@ class IndexCheck:
 
     def _check_vectors(self, field: str, texts: list[str], embeds: bool) -> Plan[None]:
         nested = [name for name, kinds in self._types.items() if "nested" in kinds and field.startswith(f"{name}.")]
-        check = VectorCheck(self.notes, self._target, field, nested, self._found.engine.is_opensearch)
+        check = VectorCheck(self.notes, self._target, field, nested, self._found.engine)
         count = yield from check.check_presence()
         if count and embeds and self._text_rule:
             yield from check.check_model(self._text_rule, texts, count)
@@ -225,7 +225,7 @@ class IndexCheck:
             return notes.warn(problem, "Try it with a search of your own")
         if profile.rerank and profile.rerank.model not in self._answers:
             return notes.warn(f"not tried, since the reranker {profile.rerank.model.name} failed", "Fix that first")
-        if profile.mode == "native" and engine.is_opensearch and not self._found.fuses:
+        if profile.mode == "native" and not engine.has_knn_section and not self._found.fuses:
             return None  # which has been said
 
         answer: object = None

@@ -9,6 +9,7 @@ import numpy as np
 
 from esfusion.config.settings import TextRule
 from esfusion.doctor.findings import Notes
+from esfusion.engines.dialect import Engine
 from esfusion.engines.source import texts_in, values_at
 from esfusion.models.embedder import Embedder
 from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
@@ -27,7 +28,7 @@ class VectorCheck:
     target: str
     field: str
     nested_paths: Sequence[str]  # those around the field, from the outermost
-    on_opensearch: bool
+    engine: Engine
 
     def check_presence(self) -> Plan[int]:
         """Returns how many documents have a vector."""
@@ -77,11 +78,8 @@ class VectorCheck:
         """Checks vectors that cannot be read: under the right model, a document's own text finds it."""
         k, found = min(10, max(1, count // 20)), 0
         for text, vector in zip(texts, embedder.embed(texts, True).tolist(), strict=True):
-            if self.on_opensearch:
-                knn: Json = {self.field: {"vector": vector, "k": 100}}
-            else:
-                knn = {"field": self.field, "query_vector": vector, "num_candidates": 100}
-            hits = (yield from self._search({"size": k, "query": {"knn": knn}}))["hits"]["hits"]
+            query = self.engine.knn_query(self.field, vector, candidates=100)
+            hits = (yield from self._search({"size": k, "query": query}))["hits"]["hits"]
             if any(text in _likely_texts(hit.get("_source", {}), fields) for hit in hits):
                 found += 1
         evidence = f"{found} of {len(texts)} documents are found by the vector of their own text"

@@ -6,10 +6,21 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from esfusion.engines.memory import Facts
-from esfusion.syntax.tree import HybridSearch
+from esfusion.syntax.tree import HybridSearch, Leg
 from esfusion.wire import Json, Plan
 
 Version = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class NativeFusion:
+    """The fusion that an engine has of its own."""
+
+    syntax: str  # as `syntax_of` names it
+    description: str
+    probe: Json  # a search that matches nothing, and that only a cluster with this fusion takes
+    why_missing: str  # why a cluster would refuse the probe
+    needs_licence: bool  # or else a plugin
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +32,10 @@ class Engine(ABC):
     name: ClassVar[str]
     is_opensearch: ClassVar[bool]
     newest: ClassVar[Version]  # the newest version that esfusion knows
+    assumed_version: ClassVar[Version]  # for writing searches to a cluster that does not tell its own
+    native_fusion: ClassVar[NativeFusion]
+    python_module: ClassVar[str]  # of the official client, whose class has the engine's name
+    steady_preference: ClassVar[str]  # a `preference` that sends every search to the same copy of each shard
     has_search_pipelines: ClassVar[bool]
     has_knn_section: ClassVar[bool]  # a top-level `knn`, whose scores it adds to those of `query`
     slices_by_shard: ClassVar[bool]  # a point in time of one index, cut into as many slices as it has shards
@@ -35,6 +50,11 @@ class Engine(ABC):
             return stated
         return cluster.version if cluster.version and isinstance(cluster, cls) else cls.newest
 
+    @property
+    def undercounts_fused_matches(self) -> bool:
+        """Whether its own fusion can leave matches out of the total and the aggregations."""
+        return False
+
     @staticmethod
     @abstractmethod
     def numbers_its_versions_like(version: Version) -> bool:
@@ -43,6 +63,14 @@ class Engine(ABC):
     @abstractmethod
     def translate(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[Json]:
         """Returns the query with its kNN clauses in this dialect."""
+
+    @abstractmethod
+    def knn_query(self, field: str, vector: Sequence[float], candidates: int) -> Json:
+        """Returns a query for the nearest neighbours of a vector, among this many candidates from each shard."""
+
+    @abstractmethod
+    def leg_query(self, leg: Leg) -> Json:
+        """Returns a leg and its filters as one query in this dialect, or raises `NotNative`."""
 
     @abstractmethod
     def prefilter(self, query: Json, filters: Sequence[Any]) -> Json:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from esfusion.engines import knn, mappings, native
-from esfusion.engines.dialect import Engine, Version
+from esfusion.engines.dialect import Engine, NativeFusion, Version
 from esfusion.engines.memory import SHORT, UNTIL_REFRESH, Fact, Facts
 from esfusion.syntax.queries import find, text_fields
-from esfusion.syntax.tree import HybridSearch
+from esfusion.syntax.tree import HybridSearch, Leg
 from esfusion.wire import Json, Plan
 
 _DENSE_TEXT = Fact[frozenset[str]]("dense semantic_text fields", SHORT)
@@ -20,6 +20,16 @@ class Elasticsearch(Engine):
     name = "Elasticsearch"
     is_opensearch = False
     newest = (9, 5)
+    assumed_version = (8, 16)
+    native_fusion = NativeFusion(
+        syntax="retriever",
+        description="the `rrf` retriever",
+        probe={"retriever": {"rrf": {"retrievers": [{"standard": {"query": {"match_none": {}}}}] * 2}}},
+        why_missing="this Elasticsearch has no `rrf` retriever, or no licence for it",
+        needs_licence=True,
+    )
+    python_module = "elasticsearch"
+    steady_preference = "esfusion-verify"  # any fixed text will do
     has_search_pipelines = False
     has_knn_section = True
     slices_by_shard = False
@@ -33,6 +43,12 @@ class Elasticsearch(Engine):
     def translate(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[Json]:
         return knn.for_elasticsearch(query)
         yield
+
+    def knn_query(self, field: str, vector: Sequence[float], candidates: int) -> Json:
+        return {"knn": {"field": field, "query_vector": vector, "num_candidates": candidates}}
+
+    def leg_query(self, leg: Leg) -> Json:
+        return native.leg_query(leg, to_opensearch=False)
 
     def prefilter(self, query: Json, filters: Sequence[Any]) -> Json:
         if find(query, "nested"):  # inside it, another `nested` query would match nothing

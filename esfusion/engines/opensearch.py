@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from esfusion.config.pipeline import NEWEST
 from esfusion.engines import knn, mappings, native
-from esfusion.engines.dialect import Engine, Version
+from esfusion.engines.dialect import Engine, NativeFusion, Version
 from esfusion.engines.memory import UNTIL_REFRESH, Fact, Facts
 from esfusion.syntax.queries import find
-from esfusion.syntax.tree import HybridSearch
+from esfusion.syntax.tree import HybridSearch, Leg
 from esfusion.wire import Json, Plan
 
 _SPACE_TYPE = Fact[str]("space type", UNTIL_REFRESH)
@@ -20,11 +20,25 @@ class OpenSearch(Engine):
     name = "OpenSearch"
     is_opensearch = True
     newest = NEWEST
+    assumed_version = (2, 19)
+    native_fusion = NativeFusion(
+        syntax="hybrid",
+        description="the `hybrid` query",
+        probe={"query": {"hybrid": {"queries": [{"match_none": {}}]}}},
+        why_missing="this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query",
+        needs_licence=False,
+    )
+    python_module = "opensearchpy"
+    steady_preference = "_primary"
     has_search_pipelines = True
     has_knn_section = False
     slices_by_shard = True
     takes_vendor_media_types = False
     local_reads: ClassVar[Mapping[str, str]] = {"local": "true"}
+
+    @property
+    def undercounts_fused_matches(self) -> bool:
+        return self.version is not None and self.version >= (3, 1)
 
     @staticmethod
     def numbers_its_versions_like(version: Version) -> bool:
@@ -37,6 +51,12 @@ class OpenSearch(Engine):
                 look_up = mappings.space_type(facts.target, params, spec["field"], self.local_reads)
                 spaces[spec["field"]] = yield from facts.recall(_SPACE_TYPE, look_up, spec["field"])
         return knn.for_opensearch(query, spaces)
+
+    def knn_query(self, field: str, vector: Sequence[float], candidates: int) -> Json:
+        return {"knn": {field: {"vector": vector, "k": candidates}}}
+
+    def leg_query(self, leg: Leg) -> Json:
+        return native.leg_query(leg, to_opensearch=True)
 
     def prefilter(self, query: Json, filters: Sequence[Any]) -> Json:
         return knn.prefiltered(query, filters)

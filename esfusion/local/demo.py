@@ -25,7 +25,7 @@ from esfusion.relevance.compare.comparison import Comparison, compare
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
-from esfusion.relevance.unfused import NoNativeFusion
+from esfusion.relevance.native import NoNativeFusion
 
 INDEX = "esfusion-demo"
 PROFILE = "auto"

@@ -11,7 +11,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
-from esfusion.relevance.unfused import NoNativeFusion, Unfused
+from esfusion.relevance.native import NativeSearcher, NoNativeFusion
 from tests.engines import unavailable
 
 INDEX = "test-compare"
@@ -77,7 +77,7 @@ def compare(cluster, folder, tmp_path, capsys):
 
 def fuses(cluster):
     try:
-        Unfused(cluster, INDEX).require_fusion()
+        NativeSearcher(cluster, INDEX).require_fusion()
     except NoNativeFusion:
         return False
     return True

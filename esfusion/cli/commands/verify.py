@@ -12,7 +12,7 @@ from esfusion.cli.connection import connect
 from esfusion.cli.printing import printable, progress_bar
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.requests_file import read_requests
-from esfusion.relevance.unfused import NoNativeFusion
+from esfusion.relevance.native import NoNativeFusion
 from esfusion.relevance.verify.random_requests import gather, random_requests
 from esfusion.relevance.verify.verifier import Verdict, Verifier
 from esfusion.wire import Json, dumps
@@ -50,12 +50,11 @@ def _verify(args: argparse.Namespace) -> int:
     given = read_requests(args.requests) if args.requests else None
     cluster = connect(args)
     verifier = Verifier(cluster, args.index)
-    opensearch = verifier.engine.is_opensearch
-    version = verifier.engine.version or ((2, 19) if opensearch else (8, 16))
+    engine = verifier.engine
     if given is None:
         named = named_for_index(args, cluster.config)
         material = gather(cluster, args.index, args.seed, text=named.text, vector=named.vector)
-        given = list(islice(random_requests(material, opensearch, version, args.seed), args.count))
+        given = list(islice(random_requests(material, engine, args.seed), args.count))
 
     checked: list[tuple[Json, Verdict]] = []
     with progress_bar("Comparing") as progress:
@@ -63,9 +62,8 @@ def _verify(args: argparse.Namespace) -> int:
             checked.append((body, verifier.check(body)))
             progress(len(checked), len(given))
     counts = Counter(verdict.kind for _, verdict in checked)
-    known = "{}.{}".format(*version) if verifier.engine.version else "of unknown version"
-    name = "OpenSearch" if opensearch else "Elasticsearch"
-    print(f"{len(checked)} requests, natively and through compat, on {name} {known}")
+    known = "{}.{}".format(*engine.version) if engine.version else "of unknown version"
+    print(f"{len(checked)} requests, natively and through compat, on {engine.name} {known}")
     for kind, label in _LABELS.items():
         if counts[kind] or kind == "same":
             print(f"{counts[kind]:>7}  {label}")

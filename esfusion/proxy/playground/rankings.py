@@ -84,7 +84,7 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
             for name, hits in lists.items()
         },
         "documents": (yield from _documents(call, rule, (hit for hits in lists.values() for hit in hits[:PAGE]))),
-        "snippets": snippets(proxy, index, call.rule, query, fusion, engine.is_opensearch),
+        "snippets": snippets(proxy, index, call.rule, query, fusion, engine),
     }
 
 

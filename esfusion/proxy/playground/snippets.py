@@ -9,15 +9,16 @@ import yaml
 
 from esfusion.config.file import without_variables
 from esfusion.config.settings import IndexRule
+from esfusion.engines.dialect import Engine
 from esfusion.wire import JSON, Json
 
 _PROFILE = "playground"
 
 
-def snippets(proxy: str, index: str, rule: IndexRule, query: Json, fusion: Json, is_opensearch: bool) -> Json:
+def snippets(proxy: str, index: str, rule: IndexRule, query: Json, fusion: Json, engine: Engine) -> Json:
     body = {"query": query, "fusion": fusion}
     url = f"{proxy}/{quote(index, safe=',*')}/_search?pretty"
-    module, client = ("opensearchpy", "OpenSearch") if is_opensearch else ("elasticsearch", "Elasticsearch")
+    module, client = engine.python_module, engine.name
     literal = pprint.pformat(body, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("body = "))
     return {
         "yaml": _yaml(index, rule, fusion),

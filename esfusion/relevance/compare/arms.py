@@ -15,7 +15,7 @@ from esfusion.errors import EsfusionError
 from esfusion.ranking.traits import names_in
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
-from esfusion.relevance.unfused import NoNativeFusion, Unfused
+from esfusion.relevance.native import NativeSearcher, NoNativeFusion
 from esfusion.responses import gap_in
 from esfusion.routing.plans import prepare
 from esfusion.search.pipelines import native_body
@@ -44,7 +44,7 @@ class Arms:
         self.cluster, self.index, self.searches = cluster, index, searches
         known = cluster.fuser.config.profiles
         self.profiles = {name: read_profile(name, known, BUILT_IN["auto"], ("--profiles",)) for name in profiles}
-        self.unfused = Unfused(cluster, index)
+        self.native = NativeSearcher(cluster, index)
         self._engine = cluster.engine
         search = _parsed(searches.body(example))
         names = names_in(search.root)
@@ -59,7 +59,7 @@ class Arms:
         sums = search.root.kind == "sum" and not self._engine.is_opensearch and not searches.is_default(example)
         if not sums and any(profile.mode == "native" for profile in self.profiles.values()):
             try:
-                self.unfused.require_fusion()
+                self.native.require_fusion()
             except NoNativeFusion as error:
                 advice = "Use the profile compat instead of native: it gives what the engine's fusion would"
                 raise NoNativeFusion(f"{error}. {advice}") from None
@@ -91,7 +91,7 @@ class Arms:
             return self._fused(self._native(search) if default else body, name)
         if default or opensearch or kind == "hybrid":
             body = self._native(search)
-        return partial(self.unfused.search, body)
+        return partial(self.native.search, body)
 
     def _native(self, search: HybridSearch) -> Json:
         return native_body(self._engine, search, self._pipeline)
@@ -109,7 +109,7 @@ class Arms:
                 section = leg.section and not self._engine.is_opensearch
                 # The request's own pipeline keeps the index's default one out, so an empty one must too.
                 pipeline: Json = {"search_pipeline": {}} if search.pipeline and self._engine.is_opensearch else {}
-                return partial(self.unfused.search, rest | pipeline | (query if section else {"query": query}))
+                return partial(self.native.search, rest | pipeline | (query if section else {"query": query}))
         # Fusing one leg applies all that a fused search would.
         rest.pop("rescore", None)
         rest |= alone(retriever_of(leg, translate=False), size)

@@ -89,9 +89,9 @@ class Diagnoses:
             batch = judged[start : start + _ID_BATCH]
             # Behind an alias, one id can be in several indices.
             body = {"query": {"ids": {"values": batch}}, "size": 5 * len(batch), "_source": False}
-            if self._arms.cluster.engine.is_opensearch:
+            if self._arms.cluster.engine.has_search_pipelines:
                 body["search_pipeline"] = {}  # a default pipeline may filter
-            reply = self._arms.unfused.search(body)
+            reply = self._arms.native.search(body)
             if not reply.ok:
                 yield f"Could not check that the judged documents are in the index: {reply.cause['reason']}"
                 return

@@ -8,6 +8,7 @@ from typing import Any
 
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
+from esfusion.engines.dialect import Engine
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
@@ -147,8 +148,8 @@ class _Maker:
         return {"knn": spec | {"k": self.rng.choice([3, 10, 50])}}
 
 
-def random_requests(material: Material, opensearch: bool, version: tuple[int, int], seed: int) -> Iterator[Json]:
-    """Endless requests in the engine's own syntax, with the features that its version has."""
-    maker = _Maker(material, version, seed)
+def random_requests(material: Material, engine: Engine, seed: int) -> Iterator[Json]:
+    """Yields endless requests in the engine's own syntax, with the features that its version has."""
+    maker = _Maker(material, engine.version or engine.assumed_version, seed)
     while True:
-        yield maker.hybrid() if opensearch else maker.retriever()
+        yield maker.hybrid() if engine.native_fusion.syntax == "hybrid" else maker.retriever()

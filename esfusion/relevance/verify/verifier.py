@@ -1,4 +1,4 @@
-"""Holds `compat` against a cluster's own fusion."""
+"""Compares the answers of `compat` with those of a cluster's own fusion."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.fusion.float32 import f32
-from esfusion.relevance.unfused import Unfused
+from esfusion.relevance.native import NativeSearcher
 from esfusion.syntax import syntax_of
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, Reply, dumps
@@ -28,12 +28,12 @@ class Verifier:
         self._cluster, self._path = cluster, index_path(index, "_search")
         self.engine = cluster.engine
         # Both sides must search the same copy of each shard.
-        self._params = {"preference": "_primary" if self.engine.is_opensearch else "esfusion-verify"}
-        self._unfused = Unfused(cluster, index)
-        self._unfused.require_fusion()
+        self._params = {"preference": self.engine.steady_preference}
+        self._searcher = NativeSearcher(cluster, index)
+        self._searcher.require_fusion()
 
     def _native(self, body: Json) -> Reply:
-        return self._unfused.search(body, self._params)
+        return self._searcher.search(body, self._params)
 
     def _compat(self, body: Json) -> Reply:
         return self._cluster.answer("POST", self._path, body | {"fusion": "compat"}, self._params)
@@ -54,7 +54,7 @@ class Verifier:
     def _intended(self, body: Json, native: Reply, compat: Reply, aspect: str) -> str | None:
         if not (native.ok and compat.ok):
             return None
-        hits, version = native.body["hits"]["hits"], self.engine.version or (0, 0)
+        hits = native.body["hits"]["hits"]
         if any((hit["_score"] or 0) < -1e9 for hit in hits):
             return "the cluster did not fuse, and returned marker hits"
         if compat.body["_shards"]["failed"] > native.body["_shards"]["failed"]:
@@ -64,7 +64,7 @@ class Verifier:
         if "rank" in body and any(knn.get("filter") for knn in as_list(body.get("knn"))):
             return "the cluster drops a kNN filter under `rank`"
         counts = aspect in ("total", "aggregations")
-        if counts and self.engine.is_opensearch and version >= (3, 1) and _total(native) < _total(compat):
+        if counts and self.engine.undercounts_fused_matches and _total(native) < _total(compat):
             return "OpenSearch 3.1 and later count too few matches"
         return None
 

@@ -11,7 +11,9 @@ class NoNativeFusion(EsfusionError):
     """There is nothing to compare with."""
 
 
-class Unfused:
+class NativeSearcher:
+    """Sends searches of one index to the cluster as they are."""
+
     def __init__(self, cluster: Cluster, index: str) -> None:
         self._cluster, self._path = cluster, index_path(index, "_search")
         self._params: Mapping[str, str] = {}
@@ -24,13 +26,11 @@ class Unfused:
         return self._cluster.send(Request("POST", self._path, {**self._params, **(params or {})}, dumps(body)))
 
     def require_fusion(self) -> None:
-        if self._cluster.engine.is_opensearch:
-            probe: Json = {"query": {"hybrid": {"queries": [{"match_none": {}}]}}}
-            lacks = "this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query"
-        else:
-            probe = {"retriever": {"rrf": {"retrievers": [{"standard": {"query": {"match_none": {}}}}] * 2}}}
-            lacks = "this Elasticsearch has no `rrf` retriever, or no licence for it"
-        reply = self.search(probe)
+        """Raises `NoNativeFusion` if the cluster cannot fuse."""
+        fusion = self._cluster.engine.native_fusion
+        reply = self.search(fusion.probe)
         reason = "" if reply.ok else reply.cause["reason"]
         if any(words in reason for words in ("unknown query", "unknown retriever", "license", "Unknown key")):
-            raise NoNativeFusion(f"The cluster has no fusion of its own to compare with: {lacks} ({reason})")
+            raise NoNativeFusion(
+                f"The cluster has no fusion of its own to compare with: {fusion.why_missing} ({reason})"
+            )
