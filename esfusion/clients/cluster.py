@@ -36,9 +36,7 @@ class Cluster:
         if url is not None:
             nodes, login = split_login(url)
             self.config = replace(self.config, upstream=nodes, authorization=login)
-        # The commands search each leg alone too, so their text searches must not gain a kNN leg.
-        rules = [replace(rule, text=rule.text and replace(rule.text, fields=())) for rule in self.config.rules]
-        self.fuser = replace(fuser, config=replace(self.config, rules=tuple(rules)))
+        self.fuser = replace(fuser, config=self.config)
         self.url = self.config.upstream[0]  # the node that is in use
         self._pools = {node: self._open_pool(node) for node in self.config.upstream}
         self._signer = None
@@ -103,7 +101,7 @@ class Cluster:
         return Reply(401, EsfusionError(reason, status=401, kind="security_exception").body())
 
     def answer(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Reply:
-        """The reply, whatever its status. A hybrid search is fused. A list as the body is sent as lines."""
+        """Returns the reply, whatever its status. A hybrid search is fused. A list as the body is sent as lines."""
         lines = isinstance(body, list)
         option = orjson.OPT_SERIALIZE_NUMPY | (orjson.OPT_APPEND_NEWLINE if lines else 0)
         raw = (
@@ -122,7 +120,7 @@ class Cluster:
         return reply
 
     def call(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Any:
-        """The parsed body of a success. Anything else raises `EsfusionError`."""
+        """Returns the parsed body of a success. Anything else raises `EsfusionError`."""
         reply = self.answer(method, path, body, params)
         if not reply.ok:
             raise _error(reply)

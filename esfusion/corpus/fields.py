@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config.models import EmbedderSpec
-from esfusion.config.profile import BUILT_IN
 from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError, choices
-from esfusion.syntax.retrievers import alone
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -57,15 +55,9 @@ class IndexFields:
             )
         return {"field": self.vector, "query_vector": [float(x) for x in vector], "k": k}
 
-    def hybrid_body(self, text: str, vector: Sequence[float], size: int, fusion: Any) -> dict[str, Any]:
-        """Both legs, fused by `fusion`: a profile's name or an object of settings."""
-        return {"query": self.match(text), "knn": self.knn(vector, size), "size": size, "fusion": fusion}
-
-    def lexical_body(self, text: str, size: int) -> dict[str, Any]:
-        return {"query": self.match(text), "size": size}
-
-    def vector_body(self, vector: Sequence[float], size: int) -> dict[str, Any]:
-        return alone({"knn": self.knn(vector, size)}, max(size, BUILT_IN["combsum"].depth)) | {"size": size}
+    def hybrid_body(self, text: str, vector: Sequence[float], size: int) -> dict[str, Any]:
+        """Returns a search with both legs."""
+        return {"query": self.match(text), "knn": self.knn(vector, size), "size": size}
 
     def text_of(self, source: dict[str, Any]) -> str:
         """The words that the lexical leg searched in a hit's `_source`, the title first."""

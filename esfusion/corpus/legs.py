@@ -4,16 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from esfusion.clients.cluster import Cluster
+from esfusion.config.profile import BUILT_IN
 from esfusion.corpus.fields import IndexFields
 from esfusion.errors import EsfusionError
 from esfusion.responses import gap_in
+from esfusion.routing.plans import prepare, served
+from esfusion.wire import Json
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Hit:
+    """A search hit, as the commands show it."""
+
     id: str
     score: float
     text: str
+    group: str | None = None  # its value of the field that a comparison groups by
 
 
 @dataclass(frozen=True)
@@ -26,22 +32,23 @@ class Rankings:
 def rank_three_ways(
     cluster: Cluster, index: str, fields: IndexFields, text: str, vector: Sequence[float], *, size: int, profile: str
 ) -> Rankings:
-    if profile == "native" and cluster.engine.is_opensearch:
+    """Searches an index's two legs, and fuses them under the named profile."""
+    if profile == "native" and not cluster.engine.has_knn_section:
         raise EsfusionError(
-            "the profile native forwards the search as it is, and OpenSearch cannot fuse a top-level query "
-            "and knn. Choose another profile, such as auto or rrf"
+            f"the profile native forwards the search as it is, and {cluster.engine.name} cannot fuse a top-level "
+            "query and knn. Choose another profile, such as auto or rrf"
         )
 
-    def hits(body: dict[str, object]) -> list[Hit]:
-        response = cluster.search(index, body | {"_source": {"excludes": [fields.vector]}})
+    def hits(response: Json) -> list[Hit]:
         if gap := gap_in(response, index):
             raise EsfusionError(gap, status=502)
         return [
             Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {}))) for hit in response["hits"]["hits"]
         ]
 
-    return Rankings(
-        fused=hits(fields.hybrid_body(text, vector, size, profile)),
-        lexical=hits(fields.lexical_body(text, size)),
-        vector=hits(fields.vector_body(vector, size)),
-    )
+    call = cluster.fuser.call(index)
+    body = fields.hybrid_body(text, vector, size) | {"_source": {"excludes": [fields.vector]}}
+    prepared = cluster.run(prepare(call, body))
+    depth = max(size, BUILT_IN["combsum"].depth)
+    (lexical, nearest), (fused,) = cluster.run(prepared.side_by_side([served(call, body, profile)], depth))
+    return Rankings(hits(lexical), hits(nearest), hits(fused))

@@ -2,8 +2,8 @@
 
 import fnmatch
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
@@ -20,6 +20,7 @@ from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
 from esfusion.ranking.traits import traits_of
 from esfusion.routing import Fuser
+from esfusion.routing.plans import reply_of, served
 from esfusion.syntax import read_search
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to
 
@@ -228,17 +229,13 @@ class IndexCheck:
         if profile.mode == "native" and not engine.has_knn_section and not self._found.fuses:
             return None  # which has been said
 
-        answer: object = None
-        if profile.mode != "native":
-            # A search that chooses its profile is never forwarded for a fault, and takes part in no experiment.
-            fuser = Fuser(replace(self._visit.config, forward_only=False))
-            plan = fuser.plan((self._target, "_search"), {}, dumps(body | {"fusion": profile.name}), {})
-            answer = (yield from plan) if plan else None
-        if not isinstance(answer, Reply):
-            own = dumps(engine.native_body(search, False))
-            (answer,) = yield [Request("POST", path_to(self._target, "_search"), body=own)]
-        assert isinstance(answer, Reply)
-        return self._judge(notes, answer)
+        if profile.mode == "native" or (profile.mode == "compat" and engine.has_knn_section):  # the cluster's to answer
+            native = dumps(engine.native_body(search, False))
+            (reply,) = yield [Request("POST", path_to(self._target, "_search"), body=native)]
+        else:
+            call = Fuser(self._visit.config).call(unquote(self._target))
+            reply = yield from reply_of(served(call, body, profile.name))
+        return self._judge(notes, reply)
 
     def _judge(self, notes: Notes, reply: Reply) -> None:
         if reply.status == 403:
@@ -257,7 +254,7 @@ class IndexCheck:
             )
         if not (count := len(response["hits"]["hits"])):
             return notes.warn("a search works, but finds nothing", "Load documents, or check the profile's `floor`")
-        return notes.ok(f"a fused search returns {count} hit{'s' * (count > 1)}")
+        return notes.ok(f"a fused search returns {count} {'hit' if count == 1 else 'hits'}")
 
 
 def _fitted_fields(profile: Profile, kind: str) -> list[str]:

@@ -93,7 +93,7 @@ class Demo:
 
     def request(self) -> dict[str, Any]:
         """A search of text alone, whose answer the lexical leg misses."""
-        return self.fields.lexical_body(next(iter(EXAMPLES)), 3) | {"_source": ["text"]}
+        return {"query": self.fields.match(next(iter(EXAMPLES))), "size": 3, "_source": ["text"]}
 
 
 @contextmanager

@@ -193,9 +193,3 @@ def expand(node: Node, semantic: Collection[str], default_fields: list[str]) -> 
         by_field: list[Node] = [Leg({"match": {name: {"query": text}}}, filters=filters) for name in boosts]
         children.append(fusion(by_field, tuple(boosts.values())))
     return replace(fusion(children, None), name=node.name, min_score=node.min_score)
-
-
-def alone(retriever: Json, depth: int) -> Json:
-    """The keys of a search for one leg's own order and scores, which suit either engine."""
-    fusion = {"method": "combsum", "normalize": "none", "weights": [1], "depth": depth}
-    return {"retriever": {"rrf": {"retrievers": [retriever]}}, "fusion": fusion}

@@ -9,6 +9,8 @@ import pytest
 import esfusion
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import read_config
+from esfusion.corpus.fields import read_fields
+from esfusion.corpus.legs import rank_three_ways
 from esfusion.syntax.text import with_knn_leg
 from tests.embedders import CONFIG, RULE
 from tests.entries import http
@@ -218,7 +220,10 @@ def test_an_experiment_compares_the_search_as_it_came_with_the_hybrid_one(connec
 
 
 def test_the_commands_still_search_the_lexical_leg_alone(engine, five):
-    assert total(Cluster(engine.url, read_config(CONFIG)).search(five, {"query": match()})) == len(FIVE) - 1
+    cluster = Cluster(engine.url, read_config(CONFIG))
+    fields = read_fields(cluster, five, text=["text"])
+    found = rank_three_ways(cluster, five, fields, "fox", [1.0] * fields.dimensions, size=10, profile="auto")
+    assert (len(found.lexical), len(found.vector), len(found.fused)) == (len(FIVE) - 1, len(FIVE), len(FIVE))
 
 
 def scripted(source):

@@ -96,7 +96,7 @@ def test_the_figures_are_those_of_ir_measures_and_the_hits_those_of_serving(comp
         for label in ("nDCG@10", "MRR@10", "MAP@10", "Recall@10", "P@10", "Judged@10"):
             assert arm[label] == pytest.approx(ir_measures.parse_measure(label).calc_aggregate(qrels, run), abs=1e-6)
         assert 0 < arm["p50_ms"] <= arm["p95_ms"]
-    body = read_fields(cluster, INDEX).hybrid_body("topic1", [0, 1] + [0] * 8, 10, "rrf")
+    body = read_fields(cluster, INDEX).hybrid_body("topic1", [0, 1] + [0] * 8, 10) | {"fusion": "rrf"}
     served = [hit["_id"].replace(" ", "%20") for hit in cluster.search(INDEX, body)["hits"]["hits"]]
     assert [id_ for query, id_ in ranked(tmp_path / "rrf.run") if query == "q%201"] == served
     assert len(set(served)) == 10
@@ -126,7 +126,7 @@ def test_a_pipelines_filter_holds_in_every_arm(compare):
 
 
 def test_the_indexs_default_pipeline_is_the_users(compare, cluster):
-    if not (cluster.engine.is_opensearch and fuses(cluster)):
+    if not (cluster.engine.has_search_pipelines and fuses(cluster)):
         pytest.skip("needs OpenSearch's own fusion")
     only_vectors = {"normalization-processor": {"combination": {"parameters": {"weights": [0.0, 1.0]}}}}
     cluster.call("PUT", f"/_search/pipeline/{INDEX}", {"phase_results_processors": [only_vectors]})

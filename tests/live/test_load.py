@@ -6,6 +6,7 @@ import pytest
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
+from esfusion.corpus.legs import rank_three_ways
 from esfusion.corpus.load import load
 from esfusion.errors import EsfusionError
 
@@ -49,8 +50,8 @@ def test_documents_can_be_searched_filtered_and_added_to_at_once(cluster, index,
     load(cluster, index, write(TEA, JUICE), shards=2)
     fields = read_fields(cluster, index)
     assert (fields.text, fields.vector) == (("text",), "embedding")
-    assert ids(cluster, index, **fields.lexical_body("tea", 5)) == ["007"]
-    assert ids(cluster, index, **fields.vector_body([0.1, 1], 5)) == ["8", "007"]
+    found = rank_three_ways(cluster, index, fields, "tea", [0.1, 1], size=5, profile="rrf")
+    assert ([hit.id for hit in found.lexical], [hit.id for hit in found.vector]) == (["007"], ["8", "007"])
     assert ids(cluster, index, query={"range": {"price": {"gt": 2.2}}}) == ["8"]
     assert ids(cluster, index, query={"term": {"kind": "soft drink"}}) == ["007"]
     assert cluster.call("GET", f"/{index}/_doc/007")["_source"]["text"] == "hot"
@@ -113,7 +114,8 @@ def test_vectors_from_another_model_are_noticed(cluster, index, write):
         load(cluster, index, write(TEA), embedder=MODEL)
     loaded = load(cluster, index, write(TEA | {"vector": [1] * 384}, JUICE | {"vector": None}), embedder=MODEL)
     assert "do not look like" in loaded.warnings[0]
-    assert len(ids(cluster, index, **read_fields(cluster, index).vector_body([1] * 384, 5))) == 2
+    found = rank_three_ways(cluster, index, read_fields(cluster, index), "tea", [1] * 384, size=5, profile="rrf")
+    assert len(found.vector) == 2
 
 
 def test_the_command_says_when_there_are_no_vectors(engine, index, write, capsys):

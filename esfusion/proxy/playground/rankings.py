@@ -8,18 +8,18 @@ from esfusion import checks
 from esfusion.config import Profile
 from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import TextRule
-from esfusion.engines import knn
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.rule import leg_rules
 from esfusion.proxy.playground.snippets import snippets
-from esfusion.proxy.playground.visitor import Visitor, whole
+from esfusion.proxy.playground.visitor import Visitor
 from esfusion.ranking.traits import traits_of
+from esfusion.responses import gap_in
 from esfusion.routing.call import Call
-from esfusion.routing.plans import Prepared, prepare
-from esfusion.syntax.tree import HybridSearch, legs_of
-from esfusion.wire import Json, Plan, Reply, Request, dumps, path_to, together
+from esfusion.routing.plans import Prepared, prepare, served
+from esfusion.syntax.tree import HybridSearch
+from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
 
 PAGE = 10
 _MOST_RANKS = 400  # in one list
@@ -29,6 +29,7 @@ _SETTINGS = ("profile", "method", "normalize", "k", "weights", "depth")
 
 
 def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
+    """Answers the page's search form. `proxy` is the URL for the snippets."""
     asked = checks.mapping(given, (), ("index", "query", "fusion", "native"))
     index = checks.text(asked.get("index"), ("index",))
     text = " ".join(checks.text(asked.get("query"), ("query",)).split())
@@ -36,6 +37,8 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
     with_native = checks.flag(asked.get("native", False), ("native",))
 
     call = yield from visitor.admit(index)
+    if call.config.forward_only:
+        raise EsfusionError("the proxy forwards this search unfused, since its config has `forward_only`")
     assert call.rule
     assert call.rule.text
     rule, profiles = call.rule.text, call.config.profiles
@@ -51,22 +54,15 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
     query = {"multi_match": {"query": text, "fields": list(rule.fields)}}
     if not any(map(str.isalnum, text)):
         raise EsfusionError("a query needs a letter or a digit to be searched by its meaning")
-    size = min(max(profile.depth, PAGE), _MOST_RANKS)
     prepared = yield from prepare(call, {"query": query, "size": min(profile.depth, _MOST_RANKS), "_source": False})
-    search, engine = prepared.search, prepared.target.engine
-    lexical, vector = legs_of(search.root)
-
     # The request that an application would send, and that the snippets show.
-    served = {"query": query, "fusion": fusion | {"explain": True}, "_source": False}
-    plans = {
-        "lexical": prepared.leg_alone(lexical, profile.depth),
-        "vector": prepared.leg_alone(vector, profile.depth),
-        "fused": visitor.search(call, served | {"size": min(max(PAGE, 2 * profile.depth), _MOST_RANKS)}),
-    }
+    body = {"query": query, "size": min(max(PAGE, 2 * profile.depth), _MOST_RANKS), "_source": False}
+    fusions = {"fused": served(call, body, fusion | {"explain": True})}
     if with_native:
-        plans["native"] = _native(visitor, call, prepared, size, profile.depth)
-    responses = dict(zip(plans, (yield from together(list(plans.values()), len(plans))), strict=True))
-    lists = {name: whole(Reply(200, response))["hits"]["hits"] for name, response in responses.items()}
+        fusions["native"] = _native(call, prepared, profile.depth)
+    legs, fused = yield from prepared.side_by_side(list(fusions.values()), profile.depth)
+    responses = dict(zip(["lexical", "vector", *fusions], [*legs, *fused], strict=True))
+    lists = {name: _hits(response) for name, response in responses.items()}
     # Past its candidates, a fused search goes on with the other matches. Fusion did not rank those.
     lists["fused"] = [
         hit for at, hit in enumerate(lists["fused"]) if at < PAGE or any(leg["rank"] for leg in hit["_fusion"]["legs"])
@@ -77,15 +73,23 @@ def rankings(visitor: Visitor, given: Any, proxy: str) -> Plan[Json]:
         "fields": rule.fields,
         "vector_field": rule.vector_field,
         "page": PAGE,
-        "setting": _setting(fusion, profile, search),
+        "setting": _setting(fusion, profile, prepared.search),
         "stand_in": responses.get("native", {}).get("stand_in"),
         "lists": {
             name: [{"key": _key(hit), "score": hit["_score"], **hit.get("_fusion", {})} for hit in hits]
             for name, hits in lists.items()
         },
         "documents": (yield from _documents(call, rule, (hit for hits in lists.values() for hit in hits[:PAGE]))),
-        "snippets": snippets(proxy, index, call.rule, query, fusion, engine),
+        "snippets": snippets(proxy, index, call.rule, query, fusion, prepared.target.engine),
     }
+
+
+def _hits(response: Json) -> list[Json]:
+    """Returns a response's hits, or raises if some are missing, since the lists could not be compared."""
+    if gap := gap_in(response):
+        raise EsfusionError(gap, status=502)
+    hits: list[Json] = response["hits"]["hits"]
+    return hits
 
 
 def _key(hit: Json) -> str:
@@ -93,7 +97,7 @@ def _key(hit: Json) -> str:
 
 
 def _setting(fusion: Json, profile: Profile, search: HybridSearch) -> Json:
-    """Where the page's controls stand."""
+    """Returns the values of the page's controls."""
     traits = traits_of(search.root.children)
     legs = leg_rules(profile.rule, [leg.kind for leg in traits], ("fusion",), None, [leg.id for leg in traits])
     normalizers = {leg.normalizer.name for leg in legs}
@@ -110,18 +114,17 @@ def _setting(fusion: Json, profile: Profile, search: HybridSearch) -> Json:
     }
 
 
-def _native(visitor: Visitor, call: Call, prepared: Prepared, size: int, depth: int) -> Plan[Json]:
-    """The engine's default fusion. If the cluster refuses that, compat answers, and `stand_in` says why."""
-    lexical, vector = legs_of(prepared.search.root)
-    legs = (lexical, replace(vector, query=knn.deepened(vector.query, depth)[0]))
-    kind = "sum" if prepared.target.engine.has_search_pipelines else "rrf"
-    root = replace(prepared.search.root, kind=kind, children=legs, window=max(depth, PAGE))
-    search = replace(prepared.search, root=root, body=prepared.search.body | {"size": size})
-    body = replace(prepared, search=search).native_body()
-    (reply,) = yield [Request("POST", path_to(call.target, "_search"), body=dumps(body))]
-    if reply.status not in (400, 403):  # without the plugin, or without the licence
-        return whole(reply)
-    return (yield from visitor.search(call, body | {"fusion": "compat"})) | {"stand_in": reply.cause["reason"]}
+def _native(call: Call, prepared: Prepared, depth: int) -> Plan[Json]:
+    """Runs the engine's default fusion. If the cluster refuses that, compat answers, and `stand_in` says why."""
+    size = min(max(depth, PAGE), _MOST_RANKS)
+    search = replace(prepared.search, body=prepared.search.body | {"size": size})
+    body = replace(prepared, search=search).default_native_body(depth)
+    # A cluster without the plugin answers 400, and one without the licence 403.
+    reply = yield from ask(Request("POST", path_to(call.target, "_search"), body=dumps(body)), 400, 403)
+    response: Json = reply.body
+    if reply.ok:
+        return response
+    return (yield from served(call, body, "compat")) | {"stand_in": reply.cause["reason"]}
 
 
 def _documents(call: Call, rule: TextRule, hits: Iterable[Json]) -> Plan[Json]:
@@ -131,8 +134,8 @@ def _documents(call: Call, rule: TextRule, hits: Iterable[Json]) -> Plan[Json]:
         for hit in shown.values()
     ]
     body = {"query": {"bool": {"should": each}}, "size": len(each), "_source": {"excludes": [rule.vector_field]}}
-    (reply,) = yield [Request("POST", path_to(call.target, "_search"), body=dumps(body))]
-    sources = {_key(hit): hit.get("_source", {}) for hit in whole(reply)["hits"]["hits"]}
+    reply = yield from ask(Request("POST", path_to(call.target, "_search"), body=dumps(body)))
+    sources = {_key(hit): hit.get("_source", {}) for hit in _hits(reply.body)}
     documents = {}
     for key, hit in shown.items():
         source = sources.get(key, {})

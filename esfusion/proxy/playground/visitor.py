@@ -9,11 +9,10 @@ from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
-from esfusion.responses import gap_in
-from esfusion.routing import Forwarded, Fuser
+from esfusion.routing import Fuser
 from esfusion.routing.call import Call
 from esfusion.search.query_vectors import NothingToSearch
-from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, dumps
+from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +21,7 @@ class Visitor:
     headers: Mapping[str, str]
 
     def setup(self) -> Plan[Json]:
-        """The indices and settings to choose from."""
+        """Returns the indices and settings to choose from."""
         config = self.fuser.config
         patterns = dict.fromkeys(pattern for rule in config.rules for pattern in rule.patterns)
         offered = [pattern for pattern in patterns if _takes_text(config.rule_for([pattern]))]
@@ -47,7 +46,10 @@ class Visitor:
         }
 
     def admit(self, index: str) -> Plan[Call]:
-        """The cluster is asked first, so that not even an error tells a stranger about the config."""
+        """Checks that the visitor may search an index, and that a rule makes its text searches hybrid.
+
+        The cluster is asked first, so that not even an error tells a stranger about the config.
+        """
         if not reached_an_index(reply := (yield from ask(_probe(index)))):
             raise NothingToSearch(reply)
         headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
@@ -55,25 +57,6 @@ class Visitor:
         if not _takes_text(call.rule):
             raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
         return call
-
-    def search(self, call: Call, body: Json) -> Plan[Json]:
-        """Answers a body as the proxy would answer the visitor's own `_search`."""
-        plan = self.fuser.plan((call.target, "_search"), {}, dumps(body), call.headers)
-        answer = (yield from plan) if plan else Forwarded({}, dumps(body))
-        if isinstance(answer, Forwarded):
-            raise EsfusionError(
-                "the proxy forwards this search unfused; does every index have the rule's vector field?"
-            )
-        return whole(answer)
-
-
-def whole(reply: Reply) -> Json:
-    if not reply.ok:
-        raise Refused(reply)
-    response: Json = reply.body
-    if gap := gap_in(response):
-        raise EsfusionError(gap, status=502)
-    return response
 
 
 def _takes_text(rule: IndexRule | None) -> bool:

@@ -2,27 +2,26 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from esfusion.clients.cluster import Cluster, index_path
+from esfusion.clients.cluster import Cluster
 from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.corpus.legs import Hit
+from esfusion.drive import drive
 from esfusion.engines import knn
-from esfusion.engines.native import NotNative, leg_query, retriever_of
+from esfusion.engines.native import NotNative
 from esfusion.errors import EsfusionError
 from esfusion.ranking.traits import names_in
 from esfusion.relevance.inputs.queries import Query
-from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
+from esfusion.relevance.inputs.searches import DEPTH, Searches
 from esfusion.relevance.native import NativeSearcher, NoNativeFusion
 from esfusion.responses import gap_in
-from esfusion.routing.plans import prepare
-from esfusion.search.pipelines import native_body
-from esfusion.syntax import read_search, syntax_of
-from esfusion.syntax.retrievers import alone
-from esfusion.syntax.tree import HybridSearch, Leg, legs_of
-from esfusion.wire import Json, Reply
+from esfusion.routing.plans import Prepared, prepare, reply_of, served
+from esfusion.syntax.tree import Leg, legs_of
+from esfusion.wire import Json, Plan, Refused, Reply
+
+Send = Callable[[], Reply]  # a search that is ready to go
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,26 +37,28 @@ class Answer:
 
 
 class Arms:
-    """`example` is any of the queries. It shows which legs the request has."""
+    """Searches an index under each profile, and with each leg alone.
+
+    `example` is any of the queries. It shows which legs the request has.
+    """
 
     def __init__(self, cluster: Cluster, index: str, searches: Searches, profiles: Sequence[str], example: Query):
         self.cluster, self.index, self.searches = cluster, index, searches
-        known = cluster.fuser.config.profiles
+        known = cluster.config.profiles
         self.profiles = {name: read_profile(name, known, BUILT_IN["auto"], ("--profiles",)) for name in profiles}
         self.native = NativeSearcher(cluster, index)
-        self._engine = cluster.engine
-        search = _parsed(searches.body(example))
-        names = names_in(search.root)
-        self.legs = [f"{names[leg]} alone" for leg in legs_of(search.root)]
+        self._engine, self._call = cluster.engine, cluster.fuser.call(index)
+        root = cluster.run(prepare(self._call, searches.body(example))).search.root
+        names = names_in(root)
+        self.legs = [f"{names[leg]} alone" for leg in legs_of(root)]
         if not self.legs:
             raise EsfusionError("a leg cannot run alone if it is written as `query` and `fields`. List `retrievers`")
         self.names = [*self.profiles, *self.legs]
-        self.window = search.root.window
+        self.window = root.window
 
-        self._pipeline = cluster.run(prepare(cluster.fuser.call(index), searches.body(example))).pipeline
         # Elasticsearch adds up `query` and `knn` under any licence.
-        sums = search.root.kind == "sum" and not self._engine.is_opensearch and not searches.is_default(example)
-        if not sums and any(profile.mode == "native" for profile in self.profiles.values()):
+        only_adds = root.kind == "sum" and self._engine.has_knn_section and not searches.is_default(example)
+        if not only_adds and any(profile.mode == "native" for profile in self.profiles.values()):
             try:
                 self.native.require_fusion()
             except NoNativeFusion as error:
@@ -65,65 +66,49 @@ class Arms:
                 raise NoNativeFusion(f"{error}. {advice}") from None
 
     def answer(self, name: str, query: Query) -> Answer:
-        """One timed search. Building the request and reading its hits are outside the time."""
-        body = self.searches.body(query)
-        send = self._profile(name, body, query) if name in self.profiles else self._leg(name, body)
-        return self._read(send)
+        """Times one search. Building the request and reading its hits are outside the time."""
+        if name in self.profiles:
+            return self._timed(lambda: self._profile(name, query))
+        return self._timed(lambda: self._leg(name, self.searches.body(query)))
 
     def candidates(self, name: str, query: Query, depth: int) -> Answer:
-        """A leg's ranking down to a depth, without the documents."""
-        return self._read(self._leg(name, self.searches.body(query) | {"size": depth, "_source": False}))
+        """Returns a leg's ranking down to a depth, without the documents."""
+        return self._timed(lambda: self._leg(name, self.searches.body(query) | {"size": depth, "_source": False}))
 
-    def _fused(self, body: Json, fusion: Any) -> Callable[[], Reply]:
-        return partial(self.cluster.answer, "POST", index_path(self.index, "_search"), body | {"fusion": fusion})
+    def _profile(self, name: str, query: Query) -> Send:
+        body, mode = self.searches.body(query), self.profiles[name].mode
+        if mode != "own" and self.searches.is_default(query):
+            body = self._prepare(body).default_native_body(max(DEPTH, self.searches.size))
+        elif mode == "native":
+            prepared = self._prepare(body)
+            # Elasticsearch takes its own syntaxes as they are written, and OpenSearch needs the pipeline added.
+            if self._engine.has_search_pipelines or prepared.search.root.kind == "hybrid":
+                body = prepared.native_body()
+        if mode == "native":
+            return partial(self.native.search, body)
+        return self._sender(served(self._call, body, name))
 
-    def _profile(self, name: str, body: Json, query: Query) -> Callable[[], Reply]:
-        mode = self.profiles[name].mode
-        if mode == "own":
-            return self._fused(body, name)
-        search, opensearch = _parsed(body), self._engine.is_opensearch
-        kind = search.root.kind
-        default = self.searches.is_default(query)
-        if default:
-            root = replace(search.root, kind="sum" if opensearch else "rrf", window=max(DEPTH, self.searches.size))
-            search = replace(search, root=root)
-        if mode == "compat":
-            return self._fused(self._native(search) if default else body, name)
-        if default or opensearch or kind == "hybrid":
-            body = self._native(search)
-        return partial(self.native.search, body)
-
-    def _native(self, search: HybridSearch) -> Json:
-        return native_body(self._engine, search, self._pipeline)
-
-    def _leg(self, name: str, body: Json) -> Callable[[], Reply]:
-        search = _parsed(body)
-        legs = legs_of(search.root)
+    def _leg(self, name: str, body: Json) -> Send:
+        prepared = self._prepare(body)
+        legs = legs_of(prepared.search.root)
         if len(legs) != len(self.legs):
             raise EsfusionError(f"the requests must have the same legs, but have {len(self.legs)} and {len(legs)}")
-        leg, size = legs[self.legs.index(name)], search.size()
-        rest = {key: value for key, value in search.body.items() if key != "min_score"}  # it is about fused scores
-        if self._is_plain(leg, search):
-            with suppress(NotNative):
-                query = leg_query(replace(leg, query=knn.deepened(leg.query, size)[0]), self._engine.is_opensearch)
-                section = leg.section and not self._engine.is_opensearch
-                # The request's own pipeline keeps the index's default one out, so an empty one must too.
-                pipeline: Json = {"search_pipeline": {}} if search.pipeline and self._engine.is_opensearch else {}
-                return partial(self.native.search, rest | pipeline | (query if section else {"query": query}))
-        # Fusing one leg applies all that a fused search would.
-        rest.pop("rescore", None)
-        rest |= alone(retriever_of(leg, translate=False), size)
-        rest |= {"search_pipeline": search.pipeline} if search.pipeline else {}
-        return self._fused(rest, rest["fusion"])
+        leg = legs[self.legs.index(name)]
+        if plain := _as_plain_search(prepared, leg):  # its time shows what a search costs with no fusion at all
+            return partial(self.native.search, plain)
+        return self._sender(prepared.leg_alone(leg, prepared.search.size()))
 
-    def _is_plain(self, leg: Leg, search: HybridSearch) -> bool:
-        """Whether the cluster can take the leg as an ordinary search, which shows what no fusion at all costs."""
-        source = self._pipeline
-        ours_to_apply = source.definition.get("request_processors") or source.forbidden
-        nested = leg.section and "." in leg.query["knn"]["field"]
-        return not (ours_to_apply or nested or "post_filter" in search.body)
+    def _prepare(self, body: Json) -> Prepared:
+        return drive(prepare(self._call, body), self.cluster.send)
 
-    def _read(self, send: Callable[[], Reply]) -> Answer:
+    def _sender(self, plan: Plan[Json]) -> Send:
+        return partial(self.cluster.run, reply_of(plan))
+
+    def _timed(self, make_ready: Callable[[], Send]) -> Answer:
+        try:
+            send = make_ready()
+        except Refused as refusal:  # by the embedder, say
+            return Answer(error=refusal.reply.cause["reason"])
         started = time.perf_counter()
         reply = send()
         milliseconds = (time.perf_counter() - started) * 1000
@@ -138,5 +123,19 @@ class Arms:
         return Answer(list(hits.values()), milliseconds, repeats=len(found) - len(hits))
 
 
-def _parsed(body: Json) -> HybridSearch:
-    return read_search(syntax_of(body, {}) or "", body, {})
+def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:
+    """Returns a leg as an ordinary search, or None if it needs something that only esfusion applies."""
+    search, pipeline, engine = prepared.search, prepared.pipeline, prepared.target.engine
+    is_nested = leg.section and "." in leg.query["knn"]["field"]
+    if pipeline.definition.get("request_processors") or pipeline.forbidden or is_nested or "post_filter" in search.body:
+        return None
+    try:
+        query = engine.leg_query(replace(leg, query=knn.deepened(leg.query, search.size())[0]))
+    except NotNative:
+        return None
+    body = {key: value for key, value in search.body.items() if key != "min_score"}  # it is about fused scores
+    if search.pipeline and engine.has_search_pipelines:
+        body["search_pipeline"] = {}  # the request's own pipeline keeps the index's default out, and so does this
+    if leg.section and engine.has_knn_section:
+        return body | query
+    return body | {"query": query}

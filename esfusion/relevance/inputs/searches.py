@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
+from esfusion.corpus.legs import Hit
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
@@ -18,14 +19,6 @@ if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
 
 DEPTH = 100  # the candidates that the default request asks of each leg, for every arm alike
-
-
-@dataclass(frozen=True, slots=True)
-class Hit:
-    id: str
-    score: float
-    text: str
-    group: str | None  # its value of the field that the user named
 
 
 @dataclass(frozen=True)

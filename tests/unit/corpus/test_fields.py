@@ -34,11 +34,10 @@ def test_only_fields_that_a_plain_query_reaches_are_searched():
 def test_a_copied_title_is_shown_but_not_searched_twice():
     fields = fields_of({"text": TEXT, "title": {"type": "keyword", "copy_to": ["text"]}, "v": VECTOR})
     assert fields.text_of({"text": "hot", "title": "Tea"}) == "Tea hot"
-    assert fields.hybrid_body("tea", [1, 0], 5, "rrf") == {
+    assert fields.hybrid_body("tea", [1, 0], 5) == {
         "query": {"match": {"text": "tea"}},
         "knn": {"field": "v", "query_vector": [1.0, 0.0], "k": 5},
         "size": 5,
-        "fusion": "rrf",
     }
 
 
