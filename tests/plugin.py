@@ -14,3 +14,7 @@ def by_length(query, texts):
 def stuck(query, texts):
     time.sleep(3)
     return by_length(query, texts)
+
+
+def upward(texts):
+    return [[0.0, 1.0] for _ in texts]

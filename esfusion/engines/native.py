@@ -7,7 +7,7 @@ from esfusion.config.pipeline import Pipeline, read_pipeline
 from esfusion.engines import knn
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
-from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, as_int
+from esfusion.syntax.tree import Compound, Diversity, HybridSearch, Leg, Node, Pins, Reranking, as_int
 from esfusion.syntax.validation import validate
 from esfusion.wire import Json
 
@@ -49,8 +49,8 @@ def for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline:
         validate(search, None)
     root, pipeline = search.root, search.pipeline
     legs = [child for child in root.children if isinstance(child, Leg)]
-    if root.kind == "rescorer" or len(legs) < len(root.children):
-        raise NotNative("rescorer" if root.kind == "rescorer" else "retrievers", "a `hybrid` query has one level")
+    if root.is_stage or len(legs) < len(root.children):
+        raise NotNative(root.kind if root.is_stage else "retrievers", "a `hybrid` query has one level")
     if root.shorthand or root.min_score is not None:
         raise NotNative(f"{root.kind}.{'query' if root.shorthand else 'min_score'}", "a `hybrid` query has none")
     hybrid = _stated(queries=[leg_query(leg, True) for leg in legs], _name=root.name)
@@ -149,8 +149,8 @@ def retriever_of(node: Node, version: tuple[int, int] = (9, 5), *, translate: bo
         query = knn.for_elasticsearch(node.query) if translate else node.query
         return {"standard": _stated(query=query, filter=list(node.filters)) | node.options | common}
     children = [retriever_of(child, version, translate=translate) for child in node.children]
-    if node.kind == "rescorer":
-        return {"rescorer": {"retriever": children[0], "rescore": node.rescore} | common}
+    if node.is_stage:
+        return {node.kind: {"retriever": children[0]} | _stage_settings(node, version) | common}
     if node.kind == "linear":
         if version < (8, 18):
             raise NotNative("linear", "Elasticsearch has it from 8.18")
@@ -166,3 +166,19 @@ def retriever_of(node: Node, version: tuple[int, int] = (9, 5), *, translate: bo
         text, fields, normalizer, filters = node.shorthand
         spec |= _stated(query=text, fields=fields, normalizer=normalizer, filter=list(filters))
     return {node.kind: spec | common}
+
+
+def _stage_settings(stage: Compound, version: tuple[int, int]) -> Json:
+    settings = stage.settings
+    if isinstance(settings, Reranking):
+        raise NotNative(stage.kind, f"the cluster does not have the config's reranker [{settings.model.name}]")
+    if isinstance(settings, Pins):
+        if version < (8, 19) or version == (9, 0):
+            raise NotNative(stage.kind, "Elasticsearch has it from 8.19 and 9.1")
+        return settings.stated | _stated(rank_window_size=stage.window, filter=list(settings.leg.filters))
+    if isinstance(settings, Diversity):
+        if version < (9, 3):
+            raise NotNative(stage.kind, "Elasticsearch has it from 9.3")
+        mmr = {"type": "mmr", "field": settings.field, "size": settings.size, "lambda": settings.balance}
+        return mmr | _stated(rank_window_size=stage.window, query_vector=settings.query_vector)
+    return {"rescore": stage.rescore}

@@ -31,7 +31,7 @@ class Asked:
         """The parsed search, with the kNN leg that a text search gains. Raises if there is none to fuse."""
         call, rule = self.call, self.call.text_rule
         if not (self.syntax == "text" and rule and self.vectors):
-            return read_search(self.syntax or "", self.body, call.params, call.config.limits)
+            return read_search(self.syntax or "", self.body, call.params, call.config.limits, call.config.rerankers)
         body = with_knn_leg(self.body, call.params, rule) or self.body
         search = read_search("sum", self.vectors.put_into(body), call.params, call.config.limits)
         lexical, knn = legs_of(search.root)

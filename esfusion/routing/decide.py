@@ -12,6 +12,7 @@ from esfusion.errors import EsfusionError, Unsupported
 from esfusion.routing.asked import Asked
 from esfusion.routing.call import as_reply
 from esfusion.search.pipelines import FoundPipeline
+from esfusion.syntax.retrievers import fuses
 from esfusion.syntax.tree import BY_SCORE, HybridSearch, as_list, legs_of
 from esfusion.wire import Refused
 
@@ -131,7 +132,7 @@ def _has_own_order(asked: Asked, profile: Profile) -> bool:
 
 
 def _cluster_can_answer(asked: Asked, known: Known) -> bool:
-    if asked.syntax == "sum":
+    if asked.syntax == "sum" or (asked.syntax == "retriever" and not fuses(asked.body["retriever"])):
         return bool(known.engine and known.engine.has_knn_section)
     if asked.syntax == "hybrid":
         return bool(known.pipeline and (known.pipeline.cluster_fuses or known.pipeline.forbidden))

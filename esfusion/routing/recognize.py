@@ -14,7 +14,7 @@ from esfusion.syntax.queries import find
 from esfusion.syntax.text import has_free_text
 from esfusion.wire import PROFILE_HEADER, Json
 
-_WORDS = (b"knn", b"hybrid", b"rrf", b"linear", b"fusion", b"\\u")  # a body with none of them is not worth parsing
+_WORDS = (b"knn", b"hybrid", b"rrf", b"retriever", b"fusion", b"\\u")  # a body with none of them is not worth parsing
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
 _MEANT_FOR_FUSION = re.compile(rb'"(fusion|rrf|retrievers|hybrid)"\s*:')
 # For a body too large to parse. These are stricter, since a field may well be called "hybrid" or "fusion".
@@ -91,7 +91,7 @@ def _parse(call: Call, raw: bytes) -> tuple[Json, bytes] | None:
 
 
 def _syntax(call: Call, body: Json, chooses: bool) -> str | None:
-    if syntax := syntax_of(body, call.params):
+    if syntax := syntax_of(body, call.params, call.config.rerankers):
         return syntax
     if chooses and "q" not in call.params and find(body.get("query"), "hybrid"):
         return "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told

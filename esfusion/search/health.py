@@ -47,9 +47,9 @@ class Health:
         if leg and leg not in self._partial_legs:
             self._partial_legs.append(leg)
 
-    def fail_leg(self, leg: str, reply: Reply) -> None:
-        """Goes on without a leg or a reranker if the profile allows that, and otherwise ends the search."""
-        if not self.may_degrade:
+    def fail_leg(self, leg: str, reply: Reply, is_optional: bool = False) -> None:
+        """Goes on without a leg or a reranker if it or the profile allows that, and otherwise ends the search."""
+        if not (self.may_degrade or is_optional):
             raise Refused(as_search_error(reply))
         self._failed_legs[leg] = reply.cause
 

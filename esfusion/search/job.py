@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline, read_pipeline
+from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.engines.dialect import Engine, Version
 from esfusion.engines.elasticsearch import Elasticsearch
 from esfusion.engines.mappings import default_fields
@@ -17,7 +18,8 @@ from esfusion.errors import Unsupported
 from esfusion.search.limits import check_depth, check_legs
 from esfusion.search.pipelines import FoundPipeline
 from esfusion.syntax.retrievers import expand
-from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, nodes
+from esfusion.syntax.stages import with_pins_outermost
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, Pins, nodes
 from esfusion.syntax.url import flag
 from esfusion.syntax.validation import check_version, validate
 from esfusion.wire import Json, Plan
@@ -95,6 +97,10 @@ def make_job(target: Target, search: HybridSearch, profile: Profile, found: Foun
     root = yield from _expanded(target, search)
     root = _filtered(root, pipeline.filters) if pipeline.filters else root
     assert isinstance(root, Compound)
+    if profile.mode == "own" and root.kind not in ("hybrid", "sum"):
+        if all(node.is_stage for node in nodes(root) if isinstance(node, Compound)):
+            root, profile = _with_fusion_of_one(root), _keeping_scores(profile)
+        root = with_pins_outermost(root)
     search = replace(search, root=root)
     if profile.mode == "compat" and root.kind not in ("hybrid", "sum"):
         # A retriever's children do not inherit it, and its final search does not score.
@@ -137,6 +143,19 @@ def _adjusted(node: Compound, profile: Profile) -> Compound:
     )
 
 
+def _with_fusion_of_one(stage: Compound) -> Compound:
+    """Returns stages around a single leg with a fusion of that leg alone, since an own profile needs one to replace."""
+    (child,) = stage.children
+    inner = _with_fusion_of_one(child) if isinstance(child, Compound) else Compound("sum", (child,))
+    return replace(stage, children=(inner,))
+
+
+def _keeping_scores(profile: Profile) -> Profile:
+    """Returns the profile for a single leg, whose order and scores stay its own."""
+    plain = read_profile({"method": "combsum", "normalize": "none", "weights": [1]}, BUILT_IN, profile, ())
+    return replace(profile, rule=plain.rule, complete=False, refine=0, classes=None, stored=None, probability=None)
+
+
 def _expanded(target: Target, search: HybridSearch) -> Plan[Node]:
     if not any(isinstance(node, Compound) and node.shorthand for node in nodes(search.root)):
         return search.root
@@ -148,4 +167,6 @@ def _expanded(target: Target, search: HybridSearch) -> Plan[Node]:
 def _filtered(node: Node, filters: tuple[object, ...]) -> Node:
     if isinstance(node, Leg):
         return replace(node, filters=(*node.filters, *filters))
+    if isinstance(pins := node.settings, Pins):
+        node = replace(node, settings=pins._replace(leg=replace(pins.leg, filters=(*pins.leg.filters, *filters))))
     return replace(node, children=tuple(_filtered(child, filters) for child in node.children))

@@ -46,6 +46,7 @@ def fused_search(session: Session) -> Plan[Json]:
     ranked, details = yield from _reorder(session, fusion, legs, calibrate(job.profile, ranked), details)
     thresholds = (fusion.node.min_score, job.body.get("min_score"), *(stage.min_score for stage in fusion.stages))
     ends = job.profile.rule.method == "cascade" or any(least and least > 0 for least in thresholds)
+    ends = ends or any(stage.ends_list for stage in fusion.stages)
     rescoring = [child.spec for child in legs.children if child.spec and child.only_rescores]
     ranked = ranked.noting(method=job.profile.rule.method, depth=job.profile.depth)
     return (yield from respond(session, legs.candidates, rescoring, ranked, details, ends))

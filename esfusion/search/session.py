@@ -91,6 +91,12 @@ class Session:
         late = [failure] * len(waiting) if failure else (yield from self._send(waiting, fail_apart))
         return [(late if must_wait else early).pop(0) for must_wait in waits]
 
+    def wait_for_vectors(self, part: Json) -> Plan[Reply | None]:
+        """Has the embedder make the vectors that this part of the request asks for. Returns its failure, if any."""
+        if self._vectors and self._vectors.are_in(part):
+            return (yield from self._vectors.fill())
+        return None
+
     def _send(self, searches: Sequence[SubSearch], fail_apart: bool) -> Plan[list[Reply]]:
         self.report.count_searches(len(searches))
         replies = (yield from self._packed(searches, fail_apart)) if len(searches) > 1 else None

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 
 from esfusion.config.limits import Limits
+from esfusion.config.profile import Rerankers
 from esfusion.errors import EsfusionError
 from esfusion.syntax.hybrid import is_hybrid, read_hybrid
-from esfusion.syntax.retrievers import Newer, count_legs, fuses, read_retriever, read_top_level
+from esfusion.syntax.retrievers import Newer, count_legs, is_ours, read_retriever, read_top_level
 from esfusion.syntax.tree import Compound, HybridSearch, as_list, as_number, as_object
 from esfusion.syntax.url import merge_url
 from esfusion.syntax.validation import invalid
 from esfusion.wire import Json
 
 
-def syntax_of(body: Json, params: Mapping[str, str]) -> str | None:
+def syntax_of(body: Json, params: Mapping[str, str], rerankers: Rerankers | None = None) -> str | None:
     """ "retriever", "rank", "hybrid", "sum" for top-level `query` and `knn`, or None if there is nothing to fuse."""
-    if fuses(body.get("retriever")):
+    if is_ours(body.get("retriever"), rerankers or {}):
         return "retriever"
     if isinstance(body.get("rank"), dict) and "rrf" in body["rank"]:
         return "rank"
@@ -26,13 +27,15 @@ def syntax_of(body: Json, params: Mapping[str, str]) -> str | None:
     return None
 
 
-def read_search(syntax: str, given: Json, url: Mapping[str, str], limits: Limits | None = None) -> HybridSearch:
+def read_search(
+    syntax: str, given: Json, url: Mapping[str, str], limits: Limits | None = None, rerankers: Rerankers | None = None
+) -> HybridSearch:
     body, params = merge_url(given, url)
     newer: Newer = {}
     if syntax == "retriever":
         if limits:  # before each is given a list of its ancestors' filters
             limits.check("legs", "the number of legs", count_legs(body["retriever"]))
-        root = read_retriever(body.pop("retriever"), newer)
+        root = read_retriever(body.pop("retriever"), newer, rerankers or {})
         others = ["rank", "sub_searches"]
     elif syntax == "hybrid":
         root = read_hybrid(body.pop("query"), newer)

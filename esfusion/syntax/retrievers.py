@@ -1,12 +1,14 @@
 """Elasticsearch's syntax: retrievers, `rank.rrf`, and top-level `query` with `knn`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from esfusion.config.profile import Rerankers
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.elasticsearch import NORMALIZERS
 from esfusion.syntax.queries import clause
+from esfusion.syntax.stages import STAGE_KEYS, names_our_reranker, read_stage
 from esfusion.syntax.tree import Compound, Leg, Node, Shorthand, as_int, as_list, as_number, as_object, malformed
 from esfusion.wildcards import matches
 from esfusion.wire import Json
@@ -17,11 +19,10 @@ _KNN = ("field", "k", "num_candidates", "query_vector", "query_vector_builder", 
 _KEYS = {
     "standard": (*_COMMON, "query", "sort", "collapse", "search_after", "terminate_after"),
     "knn": (*_COMMON, *_KNN, "visit_percentage"),
-    "rescorer": (*_COMMON, "retriever", "rescore"),
     "rrf": (*_FUSION, "rank_constant"),
     "linear": (*_FUSION, "normalizer"),
+    **{kind: (*_COMMON, *keys) for kind, keys in STAGE_KEYS.items()},
 }
-_OTHERS = ("pinned", "text_similarity_reranker", "rule", "diversify")
 
 Newer = dict[str, tuple[int, int]]
 
@@ -34,20 +35,35 @@ def fuses(retriever: Any) -> bool:
     return "rrf" in retriever or "linear" in retriever or fuses(inner)
 
 
+def is_ours(retriever: Any, rerankers: Rerankers) -> bool:
+    """Tells whether esfusion runs this retriever: it fuses, or has a stage that not every cluster has."""
+    if fuses(retriever):
+        return True
+    kinds = set()
+    while retriever is not None:
+        kind, spec = clause(retriever)
+        if kind not in _KEYS or (kind == "text_similarity_reranker" and not names_our_reranker(spec, rerankers)):
+            return False
+        kinds.add(kind)
+        retriever = spec.get("retriever")
+    return bool(kinds - {"standard", "knn", "rescorer"})
+
+
 def count_legs(retriever: Any) -> int:
     """One that has no children counts as a leg, as `query` and `fields` in their place do."""
     if isinstance(retriever, dict) and "retriever" in retriever:  # with a weight or a normalizer
         return count_legs(retriever["retriever"])
     kind, spec = clause(retriever)
-    children = [spec.get("retriever")] if kind == "rescorer" else as_list(spec.get("retrievers"))
-    return sum(map(count_legs, children)) or 1
+    children = [spec.get("retriever")] if kind in STAGE_KEYS else as_list(spec.get("retrievers"))
+    below = sum(map(count_legs, children)) or 1
+    return below + 1 if kind == "pinned" else below
 
 
-def read_retriever(given: Any, newer: Newer, inherited: tuple[Any, ...] = ()) -> Node:
+def read_retriever(given: Any, newer: Newer, rerankers: Rerankers, inherited: tuple[Any, ...] = ()) -> Node:
     kind, spec = clause(given)
     if not kind:
         raise malformed("retriever malformed, must be an object with one key, its type")
-    if kind in _OTHERS:
+    if kind == "rule":
         raise Unsupported(kind, "only the cluster can run this retriever; choose the profile native")
     if kind not in _KEYS:
         raise malformed(f"unknown retriever [{kind}]")
@@ -66,7 +82,16 @@ def read_retriever(given: Any, newer: Newer, inherited: tuple[Any, ...] = ()) ->
         # With filters alone, every score is 0.
         query = spec.pop("query", {"bool": {"filter": {"match_all": {}}}} if filters else {"match_all": {}})
         return Leg(as_object(query, "query"), False, filters, name, min_score, spec)
-    compound = _rescorer(spec, newer, filters) if kind == "rescorer" else _fusion(kind, spec, newer, filters)
+
+    def read_child(child: Any) -> Node:
+        return read_retriever(child, newer, rerankers, filters)
+
+    if kind == "rescorer":
+        newer["rescorer"] = (8, 18)
+    if kind in STAGE_KEYS:
+        compound = read_stage(kind, spec, filters, rerankers, read_child)
+    else:
+        compound = _fusion(kind, spec, newer, filters, read_child)
     return replace(compound, name=name, min_score=min_score)
 
 
@@ -76,17 +101,9 @@ def _knn(spec: Json) -> Json:
     return spec | {key: as_int(spec[key], key) for key in ("k", "num_candidates") if key in spec}
 
 
-def _rescorer(spec: Json, newer: Newer, filters: tuple[Any, ...]) -> Compound:
-    for key in ("retriever", "rescore"):
-        if not spec.get(key):
-            raise EsfusionError(f"Required [{key}]")
-    newer["rescorer"] = (8, 18)
-    stages = [as_object(stage, "rescore") for stage in as_list(spec["rescore"])]
-    window = min(as_int(stage.get("window_size", 10), "window_size") for stage in stages)
-    return Compound("rescorer", (read_retriever(spec["retriever"], newer, filters),), window=window, rescore=stages)
-
-
-def _fusion(kind: str, spec: Json, newer: Newer, filters: tuple[Any, ...]) -> Compound:
+def _fusion(
+    kind: str, spec: Json, newer: Newer, filters: tuple[Any, ...], read_child: Callable[[Any], Node]
+) -> Compound:
     entries = [_entry(kind, entry, newer) for entry in as_list(spec.get("retrievers"))]
     default = _normalizer(spec.get("normalizer"), newer)
     shorthand = None
@@ -106,7 +123,7 @@ def _fusion(kind: str, spec: Json, newer: Newer, filters: tuple[Any, ...]) -> Co
             raise EsfusionError("[weight] must be non-negative" + (f", found [{weight}]" if kind == "rrf" else ""))
     return Compound(
         kind,
-        tuple(read_retriever(entry["retriever"], newer, filters) for entry in entries),
+        tuple(read_child(entry["retriever"]) for entry in entries),
         weights=weights if any("weight" in entry for entry in entries) else None,
         window=as_int(spec.get("rank_window_size", 10), "rank_window_size"),
         constant=as_int(spec.get("rank_constant", 60), "rank_constant"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from esfusion.config.models import RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
@@ -33,9 +34,28 @@ class Shorthand(NamedTuple):
     filters: tuple[Any, ...]
 
 
+class Pins(NamedTuple):
+    stated: Json  # `ids` or `docs`
+    leg: Leg  # finds them. It is no child, since it takes no part in fusion
+
+
+class Diversity(NamedTuple):
+    field: str
+    size: int
+    balance: float | None  # the request's `lambda`
+    query_vector: list[Any] | None  # an embedder may fill it in later
+
+
+class Reranking(NamedTuple):
+    model: RerankerSpec
+    field: str
+    text: str
+    may_fail: bool
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Compound:
-    # "rrf", "linear", "rescorer", "hybrid", or "sum" for top-level `query` and `knn`
+    # A retriever's type, "hybrid", or "sum" for top-level `query` and `knn`
     kind: str
     children: tuple["Node", ...]
     weights: tuple[float, ...] | None = None  # None if the request states none
@@ -46,11 +66,18 @@ class Compound:
     min_score: float | None = None
     rescore: Any = None
     shorthand: Shorthand | None = None
+    settings: Pins | Diversity | Reranking | None = None  # of a stage other than `rescorer`
 
     @property
     def is_stage(self) -> bool:
-        """Whether it reorders one list, and does not fuse several."""
-        return self.kind == "rescorer"
+        """Whether it acts on one list, and does not fuse several."""
+        return self.kind == "rescorer" or self.settings is not None
+
+    @property
+    def ends_list(self) -> bool:
+        """Whether it is a stage that drops hits, so that no other match may follow its list."""
+        has_threshold = isinstance(self.settings, Reranking) and self.min_score is not None
+        return has_threshold or isinstance(self.settings, Diversity)
 
 
 Node: TypeAlias = Leg | Compound

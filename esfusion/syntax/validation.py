@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from esfusion.errors import EsfusionError
-from esfusion.syntax.tree import Compound, HybridSearch, legs_of
+from esfusion.syntax.tree import BY_SCORE, Compound, Diversity, HybridSearch, Leg, Node, as_list, legs_of
 
 _CONFLICTS = ("query", "knn", "search_after", "terminate_after", "sort", "rescore")
 
@@ -53,6 +53,11 @@ def _window(node: Compound) -> str:
 
 def _failures(node: Compound, search: HybridSearch, strict: bool) -> Iterator[str]:
     kind, window = node.kind, node.window or 0
+    if isinstance(node.settings, Diversity):
+        yield from _diversity_failures(node.settings, window)
+        strict = False  # these checks take the place of the usual ones
+    if strict and kind == "pinned" and not _is_by_score(node.children[0]):
+        yield "[pinned] retriever only supports sorting by score"
     if strict and "size" in search.body and search.size() > window:
         yield f"[{kind}] requires {_window(node)} be greater than or equal to [size: {search.size()}]"
     if strict and "scroll" in search.params:
@@ -62,11 +67,31 @@ def _failures(node: Compound, search: HybridSearch, strict: bool) -> Iterator[st
     for child in node.children:
         if isinstance(child, Compound):
             yield from _failures(child, search, strict)
-            if strict and window > (child.window or 0):
+            if strict and kind != "pinned" and window > (child.window or 0):
                 yield (
                     f"[{kind}] requires {_window(node)} to be smaller than or equal to "
                     f"its sub retriever's {child.kind} {_window(child)}"
                 )
+    yield from _shorthand_failures(node)
+
+
+def _is_by_score(node: Node) -> bool:
+    return not isinstance(node, Leg) or all(key in BY_SCORE for key in as_list(node.options.get("sort")))
+
+
+def _diversity_failures(settings: Diversity, window: int) -> Iterator[str]:
+    mmr = "[diversify] MMR result diversification"
+    if settings.size < 1:
+        yield f"{mmr} [size] of {settings.size} must be greater than zero"
+    if settings.size > window:
+        yield f"{mmr} [size] of {settings.size} cannot be greater than the [rank_window_size] of {window}"
+    if settings.balance is None or not 0 <= settings.balance <= 1:
+        given = "null" if settings.balance is None else settings.balance
+        yield f"{mmr} must have a [lambda] between 0.0 and 1.0. The value provided was {given}"
+
+
+def _shorthand_failures(node: Compound) -> Iterator[str]:
+    kind = node.kind
     text, fields, normalizer, _ = node.shorthand or (None, None, None, None)
     if text is None and fields is not None:
         yield f"[{kind}] [query] must be provided when [fields] is specified"

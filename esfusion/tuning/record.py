@@ -34,7 +34,7 @@ class Recorder:
         later = {
             "collapse": "collapse" in body,
             "min_score": "min_score" in body or root.min_score,
-            "rescorer": root.kind == "rescorer",
+            root.kind: root.is_stage,
         }
         for key, present in later.items():
             if present:

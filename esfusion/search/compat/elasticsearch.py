@@ -58,7 +58,9 @@ def _cluster_pages(job: Job) -> bool:
 def _min_score(job: Job) -> float:
     """Returns the threshold of the final search. Any in the tree that takes effect overrides the body's."""
     for node in nodes(job.search.root):
-        takes_effect = not node.section if isinstance(node, Leg) else node.kind == "linear"
+        takes_effect = (
+            not node.section if isinstance(node, Leg) else node.kind in ("linear", "text_similarity_reranker")
+        )
         if node.min_score is not None and takes_effect:
             return SMALLEST  # which shrinks the match set to the fused list
     return max(float(job.body.get("min_score", 0)), 0)

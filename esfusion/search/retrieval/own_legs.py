@@ -15,6 +15,7 @@ from esfusion.search.retrieval.completion import Child
 from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
 from esfusion.search.retrieval.one_trip import fits_one_trip, retrieve_with_documents
+from esfusion.search.retrieval.pins import prepare_pins
 from esfusion.search.retrieval.retrievers import Evaluator, prepare_below
 from esfusion.search.session import Session
 from esfusion.syntax.tree import Compound, Leg, Node
@@ -71,6 +72,7 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
         retrieving = {spec.leg for spec in specs}
         unfiltered = yield from _prepare(session, fusion, None)
         specs += [spec for spec in unfiltered if spec.matches_only_its_hits and spec.leg in retrieving]
+    specs += yield from prepare_pins(job, fusion.stages, fusion.names)
 
     needs_second_look = is_cascade or profile.complete or profile.refine or profile.rerank
     if not (needs_second_look or by_id) and fits_one_trip(session, specs):

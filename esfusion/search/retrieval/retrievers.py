@@ -1,7 +1,7 @@
 """Evaluates a tree of retrievers by Elasticsearch's rules.
 
-A new retriever is parsed in `syntax/retrievers.py`. If it fuses several lists, it is evaluated here. If it reorders
-one, it goes in `stages.py`.
+A new retriever is parsed in `syntax/retrievers.py`. If it fuses several lists, it is evaluated here. If it acts on
+one, it goes in `syntax/stages.py` and in `stages.py`.
 """
 
 from collections import Counter
@@ -19,6 +19,7 @@ from esfusion.ranking.lists import ANOTHER_COPY, Part, Ranked
 from esfusion.search.consistency import hits_by_key
 from esfusion.search.retrieval.candidates import Candidates
 from esfusion.search.retrieval.legs import LegSpec, prepare_leg
+from esfusion.search.retrieval.pins import prepare_pins
 from esfusion.search.retrieval.stages import apply_stage
 from esfusion.search.session import Session, SubSearch
 from esfusion.syntax.tree import Compound, Leg, Node
@@ -42,7 +43,7 @@ def prepare_below(
         elif session.attempt.one_shard:  # Lucene's numbers then settle every tie, and cost nothing
             leg = replace(leg, sort=[*(leg.sort or ["_score"]), "_doc"])
         legs.append(leg)
-    return legs
+    return legs + (yield from prepare_pins(job, [node], names))
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,9 @@ class Evaluator:
         for child in node.children:
             children.append((yield from self.evaluate(child)))
         if node.is_stage:
-            return (yield from apply_stage(self.session, self.candidates, node, children[0], self.names[node]))
+            ranked = yield from apply_stage(self.session, self.candidates, node, children[0], self.names[node])
+            # Elasticsearch loses a stage's `min_score`, unless the stage is a reranker, which applies its own.
+            return ranked if self.session.job.profile.mode == "compat" else ranked.at_least(node.min_score)
         return (yield from self._fuse(node, [child.top(node.window or 0) for child in children], needed))
 
     def _fuse(self, node: Compound, children: list[Ranked], needed: int | None) -> Plan[Ranked]:
