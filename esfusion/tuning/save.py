@@ -3,20 +3,20 @@
 import hashlib
 import json
 import os
-import re
 import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import yaml
+from ruamel.yaml.error import YAMLError as EditingError
 
-from esfusion.config.file import load_config, without_variables
+from esfusion.config.file import load_config
 from esfusion.config.settings import KEYS
 from esfusion.errors import EsfusionError
 from esfusion.tuning.derive import Origin, derived_text
+from esfusion.tuning.editing import with_profile
 from esfusion.tuning.study import Choice
 from esfusion.wire import Json
 
@@ -26,7 +26,7 @@ def check_writable(out: Path, name: str) -> None:
     if not all(folder.is_dir() and os.access(folder, os.W_OK) for folder in _folders(out)):
         raise EsfusionError(f"cannot write {out}: its folder does not exist, or is not writable")
     if out.exists():
-        _with_profile(out, name, {})
+        _edited(out, name, {})
 
 
 def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
@@ -39,10 +39,10 @@ def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
         for folder in _folders(out):
             write_atomically(folder / settings["fitted"], data)
     if out.exists():
-        text = _with_profile(out, name, settings)
+        text = _edited(out, name, settings)
         _require_loadable(out, name, settings, text)
     else:
-        text = _spliced(derived_text(origin, out, name), name, settings)
+        text = with_profile(derived_text(origin, out, name), name, settings)
     write_atomically(out, text.encode(), like=origin.file)  # which may hold passwords
     return settings
 
@@ -70,12 +70,12 @@ def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
 
 
 def _folders(out: Path) -> set[Path]:
-    """A config that is a link can be opened by either path, and its files are looked for beside that one."""
+    """Returns the folders for a config's fitted files. A link has two, since it can be opened by either path."""
     return {Path(os.path.realpath(out.parent)), Path(os.path.realpath(out)).parent}
 
 
 def _require_loadable(out: Path, name: str, settings: Json, text: str) -> None:
-    """A profile that starts from this one may not fit its new settings, and the proxy would then not start."""
+    """Raises if the new text would not load, as when a profile that starts from this one no longer fits it."""
     try:
         load_config(out)
     except EsfusionError:  # it may need variables that only the server has
@@ -114,52 +114,26 @@ def write_atomically(path: Path, data: bytes, like: Path | None = None) -> None:
         raise EsfusionError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _with_profile(out: Path, name: str, settings: Json) -> str:
-    # The parser's own messages would quote the file, which may hold a key.
+def _edited(out: Path, name: str, settings: Json) -> str:
+    """Returns the text of an existing config with the profile set."""
+    # The parsers' own messages would quote the file, which may hold a key.
     why: str | None = "it is not an esfusion config file in UTF-8"
     try:
         text = out.read_bytes().decode()
         before = yaml.safe_load(text) or {}
-        if before.keys() <= set(KEYS):
-            why = "the file's layout does not allow it"
-            edited = _spliced(text, name, settings)
-            profiles = (before.get("profiles") or {}) | {
-                name: yaml.safe_load(without_variables(yaml.safe_dump(settings)))
-            }
-            if yaml.safe_load(edited) == before | {"profiles": profiles}:
+        if isinstance(before, dict) and before.keys() <= set(KEYS) and isinstance(before.get("profiles") or {}, dict):
+            why = "that would change other settings too"
+            edited = with_profile(text, name, settings)
+            if _apart_from(name, yaml.safe_load(edited)) == _apart_from(name, before):
                 return edited
     except OSError as error:
         why = error.strerror
-    except (ValueError, yaml.YAMLError, AttributeError, TypeError):
+    except (ValueError, yaml.YAMLError, EditingError):
         pass
     raise EsfusionError(f"cannot change only profiles.{name} in {out}: {why}. Give --out a new file")
 
 
-def _entry(mapping: Any, name: str) -> Any:
-    return next(((key, value) for key, value in getattr(mapping, "value", None) or () if key.value == name), None)
-
-
-def _end(node: Any) -> int:
-    """Where a value's own text ends. A block's mark runs on over the comments that follow it."""
-    if isinstance(node, yaml.ScalarNode) or node.flow_style:
-        return int(node.end_mark.index)
-    last = node.value[-1]
-    return _end(last[1] if isinstance(node, yaml.MappingNode) else last)
-
-
-def _spliced(text: str, name: str, settings: Json) -> str:
-    value = without_variables(yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=10**6).strip())
-    newline = "\r\n" if "\r\n" in text else "\n"
-    found = _entry(yaml.compose(text, yaml.SafeLoader), "profiles")
-    if not found:
-        return text + newline * (not re.search(r"(\A|\n)\Z", text)) + f"profiles:{newline}  {name}: {value}{newline}"
-    key, profiles = found
-    if isinstance(profiles, yaml.ScalarNode):  # empty
-        rest = text[max(_end(profiles), key.end_mark.index + 1) :]
-        return f"{text[: key.end_mark.index]}:{newline}  {name}: {value}{rest}"
-    if ours := _entry(profiles, name):
-        return f"{text[: ours[0].end_mark.index]}: {value}{text[_end(ours[1]) :]}"
-    if profiles.flow_style:
-        return f"{text[: profiles.start_mark.index + 1]}{name}: {value}, {text[profiles.start_mark.index + 1 :]}"
-    line_end = re.compile(r"\r?\n|\Z").search(text, key.end_mark.index).start()  # type: ignore[union-attr]
-    return f"{text[:line_end]}{newline}{' ' * profiles.start_mark.column}{name}: {value}{text[line_end:]}"
+def _apart_from(name: str, config: Json) -> Json:
+    """Returns a parsed config without one of its profiles."""
+    profiles = config.get("profiles") or {}
+    return config | {"profiles": {key: value for key, value in profiles.items() if key != name}}

@@ -1,6 +1,7 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -43,6 +44,20 @@ NEW = {"method": "rrf", "weights": {"lexical:text": 2.0, "knn:vec": 1.0}}
         "profiles:\r\n  tuned:\r\n    method: rrf\r\n    weights:\r\n    - 1\r\n    - 2\r\n  # about b\r\n  b: rrf\r\n",
         "\ufeffprofiles: {a: rrf, tuned: auto}\nlisten: a:1\n",
         "profiles: {}\n",
+        "# only\n\n# comments",
+        "{version: 1}",
+        '{\n  "profiles": {"a": "rrf"},\n  "rules": []\n}\n',
+        "profiles: ~\n",
+        "profiles: # none yet\n# next\nrules: []\n",
+        "# top\n---\nversion: 1 # why\n...\n",
+        "  version: 1\n  rules: []\n",
+        "profiles:\n  tuned: &t {k: 1}\n  other: *t\n",
+        "profiles:\n  base: &b {k: 1}\n  tuned: *b # why\n  other:\n    <<: *b\n    depth: 5\n",
+        "profiles:\n  tuned: {k: 1} # why\n\n# next\nrules: []\n",
+        "profiles:\n  tuned:\n    weights: [1, 2]\n\n# next\nrules: []\n",
+        "profiles:\n  tuned:\n    weights: {a: 1}\n    k: 1\n# next\nrules: []\n",
+        "profiles:\n  tuned: rrf\n# next\nrules: []\n",
+        "upstream: [http://a:1, 'http://b:2'] # two\nlimits: {legs: 7}\n",
     ],
 )
 def test_saving_changes_only_the_one_profile(tmp_path, text):
@@ -58,7 +73,25 @@ def test_saving_changes_only_the_one_profile(tmp_path, text):
     assert (out.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o600, [out])
 
 
-@pytest.mark.parametrize("text", ["- a list", "profiles: [unclosed", "profiles:\n  tuned: &t {k: 1}\n  other: *t\n"])
+def test_saving_keeps_each_value_as_it_was_typed(tmp_path):
+    values = ["01234", "1e3", "1.10", "+1", "0x1F", "1_000", "True", "no", "~", "null", "2020-01-01T10:00:00Z", "'7'"]
+    values += ["${NUMBER}", '"${TEXT}"', "${URL:-http://a:1}"]
+    text = "users:\n" + "".join(f"  user{place}: {value}\n" for place, value in enumerate(values))
+    (out := tmp_path / "config.yaml").write_text(text)
+    save(out, "tuned", Choice(NEW), ORIGIN)
+    assert out.read_text().startswith(text)
+
+
+def test_saving_twice_changes_one_line_of_the_example_config(tmp_path):
+    text = (Path(__file__).parents[2] / "config.yaml").read_text()
+    (out := tmp_path / "config.yaml").write_text(text)
+    save(out, "tuned", Choice({"method": "combsum"}), ORIGIN)
+    save(out, "tuned", Choice(NEW), ORIGIN)
+    kept = [line for line in out.read_text().splitlines() if line != "profiles:" and "tuned:" not in line]
+    assert kept == [line for line in text.splitlines() if line != "profiles:"]
+
+
+@pytest.mark.parametrize("text", ["- a list", "profiles: [unclosed", "profiles: [rrf]"])
 def test_a_file_that_cannot_be_changed_safely_is_left_alone(tmp_path, text):
     (out := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(EsfusionError, match="Give --out a new file"):
@@ -203,8 +236,7 @@ def test_saving_never_breaks_a_config_that_loads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "why"),
-    [("services: {}\n", "not an esfusion config"), ("a: 2020-13-45\n", "not an esfusion"), ("{version: 1}", "layout")],
+    ("text", "why"), [("services: {}\n", "not an esfusion config"), ("a: 2020-13-45\n", "not an esfusion")]
 )
 def test_a_file_is_refused_for_its_true_reason(tmp_path, text, why):
     (out := tmp_path / "compose.yaml").write_text(text)
