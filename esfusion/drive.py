@@ -3,17 +3,16 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from esfusion import background, tracing
-from esfusion.errors import EsfusionError
-from esfusion.wire import Background, ModelCall, Plan, Reply, Request, Step
+from esfusion.wire import Background, ModelStep, Plan, Reply, Request, Step
 
 if TYPE_CHECKING:
-    from esfusion.models.pool import Models
+    from esfusion.models.pool import Job, Models
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
@@ -29,17 +28,29 @@ def models() -> "Models":
 
 
 @contextmanager
-def _submitted(call: ModelCall) -> Iterator[Future[list[float]]]:
-    from esfusion.models.pool import timed_out
-
-    future = models().submit(call.spec, call.query, call.texts)
+def _submitted(step: ModelStep) -> Iterator["Job"]:
+    job = models().submit(step)
     try:
-        with tracing.span(f"esfusion.{call.spec.role}"):
-            yield future
-    except TimeoutError:
-        raise timed_out(call.spec) from None
+        with tracing.span(f"esfusion.{step.spec.role}"):
+            yield job
     finally:
-        future.cancel()
+        job.cancel()
+
+
+def _run_model(step: ModelStep) -> Reply:
+    with _submitted(step) as job:
+        while not job.done() and (seconds := job.remaining()) > 0:
+            wait([job], seconds)
+        return job.reply()
+
+
+async def _run_model_async(step: ModelStep) -> Reply:
+    with _submitted(step) as job:
+        ended = asyncio.wrap_future(job)
+        ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())  # or asyncio logs it as unread
+        while not job.done() and (seconds := job.remaining()) > 0:
+            await asyncio.wait([ended], timeout=seconds)
+        return job.reply()
 
 
 def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None) -> T:
@@ -51,11 +62,7 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None)
         if isinstance(step, Background):
             background.start(step.plan, owner, lambda plan: drive(plan, send, owner))
             return _STARTED
-        try:
-            with _submitted(step) as future:
-                return Reply(200, future.result(step.spec.timeout))
-        except EsfusionError as error:
-            return Reply(error.status, error.body())
+        return _run_model(step)
 
     replies: Any = None
     with closing(plan):
@@ -81,11 +88,7 @@ async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]]
         if isinstance(step, Background):
             background.start_async(step.plan, owner, lambda plan: drive_async(plan, send, owner))
             return _STARTED
-        try:
-            with _submitted(step) as future:
-                return Reply(200, await asyncio.wait_for(asyncio.wrap_future(future), step.spec.timeout))
-        except EsfusionError as error:
-            return Reply(error.status, error.body())
+        return await _run_model_async(step)
 
     replies: Any = None
     with closing(plan):

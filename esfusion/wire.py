@@ -14,7 +14,7 @@ import msgspec
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
-    from esfusion.config.models import ModelSpec
+    from esfusion.config.models import EmbedderSpec, RerankerSpec
 
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
@@ -72,12 +72,24 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class ModelCall:
-    """Work for a model. The reply's body is a reranker's scores for the texts, or an embedder's vector."""
+class Embed:
+    """Asks an embedder for a vector of each text. The reply's body lists them, each as JSON in a `msgspec.Raw`.
 
-    spec: "ModelSpec"
+    A probe is embedded as a query, but no search waits for it. Probes and documents give way to queries.
+    """
+
+    spec: "EmbedderSpec"
+    texts: Sequence[str]
+    role: Literal["query", "probe", "document"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rerank:
+    """Asks a reranker how well each text answers the query. The reply's body lists the scores."""
+
+    spec: "RerankerSpec"
     query: str
-    texts: list[str]
+    texts: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +142,8 @@ class Refused(Exception):
         self.reply = reply
 
 
-Step: TypeAlias = Request | ModelCall | Background
+ModelStep: TypeAlias = Embed | Rerank
+Step: TypeAlias = Request | ModelStep | Background
 Plan: TypeAlias = Generator[Sequence[Step], list[Reply], T]
 
 

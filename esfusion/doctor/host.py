@@ -7,11 +7,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from esfusion.config import Config
-from esfusion.config.models import EmbedderSpec, ModelSpec
+from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
 from esfusion.doctor.findings import Notes
 from esfusion.drive import models
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.models.pool import timed_out
+from esfusion.wire import Embed, Rerank, loads
 
 QUERY = "test"
 _SOON = timedelta(days=14)
@@ -82,6 +83,14 @@ def _check_dates(file: Path, is_bundle: bool, notes: Notes) -> None:
         notes.ok(f"loads, and is valid until {end:%Y-%m-%d}")
 
 
+def _try_out(spec: ModelSpec) -> list[float]:
+    if isinstance(spec, RerankerSpec):
+        return models().submit(Rerank(spec, QUERY, [QUERY])).result(spec.timeout)
+    assert isinstance(spec, EmbedderSpec)
+    (vector,) = models().submit(Embed(spec, [QUERY], "query")).result(spec.timeout)
+    return list(loads(vector))
+
+
 def check_models(config: Config, notes: Notes) -> dict[ModelSpec, list[float]]:
     """Runs each model once. Returns the answers of those that work."""
     answers = {}
@@ -91,7 +100,7 @@ def check_models(config: Config, notes: Notes) -> dict[ModelSpec, list[float]]:
         try:
             models().preload([spec])  # which may take longer than the model's timeout
             try:
-                answers[spec] = answer = models().submit(spec, QUERY, [QUERY]).result(spec.timeout)
+                answers[spec] = answer = _try_out(spec)
             except TimeoutError:
                 raise timed_out(spec) from None
         except EsfusionError as error:

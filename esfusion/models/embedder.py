@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import orjson
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
 from esfusion.models.base import BATCH, Busy, Failure, TimeLeft, users_function
+from esfusion.wire import Embed
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
@@ -79,10 +81,11 @@ class Embedder:
                 time.sleep(busy.wait)
         return self._checked(texts, prefix, _within(seconds))
 
-    def serve(self, query: str, _: list[str], time_left: TimeLeft) -> list[float]:
-        """A query's vector, with no more digits than float32 has, since the cluster must parse them."""
-        (vector,) = self._checked([query], self._spec.query_prefix, time_left)
-        return list(orjson.loads(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)))
+    def serve(self, step: Embed, time_left: TimeLeft) -> list[Raw]:
+        """Returns each vector as JSON, with no more digits than float32 has, since the cluster must parse them."""
+        prefix = self._spec.document_prefix if step.role == "document" else self._spec.query_prefix
+        vectors = self._checked(step.texts, prefix, time_left)
+        return [Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)) for vector in vectors]
 
     def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft) -> NDArray[np.float32]:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.

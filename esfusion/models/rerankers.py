@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 from esfusion.config.models import RerankerSpec
 from esfusion.models.base import Failure, TimeLeft, users_function
+from esfusion.wire import Rerank
 
 
-def load(spec: RerankerSpec) -> Callable[[str, list[str], TimeLeft], list[float]]:
+def load(spec: RerankerSpec) -> Callable[[Rerank, TimeLeft], list[float]]:
     score = _scorer(spec)
 
-    def rerank(query: str, texts: list[str], time_left: TimeLeft) -> list[float]:
-        count = len(texts)  # a function may change its list
-        return _checked(score(query, texts, time_left), count)
+    def rerank(step: Rerank, time_left: TimeLeft) -> list[float]:
+        return _checked(score(step.query, list(step.texts), time_left), len(step.texts))
 
     return rerank
 

@@ -12,7 +12,7 @@ from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.engines.memory import Fact, Memory
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import clause
-from esfusion.wire import Json, ModelCall, Plan, Refused, Reply, ask, dumps, loads
+from esfusion.wire import Embed, Json, Plan, Refused, Reply, ask, dumps, loads
 
 MAY_ASK_FOR_A_VECTOR = re.compile(rb'"(query_vector_builder|neural)"')
 _MOST_TEXTS = 16  # in one search
@@ -94,11 +94,11 @@ class QueryVectors:
     def fill(self) -> Plan[Reply | None]:
         """Asks the embedder, but only once. Returns its failure, if any."""
         texts = list(self._wanted) if self.are_pending() and not self._failure else []
-        replies = (yield [ModelCall(self._rule.embedder, text, [text]) for text in texts]) if texts else []
+        replies = (yield [Embed(self._rule.embedder, [text], "query") for text in texts]) if texts else []
         for text, reply in zip(texts, replies, strict=True):
             if reply.ok:
-                self._known.put(_VECTOR, dumps(reply.body), self._key(text))
-                self._set(text, reply.body)
+                self._known.put(_VECTOR, bytes(reply.body[0]), self._key(text))
+                self._set(text, loads(reply.body[0]))
             else:
                 self._failure = reply
         return self._failure

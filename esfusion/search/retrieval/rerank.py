@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from esfusion.config.profile import Rerank
+from esfusion.config import profile
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.fusion.float32 import f32
@@ -16,11 +16,11 @@ from esfusion.search.retrieval.sources import read_sources
 from esfusion.search.session import Session
 from esfusion.syntax.tree import Compound, Reranking, legs_of
 from esfusion.syntax.words import words_of
-from esfusion.wire import ModelCall, Plan
+from esfusion.wire import Plan, Rerank
 
 
 def rerank(
-    session: Session, candidates: Candidates, ranked: Ranked, details: Details, settings: Rerank
+    session: Session, candidates: Candidates, ranked: Ranked, details: Details, settings: profile.Rerank
 ) -> Plan[tuple[Ranked, Details]]:
     """Returns the reranked list, and the details with the documents that were read for it."""
     words = words_of(*(leg.query for leg in legs_of(session.job.search.root)))
@@ -37,7 +37,7 @@ def rerank(
     texts = ["\n".join(texts_in(details.source_of(key), fields)) for key in head]
     if not any(texts):
         raise SettingError(("fusion", "rerank", "fields"), f"no hit has text in its `_source` at {', '.join(fields)}")
-    (reply,) = yield [ModelCall(settings.model, query, texts)]
+    (reply,) = yield [Rerank(settings.model, query, texts)]
     if not reply.ok:
         session.health.fail_leg("rerank", reply)
         return ranked, details

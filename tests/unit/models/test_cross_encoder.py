@@ -10,6 +10,7 @@ from esfusion.models.cross_encoder import CrossEncoder
 from esfusion.models.embedder import Embedder
 from esfusion.models.network import Network
 from esfusion.models.pool import Models
+from esfusion.wire import Rerank
 
 SPEC = RerankerSpec(model="cross-encoder/ms-marco-MiniLM-L6-v2", timeout=120)
 QUERY = "How many people live in Berlin?"
@@ -21,7 +22,7 @@ OTHER = "Berlin is well known for its museums."
 def score():
     models = Models()
     models.preload([SPEC])
-    return lambda query, texts: models.submit(SPEC, query, texts).result(120)
+    return lambda query, texts: models.submit(Rerank(SPEC, query, texts)).result(120)
 
 
 def test_scores_are_the_sigmoid_of_the_logits_in_the_model_card(score):
@@ -66,9 +67,10 @@ def test_a_process_exits_cleanly_in_the_middle_of_a_run():
     code = f"""
 from esfusion.config.models import RerankerSpec
 from esfusion.models.pool import Models
+from esfusion.wire import Rerank
 models, spec = Models(), RerankerSpec(model={SPEC.model!r}, timeout=600)
-first = models.submit(spec, "q", ["a"])
-models.submit(spec, "q", ["a " * 600] * 500)
+first = models.submit(Rerank(spec, "q", ["a"]))
+models.submit(Rerank(spec, "q", ["a " * 600] * 500))
 first.result()
 import time; time.sleep(0.5)
 """

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from esfusion.config.models import RerankerSpec
+from esfusion.config.models import EmbedderSpec, RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.models import pool, rerankers
 from esfusion.models.pool import FUNCTION_THREADS, MAX_QUEUED, Models
+from esfusion.wire import Embed, Rerank
 
 
 def lengths(query, texts):
@@ -40,9 +41,11 @@ def hung(clock):
 
     models, spec = Models(), RerankerSpec(function=function)
     for _ in range(FUNCTION_THREADS):
-        models.submit(spec, "hung", ["a"])
+        models.submit(Rerank(spec, "hung", ["a"]))
         assert started.acquire(timeout=30)
-    yield SimpleNamespace(models=models, ask=lambda q: models.submit(spec, q, ["a"]), release=release.set, seen=seen)
+    yield SimpleNamespace(
+        models=models, ask=lambda q: models.submit(Rerank(spec, q, ["a"])), release=release.set, seen=seen
+    )
     release.set()
 
 
@@ -50,7 +53,7 @@ def test_each_of_many_searches_gets_its_own_scores_as_floats():
     models, spec, rng = Models(), RerankerSpec(function=lengths, timeout=60), random.Random(0)
     for _ in range(10):
         asked = [[rng.randrange(9) for _ in range(rng.randrange(5))] for _ in range(MAX_QUEUED)]
-        futures = [models.submit(spec, "q", ["x" * n for n in sizes]) for sizes in asked]
+        futures = [models.submit(Rerank(spec, "q", ["x" * n for n in sizes])) for sizes in asked]
         assert [future.result(30) for future in futures] == asked
         assert {type(score) for future in futures for score in future.result()} == {float}
 
@@ -59,7 +62,7 @@ def test_a_model_loads_once_and_off_the_callers_thread(monkeypatch):
     threads, load = [], rerankers.load
     monkeypatch.setattr(rerankers, "load", lambda spec: threads.append(threading.current_thread()) or load(spec))
     models, spec = Models(), RerankerSpec(function=lengths)
-    futures = [models.submit(replace(spec, name=str(n), timeout=60 + n), "q", ["a"]) for n in range(20)]
+    futures = [models.submit(Rerank(replace(spec, name=str(n), timeout=60 + n), "q", ["a"])) for n in range(20)]
     assert [future.result(30) for future in futures] == [[1]] * 20
     assert len(threads) == 1
     assert threads[0] is not threading.current_thread()
@@ -71,9 +74,9 @@ def test_a_failed_load_is_explained_and_tried_again_later(clock, tmp_path, monke
         models.preload([spec])
     (tmp_path / "late_reranker.py").write_text("def score(query, texts): return [7]")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "cannot import" in str(models.submit(spec, "q", ["a"]).exception(30))
+    assert "cannot import" in str(models.submit(Rerank(spec, "q", ["a"])).exception(30))
     clock.now += pool.RELOAD_SECONDS
-    assert models.submit(spec, "q", ["a"]).result(30) == [7]
+    assert models.submit(Rerank(spec, "q", ["a"])).result(30) == [7]
 
 
 def test_an_async_function_is_refused():
@@ -96,7 +99,7 @@ def test_an_async_function_is_refused():
     ],
 )
 def test_a_broken_function_gives_an_error_without_the_query(function, message):
-    error = Models().submit(RerankerSpec(function=function), "SECRET", ["a", "b"]).exception(30)
+    error = Models().submit(Rerank(RerankerSpec(function=function), "SECRET", ["a", "b"])).exception(30)
     assert error.status == 502
     assert message in str(error)
     assert "SECRET" not in "".join(traceback.format_exception(error))
@@ -106,7 +109,7 @@ def test_a_full_queue_fails_at_once_and_spares_other_models(hung):
     queued = [hung.ask("queued") for _ in range(MAX_QUEUED)]
     assert not any(future.done() for future in queued)
     assert hung.ask("one more").exception(0).status == 429
-    assert hung.models.submit(RerankerSpec(function=lengths), "q", ["ab"]).result(30) == [2]
+    assert hung.models.submit(Rerank(RerankerSpec(function=lengths), "q", ["ab"])).result(30) == [2]
     hung.release()
     assert [future.result(30) for future in queued] == [[1]] * MAX_QUEUED
 
@@ -135,9 +138,34 @@ def test_a_hung_function_needs_no_heavy_package_and_lets_the_process_exit():
 import sys, threading
 from esfusion.config.models import RerankerSpec
 from esfusion.models.pool import Models
+from esfusion.wire import Rerank
 started = threading.Event()
-Models().submit(RerankerSpec(function=lambda q, t: started.set() or threading.Event().wait()), "q", ["a"])
+Models().submit(Rerank(RerankerSpec(function=lambda q, t: started.set() or threading.Event().wait()), "q", ["a"]))
 started.wait()
 print(sorted({"numpy", "onnxruntime", "urllib3"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "[]\n"
+
+
+@pytest.mark.parametrize(("role", "prefix"), [("document", "d:"), ("probe", "q:")])
+def test_a_query_goes_ahead_of_work_that_no_search_waits_for(monkeypatch, role, prefix):
+    monkeypatch.setattr(pool, "GIVE_WAY_SECONDS", 30)
+    seen, started = [], threading.Semaphore(0)
+    release = {"q:query": threading.Event(), prefix + "text": threading.Event()}
+
+    def function(texts):
+        seen.append(texts[0])
+        started.release()
+        release[texts[0]].wait(30)
+        return [[1.0]] * len(texts)
+
+    models, spec = Models(), EmbedderSpec(function=function, query_prefix="q:", document_prefix="d:", timeout=60)
+    behind = [models.submit(Embed(spec, ["text"] * 64, role)) for _ in range(8)]
+    assert all(started.acquire(timeout=30) for _ in range(pool.THREADS_BEHIND))
+    query = models.submit(Embed(spec, ["query"], "query"))
+    assert started.acquire(timeout=30)
+    release[prefix + "text"].set()
+    assert not started.acquire(timeout=0.1)  # no further batch begins while the query runs
+    assert seen[-1] == "q:query"
+    release["q:query"].set()
+    assert [len(job.result(30)) for job in (query, *behind)] == [1] + [64] * 8

@@ -8,11 +8,13 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from msgspec import Raw
 
 from esfusion.config.models import read_embedder, read_reranker
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
 from esfusion.models.pool import Models
+from esfusion.wire import Embed, Rerank
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -65,7 +67,7 @@ def server():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         models, url = Models(), f"http://127.0.0.1:{server.server_port}/v1/rerank"
         server.ask = lambda texts, **settings: models.submit(
-            read_reranker({"url": url, "api_key": "SECRET-key", **settings}, ("remote",)), "SECRET query", texts
+            Rerank(read_reranker({"url": url, "api_key": "SECRET-key", **settings}, ("remote",)), "SECRET query", texts)
         )
         server.embedder = lambda **settings: read_embedder({"url": url, "api_key": "SECRET", **settings}, ("remote",))
         yield server
@@ -146,10 +148,10 @@ def test_an_embedding_service_gets_prefixed_and_cut_texts_in_batches(server):
 @pytest.mark.parametrize(("statuses", "calls"), [([429, 503], 3), ([500] * 3, 3), ([400], 1), ([401], 1)])
 def test_a_busy_embedding_service_is_tried_twice_more(server, statuses, calls):
     server.faults += [lambda handler, status=status: handler.answer({"error": "SECRET"}, status) for status in statuses]
-    error = (future := Models().submit(server.embedder(), "SECRET", ["SECRET"])).exception(30)
+    error = (future := Models().submit(Embed(server.embedder(), ["SECRET"], "query"))).exception(30)
     assert len(server.seen) == calls
     if calls > len(statuses):
-        assert future.result() == [6, 0.1]
+        assert future.result() == [Raw(b"[6.0,0.1]")]
     else:
         assert f"embedder [remote] answered with status {statuses[0]}" in str(error)
         assert "SECRET" not in str(error)
@@ -157,7 +159,7 @@ def test_a_busy_embedding_service_is_tried_twice_more(server, statuses, calls):
 
 def test_an_embedding_service_that_trickles_meets_the_time_limit(server):
     server.faults.append(Handler.trickle)
-    assert Models().submit(server.embedder(timeout=0.2), "a", ["a"]).exception(30).status == 504
+    assert Models().submit(Embed(server.embedder(timeout=0.2), ["a"], "query")).exception(30).status == 504
 
 
 def test_dimensions_are_asked_for_and_checked(server):
@@ -204,7 +206,7 @@ def limited(headers):
 )
 def test_both_kinds_of_service_get_the_wait_that_they_ask_for(server, pauses, headers, seconds):
     server.faults.append(limited(headers))
-    assert Models().submit(server.embedder(), "abc", ["abc"]).result(30) == [3, 0.1]
+    assert Models().submit(Embed(server.embedder(), ["abc"], "query")).result(30) == [Raw(b"[3.0,0.1]")]
     server.faults.append(limited(headers))
     assert server.ask(["abc"]).result(30) == [3]
     assert pauses == [seconds] * 2
@@ -213,17 +215,26 @@ def test_both_kinds_of_service_get_the_wait_that_they_ask_for(server, pauses, he
 @pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", ""])
 def test_a_wait_that_makes_no_sense_is_ignored(server, pauses, value):
     server.faults.append(limited({"Retry-After": value}))
-    assert Models().submit(server.embedder(), "abc", ["abc"]).result(30) == [3, 0.1]
+    assert Models().submit(Embed(server.embedder(), ["abc"], "query")).result(30) == [Raw(b"[3.0,0.1]")]
     assert pauses == [0.1]
 
 
 def test_a_wait_beyond_the_timeout_fails_a_search_at_once_but_not_a_command(server, pauses):
     in_a_minute = limited({"Retry-After": formatdate(time.time() + 60, usegmt=True)})
     server.faults += [in_a_minute] * 4
-    assert "429; it asks for a wait of" in str(Models().submit(server.embedder(), "a", ["a"]).exception(30))
+    assert "429; it asks for a wait of" in str(Models().submit(Embed(server.embedder(), ["a"], "query")).exception(30))
     assert pauses == []
     assert Embedder(server.embedder()).embed(["abc"])[0, 0] == 3
     assert pauses == pytest.approx([60] * 3, abs=20)
     server.faults.append(limited({"Retry-After": "3600"}))
     with pytest.raises(EsfusionError, match="asks for a wait of 3600 s"):
         Embedder(server.embedder()).embed(["abc"])
+
+
+def test_documents_are_not_sent_to_a_service_that_has_asked_for_a_wait(server):
+    models, step = Models(), Embed(server.embedder(), ["a"], "document")
+    server.faults.append(limited({"Retry-After": "60"}))
+    for job in (models.submit(step) for _ in range(2)):
+        job.exception(30)
+        assert 50 < int(job.reply().headers["retry-after"]) <= 60
+    assert len(server.seen) == 1
