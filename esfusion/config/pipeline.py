@@ -1,8 +1,9 @@
 """An OpenSearch search pipeline, from a request, the cluster or `config.yaml`, into what fusion needs of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 from esfusion import checks
 from esfusion.errors import SettingError
@@ -18,6 +19,28 @@ _ON_HITS = ("rename_field", "sort", "split")
 
 
 @dataclass(frozen=True, slots=True)
+class Oversample:
+    name: ClassVar[str] = "oversample"
+    factor: float
+    prefix: str  # under which it leaves the original size for `truncate_hits`
+
+
+@dataclass(frozen=True, slots=True)
+class Collapse:
+    name: ClassVar[str] = "collapse"
+    field: str
+    ignore_failure: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Truncate:
+    name: ClassVar[str] = "truncate_hits"
+    size: int | None  # None for the size before oversampling
+    prefix: str
+    ignore_failure: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Pipeline:
     fusion: Processor | None = None
     filters: tuple[Mapping[str, Any], ...] = ()
@@ -25,6 +48,8 @@ class Pipeline:
     on_hits: list[Any] = field(default_factory=list)
     explains: bool = False  # it has `hybrid_score_explanation`
     others: tuple[str, ...] = ()  # processors that cannot be applied around a client-side fusion
+    oversampling: tuple[Oversample, ...] = ()
+    trimming: tuple[Collapse | Truncate, ...] = ()  # in order
 
     @property
     def run_by_cluster(self) -> list[str]:
@@ -43,27 +68,73 @@ def read_pipeline(
         return _EMPTY
     checks.mapping(definition, path, (*_STAGES, "description", "version"))
     fusion, explains = None, False
-    filters, on_queries, on_hits, others = [], [], [], []
+    filters, on_queries, on_hits, others, oversampling = [], [], [], [], []
+    trimming: list[Collapse | Truncate] = []
+    for kind, options, where in _processors(definition, path):
+        if kind == "normalization-processor" and fusion is None:
+            fusion = _normalization(options, version, where)
+        elif kind == "score-ranker-processor" and fusion is None:
+            fusion = _score_ranker(options, version, where)
+        elif kind == "filter_query":
+            filters.append(checks.mapping(options.get("query"), (*where, "query")))
+        elif kind == "hybrid_score_explanation":
+            explains = True
+        elif kind == Oversample.name:
+            oversampling.append(_oversample(options, where))
+        elif kind in (Collapse.name, Truncate.name):
+            trimming.append(_trimming(kind, options, where))
+        elif kind in _ON_QUERIES:
+            on_queries.append({kind: options})
+        elif kind in _ON_HITS:
+            on_hits.append({kind: options})
+            if kind == "rename_field":
+                trimming = [_renamed(earlier, options) for earlier in trimming]
+        else:
+            others.append(str(kind))
+    return Pipeline(
+        fusion, tuple(filters), on_queries, on_hits, explains, tuple(others), tuple(oversampling), tuple(trimming)
+    )
+
+
+def _processors(definition: Any, path: checks.Path) -> Iterator[tuple[str, Mapping[str, Any], checks.Path]]:
+    """Yields each processor's type, options and path, in the order in which they run."""
     for stage in _STAGES:
         for place, entry in enumerate(checks.listed(definition.get(stage) or [], (*path, stage))):
             for kind, options in checks.mapping(entry, (*path, stage, place)).items():
                 where = (*path, stage, place, kind)
-                checks.mapping(options, where)
-                if kind == "normalization-processor" and fusion is None:
-                    fusion = _normalization(options, version, where)
-                elif kind == "score-ranker-processor" and fusion is None:
-                    fusion = _score_ranker(options, version, where)
-                elif kind == "filter_query":
-                    filters.append(checks.mapping(options.get("query"), (*where, "query")))
-                elif kind == "hybrid_score_explanation":
-                    explains = True
-                elif kind in _ON_QUERIES:
-                    on_queries.append({kind: options})
-                elif kind in _ON_HITS:
-                    on_hits.append({kind: options})
-                else:
-                    others.append(str(kind))
-    return Pipeline(fusion, tuple(filters), on_queries, on_hits, explains, tuple(others))
+                yield kind, checks.mapping(options, where), where
+
+
+def _oversample(options: Mapping[str, Any], path: checks.Path) -> Oversample:
+    checks.mapping(options, path, ("sample_factor", "context_prefix", *_COMMON))
+    factor = checks.number(_unquoted(options.get("sample_factor"), float), (*path, "sample_factor"), 1)
+    return Oversample(factor, str(options.get("context_prefix") or ""))
+
+
+def _trimming(kind: str, options: Mapping[str, Any], path: checks.Path) -> Collapse | Truncate:
+    ignore_failure = checks.flag(options.get("ignore_failure", False), (*path, "ignore_failure"))
+    if kind == Collapse.name:
+        checks.mapping(options, path, ("field", *_COMMON))
+        return Collapse(checks.text(options.get("field"), (*path, "field")), ignore_failure)
+    checks.mapping(options, path, ("target_size", "context_prefix", *_COMMON))
+    size = options.get("target_size")
+    if size is not None:
+        size = checks.whole(_unquoted(size, int), (*path, "target_size"), 0)
+    return Truncate(size, str(options.get("context_prefix") or ""), ignore_failure)
+
+
+def _unquoted(value: Any, number: type[int | float]) -> Any:
+    """Returns the number in a string, since OpenSearch takes one there. Any other value stays as it is."""
+    with suppress(ValueError):
+        return number(value) if isinstance(value, str) else value
+    return value
+
+
+def _renamed(processor: Collapse | Truncate, rename: Mapping[str, Any]) -> Collapse | Truncate:
+    """Follows a later `rename_field`, which the cluster has run by the time that esfusion collapses the hits."""
+    if isinstance(processor, Collapse) and processor.field == rename.get("field"):
+        return replace(processor, field=str(rename.get("target_field")))
+    return processor
 
 
 def _clause(options: Mapping[str, Any], key: str, path: checks.Path) -> tuple[Mapping[str, Any], Mapping[str, Any]]:

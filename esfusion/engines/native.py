@@ -99,7 +99,8 @@ def for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
     if isinstance(search.pipeline, str) and search.pipeline != "_none":
         raise NotNative("search_pipeline", f"Elasticsearch has no pipeline [{search.pipeline}]")
     pipeline = read_pipeline(search.pipeline) if isinstance(search.pipeline, dict) else Pipeline()
-    if names := [*pipeline.others, *pipeline.run_by_cluster]:
+    on_pages = [*(each.name for each in pipeline.oversampling), *(each.name for each in pipeline.trimming)]
+    if names := [*pipeline.others, *pipeline.run_by_cluster, *on_pages]:
         raise NotNative(names[0], "Elasticsearch has no such processor")
     if root.kind == "sum":
         if pipeline.filters:

@@ -11,6 +11,7 @@ from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
 from esfusion.search.consistency import run_consistently
 from esfusion.search.job import Job
+from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Watcher, reporting
 from esfusion.search.results.own_page import respond
@@ -26,7 +27,8 @@ from esfusion.wire import Json, Plan
 def run_job(job: Job, vectors: QueryVectors | None = None, watcher: Watcher | None = None) -> Plan[Json]:
     """Returns a job's response. `vectors` are those that its legs still wait for."""
     with reporting(job.profile.name, watcher) as report:
-        response, session = yield from run_consistently(job, _search_for(job), vectors, report)
+        response, session = yield from run_consistently(oversampled(job), _search_for(job), vectors, report)
+        response = trimmed(job, response)
         report.finish(session.health.is_partial)
         return response
 

@@ -8,6 +8,7 @@ from tests.entries import http
 from tests.indices import FIVE, RED, hits, hybrid, ids, pipeline, rrf, scores, summed, total
 
 LEXICAL, VECTOR = pipeline(weights=[1.0, 0.0]), pipeline(weights=[0.0, 1.0])
+BY_PRICE = {"response_processors": [{"rerank": {"by_field": {"target_field": "price"}}}]}
 ONLY_RED = {"request_processors": [{"filter_query": {"query": RED}}]}
 WITH_PLUGIN = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 ON_OPENSEARCH = pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
@@ -56,8 +57,7 @@ def test_filter_query_holds_on_every_leg(entry, five, fusion):
 
 
 def test_a_processor_that_cannot_be_applied_is_refused_by_name(entry, five):
-    truncating = pipeline() | {"response_processors": [{"truncate_hits": {"target_size": 1}}]}
-    assert "[truncate_hits]" in str(entry.refusal(five, hybrid(search_pipeline=truncating, fusion="compat")))
+    assert "[rerank]" in str(entry.refusal(five, hybrid(search_pipeline=pipeline() | BY_PRICE, fusion="compat")))
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_a_default_pipelines_processors_apply_to_every_syntax(entry, engine, sto
 
 @WITH_PLUGIN
 def test_what_compat_cannot_reproduce_is_left_to_a_cluster_that_can(entry, engine, five):
-    truncating = pipeline() | {"response_processors": [{"truncate_hits": {"target_size": 1}}]}
-    for body in (hybrid(search_pipeline=truncating), hybrid(search_pipeline=pipeline(), sort=["price"])):
+    by_lowest_score = hybrid(search_pipeline=pipeline(), sort=[{"_score": "asc"}])
+    for body in (hybrid(search_pipeline=pipeline() | BY_PRICE), by_lowest_score):
         assert entry.search(five, body)["hits"] == http(engine.url, "POST", f"/{five}/_search", body)["hits"]
 
 
