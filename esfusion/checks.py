@@ -13,7 +13,7 @@ Path = tuple[str | int, ...]
 
 
 def shown(value: object) -> str:
-    """What a list or an object holds is left out, since it may be a password, or of any size."""
+    """Describes a value for an error. What a list or an object holds is left out: it may be a password, or huge."""
     if isinstance(value, Collection) and not isinstance(value, str | bytes) and len(value):
         return "an object" if isinstance(value, Mapping) else "a list"
     text = repr(value)
@@ -75,7 +75,7 @@ def listed(value: Any, path: Path) -> list[Any]:
 
 
 def mapping(value: Any, path: Path, keys: Collection[str] | None = None) -> Mapping[str, Any]:
-    """An object. With `keys`, it may hold no others."""
+    """Checks that a value is an object. With `keys`, it may hold no others."""
     if not isinstance(value, Mapping):
         raise SettingError(path, f"must be an object of keys and values, not {shown(value)}")
     for key in value if keys is not None else ():

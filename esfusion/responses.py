@@ -101,7 +101,10 @@ def parser_for(request: Request) -> Callable[[bytes], Any]:
 
 
 def gap_in(response: Json, index: str = "the cluster") -> str | None:
-    """Says so if a list lacks a shard, since it would pass for a poor ranking. One with no live copy has not failed."""
+    """Describes what a partial response lacks, or returns None if it is whole.
+
+    It would otherwise pass for a poor ranking. A shard with no live copy is missing without counting as failed.
+    """
     shards = response["_shards"]
     whole = shards["successful"] == shards["total"] and not shards["failed"] and not response["timed_out"]
     return None if whole else f"{index} answered only in part: {shards}"

@@ -30,7 +30,7 @@ PROFILE_HEADER, SEARCH_ID_HEADER = OUR_HEADERS + "profile", OUR_HEADERS + "searc
 
 
 def loads(data: bytes | msgspec.Raw) -> Any:
-    """Raises ValueError if `data` is not JSON."""
+    """Parses JSON, or raises ValueError."""
     try:
         return msgspec.json.decode(data)
     except ValueError:
@@ -45,7 +45,7 @@ def dumps(value: Any) -> bytes:
 
 
 def for_url(text: str) -> str:
-    """A URL has no way to write half of a pair."""
+    """Replaces half of a surrogate pair, which a URL has no way to write."""
     return text.encode(errors="replace").decode()
 
 
@@ -148,7 +148,7 @@ Plan: TypeAlias = Generator[Sequence[Step], list[Reply], T]
 
 
 def ask(request: Request, *tolerated: int) -> Plan[Reply]:
-    """One request. An error status that is not tolerated ends the plan."""
+    """Sends one request. An error status that is not tolerated ends the plan."""
     (reply,) = yield [request]
     if not reply.ok and reply.status not in tolerated:
         raise Refused(reply)

@@ -22,7 +22,7 @@ GUTTERS = 9  # the rank, and the gaps between columns
 
 
 def printable(text: str) -> str:
-    """The text on one line, with control characters spelled out."""
+    """Returns the text on one line, with control characters spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
 
 
@@ -48,7 +48,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def print_rankings(rankings: Rankings, profile: str) -> None:
-    """The three lists side by side: each hit's id and score, and under them its first words."""
+    """Prints the three lists side by side: each hit's id and score, and under them its first words."""
     console = stdout()
     columns = []
     for hits in (rankings.lexical, rankings.vector, rankings.fused):
@@ -63,7 +63,7 @@ def print_rankings(rankings: Rankings, profile: str) -> None:
 
 
 def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) -> None:
-    """The first ids of the three lists side by side, with a star at the wanted one."""
+    """Prints the first ids of the three lists side by side, with a star at the wanted one."""
     console = stdout()
     width = _column_width(console)
 
@@ -77,7 +77,7 @@ def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) 
 
 
 def print_fused_text(rankings: Rankings) -> None:
-    """The fused hits at the full width, since a column has room for only a few words."""
+    """Prints the fused hits at the full width, since a column has room for only a few words."""
     console = stdout()
     console.out("\nThe fused hits:")
     for rank, hit in enumerate(rankings.fused, start=1):
@@ -117,7 +117,7 @@ def print_comparison(comparison: "Comparison") -> None:
 
 
 def print_rows(console: Console, rows: list[list[str]]) -> None:
-    """No figure is ever cut or folded, however narrow the terminal."""
+    """Prints a table. No figure is ever cut or folded, however narrow the terminal."""
     rows = [[printable(cell) for cell in row] for row in rows]
     first, *widths = (max(map(cell_len, cells)) for cells in zip(*rows, strict=True))
     for name, *cells in rows:

@@ -44,7 +44,7 @@ def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> D
 def prepare(
     args: argparse.Namespace, dataset: Dataset, size: int = 10, group_by: str | None = None
 ) -> tuple[Cluster, Dataset, Searches]:
-    """The dataset comes back with the vectors that its searches need."""
+    """Connects to the cluster, and gives the dataset the vectors that its searches need."""
     template = read_template(args.template) if args.template else None
     cluster = connect(args)
     named = named_for_index(args, cluster.config)

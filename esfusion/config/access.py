@@ -78,7 +78,7 @@ def _reading(path: checks.Path, what: object) -> Iterator[None]:
 
 
 def read_upstream(given: Any) -> tuple[str, ...]:
-    """A URL, several with commas between them, or a list of those."""
+    """Reads a URL, several with commas between them, or a list of those."""
     listed = given if isinstance(given, list) and given else [given]
     parts = [part for each in listed for part in (each.split(",") if isinstance(each, str) else [each])]
     urls = (
@@ -113,7 +113,7 @@ def read_tls(given: Any, folder: Path) -> Tls:
 
 
 def read_users(given: Any) -> dict[str, str]:
-    """No value is shown, since any may be a password."""
+    """Reads `users`. An error shows no value, since any may be a password."""
     if not isinstance(given, Mapping) or not given:
         raise SettingError(("users",), "must be an object of names and passwords, with at least one")
     for name, password in given.items():

@@ -35,19 +35,22 @@ class Experiment:
         return covered(indices, self.patterns)
 
     def in_sample(self, unit: str) -> bool:
-        """Whether a key, or a search that has none, takes part. Raising `sample` keeps those who did."""
+        """Tells whether a key, or a search that has none, takes part. Raising `sample` keeps those who did."""
         return self._draw("sample", unit) < self.sample
 
     def arm_for(self, key: str) -> str:
-        """The profile that a split serves to this key."""
+        """Returns the profile that a split serves to this key."""
         return self.arms[bisect_right(list(accumulate(self.shares[:-1])), self._draw("arm", key))]
 
     def seed_for(self, key: str | None, search: str) -> int:
-        """The seed of an interleaving. `search` stands for the request, and is the same on each of its pages."""
+        """Returns the seed of an interleaving.
+
+        `search` stands for the request, and is the same on each of its pages.
+        """
         return int.from_bytes(self._digest("seed", f"{key or ''}\n{search}")[:4])
 
     def key_hash(self, key: str) -> str:
-        """What the log holds in place of the key. It differs between experiments."""
+        """Returns what the log holds in place of the key. It differs between experiments."""
         return self._digest("key", key)[:12].hex()
 
     def _draw(self, purpose: str, unit: str) -> float:
@@ -59,7 +62,7 @@ class Experiment:
 
 
 def read_experiment(name: Any, settings: Any, profiles: Collection[str], path: checks.Path) -> Experiment:
-    """One entry of `experiments:`. `path` leads to it, as in ("experiments", name)."""
+    """Reads one entry of `experiments:`. `path` leads to it, as in ("experiments", name)."""
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         problem = "a name must be text of up to 64 letters, digits, '_', '.' or '-' that starts with a letter or digit"
         raise SettingError(path, problem)
@@ -84,12 +87,12 @@ def read_experiment(name: Any, settings: Any, profiles: Collection[str], path: c
 
 
 def covered(indices: Sequence[str], patterns: Sequence[str]) -> bool:
-    """Whether the patterns cover every index, alias or pattern that a request names."""
+    """Tells whether the patterns cover every index, alias or pattern that a request names."""
     return all(any(fnmatchcase(index, pattern) for pattern in patterns) for index in indices)
 
 
 def index_patterns(given: Any, path: checks.Path) -> tuple[str, ...]:
-    """A pattern, several with commas between them, or a list of those."""
+    """Reads a pattern, several with commas between them, or a list of those."""
     patterns = given if isinstance(given, list) and given else [given]
     return tuple(part.strip() for each in patterns for part in checks.text(each, path).split(","))
 

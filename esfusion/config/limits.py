@@ -26,7 +26,7 @@ class Limits:
             raise OverLimit(f"limits.{limit}", f"{what} is {found:,}, and may be at most {most:,}")
 
     def check_values(self, what: str, *texts: bytes) -> None:
-        """Time and memory go by the number of JSON values, and 32 MiB can hold ten million."""
+        """Raises if JSON holds too many values. Time and memory go by their number, and 32 MiB can hold ten million."""
         most = max(_LEAST_VALUES, self.search_bytes // 64)
         if sum(map(len, texts)) > most and (found := sum(raw.count(mark) for raw in texts for mark in b",{[")) > most:
             problem = f"{what} about {found:,} JSON values, and may hold {most:,}, or one for each 64 bytes allowed"

@@ -56,7 +56,7 @@ class EmbedderSpec(ModelSpec):
 
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
-    """The last part of `path` becomes the reranker's name."""
+    """Reads one entry of `rerankers:`. The last part of `path` becomes its name."""
     given = _read(settings, path, folder, _RERANKERS, "a local cross-encoder", "http://127.0.0.1:8080/rerank")
     checks.one_of(given.get("format", "cohere"), (*path, "format"), ("cohere", "tei"))
     return RerankerSpec(str(path[-1]) if path else "reranker", **given)
@@ -77,7 +77,7 @@ def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> Em
 def _read(
     settings: Any, path: checks.Path, folder: Path, kinds: Mapping[str, tuple[str, ...]], local: str, example: str
 ) -> dict[str, Any]:
-    """The settings that are given. Those that every model has are checked."""
+    """Returns the settings that are given. Those that every model has are checked."""
     if not isinstance(settings, Mapping):  # not shown, since it may hold a key
         raise SettingError(path, "must be an object with one of `model`, `url` and `function`")
     keys = dict.fromkeys([*kinds, *(key for more in kinds.values() for key in more), "timeout"])

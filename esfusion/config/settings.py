@@ -38,7 +38,7 @@ class TextRule:
     model_ids: tuple[str, ...]  # what requests call the embedder
 
     def has_legs(self, ids: Collection[str]) -> bool:
-        """Whether these legs, such as `lexical:text,title` and `knn:vec`, are those of a search of all its fields."""
+        """Tells whether legs such as `lexical:text,title` and `knn:vec` are those of a search of all its fields."""
         about = {kind: names for kind, _, names in (leg.partition(":") for leg in ids)}
         if len(ids) != 2 or about.get("knn") != self.vector_field or "lexical" not in about:
             return False
@@ -117,21 +117,21 @@ class Config:
         )
 
     def profile(self, choice: Any, otherwise: Profile) -> Profile:
-        """From the value of a `fusion` key."""
+        """Returns the profile that the value of a `fusion` key chooses."""
         return read_profile(choice, self.profiles, otherwise, ("fusion",), self.rerankers)
 
     def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
-        """The first rule that covers every index, alias or pattern that a request names."""
+        """Returns the first rule that covers every index, alias or pattern that a request names."""
         return next((rule for rule in self.rules if covered(indices, rule.patterns)), None)
 
     def text_rule_for(self, index: str) -> TextRule | None:
-        """The embedder and the fields of the rule that covers an index, or several with commas."""
+        """Returns the embedder and the fields of the rule that covers an index, or several with commas."""
         rule = self.rule_for(index.split(","))
         return rule.text if rule else None
 
 
 def read_config(document: Any, folder: Path = Path()) -> Config:
-    """Relative paths start at `folder`."""
+    """Checks a parsed config file. Relative paths start at `folder`."""
     given = {key: value for key, value in checks.mapping(document, (), KEYS).items() if value is not None}
     if checks.whole(given.get("version", FORMAT_VERSION), ("version",), 1) > FORMAT_VERSION:
         raise SettingError(("version",), f"this esfusion reads version {FORMAT_VERSION}; upgrade it")

@@ -55,7 +55,7 @@ class _Node:
     seconds: float
 
     async def run(self, plan: Plan[T], notes: Notes) -> T | None:
-        """A check that breaks off is a failure, and the others go on."""
+        """Runs a check. One that breaks off is a failure, and the others go on."""
         try:
             return await drive_async(plan, self._send)
         except Refused as refusal:

@@ -64,7 +64,7 @@ def check_tls_files(config: Config, notes: Notes) -> bool:
 
 
 def _check_dates(file: Path, is_bundle: bool, notes: Notes) -> None:
-    """A bundle may keep an old CA beside its successor, so its last one counts."""
+    """Checks when certificates expire. A bundle may keep an old CA beside its successor, so its last one counts."""
     bundle = ssl.create_default_context(cafile=file).get_ca_certs() if is_bundle else []
     # The standard library has no public way to read a certificate that is not a CA's.
     found = bundle or [ssl._ssl._test_decode_cert(str(file))]  # type: ignore[attr-defined]

@@ -31,7 +31,7 @@ _MAY_NOT_READ = "Check as one who may read its mapping and settings"
 
 
 def targets_of(config: Config, indices: Sequence[str], notes: Notes) -> dict[str, list[str]]:
-    """Each pattern to check, with the names of the profiles that may answer its searches."""
+    """Returns each pattern to check, with the names of the profiles that may answer its searches."""
     targets: dict[str, list[str]] = {}
     for rule in config.rules:
         for pattern in rule.patterns:
@@ -152,7 +152,7 @@ class IndexCheck:
             yield from check.check_model(self._text_rule, texts, count)
 
     def _query_vector(self, field: str) -> Plan[list[Any] | None]:
-        """The embedder's if it fits, or without one any of the right length."""
+        """Returns a vector to search with: the embedder's if it fits, or without one any of the right length."""
         sample = Request("POST", path_to(self._target, "_search"), body=dumps({"size": 1}))
         hits = (yield from ask(sample)).body["hits"]["hits"]
         self._sample = hits[0].get("_source", {}) if hits else {}
@@ -184,7 +184,7 @@ class IndexCheck:
         return vector
 
     def _fits(self, notes: Notes, profile: Profile, vector_field: str, window: int) -> bool:
-        """Whether the index has all that the profile names."""
+        """Tells whether the index has all that the profile names."""
         fits = not profile.dedup_by or self._has(notes, "dedup_by", profile.dedup_by, _ID_TYPES)
         problems = {}
         # A reranker reads the source, which may hold more than the mapping.
@@ -258,7 +258,7 @@ class IndexCheck:
 
 
 def _fitted_fields(profile: Profile, kind: str) -> list[str]:
-    """The fields in the ids of a fitted profile's legs, such as "lexical:text,title"."""
+    """Returns the fields in the ids of a fitted profile's legs, such as "lexical:text,title"."""
     ids = [leg.partition("#")[0].split(":") for leg in profile.stored.fitted.legs] if profile.stored else []
     return [name for parts in ids if parts[0] == kind and len(parts) == 2 for name in parts[1].split(",")]
 

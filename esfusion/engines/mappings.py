@@ -12,7 +12,7 @@ INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
 
 
 def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> Request:
-    """A request about the indices that a search with these parameters covers."""
+    """Returns a request about the indices that a search with these parameters covers."""
     options = {key: params[key] for key in INDEX_OPTIONS if key in params}
     return Request("GET", path_to(target, endpoint), options | {key: for_url(text) for key, text in more.items()})
 
@@ -33,18 +33,18 @@ def _mapped(
 
 
 def parents_of(field: str) -> list[str]:
-    """The objects that hold a field, outermost first."""
+    """Returns the objects that hold a field, outermost first."""
     return [field[:end] for end, letter in enumerate(field) if letter == "."]
 
 
 def nested_path(target: str, params: Mapping[str, str], field: str) -> Plan[str | None]:
-    """The innermost `nested` object that holds a field. The right to search is enough to ask."""
+    """Returns the innermost `nested` object that holds a field. The right to search is enough to ask."""
     reply = yield from ask(read(target, "_field_caps", params, fields=field))
     return next((name for name in parents_of(field)[::-1] if "nested" in reply.body["fields"].get(name, {})), None)
 
 
 def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[tuple[list[str], list[str]]]:
-    """The indices in which this is no vector field, and all of them. The right to search is enough to ask."""
+    """Returns the indices in which this is no vector field, and all of them. The right to search is enough to ask."""
     reply = yield from ask(read(target, "_field_caps", params, fields=field, include_unmapped="true"))
     indices, kinds = sorted(reply.body["indices"]), reply.body["fields"].get(field, {})
     having = {
@@ -54,7 +54,7 @@ def indices_lacking(target: str, params: Mapping[str, str], field: str) -> Plan[
 
 
 def space_type(target: str, params: Mapping[str, str], field: str, local: Mapping[str, str]) -> Plan[str]:
-    """How an OpenSearch vector field measures distance."""
+    """Returns the space type, or measure of distance, of an OpenSearch vector field."""
     mapped = yield from _mapped(target, params, "knn.similarity", local)
     spaces = {
         spec.get("space_type") or spec.get("method", {}).get("space_type") or ("" if "model_id" in spec else "l2")
@@ -99,7 +99,7 @@ def dense_text_fields(target: str, params: Mapping[str, str], names: Collection[
 def index_settings(
     target: str, params: Mapping[str, str], name: str, local: Mapping[str, str]
 ) -> Plan[list[Any] | Reply]:
-    """A setting's value in each index that has one, or the refusal if the caller may not read it."""
+    """Returns a setting's value in each index that has one, or the refusal if the caller may not read it."""
     request = read(target, f"_settings/{name}", params, flat_settings="true", **local)
     reply = yield from ask(request, 403, 404)
     if reply.status == 403:
@@ -109,20 +109,20 @@ def index_settings(
 
 
 def index_names(target: str, params: Mapping[str, str]) -> Plan[list[str]]:
-    """The indices behind a target. The right to search is enough to ask."""
+    """Returns the indices behind a target. The right to search is enough to ask."""
     reply = yield from ask(read(target, "_field_caps", params, fields="_index"))
     return sorted(reply.body["indices"])
 
 
 def indices_in_pit(pit: Any) -> Plan[list[str]]:
-    """The indices of a point in time that hold any document."""
+    """Returns the indices of a point in time that hold any document."""
     aggs = {"indices": {"terms": {"field": "_index", "size": 1000}}}
     reply = yield from ask(Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs})))
     return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])
 
 
 def copy_of_id(target: str, params: Mapping[str, str]) -> Plan[str | None]:
-    """A field with doc values that seems to repeat each document's `_id`."""
+    """Returns a field with doc values that seems to repeat each document's `_id`."""
     (reply,) = yield [read(target, "_field_caps", params, fields="*")]
     usable = [
         name

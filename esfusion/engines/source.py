@@ -17,7 +17,7 @@ _SPECIAL = re.compile(r"[*.\\]")
 
 
 def values_at(value: Any, path: str) -> Iterator[Any]:
-    """The values at a dotted path, which a source may spell as one key or as objects inside objects.
+    """Yields the values at a dotted path, which a source may spell as one key or as objects inside objects.
 
     A list of numbers is one value.
     """
@@ -45,7 +45,7 @@ def vectors_at(source: Any, path: str) -> list[list[float]]:
 
 
 def text_keys(source: Json) -> list[str]:
-    """The top-level keys that hold one text."""
+    """Returns the top-level keys that hold one text."""
     return [
         key
         for key, value in source.items()
@@ -54,7 +54,7 @@ def text_keys(source: Json) -> list[str]:
 
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
-    """The text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
+    """Returns the text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
     paths = (
         path for field in fields for path in (filter(partial(matches, field), source) if "*" in field else [field])
     )
@@ -68,7 +68,10 @@ def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
 
 
 def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
-    """The sources under a `_source` filter of plain top-level names. Any other filter is the cluster's to apply."""
+    """Returns the sources under a `_source` filter of plain top-level names.
+
+    Any other filter is the cluster's to apply.
+    """
     spec = wanted if isinstance(wanted, dict) else {"includes": wanted}
     includes, excludes = as_list(spec.get("includes")), as_list(spec.get("excludes"))
     present = {name for source in sources for name in source}

@@ -21,7 +21,7 @@ ODDITIES = {
 
 
 def with_clicks(records: Iterable[Search | Click], oddities: Oddities) -> Iterator[tuple[Search, list[int]]]:
-    """Each search once, with the clicked places on its page, from 0 and in order.
+    """Yields each search once, with the clicked places on its page, from 0 and in order.
 
     It goes through `records` twice, so a click may be anywhere and only clicks and search ids stay in memory.
     """

@@ -76,7 +76,7 @@ class Click(Record, frozen=True, kw_only=True, tag="click"):
 
 
 def new_search_id(experiment: str) -> str:
-    """Begins with the experiment's name, so that any worker can tell which log a click belongs in."""
+    """Makes an id that begins with the experiment's name, so that any worker can tell which log a click is for."""
     return f"{experiment}.{os.urandom(12).hex()}"
 
 
@@ -99,9 +99,10 @@ def search_record(
     seed: int | None = None,
     shown: Iterable[tuple[Document, int | None]] = (),
 ) -> Search:
-    """Hashes the key, and leaves out the query unless the experiment logs it.
+    """Makes the record of a search.
 
-    An interleaving gives its `seed`, the page of `interleave`'s result as `shown`, and None as `answered`.
+    It hashes the key, and leaves out the query unless the experiment logs it. An interleaving gives its `seed`, the
+    page of `interleave`'s result as `shown`, and None as `answered`.
     """
     return Search(
         version=FORMAT_VERSION,
@@ -126,7 +127,7 @@ def click_record(search_id: str, id: str, index: str | None = None) -> Click:
 
 
 def read_feedback(body: Any) -> Click:
-    """A caller's feedback, as the bytes of a request or as an object."""
+    """Reads a caller's feedback, from the bytes of a request or from an object."""
     if isinstance(body, bytes):
         if len(body) > MAX_FEEDBACK_BYTES:
             raise EsfusionError(f"feedback: must be at most {MAX_FEEDBACK_BYTES} bytes", status=413)
@@ -174,7 +175,7 @@ class ExperimentLog:
         return ExperimentLog, (self.path, self._max_waiting)
 
     def write(self, record: Record) -> None:
-        """Never waits for the disk, and never raises."""
+        """Queues a record. It never waits for the disk, and never raises."""
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
                 self.dropped += 1
@@ -242,7 +243,7 @@ def _exiting() -> bool:
 
 
 def _append(path: Path, lines: bytes) -> int:
-    """Returns how many lines were stored whole. Opening the file each time follows a rotation."""
+    """Appends lines, and returns how many were stored whole. Opening the file each time follows a rotation."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file, _turn(file):
         ending = b""

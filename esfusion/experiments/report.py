@@ -41,7 +41,7 @@ class Report:
 
 
 def summarize(records: Iterable[Search | Click]) -> list[Report]:
-    """One report for each experiment, and for each setup that it had. `records` is iterated twice."""
+    """Returns one report for each experiment, and for each setup that it had. `records` is iterated twice."""
     oddities: Oddities = defaultdict(Counter)
     tallies: defaultdict[str, dict[object, _Tally]] = defaultdict(dict)
     for search, clicked in with_clicks(records, oddities):
@@ -236,7 +236,7 @@ class _Split(_Tally):
 
 
 def _welch(control: Sequence[float], other: Sequence[float], tests: int) -> dict[str, float]:
-    """Welch's t-test. Bonferroni's correction widens the interval as well, so the two always agree."""
+    """Runs Welch's t-test. Bonferroni's correction widens the interval as well, so the two always agree."""
     mean = float(np.mean(other) - np.mean(control))
     parts = [(float(np.var(values, ddof=1)) / len(values), len(values) - 1) for values in (control, other)]
     error = math.sqrt(sum(variance for variance, _ in parts))

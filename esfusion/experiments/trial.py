@@ -25,13 +25,13 @@ def log_at(path: Path) -> ExperimentLog:
 
 
 def fits(search: HybridSearch) -> bool:
-    """Whether the response is a page of ranked hits with ids, which is what an experiment measures."""
+    """Tells whether the response is a page of ranked hits with ids, which is what an experiment measures."""
     others = {"sort", "search_after", "scroll"} & {*search.body, *search.params}
     return not others and search.size() > 0 and "_none_" not in str(search.body.get("stored_fields"))
 
 
 def unit_of(search: HybridSearch) -> str:
-    """Stands for the search, and is the same on each of its pages."""
+    """Returns a text that identifies a search, and is the same on each of its pages."""
     rest = {key: value for key, value in search.body.items() if key not in ("from", "size", "pit")}
     return dumps([[(leg.query, leg.filters) for leg in legs_of(search.root)], rest]).decode()
 
@@ -134,7 +134,7 @@ class Trial:
         return Reply(200, bodies[1] | bodies[0] | health | {"hits": hits}), ",".join(arms)
 
     def _identity(self, hit: Json) -> Hashable:
-        """Under `collapse`, the arms may show one group by different hits."""
+        """Returns what makes two hits the same. Under `collapse`, the arms may show one group by different hits."""
         if "collapse" in self.search.body:
             return dumps(hit.get("fields", {}).get(self.search.body["collapse"]["field"]))
         return hit["_index"], hit["_id"], hit.get("_routing")

@@ -65,7 +65,7 @@ def classify(text: str, classes: Mapping[str, QueryClass]) -> str:
 
 
 def query_features(text: str, legs: Mapping[str, Ranking]) -> list[float]:
-    """The query's length and digits, how sure of itself each leg is, and how far the legs agree."""
+    """Returns the query's length and digits, how sure of itself each leg is, and how far the legs agree."""
     features = [math.log1p(len(text.split())), float(any(map(str.isdigit, text)))]
     tops = [set(islice(legs[leg], 10)) for leg in sorted(legs)]
     for leg in sorted(legs):

@@ -14,7 +14,7 @@ Combiner = Callable[[Values, Weights], Mapping[Hashable, float]]
 
 
 def combsum(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """Fox and Shaw 1994. A leg that lacks a document adds nothing."""
+    """Adds up the weighted values (Fox and Shaw 1994). A leg that lacks a document adds nothing."""
     fused: dict[Hashable, float] = {}
     for leg, weight in zip(legs, weights, strict=True):
         weighted = leg if weight == 1 else {key: weight * value for key, value in leg.items()}
@@ -25,13 +25,13 @@ def combsum(legs: Values, weights: Weights) -> dict[Hashable, float]:
 
 
 def combmnz(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """Fox and Shaw 1994: the sum, times the number of legs that found the document."""
+    """Multiplies the sum by the number of legs that found the document (Fox and Shaw 1994)."""
     found = Counter(chain.from_iterable(legs))
     return {key: total * found[key] for key, total in combsum(legs, weights).items()}
 
 
 def combmax(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """Fox and Shaw 1994: the best of the weighted values."""
+    """Takes the best of the weighted values (Fox and Shaw 1994)."""
     fused: dict[Hashable, float] = {}
     for leg, weight in zip(legs, weights, strict=True):
         for key, value in leg.items():
@@ -40,24 +40,24 @@ def combmax(legs: Values, weights: Weights) -> dict[Hashable, float]:
 
 
 def arithmetic_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """The convex combination of Bruch, Gai and Ingber 2023."""
+    """Takes the weighted mean, which is the convex combination of Bruch, Gai and Ingber 2023."""
     whole = sum(weights)
     return {key: total / whole for key, total in combsum(legs, weights).items()}
 
 
 def _mean(legs: Values, weights: Weights, into: Callable[[float], float]) -> dict[Hashable, float]:
-    """The arithmetic mean of `into(value)`, for the documents to which every leg gives more than 0."""
+    """Returns the arithmetic mean of `into(value)`, for the documents to which every leg gives more than 0."""
     everywhere = [key for key in legs[0] if all(leg.get(key, 0.0) > 0 for leg in legs)]
     return arithmetic_mean([{key: into(leg[key]) for key in everywhere} for leg in legs], weights)
 
 
 def geometric_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """As in OpenSearch's `geometric_mean`, but a missing hit counts as 0, and so makes the mean 0."""
+    """Takes the weighted geometric mean. Unlike in OpenSearch, a missing hit counts as 0 and makes the mean 0."""
     return {key: math.exp(mean) for key, mean in _mean(legs, weights, math.log).items()}
 
 
 def harmonic_mean(legs: Values, weights: Weights) -> dict[Hashable, float]:
-    """As in OpenSearch's `harmonic_mean`, but a missing hit counts as 0, and so makes the mean 0."""
+    """Takes the weighted harmonic mean. Unlike in OpenSearch, a missing hit counts as 0 and makes the mean 0."""
     shares = [weight / max(weights) for weight in weights]  # or tiny ones could round the mean to 0
     return {key: 1 / mean for key, mean in _mean(legs, shares, lambda value: 1 / value).items()}
 

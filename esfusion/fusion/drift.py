@@ -23,7 +23,7 @@ class Drift(NamedTuple):
 
 
 def drift(fitted: LegScores, best_scores: Iterable[float]) -> Drift:
-    """From the best score of each recent query."""
+    """Measures how far the best scores of recent queries are from those that were fitted."""
     now, then = sorted(best_scores), fitted.best
     if not now:
         return Drift(0.0, 1.0, 0)

@@ -38,7 +38,7 @@ def normalized(ranking: Ranking, normalizer: str) -> Ranking:
 
 
 def weighted_sum(children: Sequence[Ranking], weights: Sequence[float]) -> dict[Hashable, float]:
-    """Children are added in request order. The result is not sorted."""
+    """Adds up the children's weighted values in request order. The result is not sorted."""
     fused: dict[Hashable, float] = {}
     for child, weight in zip(children, map(f32, weights), strict=True):
         for key, value in child.items():
@@ -49,6 +49,6 @@ def weighted_sum(children: Sequence[Ranking], weights: Sequence[float]) -> dict[
 def cut(
     scores: Ranking, position: Callable[[Hashable], float], window: int, min_score: float | None = None
 ) -> dict[Hashable, float]:
-    """The fused list. Ties go by `position`, a document's place in shard and then Lucene order."""
+    """Returns the fused list. Ties go by `position`, a document's place in shard and then Lucene order."""
     best = sorted(scores, key=lambda key: (-scores[key], position(key)))[:window]
     return {key: scores[key] for key in best if min_score is None or scores[key] >= f32(min_score)}

@@ -75,7 +75,7 @@ class Fitted(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 def interpolated(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
-    """On the line through these points, and level beyond them."""
+    """Returns y at x, on the lines between these points. Beyond the points it stays level."""
     above = bisect_right(xs, x)
     if above in (0, len(xs)):
         return ys[-bool(above)]

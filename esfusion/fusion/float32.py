@@ -13,13 +13,13 @@ def f32(value: float) -> float:
 
 
 def above(value: float) -> float:
-    """The next float32 after one that is not negative."""
+    """Returns the next float32 after one that is not negative."""
     return f32(value + max(math.ulp(value) * 2**29, SMALLEST))
 
 
 @functools.lru_cache(maxsize=4096)  # RRF gives the same few scores again and again
 def printed(value: float) -> float:
-    """A float32 with the fewest digits that identify it, which is how the engines print one."""
+    """Returns a float32 with the fewest digits that identify it, which is how the engines print one."""
     exact = f32(value)
     if exact == f32(SMALLEST):
         return SMALLEST

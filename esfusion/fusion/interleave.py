@@ -8,11 +8,11 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def interleave(first: Iterable[Key], second: Iterable[Key], seed: int) -> list[tuple[Key, int | None]]:
-    """Every hit of two rankings once, each with its team: 0 for `first`, 1 for `second`, None for neither.
+    """Returns every hit of two rankings once, each with its team: 0 for `first`, 1 for `second`, None for neither.
 
-    In each round a coin decides who picks first, and both take their best hit that is still free. A hit credits a
-    team only if the other was as likely to fill its place. So the rankings' common prefix credits neither, nor does
-    what is left when one runs out.
+    In each round a coin decides who picks first, and both take their best hit that is still free. A hit credits a team
+    only if the other was as likely to fill its place. So the rankings' common prefix credits neither, nor does what is
+    left when one runs out.
 
     The first n hits and their teams depend only on the seed and on the first n of each ranking, so pages join up.
     """

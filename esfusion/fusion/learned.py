@@ -35,7 +35,7 @@ def features(
     fields: Mapping[str, Sequence[float | None]],
     words: int,
 ) -> dict[str, Column]:
-    """A column for each feature, with a row for each hit. `score` is what the trees add to."""
+    """Returns a column for each feature, with a row for each hit. `score` is what the trees add to."""
     base = standardized(np.asarray(scores))
     columns = {"score": base, "behind the best": base.max() - base, "words": np.full(len(base), float(words))}
     standard = {"score": base}

@@ -23,7 +23,7 @@ class Likeness(NamedTuple):
 
 
 def packed(vectors: Sequence[Sequence[float]]) -> bytes | None:
-    """A document's vector as float32. Several, as a nested field has, give their mean."""
+    """Returns a document's vector as float32. Several, as a nested field has, give their mean."""
     try:
         vector = vectors[0] if len(vectors) == 1 else np.mean(vectors, axis=0)
         return struct.pack(f"{len(vector)}f", *vector)  # several times quicker than NumPy at reading a list
@@ -32,7 +32,10 @@ def packed(vectors: Sequence[Sequence[float]]) -> bytes | None:
 
 
 def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
-    """None if there is too little to go by. A document without a vector is like no other."""
+    """Measures how alike the documents are, or returns None if too few have a vector.
+
+    One without a vector is like no other.
+    """
     present = [vector for vector in vectors if vector]
     count = len(present)
     if count <= 2 * NEIGHBOURS or len(set(map(len, present))) > 1:
@@ -58,7 +61,7 @@ def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
 
 
 def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
-    """What to add to each score. A document without a vector gets what is typical of the others."""
+    """Returns what to add to each score. A document without a vector gets what is typical of the others."""
     given = np.asarray(scores)
     if not (spread := _deviation(given)):
         return [0.0] * len(scores)

@@ -17,9 +17,10 @@ def none(scores: Scores) -> Scores:
 
 
 def minmax(scores: Scores, lower: float | None = None, upper: float | None = None) -> Scores:
-    """Lee 1997. A bound stands in for the leg's own lowest or highest score, and scores beyond it are clipped.
+    """Scales the scores to run from 0 to 1 (Lee 1997).
 
-    A lone hit, or equal hits, get 1: the leg still votes for what it found.
+    A bound stands in for the leg's own lowest or highest score, and scores beyond it are clipped. A lone hit, or equal
+    hits, get 1: the leg still votes for what it found.
     """
     low = min(scores) if lower is None else lower
     high = max(scores) if upper is None else upper
@@ -32,7 +33,7 @@ def minmax(scores: Scores, lower: float | None = None, upper: float | None = Non
 
 
 def _standardized(scores: Scores) -> Scores:
-    """In population deviations from the mean. Equal scores give 0."""
+    """Returns each score's distance from the mean, in population deviations. Equal scores give 0."""
     low = min(scores)
     shifted = [score - low for score in scores]  # so that equal scores have a mean of exactly their own
     mean = math.fsum(shifted) / len(shifted)
@@ -42,7 +43,7 @@ def _standardized(scores: Scores) -> Scores:
 
 
 def zscore(scores: Scores, clip: float | None = None) -> Scores:
-    """Montague and Aslam 2001, shifted so that the lowest hit is 0 and a missing hit is no better."""
+    """Returns z-scores (Montague and Aslam 2001), shifted so that the lowest hit is 0 and a missing hit no better."""
     values = _standardized(scores)
     if clip is not None:
         values = [min(max(value, -clip), clip) for value in values]
@@ -51,19 +52,20 @@ def zscore(scores: Scores, clip: float | None = None) -> Scores:
 
 
 def dbsf(scores: Scores) -> Scores:
-    """Mazzeschi 2023: three deviations below the mean is 0, and three above is 1. Equal scores give 0.5."""
+    """Maps three deviations below the mean to 0, and three above to 1 (Mazzeschi 2023). Equal scores give 0.5."""
     return [min(max(0.5 + value / 6, 0.0), 1.0) for value in _standardized(scores)]
 
 
 def share(scores: Scores) -> Scores:
-    """Montague and Aslam 2001, without their shift unless a score is negative: a score over the leg's sum."""
+    """Divides each score by the leg's sum (Montague and Aslam 2001). Scores are shifted only if one is negative."""
     return excess(scores, min(0.0, *scores))
 
 
 def excess(scores: Scores, floor: float | None = None) -> Scores:
-    """Montague and Aslam 2001: a hit's share of all that the leg's hits have above its lowest, or above `floor`.
+    """Returns each hit's share of all that the leg's hits have above its lowest score, or above `floor`.
 
-    Each leg then has one vote to spread. One that finds a few hits far ahead of the rest gives them most of it.
+    Each leg then has one vote to spread (Montague and Aslam 2001). One that finds a few hits far ahead of the rest
+    gives them most of it.
     """
     low = min(scores) if floor is None else floor
     above = [score - low if score > low else 0.0 for score in scores]
@@ -72,19 +74,19 @@ def excess(scores: Scores, floor: float | None = None) -> Scores:
 
 
 def softmax(scores: Scores, temperature: float = 1.0) -> Scores:
-    """Bridle 1990."""
+    """Returns each score's exponential, as a share of the sum of them all (Bridle 1990)."""
     high = max(scores)
     return share([math.exp((score - high) / temperature) for score in scores])
 
 
 def l2(scores: Scores) -> Scores:
-    """A score over the length of the leg's scores as a vector, as in OpenSearch's `l2`."""
+    """Divides each score by the length of the leg's scores as a vector, as OpenSearch's `l2` does."""
     length = math.hypot(*scores)
     return [score / length for score in scores] if length else [0.0] * len(scores)
 
 
 def theoretical(scores: Scores, minimum: float = 0.0) -> Scores:
-    """Bruch, Gai and Ingber 2023: from the least score there can be to the leg's best.
+    """Scales from the least score there can be to the leg's best (Bruch, Gai and Ingber 2023).
 
     The engines never give a score below 0. A raw cosine has a `minimum` of -1.
     """
@@ -92,8 +94,10 @@ def theoretical(scores: Scores, minimum: float = 0.0) -> Scores:
 
 
 def mixture(scores: Scores) -> Scores:
-    """Manmatha, Rath and Feng 2001: the probability of relevance, if the scores of relevant documents are
-    Gaussian and those of the others exponential. With too few hits, or equal ones, the result is `minmax`.
+    """Returns each hit's probability of relevance (Manmatha, Rath and Feng 2001).
+
+    The scores of relevant documents are taken to be Gaussian, and those of the others exponential. With too few hits,
+    or equal ones, the result is `minmax`.
     """
     values = minmax(scores)
     if len(set(values)) < FEWEST_FOR_MIXTURE:
@@ -113,12 +117,15 @@ def mixture(scores: Scores) -> Scores:
 
 
 def calibrated(scores: Scores, mean: float, deviation: float) -> Scores:
-    """Like `dbsf`, but by the statistics of past queries, and with no upper limit. A weak list then stays weak."""
+    """Scales as `dbsf` does, but by the statistics of past queries and with no upper limit.
+
+    A weak list then stays weak.
+    """
     return [max(0.5 + (score - mean) / (6 * deviation), 0.0) for score in scores]
 
 
 def quantile(scores: Scores, quantiles: Scores, target: str = "uniform") -> Scores:
-    """Fernandez, Vallet and Castells 2006: where a score falls among those of past queries.
+    """Returns where each score falls among those of past queries (Fernandez, Vallet and Castells 2006).
 
     `quantiles` are at even steps of a Gaussian's deviations, which resolves the rare high scores that matter.
     """

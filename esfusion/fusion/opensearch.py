@@ -80,7 +80,7 @@ def _z_score(scores: Scores) -> Scores:
 
 
 def _reciprocal(n: int) -> float:
-    """The engine rounds 1/n half up to ten decimals first."""
+    """Returns 1/n as the engine does, which first rounds it half up to ten decimals."""
     return f32(((2 * 10**10 + n) // (2 * n)) / 1e10)
 
 
@@ -96,7 +96,10 @@ def _rrf(values: Scores, weights: Scores) -> float:
 
 
 def _arithmetic_mean(values: Scores, weights: Scores) -> float:
-    """A leg that lacks the document keeps its weight in the divisor. The other two means skip it."""
+    """Takes the weighted mean.
+
+    A leg that lacks the document keeps its weight in the divisor. The other two means skip it.
+    """
     counted = _sum([weight for value, weight in zip(values, weights, strict=True) if value >= 0])
     return f32(_rrf([max(value, 0.0) for value in values], weights) / counted) if counted else 0.0
 
@@ -123,7 +126,7 @@ COMBINATIONS: dict[str, Callable[[Scores, Scores], float]] = {
 
 
 def pooled(shards: Sequence[Sequence[Candidate]]) -> list[Candidate]:
-    """One leg's candidates from all shards, best first."""
+    """Returns one leg's candidates from all shards, best first."""
     return sorted(chain.from_iterable(shards), key=lambda hit: (-hit.score, hit.doc))
 
 
@@ -145,7 +148,7 @@ def _leg_values(shards: Sequence[Sequence[Candidate]], processor: Processor, leg
 
 
 def _hash_map_order(legs: Sequence[Sequence[Candidate]]) -> list[Hashable]:
-    """The engine gathers a shard's candidates in a Java hash map, whose order then decides ties."""
+    """Returns a shard's candidates in the order of the engine's Java hash map, which decides ties."""
     docs = {hit.key: hit.doc for hits in legs for hit in hits}
     capacity = 16
     while len(docs) > 0.75 * capacity:

@@ -24,7 +24,7 @@ class Fused(NamedTuple):
 
 
 def is_flat(ranking: Ranking) -> bool:
-    """Whether a leg gave several hits one score, as a filter does. Their order then means nothing."""
+    """Tells whether a leg gave several hits one score, as a filter does. Their order then means nothing."""
     scores: Any = ranking.values()
     return len(scores) > 1 and not isinstance(ranking, Listed) and next(iter(scores)) == next(reversed(scores))
 
@@ -39,10 +39,10 @@ def screened(
     legs: Sequence[LegRule],
     group_of: Callable[[Hashable], Hashable] | None = None,
 ) -> list[Ranking]:
-    """What is left to fuse after floors, the merging of copies and abstentions.
+    """Returns what is left to fuse after floors, the merging of copies and abstentions.
 
-    `group_of` gives a document's canonical id, or None. A group goes by its best-ranked copy in any leg, and has
-    the score of its best copy in each.
+    `group_of` gives a document's canonical id, or None. A group goes by its best-ranked copy in any leg, and has the
+    score of its best copy in each.
     """
     kept = []
     for ranking, leg in zip(rankings, legs, strict=True):
@@ -66,12 +66,12 @@ def screened(
 
 
 def with_completed(ranking: Ranking, scores: Ranking) -> Ranking:
-    """The ranking with further documents in their places."""
+    """Returns the ranking with further documents in their places."""
     return dict(sorted(chain(ranking.items(), scores.items()), key=itemgetter(1), reverse=True)) if scores else ranking
 
 
 def ranks(ranking: Ranking, rule: Rule) -> Sequence[int]:
-    """From 1. Hits that share a rank take the best of their places, as in 1, 2, 2, 4."""
+    """Returns each hit's rank, from 1. Hits that share a rank take the best of their places, as in 1, 2, 2, 4."""
     if isinstance(ranking, Listed) or not (rule.shared_ranks or is_flat(ranking)):
         return range(1, len(ranking) + 1)
     shared: list[int] = []
@@ -101,7 +101,7 @@ def apply_rule(rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule])
 
 
 def _by_best_rank(rankings: Sequence[Ranking], places: Sequence[Sequence[int]]) -> Iterable[Hashable]:
-    """Each leg's documents in the order of their ranks, so one that several legs found comes again."""
+    """Returns each leg's documents in the order of their ranks, so one that several legs found comes again."""
     return map(itemgetter(1), sorted(chain.from_iterable(map(zip, places, rankings)), key=itemgetter(0)))
 
 
@@ -113,7 +113,7 @@ def _values(ranking: Ranking, places: Sequence[int], leg: LegRule, k: float) -> 
 
 
 def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, float]:
-    """By falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
+    """Sorts by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
     ranked = dict(sorted(zip(keys, totals, strict=True), key=itemgetter(1), reverse=True))
     falling = list(ranked.values())
     if min(filter(None, map(sub, falling, falling[1:])), default=math.inf) > max(falling, default=0.0) * 1e-15:
@@ -125,10 +125,10 @@ def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, flo
 
 
 def on_top(fused: Ranking, head: Ranking, keep_rest: bool = False) -> dict[Hashable, float]:
-    """The list with new scores for its best documents, which stay ahead of the rest. Equal ones keep their order.
+    """Returns the list with new scores for its best documents, which stay ahead of the rest.
 
-    Scores stay at 0 or above and never rise. If need be the rest is scaled down, or with `keep_rest` the new
-    scores are shifted up.
+    Equal ones keep their order. Scores stay at 0 or above and never rise. If need be the rest is scaled down, or with
+    `keep_rest` the new scores are shifted up.
     """
     if not head:
         return dict(fused)

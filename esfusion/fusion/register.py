@@ -12,7 +12,7 @@ _BUILT_IN = frozenset({*COMBINERS, *NORMALIZERS, "auto", "compat", "native"})
 
 
 def register_method(name: str, function: Callable[[Sequence[float | None], Weights], float]) -> None:
-    """`function(values, weights)` returns one document's score.
+    """Adds a fusion method, in which `function(values, weights)` returns one document's score.
 
     `values` has each leg's normalized score for it, or None. Legs that are empty or weigh 0 are left out.
     """
@@ -26,7 +26,7 @@ def register_method(name: str, function: Callable[[Sequence[float | None], Weigh
 
 
 def register_normalizer(name: str, function: Callable[[Scores], Iterable[float]]) -> None:
-    """`function(scores)` gets one leg's raw scores, best first, and returns as many."""
+    """Adds a normalizer, in which `function(scores)` gets one leg's raw scores, best first, and returns as many."""
     NORMALIZERS[_new(name)] = lambda scores: _checked(name, len(scores), lambda: function(scores))
 
 

@@ -60,7 +60,7 @@ class Proxy:
         await send({"type": "lifespan.shutdown.complete"})
 
     async def switch_to(self, traffic: Traffic) -> None:
-        """New requests go to `traffic`. Open ones end under the config that they began with."""
+        """Sends new requests to `traffic`. Open ones end under the config that they began with."""
         began = asyncio.Event()
         self._lives.add(life := asyncio.create_task(self._keep_open(traffic, began)))
         life.add_done_callback(self._lives.discard)

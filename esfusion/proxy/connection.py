@@ -105,7 +105,10 @@ class Connection(HttpToolsProtocol):
         return None
 
     def _head_without_upgrade(self) -> bytes:
-        """Java's HTTP client offers HTTP/2 with each request, and the parser would take the body for that protocol."""
+        """Returns the request's head without its offer to upgrade.
+
+        Java's HTTP client offers HTTP/2 with each request, and the parser would take the body for that protocol.
+        """
         line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
         return b"\r\n".join([line, *(b"%s: %s" % pair for pair in self.headers if pair[0] != b"upgrade"), b"", b""])
 

@@ -34,7 +34,7 @@ class Driver:
         return [pair for pair in self._latest if pair[0].lower() == b"www-authenticate"]
 
     async def run(self, plan: Plan[T]) -> T:
-        """One deadline covers all of the plan's requests, their retries and its models."""
+        """Runs a plan. One deadline covers all of its requests, their retries and its models."""
         try:
             async with asyncio.timeout(self._seconds) as self._deadline:
                 return await drive_async(plan, self._send, self._upstream)

@@ -93,7 +93,7 @@ class Exchange:
         return VENDOR in self.headers.get("accept", "") or VENDOR in self.headers.get("content-type", "")
 
     def require_json(self) -> None:
-        """The engines insist on this too, so that a form on some web page cannot make a browser send a request."""
+        """Raises unless the body is declared as JSON, so that a form on some web page cannot send the request."""
         media_type = self.headers.get("content-type", "")
         if "json" not in media_type.partition(";")[0]:
             raise EsfusionError(f"Content-Type header [{media_type}] is not supported; send {JSON}", status=406)
@@ -141,12 +141,12 @@ class Exchange:
         return data, intact and not self._more and len(data) <= limit
 
     async def whole_body(self, limit: int) -> bytes | None:
-        """The body as it was sent, or None if it is longer than `limit`."""
+        """Returns the body as it was sent, or None if it is longer than `limit`."""
         data = await self._read_ahead(limit)
         return data if len(data) <= limit else None
 
     async def body(self) -> bytes | AsyncIterator[bytes] | None:
-        """The body as it was sent: whole if it has all come, else as a stream."""
+        """Returns the body as it was sent: whole if it has all come, else as a stream."""
         if self._more and not self._held:
             self._held = await self._next()
         return self._stream() if self._more else self._held or None
@@ -208,7 +208,7 @@ class Exchange:
 
 
 def _inflated(data: bytes, limit: int) -> tuple[bytes, bool]:
-    """Up to `limit` bytes of gzip or deflate, and whether it ended there, as it should."""
+    """Decompresses up to `limit` bytes of gzip or deflate, and tells whether the data ended there, as it should."""
     inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
     try:
         inflated = inflater.decompress(data, limit)

@@ -53,7 +53,7 @@ def start_logging(level: int) -> None:
 
 
 def start_tracing() -> None:
-    """OpenTelemetry's own variables turn it on, and set everything about it."""
+    """Starts to export spans, if OpenTelemetry's own variables ask for that. They set everything about it."""
     if not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT") for signal in ("", "TRACES_")):
         return None
     try:
@@ -79,7 +79,7 @@ def log_refused_reload(error: Exception) -> None:
 
 
 def log_request(exchange: Exchange, status: int, seconds: float, as_line: bool) -> None:
-    """The rest of a URL may hold a query or a document's id, so it is left out."""
+    """Logs a finished request. Most of its URL is left out, since it may hold a query or a document's id."""
     index, endpoint = match.groups() if (match := _ENDPOINT.match(exchange.path)) else (None, None)
     about = {"method": exchange.method, "index": index and unquote(index)[:255], "endpoint": endpoint}
     about |= {"route": exchange.route, "opaque_id": exchange.headers.get("x-opaque-id")}

@@ -66,7 +66,7 @@ for _setting in ("search", "forward", "caller"):
 
 @functools.cache
 def series(metric: Any, *labels: object) -> Any:
-    """Finding a series takes the library longer than adding to it."""
+    """Returns a metric's series from a cache. Finding one takes the library longer than adding to it."""
     return metric.labels(*labels)
 
 
@@ -121,6 +121,6 @@ class _Shown:
 
 
 def exposition(config: Config, with_names: bool) -> str:
-    """Without `with_names`, it leaves out each series that names something in the config."""
+    """Returns the metrics as text. Without `with_names`, no series names anything in the config."""
     measure(config)
     return prometheus.generate_latest(_Shown(config, with_names)).decode()

@@ -61,7 +61,7 @@ class Nodes:
         self._turn = 0
 
     def take_over(self, before: "Nodes") -> None:
-        """A reload must not send requests to a node that is known to be down."""
+        """Copies the nodes' health from before a reload, so that no request goes to one that is known to be down."""
         down = {node.url: node for node in before.all if node.failures}
         for node in before.all:
             node.current = before is self
@@ -71,7 +71,10 @@ class Nodes:
             node.show(up=not node.failures)
 
     def in_turn(self) -> list[Node]:
-        """Those that are up take turns at being first. The others are a last resort."""
+        """Returns the nodes in the order to try.
+
+        Those that are up take turns at being first, and the rest come last.
+        """
         if len(self.all) == 1:
             return self.all
         up = [node for node in self.all if not node.failures]

@@ -35,7 +35,10 @@ class ConfigFile:
         return config
 
     def _is_cut_off(self, last: bytes) -> bool:
-        """What is left of a password, of the name of its variable or of an address is still a valid value."""
+        """Tells whether a config may have been cut off in its last value.
+
+        What is left of a password, of the name of its variable or of an address is still a valid value.
+        """
         if not (last and self._known_lines) or last == self._last_line:
             return False
         is_inside_a_variable = b"${" in last.rpartition(b"}")[2]

@@ -42,7 +42,7 @@ def _status_of(request: Request) -> Plan[int]:
 
 
 def _not_allowed(status: int, needs: str) -> Reply:
-    """The cluster's own words could name an index from the config."""
+    """Returns a refusal in esfusion's words. The cluster's own could name an index from the config."""
     reason = f"this needs credentials with which the cluster allows {needs}"
     return Reply(status, EsfusionError(reason, status=status, kind="security_exception").body())
 

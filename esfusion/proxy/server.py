@@ -69,7 +69,7 @@ def serve(
 def _reloads(
     running: Config, address: tuple[str, int], reload: Callable[[], Config], hangups: queue.SimpleQueue[int]
 ) -> Iterator[Config | None]:
-    """A config that is known to work for each SIGHUP, or None."""
+    """Yields, for each SIGHUP, a config that is known to work, or None."""
     while hangups.get():
         config = None
         try:
@@ -83,7 +83,7 @@ def _reloads(
 
 
 def _allow_many_sockets() -> None:
-    """Each request in flight takes two or more, and the usual soft limit is 1,024."""
+    """Raises the limit on open files. Each request in flight takes two or more, and the usual limit is 1,024."""
     if sys.platform != "win32":
         import resource
 

@@ -73,7 +73,7 @@ class Traffic:
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
     def _log_in(self, exchange: Exchange) -> bool:
-        """These credentials are for the proxy, so the cluster gets the proxy's own in their place, if it has any."""
+        """Checks a caller against `users`. The cluster then gets the proxy's own credentials, if it has any."""
         scheme, _, login = exchange.headers.get("authorization", "").partition(" ")
         exchange.passed_on = [pair for pair in exchange.passed_on if pair[0] != "authorization"]
         if self.config.authorization:
@@ -98,7 +98,7 @@ class Traffic:
         return plan
 
     async def _headers_for_cluster(self, exchange: Exchange, target: str, driver: Driver) -> Headers:
-        """The caller's headers. OpenSearch refuses Elasticsearch's media types, so it gets the plain ones."""
+        """Returns the caller's headers. OpenSearch refuses Elasticsearch's media types, so it gets the plain ones."""
         headers = exchange.passed_on
         if not exchange.uses_vendor_types:
             return headers

@@ -43,7 +43,7 @@ class _Outgoing(NamedTuple):
 
 
 def _only_reads(method: str, target: str) -> bool:
-    """Whether arriving twice does no harm. A scroll moves on each time."""
+    """Tells whether a request is safe to repeat. A scroll moves on each time."""
     reads = method in ("GET", "HEAD") or (method == "POST" and bool(_READ_BY_POST.match(target)))
     return reads and "/_search/scroll" not in (plain := unquote(target)) and "scroll=" not in plain
 
@@ -89,7 +89,7 @@ class Upstream:
         await self._session.close()
 
     async def probe(self, node: Node) -> int | str:
-        """The status with which a node answers someone without credentials, or why it does not."""
+        """Returns the status with which a node answers someone without credentials, or why it does not."""
         try:
             async with asyncio.timeout(self._config.timeouts.connect):
                 async with self._session.get(URL(node.url + "/", encoded=True), allow_redirects=False) as response:
@@ -116,7 +116,7 @@ class Upstream:
         return False
 
     async def send(self, request: Request, headers: Headers) -> tuple[Reply, RawHeaders]:
-        """One of a plan's requests, with the caller's headers."""
+        """Sends one of a plan's requests, with the caller's headers."""
         target = request.path + (f"?{urlencode(request.params)}" if request.params else "")
         # Compressing would cost the cluster more than the search.
         headers = [*headers, ("accept", JSON), ("accept-encoding", "identity"), ("content-type", request.media_type)]
@@ -209,7 +209,10 @@ class Upstream:
         return response, data
 
     async def _vet(self, node: Node) -> str | None:
-        """A cluster can take a client certificate for a user. Returns why the node could not be asked, if so."""
+        """Checks that a node does not take the proxy's client certificate for a user.
+
+        Returns why the node could not be asked, if it could not.
+        """
         if node.vetted_until > time.monotonic() or not node.url.startswith("https:"):
             return None
         status = await self.probe(node)
@@ -224,7 +227,7 @@ class Upstream:
         return status if isinstance(status, str) else None
 
     def _name(self, node: Node) -> str:
-        """Only a caller on this machine is told where the cluster is. The log tells the operator."""
+        """Names a node for an error. Only a caller on this machine is told its address; the log tells the operator."""
         return f"the cluster at {node.url}" if self._config.on_loopback else "the cluster"
 
     def _failure(self, node: Node, cause: str, sent: bool) -> EsfusionError:
@@ -236,7 +239,7 @@ class Upstream:
 
 
 def _cause(error: Exception) -> str:
-    """Never the message of an error that may quote a URL, and with it a query."""
+    """Describes why a request failed. A message that may quote a URL, and with it a query, is left out."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return f"{error.certificate_error}; `upstream_tls.ca` names the CA to trust"
     if isinstance(error, aiohttp.ClientConnectorError):

@@ -27,7 +27,7 @@ class Worker(uvicorn.Server):
     """Serves until `stop`. Whoever runs it handles the signals."""
 
     def __init__(self, traffic: Traffic, reloads: Iterable[Config | None]) -> None:
-        """`reloads` waits for each new config, and has None for one that was refused. If it ends, so does this."""
+        """Sets up a worker. `reloads` yields each new config, or None for a refused one. If it ends, so does this."""
         logs.start_tracing()
         self._proxy, self._reloads = Proxy(traffic), reloads
         settings = uvicorn.Config(
@@ -92,7 +92,7 @@ class Worker(uvicorn.Server):
 
 
 def work(config: Config, listener: socket.socket, reloads: Iterable[Config | None], level: int) -> None:
-    """The life of one of several workers. Ctrl-C reaches all of them, and their parent counts the signals."""
+    """Runs one of several workers. Ctrl-C reaches all of them, and their parent counts the signals."""
     logs.start_logging(level)
     try:
         worker = Worker(Traffic(config), reloads)

@@ -34,7 +34,7 @@ def _steps(path: str) -> _Path:
 
 
 def _after(paths: _Paths, key: str) -> _Paths:
-    """What is left of the paths once they have passed this key."""
+    """Returns what is left of the paths once they have passed this key."""
     left = set()
     for path in paths:
         if path[0] == "**":

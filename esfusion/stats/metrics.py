@@ -8,7 +8,7 @@ PERSISTENCE = 0.9  # of rank-biased overlap: the first ten ranks carry 86% of th
 
 
 def ndcg(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) -> float:
-    """The gain is the grade itself. A document without a judgment gains nothing."""
+    """Returns nDCG at a cutoff. The gain is the grade itself, and a document without a judgment gains nothing."""
     ideal = _dcg(sorted(grades.values(), reverse=True)[:cutoff])
     return _dcg(grades.get(id_, 0) for id_ in ranking[:cutoff]) / ideal if ideal else 0.0
 
@@ -18,7 +18,7 @@ def _dcg(gains: Iterable[float]) -> float:
 
 
 def measure(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) -> dict[str, float]:
-    """Each of `METRICS` for distinct ids, best first. A grade above 0 is relevant, and no hits score 0."""
+    """Returns each of `METRICS` for distinct ids, best first. A grade above 0 is relevant, and no hits score 0."""
     top = ranking[:cutoff]
     ranks = [rank for rank, id_ in enumerate(top, start=1) if grades.get(id_, 0) > 0]
     relevant = max(1, sum(grade > 0 for grade in grades.values()))
@@ -33,12 +33,12 @@ def measure(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) ->
 
 
 def overlap(first: Sequence[str], second: Sequence[str]) -> float:
-    """The share of the longer list that both hold."""
+    """Returns the share of the longer list that both hold."""
     return len(set(first) & set(second)) / max(len(first), len(second)) if first or second else 1.0
 
 
 def rank_biased_overlap(first: Sequence[str], second: Sequence[str]) -> float:
-    """Webber, Moffat and Zobel (2010), extrapolated: 1 for equal lists, 0 for disjoint ones.
+    """Returns the extrapolated RBO of Webber, Moffat and Zobel (2010): 1 for equal lists, 0 for disjoint ones.
 
     A list that ends early has ended, so the ranks that it lacks count as disagreement.
     """

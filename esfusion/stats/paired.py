@@ -31,7 +31,7 @@ class Difference:
 
 
 def interval(values: Sequence[float], least: float = 0.0) -> tuple[float, float, float]:
-    """The mean of values between `least` and 1, and its 95% confidence interval by Student's t."""
+    """Returns the mean of values between `least` and 1, and its 95% confidence interval by Student's t."""
     mean, error = _mean_and_error(values)
     margin = float(stdtrit(len(values) - 1, 1 - ALPHA / 2)) * error if len(values) > 1 else math.inf
     return mean, max(least, mean - margin), min(1.0, mean + margin)
@@ -44,7 +44,7 @@ def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 
 def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference:
-    """A two-sided paired t-test."""
+    """Compares two rankers by a two-sided paired t-test."""
     gains = [score - base for base, score in zip(baseline, scores, strict=True)]
     wins, losses = sum(gain > _TIE for gain in gains), sum(gain < -_TIE for gain in gains)
     mean, error = _mean_and_error(gains)
@@ -55,7 +55,7 @@ def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference
 
 
 def against(baseline: Sequence[float], rankers: Mapping[str, Sequence[float]]) -> dict[str, Difference]:
-    """Each ranker against the baseline, with p corrected for their number by Holm's method."""
+    """Compares each ranker with the baseline, and corrects p for their number by Holm's method."""
     found = {name: difference(baseline, scores) for name, scores in rankers.items()}
     corrected = 0.0
     for place, name in enumerate(sorted(found, key=lambda name: found[name].p)):

@@ -12,7 +12,7 @@ _TEXT_OR_COMMENT = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|/\*.*?(?:\*/|\Z)|//[^\n]*
 
 
 def parse_body(raw: bytes) -> tuple[Any, bytes]:
-    """The value, and the JSON that it came from. Raises ValueError or RecursionError if there is none."""
+    """Returns the value, and the JSON that it came from. Raises ValueError or RecursionError if there is none."""
     try:
         return loads(raw) if raw.strip() else {}, raw
     except ValueError:
@@ -32,7 +32,7 @@ def nests_deeper(value: Any, raw: bytes, most: int) -> bool:
 
 
 def refuse_repeated_keys(value: Any, raw: bytes) -> None:
-    """The parser keeps the last of them, which could lose a filter."""
+    """Raises if an object has a key twice. The parser keeps only the last, which could lose a filter."""
     if raw.count(b":") != dumps(value).count(b":"):  # then it is worth the slower parser
         json.loads(raw, object_pairs_hook=_distinct)
 

@@ -22,7 +22,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def merge_url(given: Json, url: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
-    """The body with the URL's part in it, and the parameters that are left."""
+    """Returns the body with the URL's part in it, and the parameters that are left."""
     body, params = {key: value for key, value in given.items() if value is not None}, dict(url)
     for key in ("from", "size", "terminate_after", "timeout", "track_total_hits", *_FLAGS):
         if key in params:

@@ -23,7 +23,7 @@ class Words(NamedTuple):
 
 
 def words_of(*queries: Any) -> Words | None:
-    """The first text that these queries score by, with every field in which they look for it."""
+    """Returns the first text that these queries score by, with every field in which they look for it."""
     found = list(_scored_words(list(queries)))
     if not found:
         return None

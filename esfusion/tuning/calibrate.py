@@ -72,7 +72,10 @@ def calibrate(
 
 
 def _isotonic(hits: NDArray[np.float64]) -> Probability:
-    """Zadrozny and Elkan 2002, on groups of hits, with straight lines between them so that scores stay apart."""
+    """Fits an isotonic regression to groups of hits (Zadrozny and Elkan 2002).
+
+    Straight lines join the groups, so that scores stay apart.
+    """
     if hits[:, 1].sum() < _FEWEST_RELEVANT:
         raise EsfusionError(
             f"fewer than {_FEWEST_RELEVANT} of the best hits are judged relevant. Do the ids match the index's?"

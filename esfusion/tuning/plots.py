@@ -28,7 +28,7 @@ class Panel(NamedTuple):
 
 
 def tuning_panels(study: Study, outcome: Outcome, times: Mapping[Shape, float]) -> list[Panel]:
-    """Each of the fixed settings on all queries, with `auto` and the cross-validated choice marked."""
+    """Plots each of the fixed settings on all queries, with `auto` and the cross-validated choice marked."""
     everyone = np.arange(len(study.recordings))
     scored = [
         (each, study.score(Choice(each), everyone).mean(), "auto" * (each == AUTO)) for each in (AUTO, *study.grid())

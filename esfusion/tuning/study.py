@@ -72,7 +72,7 @@ class Study:
         return list(dict.fromkeys(key[1] for key in islice(self.recordings[place].ranking(profile), self.cutoff)))
 
     def score(self, choice: Choice, places: Places) -> Scores:
-        """Each query's nDCG. Settings without a file are scored once, on every query."""
+        """Returns each query's nDCG. Settings without a file are scored once, on every query."""
         if choice.fitted:
             return self._replay(choice.profile(), places)
         if (key := dumps(choice.settings)) not in self._scores:
@@ -89,7 +89,7 @@ class Study:
                 raise EsfusionError(f"no hit has a number in its `_source` at {name}")
 
     def a_leg_agrees(self, places: Places) -> bool:
-        """Whether some leg has more of what is relevant in its first ten hits than in its others.
+        """Tells whether some leg has more of what is relevant in its first ten hits than in its others.
 
         If none has, the judgments are not about these queries, and a fit would learn to turn the legs over.
         """
@@ -104,13 +104,16 @@ class Study:
         return False
 
     def weighted(self, leg: str, factor: float) -> Json:
-        """`auto` with one leg's weight changed."""
+        """Returns `auto` with one leg's weight changed."""
         first = self.recordings[0]
         stated = dict(zip(leg_ids(first), first.stated_weights or [1.0] * len(first.legs), strict=True))
         return _AUTO_SETTINGS | {"weights": stated | {leg: round(stated[leg] * factor, 3)}}
 
     def grid(self) -> list[Json]:
-        """Few enough that the best of them on some queries says something about others."""
+        """Returns the settings to try.
+
+        They are few enough that the best on some queries says something about others.
+        """
         legs = leg_ids(self.recordings[0])
         # Of two legs only the ratio matters, so the second is only ever switched off.
         grid = [
@@ -135,7 +138,7 @@ class Study:
         return grid + [rule | {"depth": 20} for rule in textbook[1:4:2]]
 
     def fit_settings(self, places: Places, allowed: Callable[[Json], bool], baseline: Json) -> Choice:
-        """The settings whose gain over the baseline is surest. Each gain counts less its standard error."""
+        """Returns the settings whose gain over the baseline is surest. Each gain counts less its standard error."""
         base, best, most = self.score(Choice(baseline), places), baseline, 0.0
         for settings in filter(allowed, self.grid()):
             gains = self.score(Choice(settings), places) - base
@@ -144,7 +147,7 @@ class Study:
         return Choice(best)
 
     def fit_weighting(self, places: Places, constant: Choice) -> Choice:
-        """Ridge regression of what each query would gain from more of a leg than from less."""
+        """Fits a ridge regression of what each query would gain from more of a leg than from less."""
         recordings = [self.recordings[at] for at in places]
         table = np.array(
             [
@@ -174,7 +177,7 @@ class Study:
         return Choice(settings, Fitted(FORMAT_VERSION, leg_scores(recordings), weighting=weighting))
 
     def fit_trees(self, places: Places, seed: int) -> Choice | None:
-        """None if no query has a relevant hit among its best."""
+        """Fits the trees of `learned`, or returns None if no query has a relevant hit among its best."""
         from esfusion.tuning.trees import train
 
         legs = leg_scores([self.recordings[at] for at in places])

@@ -49,7 +49,7 @@ def tune(
     allowed: Callable[[Json], bool] = lambda settings: True,
     progress: Progress = lambda done, total: None,
 ) -> Outcome:
-    """`allowed` says whether settings are within the latency budget."""
+    """Chooses a profile by cross-validation. `allowed` says whether settings are within the latency budget."""
     grid = [settings for settings in study.grid() if allowed(settings)]
     baseline, name = AUTO, "auto"
     if not allowed(AUTO):

@@ -100,7 +100,7 @@ class Comparison:
         )
 
     def below(self, least: float) -> list[str]:
-        """The profiles on trial that score less. The baseline is on trial only if it is alone."""
+        """Returns the profiles on trial that score less. The baseline is on trial only if it is alone."""
         names = list(self.profiles)[1:] or [self.baseline]
         return [name for name in names if self.profiles[name].means[self.metric] < least]
 
@@ -128,7 +128,10 @@ def compare(
     listeners: Sequence[Listener] = (),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
-    """Searches one at a time, in a shuffled order of queries and of arms, so that no arm warms another's cache more."""
+    """Runs every query through every arm.
+
+    Searches go one at a time, in a shuffled order of queries and of arms, so that no arm warms another's cache more.
+    """
     cutoff = arms.searches.size
     shuffler = random.Random(seed)
     queries = shuffler.sample(dataset.queries, len(dataset.queries))
@@ -189,7 +192,7 @@ def compare(
 
 
 def _warm_up(arms: Arms, queries: Sequence[Query]) -> None:
-    """An arm that answers none of these is set up wrongly, and a score of 0 would hide that."""
+    """Runs a few untimed searches, and raises if an arm answers none. A score of 0 would hide a wrong setup."""
     for name in arms.names:
         errors = [arms.answer(name, query).error for query in queries]
         if all(errors):

@@ -52,7 +52,7 @@ class Diagnoses:
         self._examples.setdefault((what, name), example)
 
     def findings(self, queries: Sequence[Query]) -> list[str]:
-        """`queries` are in random order, so that the first of them are a sample."""
+        """Returns the diagnoses. `queries` are in random order, so that the first of them are a sample."""
         return [*self._counted(), *self._missing(), *self._beyond_depth(queries[:_DEEP_SAMPLE]), *self._buried()]
 
     def _counted(self) -> Iterator[str]:

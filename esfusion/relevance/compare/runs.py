@@ -19,7 +19,7 @@ def trec_id(id_: str) -> str:
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A place to write until a run has ended well, so that a failed run leaves the last one's files whole."""
+    """Yields a place to write until a run has ended well, so that a failed run leaves the last one's files whole."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".esfusion-", dir=folder))

@@ -17,9 +17,10 @@ _PRIOR_LOOKS = 0.5
 
 
 def judgments_from(logs: Sequence[Path]) -> Dataset:
-    """A hit at rank r is taken to be seen once in r searches (Joachims, Swaminathan and Schnabel 2017).
+    """Grades the hits in some logs by their clicks.
 
-    Its clicks for each look, against those of the query's best hit, give a grade from 0 to 4.
+    A hit at rank r is taken to be seen once in r searches (Joachims, Swaminathan and Schnabel 2017). Its clicks for
+    each look, against those of the query's best hit, give a grade from 0 to 4.
     """
     looks: defaultdict[str, Counter[str]] = defaultdict(Counter)
     clicks: defaultdict[str, Counter[str]] = defaultdict(Counter)

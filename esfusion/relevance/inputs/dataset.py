@@ -23,7 +23,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # what was left out
 
     def embedded(self, load: Callable[[], "Embedder"], progress: Callable[[int, int], None]) -> "Dataset":
-        """With a vector for each query. The model is loaded only if one is missing."""
+        """Returns the dataset with a vector for each query. The model is loaded only if one is missing."""
         queries = list(self.queries)
         if lacking := [place for place, query in enumerate(queries) if query.vector is None]:
             embedder = load()
@@ -36,7 +36,7 @@ class Dataset:
 
 
 def read_dataset(data: Path, judgments: Path | None = None, split: str | None = None) -> Dataset:
-    """A BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has."""
+    """Reads a BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has."""
     if split and (judgments or not data.is_dir()):
         raise EsfusionError("--split chooses among a BEIR folder's qrels, so it needs a folder and no --judgments")
     queries, grades = (beir_queries(data), {}) if data.is_dir() else read_queries(data)

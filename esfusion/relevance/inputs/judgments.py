@@ -104,7 +104,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
 
 
 def _beir(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
-    """Only tabs have a meaning here. Quotes and spaces are part of an id."""
+    """Reads BEIR's judgments, in which only tabs have a meaning. Quotes and spaces are part of an id."""
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
             if text.strip() not in ("", _BEIR_HEADER):

@@ -41,7 +41,7 @@ class Query:
 
 
 def read_queries(path: Path) -> tuple[list[Query], Judgments]:
-    """A file's queries in order, and its judgments if it also holds those."""
+    """Returns a file's queries in order, and its judgments if it also holds those."""
     suffix = format_of(path)
     if suffix in WORKBOOKS:
         return _table(path)
@@ -147,7 +147,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Query]]:
 
 
 def _topics(path: Path) -> Iterator[tuple[int, Query]]:
-    """Classic topics leave their tags open, so they are not XML."""
+    """Reads TREC topics. Classic ones leave their tags open, so they are not XML."""
     with open_text(path) as file:
         text = file.read()
     line, seen = 1, 0
@@ -197,7 +197,7 @@ def _from(template: Json, params: Json) -> Any:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """The text of each scoring full-text query in a body."""
+    """Yields the text of each scoring full-text query in a body."""
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
         if key in _TEXT_QUERIES and isinstance(inner, dict):
             spec = inner if "query" in inner else next(iter(inner.values()), None)

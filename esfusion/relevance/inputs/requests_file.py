@@ -10,7 +10,7 @@ from esfusion.wire import Json
 
 
 def read_requests(path: Path) -> list[Json]:
-    """One body, a list of them, or one after another as in JSON Lines. Each must be a hybrid search."""
+    """Reads one body, a list of them, or one after another as in JSON Lines. Each must be a hybrid search."""
     with open_text(path) as file:
         text = file.read()
     refuse_decimal_commas(path, text)

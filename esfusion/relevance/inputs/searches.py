@@ -74,7 +74,10 @@ def needs_vectors(dataset: Dataset, template: Any) -> bool:
 def fields_for(
     cluster: Cluster, index: str, dataset: Dataset, template: Any, text: Sequence[str], vector: str | None
 ) -> IndexFields | None:
-    """The user's own request needs the fields only to show hits, so any mapping will do for it."""
+    """Returns the index's fields, or None if the user's own request makes do without.
+
+    It needs them only to show hits, so any mapping will do for it.
+    """
     try:
         return read_fields(cluster, index, text=text, vector=vector)
     except EsfusionError:

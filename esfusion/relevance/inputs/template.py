@@ -31,7 +31,7 @@ def places(template: Any) -> set[str]:
 
 
 def fill(template: Any, values: Mapping[str, Any], keys: tuple[str, ...] = ()) -> Any:
-    """A copy with each `{{name}}` replaced. A string that is only a place takes the value's own type."""
+    """Returns a copy with each `{{name}}` replaced. A string that is only a place takes the value's own type."""
     if isinstance(template, dict):
         return {key: fill(inner, values, (*keys[-1:], key)) for key, inner in template.items()}
     if isinstance(template, list):
