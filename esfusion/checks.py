@@ -22,7 +22,11 @@ def shown(value: object) -> str:
 
 def number(value: Any, path: Path, low: float = 0, high: float = 1e30) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
-        span = "" if low <= -1e30 else f" of at least {low:g}" if high >= 1e30 else f" from {low:g} to {high:g}"
+        span = f" from {low:g} to {high:g}"
+        if low <= -1e30:
+            span = ""
+        elif high >= 1e30:
+            span = f" of at least {low:g}"
         raise SettingError(path, f"must be a finite number{span}, not {shown(value)}")
     return float(value)
 
@@ -78,8 +82,10 @@ def mapping(value: Any, path: Path, keys: Collection[str] | None = None) -> Mapp
     """Checks that a value is an object. With `keys`, it may hold no others."""
     if not isinstance(value, Mapping):
         raise SettingError(path, f"must be an object of keys and values, not {shown(value)}")
-    for key in value if keys is not None else ():
-        if keys is not None and key not in keys:
+    if keys is None:
+        return value
+    for key in value:
+        if key not in keys:
             # With no space after its colon, YAML reads a password as a part of its key.
             name = re.sub(r"(?s)([:\s]).+", r"\1...", key) if isinstance(key, str) else key
             raise SettingError((*path, name), f"unknown setting; {choices(key, keys)}")

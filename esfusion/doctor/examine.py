@@ -89,7 +89,8 @@ async def _examine_cluster(
             if isinstance(status := await upstream.probe(upstream.nodes.all[0]), int):
                 notes.on(f"node {url}").ok("answers")
                 nodes.append(_Node(url, upstream, headers, config.timeouts.search))
-                is_secured |= status in (401, 403)
+                if status in (401, 403):
+                    is_secured = True
             else:
                 fix = next(fix for words, fix in _FIXES.items() if re.search(words, status, re.IGNORECASE))
                 notes.on(f"node {url}").fail(status.partition("; `")[0], fix)

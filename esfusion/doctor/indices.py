@@ -187,10 +187,10 @@ class IndexCheck:
         """Tells whether the index has all that the profile names."""
         fits = not profile.dedup_by or self._has(notes, "dedup_by", profile.dedup_by, _ID_TYPES)
         problems = {}
-        # A reranker reads the source, which may hold more than the mapping.
-        for name in profile.rerank.fields if profile.rerank else ():
-            if not (fnmatch.filter(self._types, name) or texts_in(self._sample, [name])):
-                problems[f"{name}, from `rerank.fields`, is no field"] = self._name_one(_TEXTS)
+        if profile.rerank:
+            for name in profile.rerank.fields:  # a reranker reads the source, which may hold more than the mapping
+                if not (fnmatch.filter(self._types, name) or texts_in(self._sample, [name])):
+                    problems[f"{name}, from `rerank.fields`, is no field"] = self._name_one(_TEXTS)
         if profile.stored:
             trees, vectors = profile.stored.fitted.trees, _fitted_fields(profile, "knn")
             names = [*_fitted_fields(profile, "lexical"), *vectors, *(trees.fields if trees else ())]

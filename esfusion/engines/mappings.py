@@ -136,7 +136,9 @@ def copy_of_id(target: str, params: Mapping[str, str]) -> Plan[str | None]:
     sample = dumps({"size": 3, "_source": False, "docvalue_fields": names, "track_total_hits": False})
     (reply,) = yield [replace(read(target, "_search", params), method="POST", body=sample)]
     hits = reply.body["hits"]["hits"] if reply.ok else []
-    for name in names if hits else ():
+    if not hits:
+        return None
+    for name in names:
         if all(list(map(str, hit.get("fields", {}).get(name, ()))) == [hit["_id"]] for hit in hits):
             return str(name)
     return None

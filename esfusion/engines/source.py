@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import orjson
@@ -55,12 +54,13 @@ def text_keys(source: Json) -> list[str]:
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     """Returns the text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
-    paths = (
-        path for field in fields for path in (filter(partial(matches, field), source) if "*" in field else [field])
-    )
+    paths: list[str] = []
+    for field in fields:
+        paths += [key for key in source if matches(field, key)] if "*" in field else [field]
     texts = {}
     for path in paths:
-        path = ".".join(path.split(".", _MOST_LEVELS)[:_MOST_LEVELS]) if len(path) > _MOST_LEVELS else path
+        if len(path) > _MOST_LEVELS:
+            path = ".".join(path.split(".", _MOST_LEVELS)[:_MOST_LEVELS])
         while not (found := list(values_at(source, path))) and "." in path:
             path = path.rpartition(".")[0]
         texts[path] = [value for value in found if isinstance(value, str)]

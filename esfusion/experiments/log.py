@@ -229,7 +229,8 @@ class ExperimentLog:
             self._cause = str(error)
         with self._lock:
             self.dropped += len(batch) - stored
-            self._noted += untold if stored else 0
+            if stored:
+                self._noted += untold
         self._warn()
 
     def _warn(self) -> None:
@@ -316,7 +317,8 @@ class LogReader:
                 record: Search | Click = msgspec.convert(value, _ANY_RECORD)
                 experiment_of(record.search_id)
             except (ValueError, RecursionError):
-                self.torn += not line.isspace()
+                if not line.isspace():
+                    self.torn += 1
             else:
                 yield record
 

@@ -117,7 +117,8 @@ class _Shadow(_Tally):
         first, second = (["/".join(hit) for hit in arm.hits] for arm in search.arms[:2])
         alike = rank_biased_overlap(first, second)
         self.compared += 1
-        self.identical += first == second
+        if first == second:
+            self.identical += 1
         self.overlap += overlap(first, second)
         self.rank_biased += alike
         # A popular search would otherwise fill the list.
@@ -182,7 +183,7 @@ class _Split(_Tally):
         if mismatch := self._mismatch(sizes, report):
             return mismatch
         # At the pooled rate, so that an arm which nobody clicks on can still lose.
-        clicking = sum(sums[1] > 0 for keys in self.keys.values() for sums in keys.values())
+        clicking = sum(1 for keys in self.keys.values() for sums in keys.values() if sums[1] > 0)
         if (due := clicking * min(sizes) // max(1, sum(sizes))) < ENOUGH:
             return f"Too little data: a verdict needs about {ENOUGH} keys with a click in each arm, not {due}."
 
@@ -241,7 +242,7 @@ def _welch(control: Sequence[float], other: Sequence[float], tests: int) -> dict
     parts = [(float(np.var(values, ddof=1)) / len(values), len(values) - 1) for values in (control, other)]
     error = math.sqrt(sum(variance for variance, _ in parts))
     if error < 1e-12:  # every key of an arm did the same
-        return {"mean": mean, "low": mean, "high": mean, "p": float(abs(mean) < 1e-9)}
+        return {"mean": mean, "low": mean, "high": mean, "p": 1.0 if abs(mean) < 1e-9 else 0.0}
     freedom = error**4 / sum(variance**2 / count for variance, count in parts)
     margin = float(stats.t.isf(ALPHA / 2 / tests, freedom)) * error
     p = min(1.0, tests * 2 * float(stats.t.sf(abs(mean) / error, freedom)))
@@ -280,8 +281,8 @@ class _Interleave(_Tally):
             return (
                 f"Too little data: a verdict needs {ENOUGH} keys or keyless searches that prefer an arm, not {voters}."
             )
-        side = -1 if votes[-1] > votes[1] else 1
-        ahead, behind = self.profiles[:2][::-side]
+        control, other = self.profiles[:2]
+        side, ahead, behind = (-1, control, other) if votes[-1] > votes[1] else (1, other, control)
         test = stats.binomtest(votes[side], voters)
         p, (low, high) = float(test.pvalue), map(float, test.proportion_ci(1 - ALPHA))
         share = votes[side] / voters
@@ -294,7 +295,7 @@ class _Interleave(_Tally):
 
 
 def _sign(lead: int) -> int:
-    return (lead > 0) - (lead < 0)
+    return max(-1, min(lead, 1))
 
 
 _TALLIES: dict[str, type[_Tally]] = {"shadow": _Shadow, "split": _Split, "interleave": _Interleave}

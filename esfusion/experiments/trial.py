@@ -63,7 +63,8 @@ class Trial:
         started = time.perf_counter()
         runs[profile] = ArmRun(profile, 0, error="connection_exception")  # stands if the driver gives up
         reply = yield from self.arm(profile, best)
-        self._allowed &= reply.status not in _NOT_ALLOWED
+        if reply.status in _NOT_ALLOWED:
+            self._allowed = False
         ms = (time.perf_counter() - started) * 1000
         if reply.ok:
             hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])

@@ -66,7 +66,8 @@ def classify(text: str, classes: Mapping[str, QueryClass]) -> str:
 
 def query_features(text: str, legs: Mapping[str, Ranking]) -> list[float]:
     """Returns the query's length and digits, how sure of itself each leg is, and how far the legs agree."""
-    features = [math.log1p(len(text.split())), float(any(map(str.isdigit, text)))]
+    has_digit = any(map(str.isdigit, text))
+    features = [math.log1p(len(text.split())), 1.0 if has_digit else 0.0]
     tops = [set(islice(legs[leg], 10)) for leg in sorted(legs)]
     for leg in sorted(legs):
         scores = list(islice(legs[leg].values(), 10)) or [0.0]

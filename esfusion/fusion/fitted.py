@@ -77,7 +77,9 @@ class Fitted(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 def interpolated(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
     """Returns y at x, on the lines between these points. Beyond the points it stays level."""
     above = bisect_right(xs, x)
-    if above in (0, len(xs)):
-        return ys[-bool(above)]
+    if above == 0:
+        return ys[0]
+    if above == len(xs):
+        return ys[-1]
     share = (x - xs[above - 1]) / (xs[above] - xs[above - 1])
     return ys[above - 1] + share * (ys[above] - ys[above - 1])

@@ -32,7 +32,7 @@ def interleave(first: Iterable[Key], second: Iterable[Key], seed: int) -> list[t
         pick(0, credited=False)
     coin = random.Random(seed).random
     while all(free):
-        opener = int(coin() < 0.5)
+        opener = 1 if coin() < 0.5 else 0
         one_may_run_out = agree() and min(map(len, free)) == 1
         pick(opener, credited=True)
         if not one_may_run_out:

@@ -65,7 +65,7 @@ class Forest:
     def __init__(self, trees: Trees) -> None:
         self.fields, self._names, self._depth = trees.fields, trees.features, trees.depth
         self._roots, self._feature = np.array(trees.roots, dtype=np.intp), np.array(trees.feature, dtype=np.intp)
-        self._next = np.array([trees.left, trees.right], dtype=np.intp).T.ravel()
+        self._left, self._right = np.array(trees.left, dtype=np.intp), np.array(trees.right, dtype=np.intp)
         self._threshold, self._value = np.array(trees.threshold), np.array(trees.value)
 
     def rescore(self, keys: Sequence[Hashable], columns: Mapping[str, Column]) -> dict[Hashable, float]:
@@ -76,5 +76,5 @@ class Forest:
         flat, rows, nodes = table.ravel(), np.arange(hits)[:, None], self._roots[None, :]
         for _ in range(self._depth):
             beyond = flat.take(self._feature.take(nodes) * hits + rows) > self._threshold.take(nodes)
-            nodes = self._next.take(2 * nodes + beyond)
+            nodes = np.where(beyond, self._right.take(nodes), self._left.take(nodes))
         return dict(zip(keys, (columns["score"] + self._value.take(nodes).sum(axis=1)).tolist(), strict=True))

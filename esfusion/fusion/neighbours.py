@@ -50,7 +50,8 @@ def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
     alike -= others.sum() / others.size
     alike /= unit
     diagonal[:] = -np.inf
-    near = np.exp(np.minimum(alike, 4.0)) * (alike >= np.sort(alike)[:, -NEIGHBOURS, None])
+    is_neighbour = alike >= np.sort(alike)[:, -NEIGHBOURS, None]
+    near = np.where(is_neighbour, np.exp(np.minimum(alike, 4.0)), 0.0)
     near /= near.sum(axis=1)[:, None]
     diagonal[:] = 0.0
     if count == len(vectors):
@@ -67,7 +68,7 @@ def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
         return [0.0] * len(scores)
     has_vector = likeness.near.any(axis=1)
     # Pseudo-relevance feedback (Rocchio 1971): likeness to the others, the better ones counting for more.
-    trust = np.exp((given - max(scores)) / spread) * has_vector
+    trust = np.where(has_vector, np.exp((given - max(scores)) / spread), 0.0)
     like_the_best = likeness.alike @ trust / (trust.sum() - trust)
     # Score regularization (Diaz 2005), but upward only, so a best hit that stands alone is not dragged down.
     behind = (likeness.near * np.maximum(given - given[:, None], 0.0)).sum(axis=1)

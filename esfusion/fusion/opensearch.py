@@ -46,8 +46,11 @@ def _min_max(scores: Scores, lower: Bound, upper: Bound) -> Scores:
     floor, ceiling = f32(lower.score), f32(upper.score)
 
     def scale(score: float) -> float:
-        low = floor if {"apply": score > floor, "clip": most >= floor}.get(lower.mode) else least
-        high = ceiling if {"apply": score < ceiling, "clip": least <= ceiling}.get(upper.mode) else most
+        low, high = least, most
+        if (lower.mode == "apply" and score > floor) or (lower.mode == "clip" and most >= floor):
+            low = floor
+        if (upper.mode == "apply" and score < ceiling) or (upper.mode == "clip" and least <= ceiling):
+            high = ceiling
         if most == least:
             return 1.0
         if lower.mode == "clip" and score < low:

@@ -116,11 +116,14 @@ def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, flo
     """Sorts by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
     ranked = dict(sorted(zip(keys, totals, strict=True), key=itemgetter(1), reverse=True))
     falling = list(ranked.values())
-    if min(filter(None, map(sub, falling, falling[1:])), default=math.inf) > max(falling, default=0.0) * 1e-15:
+    smallest_gap = min(filter(None, map(sub, falling, falling[1:])), default=math.inf)
+    if smallest_gap > max(falling, default=0.0) * 1e-15:
         return ranked
     above = math.inf
     for key, total in ranked.items():
-        ranked[key] = above = above if above - total <= total * 1e-15 else total
+        if above - total > total * 1e-15:
+            above = total
+        ranked[key] = above
     return dict(sorted(((key, ranked[key]) for key in keys), key=itemgetter(1), reverse=True))
 
 

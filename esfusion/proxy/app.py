@@ -143,4 +143,5 @@ async def _fail(exchange: Exchange, error: EsfusionError) -> None:
         log.warning("%s", error, extra={"about": {"opaque_id": exchange.headers.get("x-opaque-id")}})
     # Once a response has begun, only an unfinished one can tell the caller that it is not whole.
     if exchange.status is None:
-        await exchange.reply(Reply(error.status, error.body()), [(b"retry-after", b"1")] * (error.status == 429))
+        headers = [(b"retry-after", b"1")] if error.status == 429 else []
+        await exchange.reply(Reply(error.status, error.body()), headers)

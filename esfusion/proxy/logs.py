@@ -92,5 +92,6 @@ def log_request(exchange: Exchange, status: int, seconds: float, as_line: bool) 
     if as_line:
         line = about | {"status": status, "ms": round(seconds * 1000, 2), "error": error}
         line |= {"traceparent": tracing.carried().get("traceparent")}
-        line |= search.fields() if (search := exchange.notes.get("search")) else {}
+        if search := exchange.notes.get("search"):
+            line |= search.fields()
         log.info("request", extra={"about": {key: value for key, value in line.items() if value is not None}})

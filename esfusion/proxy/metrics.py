@@ -90,8 +90,9 @@ def measure(config: Config) -> None:
     """Sets the gauges that no request sets."""
     _FORWARD_ONLY.set(config.forward_only)
     for name, profile in config.profiles.items():
-        for leg, fitted in profile.stored.fitted.legs.items() if profile.stored else ():
-            assert profile.stored
+        if not profile.stored:
+            continue
+        for leg, fitted in profile.stored.fitted.legs.items():
             found = drift(fitted, list(profile.stored.recent[leg]))
             for gauge, value in zip(_DRIFT, (round(found.distance, 4), found.moved, found.queries), strict=True):
                 gauge.labels(name, leg).set(value)

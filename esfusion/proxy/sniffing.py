@@ -22,7 +22,9 @@ def sniffed(exchange: Exchange) -> Plan[Reply]:
     address = f"{host[1]}:{host[2] or (443 if secure else 80)}"
     params = {key: value for key, value in exchange.params.items() if key not in ("format", "pretty")}
     (reply,) = yield [Request("GET", exchange.path, params)]
-    for node in reply.body.get("nodes", {}).values() if reply.ok else ():
+    if not reply.ok:
+        return reply
+    for node in reply.body.get("nodes", {}).values():
         if http := node.get("http"):
             node["http"] = http | {"publish_address": address, "bound_address": [address]}
     return reply

@@ -234,7 +234,8 @@ class Upstream:
         reason = f"esfusion cannot reach {self._name(node)}"
         if sent:
             reason = f"esfusion got no whole answer from {self._name(node)}, which may have carried out the request"
-        reason += f": {cause}" if sent or self._config.on_loopback else ""
+        if sent or self._config.on_loopback:
+            reason += f": {cause}"
         return EsfusionError(reason, status=502, kind="connection_exception")
 
 

@@ -16,6 +16,7 @@ _MOST_STEPS = 256  # each may be held against each key of the response
 
 
 def filtered(response: Json, filter_path: str) -> Json:
+    """Returns what a `filter_path` leaves of a response."""
     if filter_path.count(",") + filter_path.count(".") >= _MOST_STEPS:
         raise EsfusionError(f"[filter_path] may hold at most {_MOST_STEPS} names in a fused search")
     paths = [path.strip() for path in filter_path.split(",") if path.strip()]
@@ -29,6 +30,7 @@ def filtered(response: Json, filter_path: str) -> Json:
 
 
 def _steps(path: str) -> _Path:
+    """Splits a path at its unescaped dots, and drops repeated wildcards."""
     steps = [re.sub(r"\*{3,}", "*", step.replace("\\.", ".")) for step in re.split(r"(?<!\\)\.", path)]
     return tuple(step for at, step in enumerate(steps) if steps[at : at + 2] != ["**", "**"])
 
@@ -46,6 +48,7 @@ def _after(paths: _Paths, key: str) -> _Paths:
 
 
 def _sift(value: Any, paths: _Paths, after: Callable[[_Paths, str], _Paths], keep: bool) -> Any:
+    """Keeps only what the paths match, or else only the rest. Returns `_GONE` if nothing is left."""
     if () in paths:
         return value if keep else _GONE
     if not paths or not value or not isinstance(value, dict | list):

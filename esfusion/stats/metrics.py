@@ -21,14 +21,14 @@ def measure(ranking: Sequence[str], grades: Mapping[str, float], cutoff: int) ->
     """Returns each of `METRICS` for distinct ids, best first. A grade above 0 is relevant, and no hits score 0."""
     top = ranking[:cutoff]
     ranks = [rank for rank, id_ in enumerate(top, start=1) if grades.get(id_, 0) > 0]
-    relevant = max(1, sum(grade > 0 for grade in grades.values()))
+    relevant = max(1, sum(1 for grade in grades.values() if grade > 0))
     return {
         "nDCG": ndcg(top, grades, cutoff),
         "MRR": 1 / ranks[0] if ranks else 0.0,
         "MAP": sum(found / rank for found, rank in enumerate(ranks, start=1)) / relevant,
         "Recall": len(ranks) / relevant,
         "P": len(ranks) / cutoff,
-        "Judged": sum(id_ in grades for id_ in top) / max(1, len(top)),
+        "Judged": sum(1 for id_ in top if id_ in grades) / max(1, len(top)),
     }
 
 

@@ -46,7 +46,8 @@ def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference:
     """Compares two rankers by a two-sided paired t-test."""
     gains = [score - base for base, score in zip(baseline, scores, strict=True)]
-    wins, losses = sum(gain > _TIE for gain in gains), sum(gain < -_TIE for gain in gains)
+    wins = sum(1 for gain in gains if gain > _TIE)
+    losses = sum(1 for gain in gains if gain < -_TIE)
     mean, error = _mean_and_error(gains)
     p = 2 * float(stdtr(len(gains) - 1, -abs(mean) / error)) if error else 0.0
     # A few equal gains have no variance, and would pass for certainty. Chance alone gives them all one sign this often.

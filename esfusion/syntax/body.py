@@ -21,6 +21,7 @@ def parse_body(raw: bytes) -> tuple[Any, bytes]:
 
 
 def nests_deeper(value: Any, raw: bytes, most: int) -> bool:
+    """Tells whether a value, parsed from `raw`, has more than this many levels."""
     if raw.count(b"{") + raw.count(b"[") <= most:
         return False
     level = [value]

@@ -60,8 +60,12 @@ def _merge_source(body: Json, params: dict[str, str]) -> None:
             lists[key] = params.pop(f"_source_{key}").split(",")
     if "_source_exclude_vectors" in params:
         lists["exclude_vectors"] = flag(params.pop("_source_exclude_vectors"), "_source_exclude_vectors")
-    if source is not None or lists:
-        body["_source"] = source != "false" and (lists or True)
+    if source == "false":
+        body["_source"] = False
+    elif lists:
+        body["_source"] = lists
+    elif source == "true":
+        body["_source"] = True
 
 
 def _settle_types(body: Json) -> None:

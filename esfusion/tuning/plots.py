@@ -31,7 +31,8 @@ def tuning_panels(study: Study, outcome: Outcome, times: Mapping[Shape, float]) 
     """Plots each of the fixed settings on all queries, with `auto` and the cross-validated choice marked."""
     everyone = np.arange(len(study.recordings))
     scored = [
-        (each, study.score(Choice(each), everyone).mean(), "auto" * (each == AUTO)) for each in (AUTO, *study.grid())
+        (each, study.score(Choice(each), everyone).mean(), "auto" if each == AUTO else "")
+        for each in (AUTO, *study.grid())
     ]
     # A leg that is switched off would squeeze the rest into a line.
     scored = [each for each in scored if each[1] >= scored[0][1] - 0.03]

@@ -169,9 +169,8 @@ class Study:
             slopes = np.linalg.solve(
                 standard.T @ standard + 50 * np.eye(len(mean)), standard.T @ np.asarray(more - less)
             )
-            slopes *= (
-                0.5 / max((standard @ slopes).std(), 1e-9) / spread
-            )  # a typical query's factor is e^0.5 either way
+            # A typical query's factor is e^0.5 either way.
+            slopes *= 0.5 / max((standard @ slopes).std(), 1e-9) / spread
             weighting.slopes[leg], weighting.intercepts[leg] = slopes.tolist(), float(-slopes @ mean)
         settings = _AUTO_SETTINGS if constant.settings == AUTO else constant.settings
         return Choice(settings, Fitted(FORMAT_VERSION, leg_scores(recordings), weighting=weighting))

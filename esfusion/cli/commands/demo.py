@@ -60,7 +60,7 @@ def _print_summary(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         row(f"  {outcome.query}", [rank or "-" for rank in outcome.ranks()])
     lists = zip(*(outcome.ranks() for outcome in outcomes), strict=True)
-    found = [sum(rank is not None and rank <= SHOWN for rank in ranks) for ranks in lists]
+    found = [sum(1 for rank in ranks if rank is not None and rank <= SHOWN) for ranks in lists]
     row(f"Right answer in the top {SHOWN}", [f"{count} of {len(outcomes)}" for count in found])
     print("These queries were picked to show how each leg fails. They are not a benchmark.")
 

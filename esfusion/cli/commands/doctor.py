@@ -31,4 +31,4 @@ def run(args: argparse.Namespace) -> int:
 
     logging.getLogger("esfusion").addHandler(logging.NullHandler())  # its warnings would repeat the findings
     examine(config, indices, report)
-    return int("fail" in levels)
+    return 1 if "fail" in levels else 0

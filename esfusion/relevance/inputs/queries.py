@@ -198,7 +198,12 @@ def _from(template: Json, params: Json) -> Any:
 
 def _texts(value: Any) -> Iterator[str]:
     """Yields the text of each scoring full-text query in a body."""
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+    if isinstance(value, list):
+        for inner in value:
+            yield from _texts(inner)
+    if not isinstance(value, dict):
+        return
+    for key, inner in value.items():
         if key in _TEXT_QUERIES and isinstance(inner, dict):
             spec = inner if "query" in inner else next(iter(inner.values()), None)
             yield tidy(spec["query"] if isinstance(spec, dict) else spec)
