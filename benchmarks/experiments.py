@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from esfusion.config.experiment import read_experiment
-from esfusion.experiments.log import ArmRun, Click, Document, Search, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, Click, Document, LoggedSearch, click_record, new_search_id, search_record
 from esfusion.experiments.report import summarize
 from esfusion.fusion.interleave import interleave
 from esfusion.stats.metrics import ndcg
@@ -47,7 +47,7 @@ def queries(rival: str) -> list[Query]:
     return found
 
 
-def traffic(kind: str, rival: str, searches: int, seed: int) -> Iterator[Search | Click]:
+def traffic(kind: str, rival: str, searches: int, seed: int) -> Iterator[LoggedSearch | Click]:
     """Users differ in how much they search and click, and repeat queries, so their searches are not independent."""
     chance, arms, pool = random.Random(f"{kind} {rival} {searches} {seed}"), ["control", "rival"], queries(rival)
     experiment = read_experiment(f"{kind}-{seed}", {"type": kind, "index": "docs", "arms": arms, "log": "-"}, arms, ())

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from esfusion.experiments.log import Click, Document, Search, experiment_of
+from esfusion.experiments.log import Click, Document, LoggedSearch, experiment_of
 
 Oddities = defaultdict[str, Counter[str]]  # by experiment, then by kind
 
@@ -20,7 +20,9 @@ ODDITIES = {
 }
 
 
-def with_clicks(records: Iterable[Search | Click], oddities: Oddities) -> Iterator[tuple[Search, list[int]]]:
+def with_clicks(
+    records: Iterable[LoggedSearch | Click], oddities: Oddities
+) -> Iterator[tuple[LoggedSearch, list[int]]]:
     """Yields each search once, with the clicked places on its page, from 0 and in order.
 
     It goes through `records` twice, so a click may be anywhere and only clicks and search ids stay in memory.
@@ -31,7 +33,7 @@ def with_clicks(records: Iterable[Search | Click], oddities: Oddities) -> Iterat
             clicks[record.search_id].append(record)
     seen = set()
     for record in records:
-        if not isinstance(record, Search):
+        if not isinstance(record, LoggedSearch):
             continue
         odd = oddities[record.experiment]
         if record.search_id in seen:
@@ -45,7 +47,7 @@ def with_clicks(records: Iterable[Search | Click], oddities: Oddities) -> Iterat
         odd["clicks_without_search"] += len(_distinct(strays, odd))
 
 
-def shown_on(search: Search) -> Sequence[Document]:
+def shown_on(search: LoggedSearch) -> Sequence[Document]:
     if search.shown:
         return [(index, id) for index, id, _ in search.shown]
     return next((arm.hits for arm in search.arms if arm.profile == search.answered), ())

@@ -45,14 +45,14 @@ class ArmRun(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str | None = None
 
 
-class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="record"):
+class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="record"):
     version: int
     time: str
     search_id: str
     dropped_before: int = 0  # records that this one's writer lost since it last wrote
 
 
-class Search(Record, frozen=True, kw_only=True, tag="search"):
+class LoggedSearch(LogRecord, frozen=True, kw_only=True, tag="search"):
     experiment: str
     type: Literal["shadow", "split", "interleave"]
     profiles: Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
@@ -70,7 +70,7 @@ class Search(Record, frozen=True, kw_only=True, tag="search"):
             raise ValueError("a split's record needs a share for each arm, and one of them as the arm that answered")
 
 
-class Click(Record, frozen=True, kw_only=True, tag="click"):
+class Click(LogRecord, frozen=True, kw_only=True, tag="click"):
     id: str
     index: str | None = None
 
@@ -98,13 +98,13 @@ def search_record(
     start: int = 0,
     seed: int | None = None,
     shown: Iterable[tuple[Document, int | None]] = (),
-) -> Search:
+) -> LoggedSearch:
     """Makes the record of a search.
 
     It hashes the key, and leaves out the query unless the experiment logs it. An interleaving gives its `seed`, the
     page of `interleave`'s result as `shown`, and None as `answered`.
     """
-    return Search(
+    return LoggedSearch(
         version=FORMAT_VERSION,
         time=_now(),
         search_id=search_id,
@@ -166,7 +166,7 @@ class ExperimentLog:
         self.dropped = 0
         self._noted = self._warned = 0  # how much of `dropped` the file, and the warnings, have told
         self._next_warning, self._cause = 0.0, ""
-        self._waiting: list[Record] = []
+        self._waiting: list[LogRecord] = []
         self._lock = threading.Lock()  # never held during I/O
         self._flushing = threading.Lock()
         self._writing = False
@@ -174,7 +174,7 @@ class ExperimentLog:
     def __reduce__(self) -> tuple[Any, ...]:
         return ExperimentLog, (self.path, self._max_waiting)
 
-    def write(self, record: Record) -> None:
+    def write(self, record: LogRecord) -> None:
         """Queues a record. It never waits for the disk, and never raises."""
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
@@ -212,7 +212,7 @@ class ExperimentLog:
             if batch:
                 self._store(batch)
 
-    def _store(self, batch: list[Record]) -> None:
+    def _store(self, batch: list[LogRecord]) -> None:
         untold, stored = self.dropped - self._noted, 0
         lines: list[bytes] = []
         for record in batch:
@@ -295,7 +295,7 @@ class LogReader:
         self.paths = [Path(path) for path in paths]
         self.torn = 0
 
-    def __iter__(self) -> Iterator[Search | Click]:
+    def __iter__(self) -> Iterator[LoggedSearch | Click]:
         self.torn = 0
         for path in self.paths:
             try:
@@ -306,7 +306,7 @@ class LogReader:
             except (OSError, EOFError, zlib.error) as error:
                 raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
-    def _records(self, path: Path, lines: Iterable[bytes]) -> Iterator[Search | Click]:
+    def _records(self, path: Path, lines: Iterable[bytes]) -> Iterator[LoggedSearch | Click]:
         for number, line in enumerate(lines, start=1):
             try:
                 value = loads(line)
@@ -314,7 +314,7 @@ class LogReader:
                 if isinstance(version, int) and version > FORMAT_VERSION:
                     problem = f"has format version {version}, and this esfusion reads up to {FORMAT_VERSION}"
                     raise EsfusionError(f"{path}, line {number}: the record {problem}; upgrade esfusion")
-                record: Search | Click = msgspec.convert(value, _ANY_RECORD)
+                record: LoggedSearch | Click = msgspec.convert(value, _ANY_RECORD)
                 experiment_of(record.search_id)
             except (ValueError, RecursionError):
                 if not line.isspace():
@@ -323,4 +323,4 @@ class LogReader:
                 yield record
 
 
-_ANY_RECORD: Any = Search | Click
+_ANY_RECORD: Any = LoggedSearch | Click

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from esfusion.errors import needs_extra
 from esfusion.experiments.clicks import ODDITIES, Oddities, with_clicks
-from esfusion.experiments.log import Click, Search
+from esfusion.experiments.log import Click, LoggedSearch
 from esfusion.stats.metrics import overlap, rank_biased_overlap
 from esfusion.stats.paired import ALPHA, interval, shown_p
 from esfusion.wire import Json
@@ -26,7 +26,7 @@ CLICK_METRICS = {"click_through": "click-through", "reciprocal_rank": "reciproca
 
 
 @dataclass
-class Report:
+class ExperimentReport:
     experiment: str
     type: str | None  # None if the logs hold only its clicks
     verdict: str = ""
@@ -40,7 +40,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
 
-def summarize(records: Iterable[Search | Click]) -> list[Report]:
+def summarize(records: Iterable[LoggedSearch | Click]) -> list[ExperimentReport]:
     """Returns one report for each experiment, and for each setup that it had. `records` is iterated twice."""
     oddities: Oddities = defaultdict(Counter)
     tallies: defaultdict[str, dict[object, _Tally]] = defaultdict(dict)
@@ -53,7 +53,9 @@ def summarize(records: Iterable[Search | Click]) -> list[Report]:
     reports = []
     for name in sorted(oddities):
         found = sorted((tally.report() for tally in tallies[name].values()), key=lambda report: report.first or "")
-        found = found or [Report(name, None, "No verdict: these logs hold its clicks, but none of its searches.")]
+        found = found or [
+            ExperimentReport(name, None, "No verdict: these logs hold its clicks, but none of its searches.")
+        ]
         last = found[-1]
         last.oddities = dict(+oddities[name])
         if len(found) > 1:
@@ -64,14 +66,14 @@ def summarize(records: Iterable[Search | Click]) -> list[Report]:
 
 
 class _Tally(ABC):
-    def __init__(self, search: Search, odd: Counter[str]) -> None:
+    def __init__(self, search: LoggedSearch, odd: Counter[str]) -> None:
         self.profiles, self.shares, self.odd = search.profiles, search.shares, odd
         self._head = (search.experiment, search.type)
         self._searches, self._first, self._last = 0, search.time, search.time
         self._times = defaultdict[str, "array[float]"](lambda: array("d"))
         self._errors = defaultdict[str, Counter[str]](Counter)
 
-    def add(self, search: Search, clicked: list[int]) -> None:
+    def add(self, search: LoggedSearch, clicked: list[int]) -> None:
         self._searches += 1
         self._first, self._last = min(self._first, search.time), max(self._last, search.time)
         for arm in search.arms:
@@ -85,8 +87,8 @@ class _Tally(ABC):
         else:
             self.count(search, clicked)
 
-    def report(self) -> Report:
-        report = Report(*self._head, searches=self._searches, first=self._first, last=self._last)
+    def report(self) -> ExperimentReport:
+        report = ExperimentReport(*self._head, searches=self._searches, first=self._first, last=self._last)
         for profile in self.profiles:
             times, errors = self._times[profile], self._errors[profile]
             p50, p95 = np.percentile(times, (50, 95), method="inverted_cdf").tolist() if times else (None, None)
@@ -99,21 +101,21 @@ class _Tally(ABC):
         return report
 
     @abstractmethod
-    def count(self, search: Search, clicked: list[int]) -> None: ...
+    def count(self, search: LoggedSearch, clicked: list[int]) -> None: ...
 
     @abstractmethod
-    def conclude(self, report: Report) -> str:
+    def conclude(self, report: ExperimentReport) -> str:
         """Adds its figures to the report, and returns the verdict."""
 
 
 class _Shadow(_Tally):
-    def __init__(self, search: Search, odd: Counter[str]) -> None:
+    def __init__(self, search: LoggedSearch, odd: Counter[str]) -> None:
         super().__init__(search, odd)
         self.compared = self.identical = 0
         self.overlap = self.rank_biased = 0.0
-        self.most_different: list[tuple[float, str, Search]] = []
+        self.most_different: list[tuple[float, str, LoggedSearch]] = []
 
-    def count(self, search: Search, clicked: list[int]) -> None:
+    def count(self, search: LoggedSearch, clicked: list[int]) -> None:
         first, second = (["/".join(hit) for hit in arm.hits] for arm in search.arms[:2])
         alike = rank_biased_overlap(first, second)
         self.compared += 1
@@ -126,7 +128,7 @@ class _Shadow(_Tally):
             entry = (alike, search.search_id, search)
             self.most_different = heapq.nsmallest(MOST_DIFFERENT, [*self.most_different, entry])
 
-    def conclude(self, report: Report) -> str:
+    def conclude(self, report: ExperimentReport) -> str:
         if not self.compared:
             return "No verdict: there is no search that both arms answered."
         report.comparison = {
@@ -149,18 +151,18 @@ class _Shadow(_Tally):
         )
 
 
-def _hits(search: Search) -> Json:
+def _hits(search: LoggedSearch) -> Json:
     return {arm.profile: arm.hits for arm in search.arms}
 
 
 class _Split(_Tally):
     """Keys are what was randomized, and one key's searches resemble each other. So each key counts once."""
 
-    def __init__(self, search: Search, odd: Counter[str]) -> None:
+    def __init__(self, search: LoggedSearch, odd: Counter[str]) -> None:
         super().__init__(search, odd)
         self.keys: dict[str | None, dict[str, list[float]]] = {profile: {} for profile in self.profiles}
 
-    def count(self, search: Search, clicked: list[int]) -> None:
+    def count(self, search: LoggedSearch, clicked: list[int]) -> None:
         if not search.key_hash:
             self.odd["searches_without_key"] += 1
             return
@@ -170,7 +172,7 @@ class _Split(_Tally):
             sums[1] += 1
             sums[2] += 1 / (search.start + clicked[0] + 1)
 
-    def conclude(self, report: Report) -> str:
+    def conclude(self, report: ExperimentReport) -> str:
         values = {
             (arm, metric): [sums[place] / sums[0] for sums in self.keys[arm].values()]
             for arm in self.profiles
@@ -197,7 +199,7 @@ class _Split(_Tally):
         report.comparison["differences"] = found
         return self._verdict(found, sum(sizes), report)
 
-    def _mismatch(self, sizes: list[int], report: Report) -> str | None:
+    def _mismatch(self, sizes: list[int], report: ExperimentReport) -> str | None:
         due = [sum(sizes) * share / sum(self.shares) for share in self.shares]
         p = float(stats.chisquare(sizes, due).pvalue) if min(due) >= 5 else None  # the test's usual condition
         report.comparison = {"shares": self.shares, "sample_ratio_p": p, "differences": []}
@@ -209,7 +211,7 @@ class _Split(_Tally):
             f"({shown_p(p)}), so look for a missing log or for searches that one arm loses."
         )
 
-    def _verdict(self, found: list[Json], keys: int, report: Report) -> str:
+    def _verdict(self, found: list[Json], keys: int, report: ExperimentReport) -> str:
         control = self.profiles[0]
         clear = sorted((each for each in found if each["p"] < ALPHA), key=lambda each: each["p"])
         if not clear:
@@ -252,13 +254,13 @@ def _welch(control: Sequence[float], other: Sequence[float], tests: int) -> dict
 class _Interleave(_Tally):
     """Each key casts one vote. Searches without a key vote together if they share a seed, and so their coins."""
 
-    def __init__(self, search: Search, odd: Counter[str]) -> None:
+    def __init__(self, search: LoggedSearch, odd: Counter[str]) -> None:
         super().__init__(search, odd)
         self.outcomes: Counter[int | None] = Counter()  # 1 if the second arm won, -1 if it lost, None without a click
         self.leads: Counter[object] = Counter()
         self.without_teams = 0
 
-    def count(self, search: Search, clicked: list[int]) -> None:
+    def count(self, search: LoggedSearch, clicked: list[int]) -> None:
         teams = [team for _, _, team in search.shown]
         if all(team is None for team in teams):
             self.without_teams += 1
@@ -269,7 +271,7 @@ class _Interleave(_Tally):
         if clicked:
             self.leads[search.key_hash or (search.search_id if search.seed is None else search.seed)] += outcome
 
-    def conclude(self, report: Report) -> str:
+    def conclude(self, report: ExperimentReport) -> str:
         votes = Counter(map(_sign, self.leads.values()))
         for arm, side in zip(self.profiles, (-1, 1), strict=False):
             report.arms[arm] |= {"wins": self.outcomes[side], "ties": self.outcomes[0], "losses": self.outcomes[-side]}

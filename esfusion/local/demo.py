@@ -45,7 +45,7 @@ EXAMPLES = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Example:
     query: str
     wanted: str
     rankings: Rankings
@@ -67,11 +67,11 @@ class Demo:
     fields: IndexFields
     embedder: Embedder
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def examples(self) -> Iterator[Example]:
         vectors = self.embedder.embed(list(EXAMPLES)).tolist()
         for (query, wanted), vector in zip(EXAMPLES.items(), vectors, strict=True):
             rankings = rank_three_ways(self.cluster, INDEX, self.fields, query, vector, size=PAGE, profile=PROFILE)
-            yield Outcome(query, wanted, rankings)
+            yield Example(query, wanted, rankings)
 
     def comparison(self) -> Comparison:
         """The cluster's own fusion against ours, or `compat` in its place if the cluster has none."""

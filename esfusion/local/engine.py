@@ -23,7 +23,7 @@ from esfusion.local.install import install
 from esfusion.local.recipes import ENGINES, Recipe
 from esfusion.local.workspace import Workspace, prepare
 
-__all__ = ["ENGINES", "Engine", "run_engine", "start_engine"]
+__all__ = ["ENGINES", "EngineProcess", "run_engine", "start_engine"]
 
 HOST = "127.0.0.1"
 START_SECONDS = 300  # A start takes seconds on an idle machine. This allows for a crowded one.
@@ -31,7 +31,7 @@ LOG_TAIL_LINES = 20
 
 
 @dataclass
-class Engine:
+class EngineProcess:
     """A running engine."""
 
     recipe: Recipe
@@ -77,7 +77,7 @@ def start_engine(
     data: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
     files: Mapping[str, bytes] | None = None,
-) -> Iterator[Engine]:
+) -> Iterator[EngineProcess]:
     """`run_engine`, for a caller that also wants the engine's log or to wait on it."""
     if name not in ENGINES:
         raise EsfusionError(f"unknown engine {name!r}; {choices(name, ENGINES)}")
@@ -130,7 +130,7 @@ def _settings(recipe: Recipe, space: Workspace, port: int | None) -> dict[str, o
 
 
 @contextmanager
-def _supervised(recipe: Recipe, folder: Path) -> Iterator[Engine]:
+def _supervised(recipe: Recipe, folder: Path) -> Iterator[EngineProcess]:
     with (folder / "engine.log").open("a+b") as log:
         # In its own session, a terminal's Ctrl-C or a kill of our process group cannot stop it half-way.
         process = subprocess.Popen(
@@ -143,7 +143,7 @@ def _supervised(recipe: Recipe, folder: Path) -> Iterator[Engine]:
         )
         assert process.stdin
         try:
-            yield Engine(recipe, process, log)
+            yield EngineProcess(recipe, process, log)
         finally:
             process.stdin.close()
             process.terminate()  # A fork of this process may still hold the pipe open.
@@ -151,7 +151,7 @@ def _supervised(recipe: Recipe, folder: Path) -> Iterator[Engine]:
             shutil.rmtree(folder, ignore_errors=True)  # If the signal came before the supervisor was up.
 
 
-def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) -> None:
+def _launch(engine: EngineProcess, space: Workspace, settings: Mapping[str, object]) -> None:
     command, environment = engine.recipe.launch(space.install, space.work)
     command += [f"-E{key}={json.dumps(v) if isinstance(v, bool) else v}" for key, v in settings.items()]
     order = {"args": command, "env": environment, "cwd": str(space.work), **space.account}
@@ -159,7 +159,7 @@ def _launch(engine: Engine, space: Workspace, settings: Mapping[str, object]) ->
     engine.process.stdin.write(json.dumps(order).encode() + b"\n")
 
 
-def _wait_until_ready(engine: Engine, space: Workspace, scheme: str) -> str:
+def _wait_until_ready(engine: EngineProcess, space: Workspace, scheme: str) -> str:
     deadline = time.monotonic() + START_SECONDS
     ports = space.work / "logs/http.ports"
     # The engine is our own and is sent no secret, so its certificate does not matter here.

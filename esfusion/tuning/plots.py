@@ -37,7 +37,9 @@ def tuning_panels(study: Study, outcome: Outcome, times: Mapping[Shape, float]) 
     # A leg that is switched off would squeeze the rest into a line.
     scored = [each for each in scored if each[1] >= scored[0][1] - 0.03]
     scored += [
-        (outcome.choice.settings, trial.score[0], "tuned") for trial in outcome.trials[1:] if trial.name == outcome.name
+        (outcome.choice.settings, attempt.score[0], "tuned")
+        for attempt in outcome.attempts[1:]
+        if attempt.name == outcome.name
     ]
     quality = f"nDCG@{study.cutoff}"
     return [

@@ -18,7 +18,7 @@ LEAST_GAIN = 0.003
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     """One way to fit, cross-validated."""
 
     name: str
@@ -32,7 +32,7 @@ class Trial:
 class Outcome:
     choice: Choice
     name: str
-    trials: list[Trial]
+    attempts: list[Attempt]
     verdict: str
 
 
@@ -67,15 +67,15 @@ def tune(
     folds, count = folds_of(places, seed), len(places)
     order = np.concatenate([held_out for _, held_out in folds])
     best, best_scores = Choice(baseline), study.score(Choice(baseline), order)
-    trials = [Trial(name, interval(best_scores.tolist()))]
+    attempts = [Attempt(name, interval(best_scores.tolist()))]
     if count < FEWEST:
         return Outcome(
-            best, name, trials, f"Keeping {name}: {count} judged queries are too few to tune on. It takes {FEWEST}."
+            best, name, attempts, f"Keeping {name}: {count} judged queries are too few to tune on. It takes {FEWEST}."
         )
 
     if not study.a_leg_agrees(places):
         why = "no leg ranks the relevant documents first. Do the judgments belong to these queries and this index?"
-        return Outcome(best, name, trials, f"Keeping {name}: {why}")
+        return Outcome(best, name, attempts, f"Keeping {name}: {why}")
 
     steps, done = len(grid) + 3 * FOLDS, 0
     for done, settings in enumerate(grid, start=1):
@@ -86,7 +86,7 @@ def tune(
         return study.fit_settings(fitting, allowed, baseline)
 
     def adaptive(fitting: Places) -> Choice:
-        return study.fit_weighting(fitting, constant(fitting) if trials[1].kept else Choice(baseline))
+        return study.fit_weighting(fitting, constant(fitting) if attempts[1].kept else Choice(baseline))
 
     ways: dict[str, Callable[[Places], Choice]] = {"fixed settings": constant}
     if count >= FEWEST_FOR_A_MODEL:
@@ -107,12 +107,14 @@ def tune(
             and gain.mean >= LEAST_GAIN
             and (fit is not adaptive or scores.mean() > constant_scores.mean())
         )
-        trials.append(Trial(way, interval(scores.tolist()), name, gain, kept))
+        attempts.append(Attempt(way, interval(scores.tolist()), name, gain, kept))
         if kept:
             best, best_scores, name = fit(places), scores, way
     progress(steps, steps)
-    if name == trials[0].name:
-        return Outcome(best, name, trials, f"Keeping {name}: nothing that was fitted beats it on held-out queries.")
+    if name == attempts[0].name:
+        return Outcome(best, name, attempts, f"Keeping {name}: nothing that was fitted beats it on held-out queries.")
     gain = difference(study.score(Choice(baseline), order).tolist(), best_scores.tolist())
-    verdict = f"Using {name}: nDCG@{study.cutoff} {gain.mean:+.4f} over {trials[0].name} on held-out queries"
-    return Outcome(best, name, trials, f"{verdict} (95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {count:,}).")
+    verdict = f"Using {name}: nDCG@{study.cutoff} {gain.mean:+.4f} over {attempts[0].name} on held-out queries"
+    return Outcome(
+        best, name, attempts, f"{verdict} (95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {count:,})."
+    )

@@ -32,7 +32,7 @@ def url(engines):
 @pytest.mark.usually_on("opensearch")
 def test_each_leg_misses_answers_that_fusion_finds(engine):
     with open_demo(Cluster(engine.url), lambda done, total: None) as demo:
-        ranks = [outcome.ranks() for outcome in demo.outcomes()]
+        ranks = [example.ranks() for example in demo.examples()]
         demo.cluster.call("DELETE", f"/{INDEX}")
     lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))
     assert all(fused), ranks

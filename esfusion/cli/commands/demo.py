@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 
 from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
 from esfusion.cli.printing import print_comparison, print_top_ids, progress_bar
-from esfusion.local.demo import EXAMPLES, INDEX, PAGE, PROFILE, Demo, Outcome, free_port, open_demo
+from esfusion.local.demo import EXAMPLES, INDEX, PAGE, PROFILE, Demo, Example, free_port, open_demo
 from esfusion.local.demo_corpus import MODEL
 
 SHOWN = 3
@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> int:
         with progress_bar("Embedding") as progress:
             demo = stack.enter_context(open_demo(cluster, progress))
         print(f"Loaded {demo.documents:,} documents into {INDEX}")
-        outcomes = list(demo.outcomes())
-        for outcome in outcomes:
-            _print_outcome(outcome)
-        _print_summary(outcomes)
+        examples = list(demo.examples())
+        for example in examples:
+            _print_example(example)
+        _print_summary(examples)
         _compare(demo)
         if cluster:
             print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
@@ -46,22 +46,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_outcome(outcome: Outcome) -> None:
-    print(f'\n"{outcome.query}" should find {outcome.wanted} (*)')
-    print_top_ids(outcome.rankings, PROFILE, count=SHOWN, wanted=outcome.wanted)
+def _print_example(example: Example) -> None:
+    print(f'\n"{example.query}" should find {example.wanted} (*)')
+    print_top_ids(example.rankings, PROFILE, count=SHOWN, wanted=example.wanted)
 
 
-def _print_summary(outcomes: list[Outcome]) -> None:
+def _print_summary(examples: list[Example]) -> None:
     def row(label: str, cells: list[object]) -> None:
         print(f"{label:<50}" + "".join(f"{cell!s:>9}" for cell in cells))
 
     print()
     row(f"Rank of the right answer (- if not in the top {PAGE})", ["Lexical", "Vector", "Fused"])
-    for outcome in outcomes:
-        row(f"  {outcome.query}", [rank or "-" for rank in outcome.ranks()])
-    lists = zip(*(outcome.ranks() for outcome in outcomes), strict=True)
+    for example in examples:
+        row(f"  {example.query}", [rank or "-" for rank in example.ranks()])
+    lists = zip(*(example.ranks() for example in examples), strict=True)
     found = [sum(1 for rank in ranks if rank is not None and rank <= SHOWN) for ranks in lists]
-    row(f"Right answer in the top {SHOWN}", [f"{count} of {len(outcomes)}" for count in found])
+    row(f"Right answer in the top {SHOWN}", [f"{count} of {len(examples)}" for count in found])
     print("These queries were picked to show how each leg fails. They are not a benchmark.")
 
 

@@ -15,7 +15,7 @@ from esfusion.experiments.log import LogReader
 from esfusion.wire import Json
 
 if TYPE_CHECKING:
-    from esfusion.experiments.report import Report
+    from esfusion.experiments.report import ExperimentReport
 
 
 def _estimate(value: Json, style: str = ".3f") -> str:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_report(console: Console, report: "Report") -> None:
+def _print_report(console: Console, report: "ExperimentReport") -> None:
     heading = report.experiment
     if report.first and report.last:
         span = f"{report.first[:16]} to {report.last[:16]}".replace("T", " ")
@@ -75,7 +75,7 @@ def _print_report(console: Console, report: "Report") -> None:
     console.out(printable(report.verdict), style="bold")
 
 
-def _details(report: "Report") -> Iterator[str]:
+def _details(report: "ExperimentReport") -> Iterator[str]:
     found = report.comparison
     if "overlap" in found:
         alike = f"Overlap {found['overlap']:.3f}, rank-biased overlap {found['rank_biased_overlap']:.3f}"

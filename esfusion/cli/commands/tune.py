@@ -81,13 +81,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _print(outcome: "Outcome", cutoff: int) -> None:
     rows = [["Cross-validated", f"nDCG@{cutoff}", "95% interval", "Against", "Gain", "p", "Kept"]]
-    for trial in outcome.trials:
-        mean, low, high = trial.score
+    for attempt in outcome.attempts:
+        mean, low, high = attempt.score
         versus = (
-            [trial.against or "", f"{trial.gain.mean:+.4f}", f"{trial.gain.p:.3f}", "yes" if trial.kept else "no"]
-            if trial.gain
+            [
+                attempt.against or "",
+                f"{attempt.gain.mean:+.4f}",
+                f"{attempt.gain.p:.3f}",
+                "yes" if attempt.kept else "no",
+            ]
+            if attempt.gain
             else [""] * 4
         )
-        rows.append([trial.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus])
+        rows.append([attempt.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus])
     print_rows(stdout(), rows)
     print(outcome.verdict)

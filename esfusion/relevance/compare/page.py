@@ -18,7 +18,7 @@ BLOCK = 100  # queries whose hits are packed together. The browser unpacks only 
 SNIPPET = 160  # characters
 
 
-class Page:
+class HtmlReport:
     """Takes each result as it comes, and then the comparison."""
 
     def __init__(self, path: Path, blocks: TextIO, arms: Sequence[str], cutoff: int) -> None:
@@ -63,8 +63,8 @@ class Page:
 
 
 @contextmanager
-def open_page(path: Path, arms: Sequence[str], cutoff: int) -> Iterator[Page]:
+def open_page(path: Path, arms: Sequence[str], cutoff: int) -> Iterator[HtmlReport]:
     if path.is_dir():
         raise EsfusionError(f"{path} is a folder. Name the report's file, such as {path / 'report.html'}")
     with scratch_in(path.parent) as scratch, (scratch / "blocks").open("w+", encoding="ascii") as blocks:
-        yield Page(path, blocks, arms, cutoff)
+        yield HtmlReport(path, blocks, arms, cutoff)
