@@ -14,6 +14,7 @@ from typing import Any
 import urllib3
 
 from esfusion.clients.cluster import Cluster
+from esfusion.engines.opensearch import OpenSearch
 from esfusion.wire import Reply
 
 WORDS = ["red", "fox", "quick", "brown", "dog", "lazy", "river", "stone", "cloud", "tiger", "apple", "north"]
@@ -110,7 +111,8 @@ class Load:
         self._known = [(body, self._answers_to(body)) for _ in range(15) for body in _searches(rng)]
 
     def _create_indices(self) -> None:
-        cluster, rng, is_opensearch = self.cluster, random.Random(self.seed), self.cluster.engine.is_opensearch
+        cluster, rng = self.cluster, random.Random(self.seed)
+        is_opensearch = isinstance(cluster.engine, OpenSearch)
         vector = {"type": "knn_vector", "dimension": _DIMENSIONS, "method": {"name": "hnsw", "engine": "lucene"}}
         fields = {"text": {"type": "text"}} | {name: {"type": "keyword"} for name in ("key", "colour", "group")}
         fields["vec"] = vector if is_opensearch else {"type": "dense_vector", "dims": _DIMENSIONS}

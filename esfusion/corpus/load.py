@@ -10,6 +10,7 @@ from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.definition import SHARDS, analyzer_of, define
 from esfusion.corpus.documents import VECTOR_FIELD, Columns, Corpus, Document
 from esfusion.corpus.staging import check_free, new_index, replacement
+from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def load(
         analyzer=_analyzer(cluster),
         dimensions=dimensions,
         shards=shards,
-        opensearch=cluster.engine.is_opensearch,
+        opensearch=isinstance(cluster.engine, OpenSearch),
     )
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
     # On several shards, a keyword copy of the id saves a search from reading every candidate's stored fields.

@@ -30,7 +30,6 @@ class Engine(ABC):
     version: Version | None  # None if the caller may not ask
 
     name: ClassVar[str]
-    is_opensearch: ClassVar[bool]
     newest: ClassVar[Version]  # the newest version that esfusion knows
     assumed_version: ClassVar[Version]  # for writing searches to a cluster that does not tell its own
     native_fusion: ClassVar[NativeFusion]

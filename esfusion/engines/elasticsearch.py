@@ -18,7 +18,6 @@ _SEMANTIC = Fact[list[str]]("semantic_text fields", UNTIL_REFRESH)
 @dataclass(frozen=True, slots=True)
 class Elasticsearch(Engine):
     name = "Elasticsearch"
-    is_opensearch = False
     newest = (9, 5)
     assumed_version = (8, 16)
     native_fusion = NativeFusion(

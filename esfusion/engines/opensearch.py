@@ -18,7 +18,6 @@ _SPACE_TYPE = Fact[str]("space type", UNTIL_REFRESH)
 @dataclass(frozen=True, slots=True)
 class OpenSearch(Engine):
     name = "OpenSearch"
-    is_opensearch = True
     newest = NEWEST
     assumed_version = (2, 19)
     native_fusion = NativeFusion(
