@@ -46,10 +46,10 @@ class _Leg(BaseRetriever):
         return [Document(hit["_source"]["text"], metadata={"id": hit["_id"], **hit["_source"]}) for hit in hits]
 
 
-def contenders(
-    case: Case, index: str, url: str, proxy: str, stack: ExitStack, loop: asyncio.AbstractEventLoop
-) -> dict[str, Search]:
-    opensearch = case.engine.startswith("opensearch")
+def _connect(
+    opensearch: bool, url: str, proxy: str, stack: ExitStack, loop: asyncio.AbstractEventLoop
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the official client on the cluster, and a client for each way into esfusion."""
     name, library = ("OpenSearch", opensearchpy) if opensearch else ("Elasticsearch", elasticsearch)
     pool = (
         {"pool_maxsize": 32, "maxsize": 32, "timeout": 120}
@@ -60,6 +60,21 @@ def contenders(
     clients = {"sync": stack.enter_context(getattr(esfusion, name)(url, **pool)), "proxy": proxied}
     clients["async"] = getattr(esfusion, f"Async{name}")(url, **pool)
     stack.callback(lambda: loop.run_until_complete(clients["async"].close()))
+    return plain, clients
+
+
+def _ways(case: Case, profile: str) -> tuple[str, ...]:
+    """Returns the ways into esfusion on which a profile is measured."""
+    if case.everyone:
+        return "sync", "proxy", "async"
+    return ("sync", "proxy") if profile == "auto" else ("sync",)
+
+
+def contenders(
+    case: Case, index: str, url: str, proxy: str, stack: ExitStack, loop: asyncio.AbstractEventLoop
+) -> dict[str, Search]:
+    opensearch = case.engine.startswith("opensearch")
+    plain, clients = _connect(opensearch, url, proxy, stack, loop)
     page = {"size": case.size, "_source": ["title", "text"], **case.body}
     beam, start = max(100, case.depth), case.body.get("from", 0)  # every vector search is equally wide
 
@@ -127,7 +142,5 @@ def contenders(
         found[NATIVE] = native(case.depth)
         found |= {f"{NATIVE}, shallow": native(shallow)} if case.everyone else {}
     found |= {"LangChain EnsembleRetriever": langchain} if case.everyone else {}
-    for profile in ("auto", "rrf", "compat"):
-        ways = clients if case.everyone else ("sync", "proxy")[: 1 + (profile == "auto")]
-        found |= {f"{profile}, {way}": ours(profile, clients[way]) for way in sorted(ways, reverse=True)}
-    return found
+    entries = [(profile, way) for profile in ("auto", "rrf", "compat") for way in _ways(case, profile)]
+    return found | {f"{profile}, {way}": ours(profile, clients[way]) for profile, way in entries}
