@@ -58,7 +58,7 @@ def rerank_window(session: Session, candidates: Candidates, ranked: Ranked, stag
     if not texts:
         raise EsfusionError(f"[text_similarity_reranker] no hit has text in its `_source` at [{settings.field}]")
 
-    (reply,) = yield [ModelCall(settings.model, settings.text, list(texts.values()))]
+    (reply,) = yield [Rerank(settings.model, settings.text, list(texts.values()))]
     if not reply.ok:
         session.health.fail_leg(name, reply, is_optional=settings.may_fail)
         return ranked
