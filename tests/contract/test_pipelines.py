@@ -143,3 +143,12 @@ def test_a_pipeline_that_the_caller_may_not_read_is_never_guessed_at(tapped, tap
 def test_native_gets_the_pipeline_of_a_rule(configured, five):
     entry = configured(pipelines={"words": LEXICAL, "near": VECTOR}, rules=[{"index": "test-*", "pipeline": "words"}])
     assert entry.search(five, hybrid(fusion="native"))["hits"] == entry.search(five, hybrid())["hits"]
+
+
+def test_compat_sorts_a_hybrid_query_by_a_field_on_either_engine(entry, five):
+    body = hybrid(k=4, search_pipeline=pipeline(), sort=[{"price": "desc"}], size=2, fusion="compat")
+    first = entry.search(five, body)
+    second = entry.search(five, body | {"search_after": hits(first)[-1]["sort"]})
+    assert [(hit["_id"], hit["sort"]) for hit in hits(first) + hits(second)] == [
+        (str(n), [10 * n]) for n in (5, 4, 3, 2)
+    ]

@@ -6,8 +6,9 @@ import pytest
 
 from esfusion.cli import main
 from esfusion.fusion import opensearch
+from esfusion.search.compat import sorting
 from tests.entries import http
-from tests.indices import COLOURS, RED, hybrid, match, pipeline, point_in_time, random_docs
+from tests.indices import COLOURS, RED, WORDS, hits, hybrid, match, pipeline, point_in_time, random_docs, total
 
 pytestmark = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 RANKER = {"phase_results_processors": [{"score-ranker-processor": {"combination": {"technique": "rrf"}}}]}
@@ -98,3 +99,72 @@ def test_an_alias_that_is_routed_to_some_shards(connect, engine, make_index):
         http(engine.url, "PUT", f"/{index}/_alias/{alias}", {"search_routing": routing})
         for _ in range(2):
             assert same_as_native(connect("sync", engine.url, True), engine, alias, hybrid(search_pipeline=RANKER))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"sort": "price"},
+        {"sort": [{"colour": "desc"}, "price"], "from": 3},
+        {"sort": {"colour": "asc", "price": "desc"}, "search_after": ["green", 50]},
+        {
+            "sort": [{"absent": {"unmapped_type": "keyword", "missing": "_first"}}],
+            "highlight": {"fields": {"text": {}}},
+        },
+        {"sort": ["colour"], "aggs": COLOURS, "post_filter": RED, "min_score": 0.9},
+        {"sort": ["price"], "search_after": [1000]},
+    ],
+    ids=str,
+)
+def test_a_sorted_response_is_the_same_while_the_legs_fit_their_depth(connect, engine, many, more):
+    body = hybrid("fox river", k=20, options={"pagination_depth": 300}, search_pipeline=pipeline(), size=40, **more)
+    assert same_as_native(connect("sync", engine.url, True), engine, many, body)
+
+
+def test_a_cursor_visits_what_opensearchs_own_does(connect, engine, many):
+    entry, seen = connect("sync", engine.url, True), []
+    body = hybrid(k=20, search_pipeline=pipeline(), sort=[{"price": "desc"}, "_id"], size=25)
+    while page := hits(native := http(engine.url, "POST", f"/{many}/_search", body)):
+        ours = entry.search(many, body | {"fusion": "compat"})
+        assert [(hit["_id"], hit["sort"]) for hit in hits(ours)] == [(hit["_id"], hit["sort"]) for hit in page]
+        assert total(ours) == total(native)
+        seen += page
+        body |= {"search_after": page[-1]["sort"]}
+    assert len(seen) == total(native) > 50
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"search_after": [1]},
+        {"sort": ["_score"], "search_after": [1]},
+        {"sort": ["price", "_score"]},
+        {"sort": ["price"], "track_scores": True},
+        {"sort": ["price"], "search_after": [1, 2]},
+        {"sort": ["price"], "search_after": [1], "from": 1, "options": {"pagination_depth": 9}},
+        {"sort": ["price"], "rescore": {"query": {"rescore_query": RED}}},
+        {"sort": ["absent"]},
+    ],
+    ids=str,
+)
+def test_a_wrong_sort_is_refused_in_opensearchs_words(connect, engine, five, more):
+    entry, body = connect("sync", engine.url, True), hybrid(search_pipeline=pipeline(), **more)
+    native = entry.refusal(five, body | {"fusion": "native"})
+    ours = entry.refusal(five, body | {"fusion": "compat"})
+    assert ours.body["error"]["root_cause"][0]["reason"] == native.body["error"]["root_cause"][0]["reason"]
+
+
+def test_verify_tells_opensearchs_own_faults_from_a_wrong_sort(engine, many, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "requests.jsonl"
+    bodies = [hybrid(word, k=20, search_pipeline=pipeline(), sort=["colour"]) for word in WORDS]
+    shallow = {"options": {"pagination_depth": 3}, "sort": ["colour", "_doc"], "size": 30}
+    bodies += [hybrid(word, k=20, search_pipeline=pipeline(), **shallow) for word in WORDS[:4]]
+    bodies.append(hybrid(sort=["price"]))
+    bodies.append(hybrid(search_pipeline=pipeline(), sort=["price", "_doc"]))
+    path.write_text("\n".join(map(json.dumps, bodies)))
+    assert verify(engine.url, many, "--requests", path) == 0
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("scores that it has mixed up", "beyond `pagination_depth`", "marker hits"))
+    monkeypatch.setattr(sorting, "_sorted_by_cluster", lambda *_: (yield from ()) or {})
+    assert verify(engine.url, many, "--requests", path) == 1
+    assert "sort values: hit" in capsys.readouterr().out

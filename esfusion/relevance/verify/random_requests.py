@@ -92,7 +92,20 @@ class _Maker:
             hybrid["filter"] = self.filter()
         if self.sometimes(0.1):
             body["min_score"] = rng.choice([0.01, 0.3, 0.8, 1.5])
+        # Beyond its depth, the engine loses hits of a sorted search.
+        is_within_depth = body.get("from", 0) + body["size"] <= hybrid.get("pagination_depth", body["size"])
+        if self.version >= (2, 16) and self.material.values and is_within_depth and self.sometimes(0.25):
+            body |= self.sorting(may_have_cursor="from" not in body)
         return body | {"search_pipeline": {"phase_results_processors": [self.processor(len(legs))]}}
+
+    def sorting(self, may_have_cursor: bool) -> Json:
+        rng, values = self.rng, self.material.values
+        names = rng.sample(list(values), min(len(values), rng.randint(1, 2)))
+        # `_doc` leaves no tie within a shard, which the engine would settle by scores that it has mixed up.
+        body: Json = {"sort": [*({name: rng.choice(["asc", "desc"])} for name in names), "_doc"]}
+        if may_have_cursor and self.sometimes(0.5):
+            body["search_after"] = [*(rng.choice(values[name]) for name in names), rng.randrange(100)]
+        return body
 
     def knn_query(self) -> Json:
         settings = {"vector": self.vector(), "k": self.rng.choice([3, 10, 50, 100])}

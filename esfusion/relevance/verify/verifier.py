@@ -9,6 +9,7 @@ from esfusion.clients.cluster import Cluster, index_path
 from esfusion.fusion.float32 import f32
 from esfusion.relevance.native import NativeSearcher
 from esfusion.syntax import syntax_of
+from esfusion.syntax.queries import clause
 from esfusion.syntax.tree import as_list
 from esfusion.wire import Json, Reply, dumps
 
@@ -55,7 +56,7 @@ class Verifier:
         if not (native.ok and compat.ok):
             return None
         hits = native.body["hits"]["hits"]
-        if any((hit["_score"] or 0) < -1e9 for hit in hits):
+        if _has_markers(hits):
             return "the cluster did not fuse, and returned marker hits"
         if compat.body["_shards"]["failed"] > native.body["_shards"]["failed"]:
             return "the cluster hid a shard's failure"
@@ -63,6 +64,10 @@ class Verifier:
             return "the cluster used its legacy engine, which fuses and breaks ties by other rules"
         if "rank" in body and any(knn.get("filter") for knn in as_list(body.get("knn"))):
             return "the cluster drops a kNN filter under `rank`"
+        if aspect == "ties":
+            return "OpenSearch orders hits with equal sort values by scores that it has mixed up"
+        if aspect in ("sort values", "order", "ids") and _differs_only_beyond_depth(body, native, compat):
+            return "OpenSearch loses some sorted hits beyond `pagination_depth`"
         counts = aspect in ("total", "aggregations")
         if counts and self.engine.undercounts_fused_matches and _total(native) < _total(compat):
             return "OpenSearch 3.1 and later count too few matches"
@@ -83,6 +88,22 @@ class Verifier:
         return body, verdict
 
 
+def _has_markers(hits: list[Json]) -> bool:
+    """Tells whether OpenSearch returned its shards' unfused lists, in which each marker copies a hit."""
+    documents = [(hit["_index"], hit["_id"], hit.get("_routing")) for hit in hits if "_id" in hit]
+    return len(set(documents)) < len(documents) or any((hit["_score"] or 0) < -1e9 for hit in hits)
+
+
+def _differs_only_beyond_depth(body: Json, native: Reply, compat: Reply) -> bool:
+    """Tells whether a sorted `hybrid` page reaches past its depth, and has the same sort values up to there."""
+    depth = clause(body.get("query"))[1].get("pagination_depth")
+    theirs, ours = ([hit.get("sort") for hit in reply.body["hits"]["hits"]] for reply in (native, compat))
+    if depth is None or not any(theirs + ours):
+        return False
+    within = max(0, int(depth) - int(body.get("from", 0)))
+    return len(ours) > within and theirs[:within] == ours[:within]
+
+
 def _total(reply: Reply) -> int:
     return int(reply.body["hits"].get("total", {}).get("value", 0))
 
@@ -98,12 +119,16 @@ def _difference(native: Reply, compat: Reply) -> tuple[str, str] | None:
         return None if native.ok == compat.ok else ("status", f"native: {_outcome(native)}; compat: {_outcome(compat)}")
     hits = [reply.body["hits"]["hits"] for reply in (native, compat)]
     ids = [[f"{hit['_index']}/{hit.get('_id')}" for hit in each] for each in hits]
-    scores = [[hit["_score"] and f32(hit["_score"]) for hit in each] for each in hits]
-    for aspect, (theirs, ours) in (("scores", scores), ("order" if sorted(ids[0]) == sorted(ids[1]) else "ids", ids)):
+    values = [[hit.get("sort") for hit in each] for each in hits]
+    scores = [[_score(hit) for hit in each] for each in hits]
+    order = "order" if sorted(ids[0]) == sorted(ids[1]) else "ids"
+    only_ties = values[0] == values[1] and ids[0] != ids[1] and _only_ties_differ(hits[0], ids[0], ids[1])
+    by_sort = [("sort values", values)] if any(values[0] + values[1]) else []
+    for aspect, (theirs, ours) in (*by_sort, ("scores", scores), (order, ids)):
         for rank, pair in enumerate(zip_longest(theirs, ours), start=1):
-            if pair[0] != pair[1]:
+            if pair[0] != pair[1] and not (only_ties and aspect == order):
                 shown = [
-                    f"{names[rank - 1]} at {each[rank - 1]['_score']}" if len(each) >= rank else "nothing"
+                    f"{names[rank - 1]} at {_position(each[rank - 1])}" if len(each) >= rank else "nothing"
                     for names, each in zip(ids, hits, strict=True)
                 ]
                 return aspect, f"hit {rank}: native has {shown[0]}, compat has {shown[1]}"
@@ -112,7 +137,27 @@ def _difference(native: Reply, compat: Reply) -> tuple[str, str] | None:
     for aspect, (theirs, ours) in (("total", totals), ("aggregations", aggregations)):
         if theirs != ours:
             return aspect, f"native has {dumps(theirs).decode()[:300]}, compat has {dumps(ours).decode()[:300]}"
-    return None
+    return ("ties", "hits with equal sort values are in another order") if only_ties else None
+
+
+def _position(hit: Json) -> Any:
+    return hit.get("sort", hit["_score"])
+
+
+def _score(hit: Json) -> float | bool | None:
+    """Returns what to compare of a score. OpenSearch gives sorted hits each other's, so only their presence counts."""
+    if "sort" in hit:
+        return hit["_score"] is not None
+    return None if hit["_score"] is None else f32(hit["_score"])
+
+
+def _only_ties_differ(hits: list[Json], theirs: list[str], ours: list[str]) -> bool:
+    """Tells whether two sorted pages have the same hits for each sort value, but for ties that cross their edges."""
+    if not all("sort" in hit for hit in hits):
+        return False
+    values = [dumps(hit["sort"]) for hit in hits]
+    inside = [place for place, value in enumerate(values) if value not in (values[0], values[-1])]
+    return {(values[place], theirs[place]) for place in inside} == {(values[place], ours[place]) for place in inside}
 
 
 def _simpler(value: Any) -> Iterator[Any]:

@@ -7,12 +7,13 @@ from typing import Any
 from esfusion.engines.documents import DocKey
 from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError
-from esfusion.fusion.float32 import f32, printed
+from esfusion.fusion.float32 import SMALLEST, f32, printed
 from esfusion.fusion.opensearch import Pools, Processor, fuse_pools, pooled
 from esfusion.ranking import engine_words
 from esfusion.ranking.lists import Part, Ranked
 from esfusion.ranking.traits import names_in
 from esfusion.search.compat.shards import retrieve_by_shard
+from esfusion.search.compat.sorting import field_sort, in_sort_order, sort_values
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.results.page import PageSpec, aggs_read_scores, collapsed, fetch_page, paged
 from esfusion.search.results.response import render
@@ -30,8 +31,10 @@ _MOST_LEGS = 5
 def copy_hybrid(session: Session) -> Plan[Json]:
     """Answers a `hybrid` query."""
     job = session.job
-    depth, processor = _depth(job), _processor(job)
+    depth, processor, sort = _depth(job), _processor(job), field_sort(job)
     specs = yield from _prepare(job, depth)
+    if sort:  # a match that scores 0 would take the place of a hit
+        specs = [replace(spec, sort=[*sort, "_doc"], min_score=SMALLEST) for spec in specs]
     if "rescore" in job.body:
         candidates, pools = yield from _retrieve_rescored(session, specs, depth)
     else:
@@ -41,10 +44,19 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     max_score = printed(next(iter(fused.scores.values()), 0.0))
     if _cuts_fused_scores(job):
         fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.body["min_score"])})
+    if sort:
+        order = yield from in_sort_order(session, candidates, pools, fused)
+        fused = replace(fused, scores={key: fused.scores[key] for key in order})
     spec, reachable = _page_spec(job, candidates, fused)
     fused = fused.noting(method=processor.combination, depth=depth, reachable=reachable)
     page = yield from fetch_page(session, candidates, Details(), spec)
-    return render(session, candidates.naming, fused, page, max_score, printed)
+    response = render(session, candidates.naming, fused, page, max_score, printed)
+    if sort:
+        for key, hit in zip(page.hits, response["hits"]["hits"], strict=True):
+            hit["sort"] = sort_values(candidates.hits[key], sort)
+            if session.health.shards != 1:  # only a search of one shard keeps the scores of sorted hits
+                hit["_score"] = None
+    return response
 
 
 def _depth(job: Job) -> int:

@@ -10,6 +10,7 @@ from esfusion.engines.memory import LONG, Fact
 from esfusion.engines.quirks import REFUSES_PREFERENCE
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
+from esfusion.search.compat.sorting import cursor_for_legs
 from esfusion.search.consistency import Stale, check_shards
 from esfusion.search.health import as_search_error
 from esfusion.search.report import has_failed, leg_report
@@ -65,6 +66,7 @@ def _search_shards(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[lis
         raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
 
     whole = [spec.to_search(job, attempt.naming) for spec in specs]
+    whole = [search._replace(body=search.body | cursor_for_legs(job)) for search in whole]
     searches = [_on_shard(session, search, shard, len(layout)) for shard in layout for search in whole]
     if remembered:  # it is checked on the same trip
         searches.append(SubSearch(_NOTHING, _UNCACHED))

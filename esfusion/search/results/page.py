@@ -18,7 +18,7 @@ from esfusion.wire import Json, Plan, dumps
 
 # Parts of the caller's body. Whatever is in neither says how to show a hit, or is the cluster's to judge.
 _COUNTING = ("track_total_hits", "aggs", "suggest")
-_ORDERING = ("from", "size", "min_score", "sort", "rescore", "indices_boost", "track_scores")
+_ORDERING = ("from", "size", "min_score", "sort", "search_after", "rescore", "indices_boost", "track_scores")
 # These leave a fetched document as it is.
 _NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mappings", "derived", "_source"})
 _HIGHEST = 1e38  # weights can take a fused score past float32
