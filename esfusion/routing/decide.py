@@ -20,7 +20,7 @@ from esfusion.wire import Refused
 _UNSUPPORTED = {
     "own": ("scroll", "search_after", "terminate_after", "slice", "ext"),
     "compat retriever": ("slice", "ext"),
-    "compat hybrid": ("search_after", "terminate_after", "slice", "ext"),
+    "compat hybrid": ("terminate_after", "slice", "ext"),
     "compat sum": (),
 }
 # With these, a search that did not ask for fusion means something that fusion would change.
@@ -159,7 +159,7 @@ def _unsupported_feature(search: HybridSearch, profile: Profile) -> Unsupported 
     for feature in _UNSUPPORTED[fusion]:
         if feature in search.body or feature in search.params:
             return Unsupported(feature)
-    if fusion in ("own", "compat hybrid") and any(key not in BY_SCORE for key in as_list(search.body.get("sort"))):
+    if fusion == "own" and any(key not in BY_SCORE for key in as_list(search.body.get("sort"))):
         return Unsupported("sort", "hits are in the order of their fused score")
     if fusion == "own" and kind != "hybrid" and "rescore" in search.body:
         return Unsupported("rescore", "put the fusion inside a `rescorer` retriever")
