@@ -86,8 +86,8 @@ class _Jobs:
 _jobs = _Jobs()
 
 
-def start(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], None]) -> None:
-    """Runs a plan in a thread, if there is room. The plan reports its own failures."""
+def start(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], None]) -> bool:
+    """Runs a plan in a thread, and tells whether there was room. The plan reports its own failures."""
     job = _Job(plan, owner)
 
     def run() -> None:
@@ -95,15 +95,18 @@ def start(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], None]) 
             drive(job.steps())
         _jobs.remove(job)
 
-    if _jobs.admit(job):
-        try:
-            threading.Thread(target=run, name="esfusion-background", daemon=True).start()
-        except RuntimeError:  # the system has no thread to give
-            _jobs.remove(job)
+    if not _jobs.admit(job):
+        return False
+    try:
+        threading.Thread(target=run, name="esfusion-background", daemon=True).start()
+    except RuntimeError:  # the system has no thread to give
+        _jobs.remove(job)
+        return False
+    return True
 
 
-def start_async(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], Awaitable[None]]) -> None:
-    """Runs a plan in a task, if there is room. The plan reports its own failures."""
+def start_async(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], Awaitable[None]]) -> bool:
+    """Runs a plan in a task, and tells whether there was room. The plan reports its own failures."""
     job = _Job(plan, owner)
 
     async def run() -> None:
@@ -111,9 +114,11 @@ def start_async(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], A
             async with asyncio.timeout(LIFE_SECONDS):
                 await drive(plan)
 
-    if _jobs.admit(job):
-        job.task = asyncio.create_task(run())
-        job.task.add_done_callback(lambda _: _jobs.remove(job))
+    if not _jobs.admit(job):
+        return False
+    job.task = asyncio.create_task(run())
+    job.task.add_done_callback(lambda _: _jobs.remove(job))
+    return True
 
 
 def finish(owner: object) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
@@ -9,14 +10,14 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from esfusion import background, tracing
-from esfusion.wire import Background, ModelStep, Plan, Reply, Request, Step
+from esfusion.wire import Background, ModelStep, Plan, Reply, Request, Step, Wait
 
 if TYPE_CHECKING:
     from esfusion.models.pool import Job, Models
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
-_STARTED = Reply(202, None)
+_DONE, _NO_ROOM = Reply(200, None), Reply(429, None)
 
 
 @functools.cache
@@ -60,8 +61,10 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None)
         if isinstance(step, Request):
             return send(step)
         if isinstance(step, Background):
-            background.start(step.plan, owner, lambda plan: drive(plan, send, owner))
-            return _STARTED
+            return _DONE if background.start(step.plan, owner, lambda plan: drive(plan, send, owner)) else _NO_ROOM
+        if isinstance(step, Wait):
+            wait([step.done], step.until - time.monotonic())
+            return _DONE
         return _run_model(step)
 
     replies: Any = None
@@ -79,15 +82,37 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None)
                 replies = [future.result() for future in sent]
 
 
-async def drive_async(plan: Plan[T], send: Callable[[Request], Awaitable[Reply]], owner: object = None) -> T:
-    """Runs a plan to its end, as `drive` does."""
+async def _wait_async(step: Wait, deadline: asyncio.Timeout | None) -> None:
+    def postpone(seconds: float) -> None:
+        if deadline and not deadline.expired() and (when := deadline.when()):
+            deadline.reschedule(when + seconds)
+
+    longest, done = step.until - time.monotonic(), asyncio.wrap_future(step.done)
+    postpone(longest)
+    try:
+        await asyncio.wait([done], timeout=longest)
+    finally:
+        done.cancel()
+    postpone(min(0.0, time.monotonic() - step.until))
+
+
+async def drive_async(
+    plan: Plan[T],
+    send: Callable[[Request], Awaitable[Reply]],
+    owner: object = None,
+    deadline: asyncio.Timeout | None = None,
+) -> T:
+    """Runs a plan to its end, as `drive` does. The `deadline` around it is put off by as long as the plan pauses."""
 
     async def run(step: Step) -> Reply:
         if isinstance(step, Request):
             return await send(step)
         if isinstance(step, Background):
-            background.start_async(step.plan, owner, lambda plan: drive_async(plan, send, owner))
-            return _STARTED
+            started = background.start_async(step.plan, owner, lambda plan: drive_async(plan, send, owner))
+            return _DONE if started else _NO_ROOM
+        if isinstance(step, Wait):
+            await _wait_async(step, deadline)
+            return _DONE
         return await _run_model_async(step)
 
     replies: Any = None

@@ -6,6 +6,7 @@ A driver (a client, the proxy) sends the batch concurrently.
 
 import json
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
@@ -94,9 +95,17 @@ class Rerank:
 
 @dataclass(frozen=True, slots=True)
 class Background:
-    """A plan for the driver to run by itself, if it has room. The reply comes at once."""
+    """A plan for the driver to run by itself, if it has room. The reply comes at once, and is an error if not."""
 
     plan: "Plan[None]"
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A pause until a background plan has done something. It does not count against a search's deadline."""
+
+    done: Future[None]
+    until: float  # the latest end, by `time.monotonic`
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +152,7 @@ class Refused(Exception):
 
 
 ModelStep: TypeAlias = Embed | Rerank
-Step: TypeAlias = Request | ModelStep | Background
+Step: TypeAlias = Request | ModelStep | Background | Wait
 Plan: TypeAlias = Generator[Sequence[Step], list[Reply], T]
 
 

@@ -190,11 +190,10 @@ def read_profile(
         return _build(str(stated["method"]), "own", stated, path, rerankers)
     else:
         base = otherwise
-    if (
-        base.probability
-        and stated.get("probability", True)
-        and stated.keys() & {*RULE_SETTINGS, "complete", "refine", "classes"}
-    ):
+    rescoring = stated.keys() & {*RULE_SETTINGS, "complete", "refine", "classes"}
+    if base.rule.floor in ("auto", None) and stated.get("floor") in ("auto", "none"):
+        rescoring.discard("floor")  # a found floor only leaves hits out
+    if base.probability and stated.get("probability", True) and rescoring:
         problem = "was fitted to this profile's own scores; set it to false, or calibrate the new settings"
         raise SettingError((*path, "probability"), problem)
     return _build(base.name, base.mode, {**base.stated, **stated}, path, rerankers)

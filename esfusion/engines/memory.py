@@ -1,4 +1,4 @@
-"""What is remembered of a cluster between searches. A fact can be reached only through the caller who learnt it."""
+"""What is remembered of a cluster between searches. By default only the caller who learnt a fact can reach it."""
 
 import hashlib
 import os
@@ -43,6 +43,7 @@ class Fact(Generic[T]):
     of_target: bool = True  # or else of the whole cluster
     # A hint only chooses how to search, and is never shown. So requests with the same login can share it.
     is_hint: bool = False
+    is_shared: bool = False  # by all callers, so nothing of it may show until the cluster has told this caller the same
 
 
 class _Entry(NamedTuple):
@@ -97,6 +98,13 @@ class Facts:
         with _lock:
             self._entries[self._key(fact, about)] = _Entry(value, time.monotonic(), fact.seconds)
 
+    def claim(self, fact: Fact[T], value: T, about: Hashable = None) -> T:
+        """Remembers the value unless there is one, and returns whichever then is."""
+        entry = _Entry(value, time.monotonic(), fact.seconds)
+        with _lock:
+            held: T = self._entries.setdefault(self._key(fact, about), entry).value
+        return held
+
     def forget(self, fact: Fact[T], about: Hashable = None) -> None:
         with _lock:
             self._entries.pop(self._key(fact, about), None)
@@ -124,4 +132,5 @@ class Facts:
         return entry if entry.learnt_at >= self._since else None
 
     def _key(self, fact: Fact[T], about: Hashable) -> Hashable:
-        return fact, self._login if fact.is_hint else self._caller, self.target if fact.of_target else None, about
+        whose = None if fact.is_shared else self._login if fact.is_hint else self._caller
+        return fact, whose, self.target if fact.of_target else None, about

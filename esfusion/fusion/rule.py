@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from esfusion import checks
 from esfusion.errors import SettingError
@@ -10,6 +10,8 @@ from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NORMALIZERS, OPTIONS
 
 T = TypeVar("T")
+# A leg's least score, or None for no least. "auto" finds it from the index for a leg that esfusion adds.
+Floor: TypeAlias = float | Literal["auto"] | None
 
 RULE_SETTINGS = ("method", "normalize", "k", "weights", "ties", "stable_ties", "floor", "min_hits", "retriever")
 
@@ -29,7 +31,7 @@ class Rule:
     weights: tuple[float, ...] | Mapping[str, float] | None = None  # in order, or by a leg's kind or name
     shared_ranks: bool = False
     stable_ties: bool = False
-    floor: float | list[float | None] | None = None
+    floor: Floor | list[Floor] | Mapping[str, Floor] = "auto"
     min_hits: int | list[int] = 1
     retriever: int = 0  # under `cascade`, the leg that retrieves
 
@@ -45,6 +47,7 @@ class LegRule(NamedTuple):
     normalizer: Normalizer
     floor: float | None
     min_hits: int
+    finds_floor: bool = False  # from the index, if esfusion added this leg
 
 
 def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:
@@ -62,6 +65,11 @@ def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:
     elif weights is not None:
         where = (*path, "weights")
         weights = tuple(checks.number(weight, where) for weight in checks.listed(weights, where))
+    floor: Any = settings.get("floor")
+    if isinstance(floor, Mapping):
+        floor = {str(leg): _floor(each, (*path, "floor", leg)) for leg, each in floor.items()}
+    else:
+        floor = "auto" if floor is None else by_leg("floor", None, _floor)
     return Rule(
         method=checks.one_of(settings.get("method", "rrf"), (*path, "method"), COMBINERS),
         normalize=by_leg("normalize", "minmax", _normalizer),
@@ -70,10 +78,20 @@ def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:
         shared_ranks=checks.one_of(settings.get("ties", "distinct"), (*path, "ties"), ("distinct", "shared"))
         == "shared",
         stable_ties=checks.flag(settings.get("stable_ties", False), (*path, "stable_ties")),
-        floor=by_leg("floor", None, lambda value, at: None if value is None else checks.number(value, at, -1e30)),
+        floor=floor,
         min_hits=by_leg("min_hits", 1, lambda value, at: checks.whole(value, at, 0)),
         retriever=checks.whole(settings.get("retriever", 0), (*path, "retriever"), 0),
     )
+
+
+def _floor(given: Any, path: checks.Path) -> Floor:
+    if given is None or given == "none":
+        return None
+    if given == "auto":
+        return "auto"
+    if isinstance(given, str | bool):
+        raise SettingError(path, f"must be a number, auto or none, not {checks.shown(given)}")
+    return checks.number(given, path, -1e30)
 
 
 def _normalizer(given: Any, path: checks.Path) -> Normalizer:
@@ -109,11 +127,25 @@ def one_for_each(given: Sequence[T], what: str, names: Sequence[str], path: chec
     return given
 
 
-def _in_order(weights: Mapping[str, float], names: Sequence[str], ids: Sequence[str], path: checks.Path) -> list[float]:
-    keys = [
-        next((key for key in (leg, name, leg.partition(":")[0]) if key in weights), None)
+def _keys_of_legs(by_leg: Mapping[str, Any], names: Sequence[str], ids: Sequence[str]) -> list[str | None]:
+    """Returns each leg's key in a setting: its id, else its name, else its kind."""
+    return [
+        next((key for key in (leg, name, leg.partition(":")[0]) if key in by_leg), None)
         for leg, name in zip(ids, names, strict=True)
     ]
+
+
+def _floors_in_order(
+    floors: Mapping[str, Floor], names: Sequence[str], ids: Sequence[str], path: checks.Path
+) -> list[Floor]:
+    keys = _keys_of_legs(floors, names, ids)
+    if unknown := [key for key in floors if key not in keys]:
+        raise SettingError(path, f"is for {' and '.join(unknown)}, but the legs are {' and '.join(ids)}")
+    return ["auto" if key is None else floors[key] for key in keys]
+
+
+def _in_order(weights: Mapping[str, float], names: Sequence[str], ids: Sequence[str], path: checks.Path) -> list[float]:
+    keys = _keys_of_legs(weights, names, ids)
     if set(keys) != weights.keys():
         raise SettingError(path, f"are for {' and '.join(weights)}, but the legs are {' and '.join(ids)}")
     return [weights[str(key)] for key in keys]
@@ -140,5 +172,11 @@ def leg_rules(
         return one_for_each(value, what, names, path) if isinstance(value, list) else [value] * len(names)
 
     normalizers = spread("normalize", rule.normalize if rule.reads_scores else Normalizer("rank"))
-    columns = normalizers, spread("floor", rule.floor), spread("min_hits", rule.min_hits)
+    floors: Sequence[Floor]
+    if isinstance(rule.floor, Mapping):
+        floors = _floors_in_order(rule.floor, names, ids or names, (*path, "floor"))
+    else:
+        floors = spread("floor", rule.floor)
+    stated_floors = [None if floor == "auto" else floor for floor in floors]
+    columns = normalizers, stated_floors, spread("min_hits", rule.min_hits), [floor == "auto" for floor in floors]
     return [LegRule(*row) for row in zip(one_for_each(weights, "weights", names, path), *columns, strict=True)]

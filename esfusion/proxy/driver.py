@@ -37,7 +37,7 @@ class Driver:
         """Runs a plan. One deadline covers all of its requests, their retries and its models."""
         try:
             async with asyncio.timeout(self._seconds) as self._deadline:
-                return await drive_async(plan, self._send, self._upstream)
+                return await drive_async(plan, self._send, self._upstream, self._deadline)
         except TimeoutError:
             problem = f"the search did not finish within {self._seconds:g} s"
             raise OverLimit("timeouts.search", problem, 504, "timeout_exception") from None

@@ -21,6 +21,16 @@ def first_code(terms: list[str]) -> str | None:
     return next((code[0] for code in codes if code), None)
 
 
+def is_only_codes(text: str) -> bool:
+    """Tells whether each word of a query is a code or a number, with at least three digits in all."""
+    terms = [term for term in text.split() if any(map(str.isalnum, term))]
+    # Scripts without case, such as Chinese, also do without spaces, so a whole sentence can look like a code.
+    if any(letter.isalpha() and letter.upper() == letter.lower() for letter in text):
+        return False
+    has_digits = len(re.findall(r"\d", text)) >= 3
+    return has_digits and all(first_code([term]) or not any(map(str.isalpha, term)) for term in terms)
+
+
 def exact_match(words: Words, sources: Mapping[DocKey, Json]) -> DocKey | None:
     """Returns the first of the lexical leg's hits among the few that hold the query, or its code, as typed."""
     terms = words.text.casefold().split()

@@ -23,6 +23,7 @@ class Ranked:
     explain: Callable[[DocKey], Json] | None
     parts: Sequence["Part"] = ()
     notes: Json = field(default_factory=dict)  # for the response's `fusion` block under `explain`
+    outside: Set[DocKey] = frozenset()  # hits that set the scale of its scores, but are not in the result set
 
     def top(self, count: int) -> "Ranked":
         """Returns the list cut to this many hits."""

@@ -73,6 +73,8 @@ def fuse(profile: Profile, name: str, lists: Screened, completed: Mapping[int, C
         Part(replace(leg.source, scores=dict(leg.hits)), value, leg.rule.weight, more, ranks(leg.hits, profile.rule))
         for leg, value, more in zip(legs, values, added, strict=True)
     ]
+    if outside := {key for leg in legs for key in leg.source.outside}:
+        scores = {key: score for key, score in scores.items() if key not in outside}
     return Ranked(name, scores, None, parts, lists.notes)
 
 

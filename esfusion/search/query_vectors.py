@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from esfusion.config.limits import Limits
+from esfusion.config.models import EmbedderSpec
 from esfusion.config.settings import TextRule
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.engines.mappings import INDEX_OPTIONS
@@ -32,6 +33,10 @@ class QueryVectors:
         self._cached: dict[str, bytes] = {}
         self._failure: Reply | None = None
         self._dimensions = self._places = 0
+
+    @property
+    def embedder(self) -> EmbedderSpec:
+        return self._rule.embedder
 
     def are_pending(self) -> bool:
         """Tells whether the embedder has yet to make a vector, after filling in those that were cached."""

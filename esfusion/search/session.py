@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from esfusion.config.models import EmbedderSpec
 from esfusion.engines.documents import Naming
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.engines.memory import Fact
@@ -67,6 +68,12 @@ class Session:
             # Every trip and every page of one query go to the same copies, which may have refreshed apart.
             params.setdefault("preference", f"esfusion-{job.checksum}")
         self.params: Mapping[str, str] = params
+
+    @property
+    def embedder(self) -> EmbedderSpec:
+        """The model of the leg that esfusion added."""
+        assert self._vectors
+        return self._vectors.embedder
 
     def search(self, search: SubSearch, leg: str | None = None) -> Plan[Json]:
         """Runs one search, and returns its response."""

@@ -76,7 +76,7 @@ class Candidates:
 
     def group_of(self, key: DocKey, field_name: str) -> Hashable:
         """Returns a candidate's value of a group field, or None."""
-        values = self.hits[key].get("fields", {}).get(field_name)
+        values = self.hits.get(key, {}).get("fields", {}).get(field_name)
         if values and isinstance(values[0], list | dict):
             raise EsfusionError(f"hits cannot be grouped by [{field_name}]; name a keyword or numeric field")
         return values[0] if values else None

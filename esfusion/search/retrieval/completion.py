@@ -81,7 +81,7 @@ def ask(
             skipped[child.name] = why
         elif child.spec and keys:
             asked[place] = child
-            searches.append(_search(session.job, candidates, child.spec, keys, tell_unseen))
+            searches.append(search_for_scores(session.job, candidates, child.spec, keys, tell_unseen))
     return Questions(asked, searches, skipped)
 
 
@@ -102,7 +102,9 @@ def read_answers(
     return Completions(by_place, skipped)
 
 
-def _search(job: Job, candidates: Candidates, leg: LegSpec, keys: Sequence[DocKey], tell_unseen: bool) -> SubSearch:
+def search_for_scores(
+    job: Job, candidates: Candidates, leg: LegSpec, keys: Sequence[DocKey], tell_unseen: bool
+) -> SubSearch:
     chosen, query = candidates.naming.select(keys), without_inner_hits(leg.query)
     if leg.is_vector:
         query = job.target.engine.prefilter(knn.deepened(query, len(keys))[0], [chosen])

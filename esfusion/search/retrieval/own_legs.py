@@ -9,6 +9,7 @@ from esfusion.fusion.rule import LegRule, leg_rules
 from esfusion.ranking.lists import Ranked
 from esfusion.ranking.traits import LegTraits, names_in, traits_of
 from esfusion.search import totals
+from esfusion.search.cutoff.cut import cut_off
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.retrieval.candidates import Candidates, retrieve
 from esfusion.search.retrieval.completion import Child
@@ -74,7 +75,9 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
         specs += [spec for spec in unfiltered if spec.matches_only_its_hits and spec.leg in retrieving]
     specs += yield from prepare_pins(job, fusion.stages, fusion.names)
 
-    needs_second_look = is_cascade or profile.complete or profile.refine or profile.rerank
+    ruled = enumerate(zip(fusion.node.children, fusion.rules, strict=True))
+    to_cut = {place: leg for place, (leg, rule) in ruled if isinstance(leg, Leg) and leg.added_for and rule.finds_floor}
+    needs_second_look = is_cascade or profile.complete or profile.refine or profile.rerank or to_cut
     if not (needs_second_look or by_id) and fits_one_trip(session, specs):
         candidates, details = yield from retrieve_with_documents(session, specs)
     else:
@@ -84,6 +87,8 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
     evaluator, lists = Evaluator(session, candidates, fusion.names), []
     for child in fusion.node.children:
         lists.append((yield from evaluator.evaluate(child)))
+    for place, leg in to_cut.items():
+        candidates, lists[place] = yield from cut_off(session, candidates, leg, lists[place])
     return Retrieved(candidates, children, lists, details)
 
 
