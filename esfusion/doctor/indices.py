@@ -9,6 +9,7 @@ from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
 from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
 from esfusion.doctor.cluster import Found, Visit, target_of
+from esfusion.doctor.cutoff import check_cutoff
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
@@ -235,6 +236,8 @@ class IndexCheck:
         else:
             call = Fuser(self._visit.config).call(unquote(self._target))
             reply = yield from reply_of(served(call, body, profile.name))
+            if reply.ok and profile.mode == "own" and self._text_rule and self._text_rule.fields and texts:
+                yield from check_cutoff(notes, call, profile.name, texts, words)
         return self._judge(notes, reply)
 
     def _judge(self, notes: Notes, reply: Reply) -> None:

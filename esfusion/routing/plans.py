@@ -20,6 +20,7 @@ from esfusion.routing.single import plan_search
 from esfusion.search.job import Job, Target, make_job
 from esfusion.search.pipelines import FoundPipeline, find_pipeline, native_body
 from esfusion.search.plan import run_job
+from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.record import record_job
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, legs_of
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, loads, path_to, together
@@ -39,15 +40,16 @@ class Prepared:
     target: Target
     search: HybridSearch
     pipeline: FoundPipeline
+    vectors: QueryVectors | None = None
 
     def fused(self, profile: Profile) -> Plan[Json]:
         """Returns the response under a profile."""
         job = yield from self._job(profile)
-        return _decoded((yield from run_job(job)))
+        return _decoded((yield from run_job(job, self.vectors)))
 
     def leg_alone(self, leg: Leg, depth: int) -> Plan[Json]:
         """Returns one leg's own order and scores, with all the filters that a fused search would give it."""
-        settings = {"method": "combsum", "normalize": "none", "weights": [1], "depth": depth}
+        settings = {"method": "combsum", "normalize": "none", "weights": [1], "floor": "none", "depth": depth}
         body = {key: value for key, value in self.search.body.items() if key not in ("min_score", "rescore")}
         search = HybridSearch(Compound("sum", (leg,)), body, self.search.params, self.search.pipeline)
         return replace(self, search=search).fused(read_profile(settings, BUILT_IN, BUILT_IN["combsum"], ()))
@@ -73,7 +75,8 @@ class Prepared:
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""
-        job = yield from self._job(replace(BUILT_IN["combsum"], depth=depth))
+        uncut = read_profile({"floor": "none"}, BUILT_IN, BUILT_IN["combsum"], ())
+        job = yield from self._job(replace(uncut, depth=depth))
         return (yield from record_job(job, documents))
 
     def _job(self, profile: Profile) -> Plan[Job]:
@@ -92,7 +95,7 @@ def prepare(call: Call, body: Json) -> Plan[Prepared]:
         yield from asked.vectors.require()
     engine = yield from engine_of(call.facts)
     pipeline = yield from find_pipeline(engine, call.facts, search, call.config, call.rule)
-    return Prepared(Target(engine, call.facts, call.config.limits), search, pipeline)
+    return Prepared(Target(engine, call.facts, call.config.limits), search, pipeline, asked.vectors)
 
 
 def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:

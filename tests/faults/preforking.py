@@ -30,7 +30,7 @@ def main(kind, url, config, index):
 
     def work(word, best):
         for number in range(5):  # each text is new, so the model runs
-            found = search(f"{word} {os.getpid()}{number}", fusion="rrf")
+            found = search(f"{word} {os.getpid()}{number}", fusion={"profile": "rrf", "floor": "none"})
             assert (found[0], len(found)) == (best, 2), found
 
     # The children inherit a reranker without a free thread, and shadow searches that take every place.
