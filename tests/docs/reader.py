@@ -133,7 +133,7 @@ class Reader(ExitStack):
             return self._start(words[1:])
         if words[1] == "demo":  # left to itself, it takes both default ports
             words += ["--url", self.url, "--exit"]
-            for module in ("cli", "local"):
+            for module in ("cli.commands", "local"):
                 self.monkeypatch.setattr(f"esfusion.{module}.demo.INDEX", f"{self.prefix}demo")
             self.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as errors:
