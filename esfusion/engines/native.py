@@ -141,15 +141,15 @@ def _section(leg: Leg) -> Json:
     return spec
 
 
-def retriever_of(node: Node, version: tuple[int, int] = (9, 5), *, translate: bool = True) -> Json:
-    """A node as Elasticsearch's retriever. Without `translate`, its queries stay in the dialect they have."""
+def retriever_of(node: Node, version: tuple[int, int] = (9, 5)) -> Json:
+    """Returns a node as Elasticsearch's retriever."""
     common = _stated(_name=node.name, min_score=node.min_score)
     if isinstance(node, Leg):
         if node.section:
             return {"knn": _section(node) | common}
-        query = knn.for_elasticsearch(node.query) if translate else node.query
+        query = knn.for_elasticsearch(node.query)
         return {"standard": _stated(query=query, filter=list(node.filters)) | node.options | common}
-    children = [retriever_of(child, version, translate=translate) for child in node.children]
+    children = [retriever_of(child, version) for child in node.children]
     if node.is_stage:
         return {node.kind: {"retriever": children[0]} | _stage_settings(node, version) | common}
     if node.kind == "linear":
