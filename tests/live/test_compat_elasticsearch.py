@@ -246,3 +246,9 @@ def test_verify_on_the_official_image_with_a_trial_licence(version):
         for shards in (1, 3):
             create_index(LiveEngine(version, url, False), f"test-{shards}", random_docs(300), shards=shards)
             assert main(["verify", "--url", url, "--index", f"test-{shards}", "--count", "500"]) == 0
+
+
+def test_a_groups_inner_hits_include_those_below_min_score(entry, five):
+    collapse = {"field": "product", "inner_hits": {"name": "more"}}
+    response = entry.search(five, rrf(options={"rank_constant": 1}, min_score=0.55, collapse=collapse))
+    assert [ids(hit["inner_hits"]["more"]) for hit in response["hits"]["hits"]] == [["3"], ["2", "1"]]

@@ -8,7 +8,7 @@ from esfusion.ranking.lists import Ranked
 from esfusion.ranking.traits import names_in
 from esfusion.search.health import as_search_error
 from esfusion.search.job import Job
-from esfusion.search.results.page import PageSpec, aggs_read_scores, fetch_page, paged, with_scores
+from esfusion.search.results.page import Page, PageSpec, aggs_read_scores, fetch_page, paged, with_scores
 from esfusion.search.results.response import render, seal
 from esfusion.search.retrieval.candidates import Candidates, Failures, retrieve, words_to_highlight
 from esfusion.search.retrieval.details import Details
@@ -42,7 +42,9 @@ def copy_retrievers(session: Session) -> Plan[Json]:
     fused = replace(fused, scores={key: score or f32(SMALLEST) for key, score in fused.scores.items()})
     fused = fused.noting(method=root.kind, depth=root.window, reachable=len(fused.scores))
 
-    page = yield from fetch_page(session, candidates, details, _page_spec(job, candidates, fused))
+    page = yield from fetch_page(session, candidates, details, _page_spec(job, candidates, fused, _min_score(job)))
+    if page.hits and _min_score(job) and job.body.get("collapse", {}).get("inner_hits"):
+        page = yield from _with_whole_groups(session, candidates, fused, page)
     max_score = page.max_score
     if page.hits and not (_cluster_pages(job) and job.search.start):
         best = next(iter(page.hits if _cluster_pages(job) else fused.scores))
@@ -66,8 +68,14 @@ def _min_score(job: Job) -> float:
     return max(float(job.body.get("min_score", 0)), 0)
 
 
-def _page_spec(job: Job, candidates: Candidates, fused: Ranked) -> PageSpec:
-    start, least = job.search.start, _min_score(job)
+def _with_whole_groups(session: Session, candidates: Candidates, fused: Ranked, page: Page) -> Plan[Page]:
+    """Fetches a collapsed page again without `min_score`, which does not hold for its inner hits."""
+    whole = yield from fetch_page(session, candidates, Details(), _page_spec(session.job, candidates, fused, 0))
+    return replace(page, hits={key: whole.hits.get(key, hit) for key, hit in page.hits.items()})
+
+
+def _page_spec(job: Job, candidates: Candidates, fused: Ranked, least: float) -> PageSpec:
+    start = job.search.start
     size = max(0, min(job.search.size(job.search.root.window or 0), len(fused.scores) - start))
     # The threshold is applied here, since document-level security adds to the scores that the cluster would see.
     listed = [key for key, score in fused.scores.items() if score >= f32(least)]
