@@ -21,7 +21,7 @@ from esfusion.stats.metrics import ndcg
 
 INDEX = "benchmark-cutoff"
 NONSENSE_OF_A_KIND, OFF_TOPIC_OF_A_COLLECTION = 100, 40
-HEADING = ("Collection", "Floor", "Nonsense: no hit", "Off-topic: no kNN hit", "Own: no kNN hit", "nDCG@10", "Change")
+HEADING = ("Collection", "Floors", "Nonsense: no hit", "Off-topic: no kNN hit", "Own: no kNN hit", "nDCG@10", "Change")
 
 
 def nonsense() -> list[str]:
@@ -60,8 +60,12 @@ def measure(cluster: Cluster, folder: Path, off_topic: Sequence[str]) -> list[st
         def leg(response: Any) -> Any:
             return response["fusion"]["legs"][1]
 
-        while leg(search("first")).get("floor_note") == "pending":
-            time.sleep(1)
+        def floor_for(text: str) -> str:
+            while leg(response := search(text)).get("floor_note") == "pending":
+                time.sleep(1)
+            return f"{leg(response)['floor']:.3f}"
+
+        floors = ", ".join(map(floor_for, ("short", "a longer text")))
         judged = judged_queries(folder)
         cut, whole = ([search(query.text, floor) for query, _ in judged] for floor in ("auto", "none"))
 
@@ -71,7 +75,7 @@ def measure(cluster: Cluster, folder: Path, off_topic: Sequence[str]) -> list[st
 
         return [
             folder.name,
-            f"{leg(search('first'))['floor']:.3f}",
+            floors,
             share(not search(text)["hits"]["hits"] for text in nonsense()),
             share(not leg(search(text))["hits"] for text in off_topic),
             share(not leg(response)["hits"] for response in cut),

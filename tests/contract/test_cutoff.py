@@ -11,7 +11,7 @@ import pytest
 import esfusion
 from esfusion.config.settings import read_config
 from esfusion.search.cutoff import floors
-from esfusion.search.cutoff.nonsense import PROBES, SCRIPTS, probe_texts
+from esfusion.search.cutoff.nonsense import PROBES, SCRIPTS, Shape, probe_texts
 from tests.embedders import CONFIG, RULE
 from tests.entries import ClientEntry, http
 from tests.indices import RED, hits, ids, knn, match, point_in_time, total
@@ -19,7 +19,7 @@ from tests.indices import RED, hits, ids, knn, match, point_in_time, total
 DIMS = 48
 SAME_AS = {"jaket": "jacket", "coat": "jacket", "куртка": "jacket"}
 NONSENSE = ["xqzvw", "blorptang fnurk", "asdfgh"]
-LATIN_PROBES = set(probe_texts("Latin"))
+LATIN_PROBES = set(probe_texts(Shape("Latin", is_short=True)))
 
 
 def meanings(texts):
@@ -97,7 +97,7 @@ def eventually(look, is_wanted):
 
 def test_nonsense_finds_nothing_and_a_misspelt_word_finds_its_products(configured, shop):
     entry = configured(**SETTINGS)
-    eventually(lambda: leg(entry.search(shop, text("coat")))["floor"], bool)
+    eventually(lambda: all(leg(entry.search(shop, text(words)))["floor"] for words in NONSENSE), bool)
     for words in NONSENSE:
         response = entry.search(shop, {"query": match(words)})
         assert (ids(response), total(response)) == ([], 0)
@@ -159,7 +159,7 @@ def test_the_setting(client, shop):
 @pytest.mark.usually_on("opensearch")
 def test_a_tiny_index_and_a_narrow_filter(client, engine, make_index, shop):
     entry, tiny = client(), make_index(engine, SHOP[1:4], dims=DIMS)
-    assert [ids(entry.search(tiny, text(words))) for words in ("coat", "xqzvw")] == [["rain jacket"], []]
+    assert [ids(entry.search(tiny, text(words))) for words in ("coat", "asdfgh")] == [["rain jacket"], []]
 
     def narrow(words, only):
         return entry.search(shop, text(words) | {"query": {"bool": {"must": match(words), "filter": only}}})
@@ -174,7 +174,7 @@ def test_nonsense_is_probed_in_the_script_of_the_query(client, shop):
     entry = client()
     assert ids(entry.search(shop, text("фывапр"))) == []
     assert leg(entry.search(shop, text("фывапр")))["floor"] > leg(entry.search(shop, text("xqzvw")))["floor"]
-    assert all(len(set(probe_texts(script))) == PROBES for script in SCRIPTS)
+    assert all(len(set(probe_texts(Shape(script, True)))) == PROBES for script in SCRIPTS)
 
 
 @pytest.mark.usually_on("opensearch")
@@ -291,6 +291,20 @@ def test_probes_that_fail_do_not_show_in_the_search_and_are_tried_again(client, 
     tap.before = None
     monkeypatch.setattr(floors, "CHECK_SECONDS", 0)
     eventually(lambda: total(entry.search(shop, text("xqzvw"))), lambda found: found == 0)
+
+
+def test_a_misspelt_word_finds_its_products_though_the_model_does_not_know_it(client, engine, make_index):
+    entry, index = client(), make_index(engine, SHOP[:30], dims=DIMS)
+    for words, expected in (("jackt", JACKETS), ("steal ketle", ["steel kettle"]), ("jickit", [])):
+        response = entry.search(index, text(words))
+        assert (set(ids(response)), total(response)) == (set(expected), len(expected))
+
+
+@pytest.mark.usually_on("opensearch")
+def test_short_and_long_texts_have_probes_of_their_own_length(client, shop):
+    entry = client(lambda texts: meanings([each if len(each) <= 10 else f"{each} jacket" for each in texts]))
+    assert set(ids(entry.search(shop, text("coat")))) == set(JACKETS)
+    assert ids(entry.search(shop, text("blorptang fnurk grib"))) == []
 
 
 @pytest.mark.parametrize("boost", [0.1, 10])

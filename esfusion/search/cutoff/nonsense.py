@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.engines.memory import Fact, Memory
@@ -14,10 +15,10 @@ Vector = Sequence[float]
 
 PROBES = 64
 _BATCH = 16  # each is kept once it is made, so that a slow embedder gets there in the end
-_WORDS = (1, 1, 2, 3)  # in a probe, in turn
-_SHORTEST_WORD, _LONGEST_WORD = 4, 10
+_SHORTEST_WORD, LONGEST_WORD = 4, 10
+_WORDS = (2, 3, 4)  # in the longer probes, in turn
 
-# The first and the last letter of each script. Nonsense scores higher in the script of the documents.
+# The first and the last letter of each script.
 SCRIPTS = {
     "Latin": (0x61, 0x7A),
     "Greek": (0x3B1, 0x3C9),
@@ -40,36 +41,45 @@ _EMBEDDING = Fact[Turn]("turn to embed probes", 30.0)
 _of_process = Memory(most=256).of({})
 
 
-def script_of(text: str) -> str:
-    """Returns the script of most of the text's letters, or Latin if it is none of those known."""
+class Shape(NamedTuple):
+    """What a query and its probes have in common, because what a model makes of nonsense depends on it."""
+
+    script: str
+    is_short: bool  # no longer than a word
+
+
+def shape_of(text: str) -> Shape:
+    """Returns a text's shape. Its script is that of most of its letters, or Latin if it is none of those known."""
     letters = map(ord, text[:200].lower())
     counts = Counter(name for letter in letters for name, (first, last) in SCRIPTS.items() if first <= letter <= last)
-    return max(SCRIPTS, key=lambda name: counts[name])
+    return Shape(max(SCRIPTS, key=lambda name: counts[name]), len(text.strip()) <= LONGEST_WORD)
 
 
-def probe_texts(script: str) -> list[str]:
-    first, last = SCRIPTS[script]
+def probe_texts(shape: Shape) -> list[str]:
+    first, last = SCRIPTS[shape.script]
 
     def word(seed: str) -> str:
         # A hash, because `random` does not promise the same letters in every version of Python.
         length, *draws = hashlib.sha256(seed.encode()).digest()
-        length = _SHORTEST_WORD + length % (_LONGEST_WORD - _SHORTEST_WORD + 1)
+        length = _SHORTEST_WORD + length % (LONGEST_WORD - _SHORTEST_WORD + 1)
         numbers = (256 * draws[2 * place] + draws[2 * place + 1] for place in range(length))
         return "".join(chr(first + number % (last - first + 1)) for number in numbers)
 
-    counts = [_WORDS[probe % len(_WORDS)] for probe in range(PROBES)]
+    counts = [1 if shape.is_short else _WORDS[probe % len(_WORDS)] for probe in range(PROBES)]
     return [" ".join(word(f"{probe} {place}") for place in range(count)) for probe, count in enumerate(counts)]
 
 
-def probe_vectors(embedder: EmbedderSpec, script: str) -> Plan[list[Vector]]:
+def probe_vectors(embedder: EmbedderSpec, shape: Shape) -> Plan[list[Vector]]:
     """Returns the probes' vectors, or none if the embedder cannot tell one unknown text from another."""
-    texts, vectors = probe_texts(script), []
+    texts, vectors = probe_texts(shape), []
     for start in range(0, PROBES, _BATCH):
         vectors += yield from _embedded_once(embedder, tuple(texts[start : start + _BATCH]))
     if len(set(map(tuple, vectors))) > PROBES / 2:
         return vectors
     # What one vector for all unknown texts scores is chance, and could be more than a real hit does.
-    return [] if script == "Latin" else (yield from probe_vectors(embedder, "Latin"))
+    if shape.script == "Latin":
+        return []
+    return (yield from probe_vectors(embedder, shape._replace(script="Latin")))
 
 
 def _embedded_once(embedder: EmbedderSpec, texts: tuple[str, ...]) -> Plan[list[Vector]]:

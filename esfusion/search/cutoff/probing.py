@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from esfusion.config.models import EmbedderSpec
 from esfusion.engines.documents import BY_ID_WITHOUT_SEQUENCE
 from esfusion.engines.mappings import INDEX_OPTIONS
-from esfusion.search.cutoff.nonsense import Vector, probe_vectors
+from esfusion.search.cutoff.nonsense import Shape, Vector, probe_vectors
 from esfusion.search.report import Report
 from esfusion.search.retrieval.legs import prepare_leg
 from esfusion.search.session import Session, SubSearch
@@ -48,7 +48,7 @@ class Prober:
     The request's filters and routing are left out, so that narrowing a search never changes what is near.
     """
 
-    def __init__(self, session: Session, embedder: EmbedderSpec, field: str, script: str) -> None:
+    def __init__(self, session: Session, embedder: EmbedderSpec, field: str, shape: Shape) -> None:
         job = session.job
         params: Mapping[str, str] = {
             key: value for key, value in job.params.items() if key in (*INDEX_OPTIONS, "search_pipeline")
@@ -57,16 +57,16 @@ class Prober:
         # With one checksum for all, every probe goes to the same copies of the shards.
         self._job = replace(job, search=replace(job.search, body=body, params=params), checksum=0, annotates_hits=False)
         self._attempt = session.attempt
-        self._embedder, self._field, self._script = embedder, field, script
+        self._embedder, self._field, self._shape = embedder, field, shape
 
     @property
     def subject(self) -> Hashable:
         """What a measurement depends on, besides the target and the caller."""
         scope = dumps([sorted(self._job.params.items()), self._job.pipeline.filters])
-        return self._embedder, self._field, self._script, scope
+        return self._embedder, self._field, self._shape, scope
 
     def measure(self) -> Plan[Measurement]:
-        vectors = yield from probe_vectors(self._embedder, self._script)
+        vectors = yield from probe_vectors(self._embedder, self._shape)
         if not vectors:
             return Measurement([], [], 0, math.inf)  # which no change to the index can outdate
         # Counted first, so that an index which grows meanwhile is measured again.
