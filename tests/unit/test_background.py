@@ -1,10 +1,13 @@
+import asyncio
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import Future
 
 from esfusion import background
-from esfusion.drive import drive
-from esfusion.wire import Background, Reply, Request
+from esfusion.drive import drive, drive_async
+from esfusion.wire import Background, Reply, Request, Wait
 
 
 def starting(*plans):
@@ -41,11 +44,27 @@ def test_a_kind_that_is_full_keeps_no_other_out_and_an_owner_waits_only_for_its_
 def test_a_process_that_never_closes_its_client_finishes_the_plans_at_exit():
     code = """
 import time
-from esfusion.drive import drive
-from esfusion.wire import Background, Request
+from concurrent.futures import Future
+from esfusion.drive import drive, drive_async
+from esfusion.wire import Background, Request, Wait
 def plan():
     yield [Request("GET", "/")]
     print("finished")
 drive(([Background(plan())] for _ in [0]), lambda request: time.sleep(0.3))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "finished\n"
+
+
+def test_a_pause_does_not_count_against_the_deadline():
+    def pausing():
+        yield [Wait(Future(), time.monotonic() + 0.3)]
+        return "done"
+
+    async def run():
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(0.2) as deadline:
+            return await drive_async(pausing(), None, None, deadline), deadline.when() - loop.time()
+
+    result, left = asyncio.run(run())
+    assert result == "done"
+    assert left <= 0.21

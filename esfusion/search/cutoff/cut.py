@@ -71,7 +71,8 @@ def _respelt(session: Session, candidates: Candidates, leg: Leg, far: Set[DocKey
         "size": len(far),
         "track_total_hits": False,
     }
-    (reply,) = yield from session.send([SubSearch(body | candidates.naming.asks | session.job.inherit(*EVERY_SEARCH))])
+    body |= {**candidates.naming.asks, **session.job.inherit(*EVERY_SEARCH)}
+    (reply,) = yield from session.send([SubSearch(body)])
     # Over many fields, its spellings may be more clauses than the cluster allows.
     if not reply.ok and (reply.status == 400 or "too_many_" in str(reply.body)):
         return set()
