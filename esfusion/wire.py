@@ -65,7 +65,8 @@ class Request:
     params: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
     # A driver may leave the reply's sources as bytes: each one "whole", or each of its values if "opened".
-    sources: Literal["whole", "opened"] | None = None
+    # With "exact" it must leave each one whole, of a search or an `_mget`, since they will be written back.
+    sources: Literal["whole", "opened", "exact"] | None = None
 
     @property
     def media_type(self) -> str:
@@ -82,6 +83,14 @@ class Embed:
     spec: "EmbedderSpec"
     texts: Sequence[str]
     role: Literal["query", "probe", "document"]
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """Asks a local embedder how much of its token limit each text takes. The reply's body lists the shares."""
+
+    spec: "EmbedderSpec"
+    texts: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,12 +160,12 @@ class Refused(Exception):
         self.reply = reply
 
 
-ModelStep: TypeAlias = Embed | Rerank
+ModelStep: TypeAlias = Embed | Measure | Rerank
 Step: TypeAlias = Request | ModelStep | Background | Wait
 Plan: TypeAlias = Generator[Sequence[Step], list[Reply], T]
 
 
-def ask(request: Request, *tolerated: int) -> Plan[Reply]:
+def ask(request: Request | ModelStep, *tolerated: int) -> Plan[Reply]:
     """Sends one request. An error status that is not tolerated ends the plan."""
     (reply,) = yield [request]
     if not reply.ok and reply.status not in tolerated:

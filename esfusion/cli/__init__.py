@@ -17,6 +17,7 @@ COMMANDS = {
     "demo": "start a local engine, load real documents and show fused results",
     "engine": "run a local OpenSearch or Elasticsearch, without Docker",
     "load": "index a BEIR folder, JSON Lines or CSV",
+    "embed": "give the documents of a rule's indices their vectors, and keep them fresh",
     "search": "print each leg beside the fused list",
     "verify": "check compat against the cluster's own fusion",
     "compare": "compare profiles on your own queries and judgments",

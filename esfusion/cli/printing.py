@@ -2,8 +2,10 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
@@ -27,7 +29,7 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str, *, time_left: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yields a function of (done, total). It draws a bar on a terminal, and logs each tenth elsewhere."""
     console = Console(stderr=True)
     if console.is_terminal:
@@ -36,13 +38,17 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
             task = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
         return
-    logged = 0
+    logged, started = 0, time.monotonic()
+    logged_at = started
 
     def log(done: int, total: int) -> None:
-        nonlocal logged
-        if 10 * done // total > logged:
-            logged = 10 * done // total
-            console.out(f"{label} {done:,} of {total:,}", highlight=False)
+        nonlocal logged, logged_at
+        now = time.monotonic()
+        if 10 * done // total > logged or (time_left and now - logged_at > 30):
+            logged, logged_at = 10 * done // total, now
+            seconds = round((now - started) * (total - done) / max(1, done))
+            left = f", {timedelta(seconds=seconds)} left" if time_left else ""
+            console.out(f"{label} {done:,} of {total:,}{left}", highlight=False)
 
     yield log
 

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 from esfusion.config import Config
 from esfusion.routing import Forwarded, Fuser, search_endpoint
+from esfusion.routing.writes import write_call
 from esfusion.wire import OUR_HEADERS, Plan, Reply, dumps, loads
 
 ConfigSource = Config | str | os.PathLike[str] | None
@@ -35,18 +36,31 @@ def plan_call(
     """`serializer` is the client's own, so a body means just what it would without esfusion."""
     path, _, query = url.partition("?")
     endpoint = search_endpoint(method, path)
-    if not endpoint:
+    if not (endpoint or fuser.embeds_writes):
         return None
     texts = dict(parse_qsl(query, keep_blank_values=True))
     texts |= {key: _text(value) for key, value in (params or {}).items() if value is not None}
-    several = endpoint[1] == "_msearch" and not isinstance(body, str | bytes | None)
-    raw = (
-        b"".join(_encode(line, serializer).rstrip(b"\n") + b"\n" for line in body)
-        if several
-        else _encode(body, serializer)
-    )
     lowered = {str(name).lower(): _text(value) for name, value in headers.items()}
-    return fuser.plan(endpoint, texts, raw, lowered)
+    if endpoint:
+        return fuser.plan(endpoint, texts, _encode_body(path, body, serializer), lowered)
+    call = write_call(fuser, method, path, texts, lowered)
+    return call.plan(_encode_body(path, body, serializer)) if call else None
+
+
+def takes_lines(path: str) -> bool:
+    return path.partition("?")[0].rstrip("/").endswith(("/_msearch", "/_bulk")) or path in ("_msearch", "_bulk")
+
+
+def is_search(method: str, url: str) -> bool:
+    return search_endpoint(method, url.partition("?")[0]) is not None
+
+
+def _encode_body(path: str, body: Any, serializer: Any) -> bytes:
+    if takes_lines(path) and not isinstance(body, str | bytes | None):
+        return b"".join(_encode(line, serializer).rstrip(b"\n") + b"\n" for line in body)
+    raw = _encode(body, serializer)
+    # The official clients end a bulk's last line.
+    return raw + b"\n" if path.endswith("_bulk") and not raw.endswith(b"\n") else raw
 
 
 def is_ours(header: Any) -> bool:
@@ -60,10 +74,12 @@ def without_ours(headers: Mapping[str, Any] | None) -> dict[str, Any]:
 class Deadline:
     """Makes a client's timeout cover all of a search's requests, as it covers the one request of any other search."""
 
-    def __init__(self, timeout: Any, retries: int) -> None:
+    def __init__(self, timeout: Any, retries: int, *, is_shared: bool) -> None:
         """`retries` counts those that the client makes after a timeout, each of which has that much time again."""
         self._timeout = timeout
-        self._end = time.monotonic() + timeout * (1 + retries) if isinstance(timeout, int | float) else None
+        # Each request of a write has the whole timeout, so that a slow model cannot fail it.
+        is_shared = is_shared and isinstance(timeout, int | float)
+        self._end = time.monotonic() + timeout * (1 + retries) if is_shared else None
 
     @property
     def next_timeout(self) -> Any:

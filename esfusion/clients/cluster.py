@@ -9,7 +9,7 @@ import orjson
 import urllib3
 
 from esfusion import forks
-from esfusion.clients.calls import ConfigSource, make_fuser, plan_call
+from esfusion.clients.calls import ConfigSource, is_search, make_fuser, plan_call
 from esfusion.clients.forking import empty_pool
 from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
@@ -109,7 +109,7 @@ class Cluster:
             if body is None
             else b"".join(orjson.dumps(each, option=option) for each in (body if lines else [body]))
         )
-        plan = plan_call(self.fuser, method, path, params, {}, raw, None)
+        plan = plan_call(self.fuser, method, path, params, {}, raw, None) if is_search(method, path) else None
         answer = plan and drive(plan, self.send)
         if isinstance(answer, Forwarded):
             params, raw = answer.params, answer.body

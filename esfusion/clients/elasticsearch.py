@@ -13,8 +13,10 @@ from esfusion.clients.calls import (
     Deadline,
     Feedback,
     is_ours,
+    is_search,
     make_fuser,
     plan_call,
+    takes_lines,
     with_mixin,
     without_ours,
 )
@@ -41,7 +43,7 @@ class _Call:
         self.client, self.method, self.path, self.options = client, method, path, options
         self.meta: ApiResponseMeta | None = None
         headers = options.get("headers") or {}
-        if path.endswith("_msearch") and not isinstance(options.get("body"), str | bytes | list | None):
+        if takes_lines(path) and not isinstance(options.get("body"), str | bytes | list | None):
             options["body"] = list(options["body"])  # a generator can be read only once
         self.plan: Plan[Reply | Forwarded] | None = plan_call(
             client._fuser,
@@ -71,7 +73,7 @@ class _Call:
 
         transport = self.client.transport
         retries = option("max_retries", transport) if option("retry_on_timeout", transport) else 0
-        return Deadline(option("request_timeout", self._node), retries)
+        return Deadline(option("request_timeout", self._node), retries, is_shared=is_search(self.method, self.path))
 
     def sender(self, request: Request) -> Any:
         client = object.__new__(self.client.__class__)

@@ -12,6 +12,7 @@ from esfusion.clients.calls import (
     Deadline,
     Feedback,
     is_ours,
+    is_search,
     make_fuser,
     plan_call,
     with_mixin,
@@ -62,7 +63,8 @@ class _Call:
             # An async client has no connections until its first request.
             connection = next(iter(inner.connection_pool.connections), None)
             timeout = self.timeout or getattr(connection, "timeout", inner.kwargs.get("timeout"))
-            self.deadline = Deadline(timeout, inner.max_retries if inner.retry_on_timeout else 0)
+            retries = inner.max_retries if inner.retry_on_timeout else 0
+            self.deadline = Deadline(timeout, retries, is_shared=is_search(method, url))
 
     def sender(self, request: Request) -> Any:
         return transport_for(self.inner, "deserializer", request)

@@ -54,6 +54,33 @@ class EmbedderSpec(ModelSpec):
     max_bytes: int = MAX_BYTES
     dimensions: int | None = None  # asks a service to shorten its vectors
 
+    def share_of_bytes(self, document: str) -> float:
+        """Returns how much of a service's `max_bytes` a text takes. Other embedders have no such limit."""
+        room = max(1, self.max_bytes - len(self.document_prefix.encode()))
+        return len(document.encode(errors="replace")) / room if self.url else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Passages:
+    """How a long text is cut up. A passage also stays within its model's limit."""
+
+    characters: int = 1000
+    overlap: int = 150  # characters
+    per_hit: int = 3
+
+
+def read_passages(value: Any, path: checks.Path) -> Passages | None:
+    if not isinstance(value, Mapping):
+        return Passages() if checks.flag(value, path) else None
+    given, usual = checks.mapping(value, path, ("characters", "overlap", "per_hit")), Passages()
+    characters = checks.whole(given.get("characters", usual.characters), (*path, "characters"), 20, 100_000)
+    overlap = given.get("overlap", characters * usual.overlap // usual.characters)
+    return Passages(
+        characters,
+        checks.whole(overlap, (*path, "overlap"), 0, characters // 2),
+        checks.whole(given.get("per_hit", usual.per_hit), (*path, "per_hit"), 1, 100),
+    )
+
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
     """Reads one entry of `rerankers:`. The last part of `path` becomes its name."""

@@ -12,7 +12,7 @@ from esfusion import checks
 from esfusion.config import access
 from esfusion.config.experiment import Experiment, covered, index_patterns, read_experiment
 from esfusion.config.limits import Limits, Timeouts, read_limits, read_timeouts
-from esfusion.config.models import EmbedderSpec, read_embedder, read_reranker
+from esfusion.config.models import EmbedderSpec, Passages, read_embedder, read_passages, read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
@@ -25,7 +25,7 @@ KEYS = (
     *("forward_only", "limits", "timeouts", "upstream", "upstream_tls", "sigv4", "listen", "tls", "users"),
     *("playground", "access_log"),
 )
-_TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids")
+_TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids", "embed_writes", "passages", "also")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,14 @@ class TextRule:
     vector_field: str
     fields: tuple[str, ...]  # a free-text search on these gains a kNN leg
     model_ids: tuple[str, ...]  # what requests call the embedder
+    embed_writes: bool = False
+    passages: Passages | None = None  # with these, `vector_field` is the vector inside each passage
+    others: tuple["TextRule", ...] = ()  # further vectors of the same text, which a profile can choose
+
+    @property
+    def stored_field(self) -> str:
+        """The field of a document that holds its vector, or its passages."""
+        return self.vector_field.removesuffix(".vector") if self.passages else self.vector_field
 
     def has_legs(self, ids: Collection[str]) -> bool:
         """Tells whether legs such as `lexical:text,title` and `knn:vec` are those of a search of all its fields."""
@@ -246,4 +254,17 @@ def _text_rule(rule: Mapping[str, Any], embedders: Mapping[str, EmbedderSpec], p
     if patterns := [name for name in names("text_fields") if "*" in name or "^" in name]:
         raise SettingError((*path, "text_fields"), f"must be whole names without boosts, not {patterns[0]!r}")
     model_ids = (embedder.name, embedder.model or embedder.name, *names("model_ids"))
-    return TextRule(embedder, vector_field, tuple(names("text_fields")), model_ids)
+    fields = tuple(names("text_fields"))
+    embed_writes = checks.flag(rule.get("embed_writes", False), (*path, "embed_writes"))
+    passages = read_passages(rule.get("passages", False), (*path, "passages"))
+    if not fields and (needing := [key for key in ("embed_writes", "passages", "also") if rule.get(key)]):
+        raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what to embed")
+    others = []
+    for place, given in enumerate(checks.listed(rule.get("also", []), (*path, "also"))):
+        other = checks.mapping(given, where := (*path, "also", place), ("embedder", "vector_field", "passages"))
+        others.append(_text_rule({"text_fields": list(fields), **other}, embedders, where))
+    taken = [*fields, vector_field, *(other.stored_field for other in others)]
+    if any(taken.count(name) > 1 for name in taken[len(fields) :]):
+        raise SettingError(path, "each `vector_field` must differ from the others, and from the `text_fields`")
+    searched = f"{vector_field}.vector" if passages else vector_field
+    return TextRule(embedder, searched, fields, model_ids, embed_writes, passages, tuple(others))

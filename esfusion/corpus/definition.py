@@ -2,10 +2,10 @@
 
 import copy
 import json
-from typing import Any
 
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus
 from esfusion.corpus.fields import TEXT_TYPES
+from esfusion.engines.dialect import Engine
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
@@ -30,7 +30,7 @@ _RECORDED = tuple(
 
 
 def define(
-    corpus: Corpus, old: Json | None, *, analyzer: str, dimensions: int | None, shards: int | None, opensearch: bool
+    corpus: Corpus, old: Json | None, *, analyzer: str, dimensions: int | None, shards: int | None, engine: Engine
 ) -> Json:
     """Returns the body that creates the index. It keeps what was set on the `old` index, which it will replace."""
     settings = _settings(old, shards)
@@ -57,9 +57,8 @@ def define(
     if dimensions:
         kept = mappings["properties"].get(VECTOR_FIELD, {})
         if kept.get("dims", kept.get("dimension")) != dimensions:
-            mappings["properties"][VECTOR_FIELD] = _vector_field(dimensions, opensearch)
-        if opensearch:
-            settings["index.knn"] = True
+            mappings["properties"][VECTOR_FIELD] = engine.vector_mapping(dimensions)
+        settings |= engine.vector_settings
     return {"settings": settings, "mappings": mappings}
 
 
@@ -123,16 +122,3 @@ def _add_field(mappings: Json, path: str, field: Json) -> Json:
             return {}
     mapped: Json = parent.setdefault("properties", {}).setdefault(name, dict(field))
     return mapped
-
-
-def _vector_field(dimensions: int, opensearch: bool) -> dict[str, Any]:
-    if opensearch:
-        method = {"name": "hnsw", "engine": "lucene", "space_type": "cosinesimil"}
-        return {"type": "knn_vector", "dimension": dimensions, "method": method}
-    return {
-        "type": "dense_vector",
-        "dims": dimensions,
-        "index": True,
-        "similarity": "cosine",
-        "index_options": {"type": "hnsw"},  # the default is quantized
-    }

@@ -69,7 +69,7 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
     mappings = [found["mappings"] for found in cluster.call("GET", index_path(index, "_mapping")).values()]
     if not mappings:
         raise EsfusionError(f"no index matches {index}", status=404, kind="index_not_found_exception")
-    fields = {name: field for mapping in mappings for name, field in _searchable(mapping)}
+    fields = {name: field for mapping in mappings for name, field in _searchable(mapping, vector)}
 
     for name in text:
         if name not in fields:
@@ -104,13 +104,15 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
     )
 
 
-def _searchable(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+def _searchable(mapping: dict[str, Any], vector: str | None, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """Fields by their dotted names. Nested ones are left out, because a plain query cannot reach them."""
     for name, field in (mapping.get("properties") or mapping.get("fields") or {}).items():
         if field.get("type") != "nested":
             if "properties" not in field and field.get("index", True):
                 yield prefix + name, field
-            yield from _searchable(field, f"{prefix}{name}.")
+            yield from _searchable(field, vector, f"{prefix}{name}.")
+        else:  # but a kNN leg reaches the passages' vectors
+            yield from (each for each in _searchable(field, vector, f"{prefix}{name}.") if each[0] == vector)
 
 
 def strings_at(source: Any, path: str) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.definition import SHARDS, analyzer_of, define
 from esfusion.corpus.documents import VECTOR_FIELD, Columns, Corpus, Document
+from esfusion.corpus.load_vectors import Vectors, make_room_for, rule_to_follow
 from esfusion.corpus.staging import check_free, new_index, replacement
-from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Loaded:
     dimensions: int | None
     embedder: str | None
     warnings: tuple[str, ...]
+    vector_field: str = VECTOR_FIELD
 
 
 def load(
@@ -70,28 +71,34 @@ def load(
         analyzer=_analyzer(cluster),
         dimensions=dimensions,
         shards=shards,
-        opensearch=isinstance(cluster.engine, OpenSearch),
+        engine=cluster.engine,
     )
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
+    rule = rule_to_follow(cluster, index, corpus, definition, embedder)
+    if rule:
+        make_room_for(rule, definition)
     # On several shards, a keyword copy of the id saves a search from reading every candidate's stored fields.
     several_shards = int(definition["settings"][SHARDS]) > 1
     copy_id = several_shards and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
     copy_id = copy_id and definition["mappings"].get("dynamic") != "strict"
 
     with replacement(cluster, index, definition, old) if old else new_index(cluster, index, definition) as staging:
+        vectors = Vectors(cluster, corpus, embedder, rule, staging)
         done = dropped = 0
         progress(done, corpus.count)
         for batch in _batches(corpus):
-            dropped += _send(cluster, staging, corpus.path, batch, embedder, copy_id)
+            dropped += _send(cluster, staging, corpus.path, batch, vectors, copy_id)
             done += len(batch)
             progress(done, corpus.count)
             if old:
                 old.require_no_writes(cluster)  # to stop early; the swap has its own check
         _require_count(cluster, staging, corpus.count - dropped)
+    warnings += vectors.warnings()
     if dropped:
         warnings.append(f"the index's ingest pipeline dropped {dropped:,} of the documents")
     analyzer = analyzer_of(definition, corpus.columns.text[0])
-    return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings))
+    field = rule.vector_field if rule else VECTOR_FIELD
+    return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings), field)
 
 
 def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
@@ -147,17 +154,11 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _send(
-    cluster: Cluster, index: str, path: Path, batch: list[Document], embedder: "Embedder | None", copy_id: bool
-) -> int:
+def _send(cluster: Cluster, index: str, path: Path, batch: list[Document], vectors: Vectors, copy_id: bool) -> int:
     """Indexes a batch, and returns how many of its documents an ingest pipeline dropped."""
-    made = iter(embedder.embed([d.text for d in batch if d.vector is None], documents=True) if embedder else ())
     lines: list[dict[str, Any]] = []
-    for document in batch:
-        vector = document.vector or next(made, None)
-        lines.append({"index": {"_id": document.id}})
-        source = document.source | {ID_COPY: document.id} if copy_id else document.source
-        lines.append(source if vector is None else source | {VECTOR_FIELD: vector})
+    for document, source in zip(batch, vectors.sources_of(batch), strict=True):
+        lines += [{"index": {"_id": document.id}}, source | {ID_COPY: document.id} if copy_id else source]
     items = cluster.call("POST", index_path(index, "_bulk"), lines)["items"]
     failures = [
         f"{path}, line {document.line} (id {document.id!r}): {_reason(item['index']['error'])}"

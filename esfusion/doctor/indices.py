@@ -130,7 +130,9 @@ class IndexCheck:
         if (found := self._types.get(name)) and found <= set(types):
             return True
         problem = f"is of type {' and '.join(sorted(found))}" if found else "is no field"
-        notes.fail(f"{name}, from `{setting}`, {problem}", self._name_one(types))
+        can_be_added = setting == "vector_field" and not found
+        fix = self._name_one(types) + (". `esfusion embed` can also add it" if can_be_added else "")
+        notes.fail(f"{name}, from `{setting}`, {problem}", fix)
         return False
 
     def _name_one(self, types: Sequence[str]) -> str:
@@ -148,6 +150,12 @@ class IndexCheck:
     def _check_vectors(self, field: str, texts: list[str], embeds: bool) -> Plan[None]:
         nested = [name for name, kinds in self._types.items() if "nested" in kinds and field.startswith(f"{name}.")]
         check = VectorCheck(self.notes, self._target, field, nested, self._found.engine)
+        if self._text_rule and self._text_rule.fields:
+            kept = yield from check.check_freshness(self._text_rule)
+            if kept:
+                if embeds and kept.share >= 0.9 and kept.stamped:  # a service can change its model under one name
+                    yield from check.check_model(self._text_rule, texts, kept.stamped)
+                return
         count = yield from check.check_presence()
         if count and embeds and self._text_rule:
             yield from check.check_model(self._text_rule, texts, count)

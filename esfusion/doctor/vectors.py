@@ -1,18 +1,22 @@
 """The checks of an index's vectors: whether its documents have any, and whether the rule's embedder made them."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from esfusion.config.settings import TextRule
-from esfusion.doctor.findings import Notes
+from esfusion.doctor.findings import Level, Notes
 from esfusion.engines.dialect import Engine
 from esfusion.engines.source import texts_in, values_at
 from esfusion.models.embedder import Embedder
-from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
+from esfusion.vectors import paths
+from esfusion.vectors.survey import Freshness, survey
+from esfusion.wire import Json, Plan, Refused, Request, ask, dumps, path_to
 
 _SAMPLE = 7  # documents
 _OTHER_TEXTS = 3  # of each document, beside those that the rule searches
@@ -37,7 +41,7 @@ class VectorCheck:
         indices = response.get("aggregations", {}).get("indices", {}).get("buckets", [])
         documents = sum(each["doc_count"] for each in indices)
         vectors: int = sum(each["with"]["doc_count"] for each in indices)
-        fix = "Write each document with its vector"
+        fix = "Write each document with its vector, or run `esfusion embed`"
         if without := [each["key"] for each in indices if not each["with"]["doc_count"]]:
             self.notes.fail(f"no document of {', '.join(without[:5])} has a vector in {self.field}", fix)
         elif vectors < documents:
@@ -45,12 +49,40 @@ class VectorCheck:
             self.notes.warn(f"{problem}, so no kNN leg finds them", fix)
         return vectors
 
+    def check_freshness(self, rule: TextRule) -> Plan[Freshness | None]:
+        """Reports on the fields that have fingerprints. Returns the state of the rule's own, if it is one of them."""
+        try:
+            surveyed = yield from survey(self.engine, unquote(self.target), rule)
+        except Refused as refusal:
+            if refusal.reply.status != 403:
+                raise
+            return None
+        for found in surveyed:
+            self._judge_freshness(found, "fail" if found.rule is rule else "warn")
+        return next((found for found in surveyed if found.rule is rule), None)
+
+    def _judge_freshness(self, found: Freshness, level: Level) -> None:
+        field, embedder, fix = found.rule.stored_field, found.rule.embedder.name, "Run `esfusion embed`"
+        share = f"{math.floor(100 * found.share)}% of the documents have a fresh vector in {field}"
+        share += f" ({found.fresh:,} of {'' if found.is_exact else 'a sample of '}{found.sampled:,})"
+        if found.of_other_models:
+            problem = (
+                f"{found.of_other_models:,} vectors in {field} are from another model than the embedder {embedder}"
+            )
+            self.notes.problem(level, f"{problem}, so searches leave them out", "Use their model, or embed again")
+        if found.share == 1:
+            self.notes.ok(share)
+        else:
+            self.notes.problem("warn" if found.fresh else level, share, fix)
+
     def check_model(self, rule: TextRule, fields: Sequence[str], count: int) -> Plan[None]:
         """Embeds a few of the `count` documents that have a vector again, and compares."""
         shuffled = {"query": self._has_vector(), "random_score": {"seed": 0, "field": "_seq_no"}}
         body = {"size": _SAMPLE, "query": {"function_score": shuffled}}
         hits = (yield from self._search(body))["hits"]["hits"]
         sample = [(source, texts) for hit in hits if (texts := _likely_texts(source := hit.get("_source", {}), fields))]
+        if rule.passages:
+            sample = [(source, texts) for hit in hits if (texts := _first_passage(source := hit["_source"], rule))]
         embedder, name = Embedder(rule.embedder), rule.embedder.name
         if sample and all(self._stored(source) for source, _ in sample):
             cosines = [_best_cosine(self._stored(source), embedder.embed(texts, True)) for source, texts in sample]
@@ -100,6 +132,11 @@ class VectorCheck:
     def _search(self, body: Json) -> Plan[Json]:
         response: Json = (yield from ask(Request("POST", path_to(self.target, "_search"), body=dumps(body)))).body
         return response
+
+
+def _first_passage(source: Json, rule: TextRule) -> list[str]:
+    passages = paths.get(source, rule.stored_field) or []
+    return [paths.text_at(source, each["field"])[each["start"] : each["end"]] for each in passages[:1]]
 
 
 def _likely_texts(source: Json, fields: Sequence[str]) -> list[str]:

@@ -41,6 +41,7 @@ class Engine(ABC):
     takes_vendor_media_types: ClassVar[bool]
     # URL parameters with which it reads settings and mappings without its master, as a search does.
     local_reads: ClassVar[Mapping[str, str]]
+    vector_settings: ClassVar[Mapping[str, str]]  # that an index must be made with, to hold vectors
 
     @classmethod
     def version_to_copy(cls, cluster: "Engine", stated: Version | None) -> Version:
@@ -86,6 +87,14 @@ class Engine(ABC):
     @abstractmethod
     def vector_doc_value(self, field: str) -> Any:
         """Returns what to put in `docvalue_fields` for a field's vectors, or None if this version cannot give them."""
+
+    @abstractmethod
+    def vector_mapping(self, dimensions: int) -> Json:
+        """Returns the mapping of a field whose vectors are searched by cosine."""
+
+    def whole_source(self, settings: Json) -> Any:
+        """Returns the `_source` option that reads a document with its vectors, from an index with these settings."""
+        return True
 
     @abstractmethod
     def native_body(self, search: HybridSearch, has_pipeline: bool) -> Json:

@@ -34,6 +34,7 @@ class Elasticsearch(Engine):
     slices_by_shard = False
     takes_vendor_media_types = True
     local_reads: ClassVar[Mapping[str, str]] = {}  # version 9 warns of `local`
+    vector_settings: ClassVar[Mapping[str, str]] = {}
 
     @staticmethod
     def numbers_its_versions_like(version: Version) -> bool:
@@ -65,6 +66,15 @@ class Elasticsearch(Engine):
 
     def vector_doc_value(self, field: str) -> Any:
         return field
+
+    def vector_mapping(self, dimensions: int) -> Json:
+        unquantized = {"index": True, "index_options": {"type": "hnsw"}}
+        return {"type": "dense_vector", "dims": dimensions, "similarity": "cosine", **unquantized}
+
+    def whole_source(self, settings: Json) -> Any:
+        made_by_9 = int(settings.get("index.version.created", 0)) >= 9_000_000
+        hides_vectors = self.version >= (9, 2) if self.version else made_by_9
+        return {"exclude_vectors": False} if hides_vectors else True
 
     def native_body(self, search: HybridSearch, has_pipeline: bool) -> Json:
         return native.for_elasticsearch(search, self.version or self.newest)

@@ -34,6 +34,7 @@ class OpenSearch(Engine):
     slices_by_shard = True
     takes_vendor_media_types = False
     local_reads: ClassVar[Mapping[str, str]] = {"local": "true"}
+    vector_settings: ClassVar[Mapping[str, str]] = {"index.knn": "true"}
 
     @property
     def undercounts_fused_matches(self) -> bool:
@@ -71,6 +72,10 @@ class OpenSearch(Engine):
     def vector_doc_value(self, field: str) -> Any:
         too_old = self.version and self.version < (3, 7)
         return None if too_old else {"field": field, "format": "array"}
+
+    def vector_mapping(self, dimensions: int) -> Json:
+        method = {"name": "hnsw", "engine": "lucene", "space_type": "cosinesimil"}
+        return {"type": "knn_vector", "dimension": dimensions, "method": method}
 
     def native_body(self, search: HybridSearch, has_pipeline: bool) -> Json:
         return native.for_opensearch(search, self.version or self.newest, has_pipeline)

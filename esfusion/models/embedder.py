@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
 from esfusion.models.base import BATCH, Busy, Failure, TimeLeft, users_function
-from esfusion.wire import Embed
+from esfusion.wire import Embed, Measure
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
@@ -33,9 +33,9 @@ def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedde
 class Embedder:
     def __init__(self, source: EmbedderSpec | str) -> None:
         """Text names a model on the Hugging Face hub, or a folder."""
-        self._spec = spec = EmbedderSpec(source, source) if isinstance(source, str) else source
+        self.spec = spec = EmbedderSpec(source, source) if isinstance(source, str) else source
         self.name = _OF_A_CONFIG + spec.name
-        self._encode: Callable[[list[str], TimeLeft], Any]
+        self._encode: Callable[..., Any]
         if spec.function is not None:
             function = users_function(spec.function, "a list of texts")
             self._encode = lambda texts, time_left: function(texts)
@@ -46,7 +46,7 @@ class Embedder:
         else:
             from esfusion.models.encoder import Encoder
 
-            encoder = Encoder(spec)
+            self._encoder = encoder = Encoder(spec)
             self._encode, self.name = encoder.encode, encoder.name if isinstance(source, str) else self.name
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class Embedder:
 
     def embed(self, texts: Sequence[str], documents: bool = False) -> NDArray[np.float32]:
         """One row for each query or document, in the order given. Each text may take the embedder's timeout."""
-        spec = self._spec
+        spec = self.spec
         prefix = spec.document_prefix if documents else spec.query_prefix
         size = max(1, len(texts)) if spec.is_local else BATCH
         parts = [texts[start : start + size] for start in range(0, len(texts), size)]
@@ -69,9 +69,18 @@ class Embedder:
             raise EsfusionError(f"embedder [{spec.name}] raised {error!r}") from error
         return np.concatenate(rows) if rows else np.empty((0, self.dimensions), dtype=np.float32)
 
+    def count_cut_short(self, documents: Sequence[str]) -> int:
+        """Returns how many of the texts are longer than the model reads. A function's limit is unknown."""
+        spec = self.spec
+        if spec.is_local:
+            shares = self._encoder.shares_of_limit(documents, spec.document_prefix, lambda: spec.timeout)
+        else:
+            shares = [spec.share_of_bytes(text) for text in documents]
+        return sum(1 for share in shares if share > 1)
+
     def _patiently(self, texts: Sequence[str], prefix: str) -> NDArray[np.float32]:
         """Embeds one batch. The waits that a service asks for do not count against the timeout."""
-        seconds = self._spec.timeout * len(texts)
+        seconds = self.spec.timeout * len(texts)
         for _ in range(_MOST_WAITS):
             try:
                 return self._checked(texts, prefix, _within(seconds))
@@ -81,22 +90,28 @@ class Embedder:
                 time.sleep(busy.wait)
         return self._checked(texts, prefix, _within(seconds))
 
-    def serve(self, step: Embed, time_left: TimeLeft) -> list[Raw]:
-        """Returns each vector as JSON, with no more digits than float32 has, since the cluster must parse them."""
-        prefix = self._spec.document_prefix if step.role == "document" else self._spec.query_prefix
-        vectors = self._checked(step.texts, prefix, time_left)
+    def serve(self, step: Embed | Measure, time_left: TimeLeft) -> list[Any]:
+        """Answers a step. A vector has no more digits than float32 has, since the cluster must parse them."""
+        if isinstance(step, Measure):
+            return self._encoder.shares_of_limit(step.texts, self.spec.document_prefix, time_left)
+        prefix = self.spec.document_prefix if step.role == "document" else self.spec.query_prefix
+        # The pool holds back all documents while a service rests, and not only the batch that was told to wait.
+        options = {"waits": False} if self.spec.url and step.role != "query" else {}
+        vectors = self._checked(step.texts, prefix, time_left, **options)
         return [Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)) for vector in vectors]
 
-    def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft) -> NDArray[np.float32]:
+    def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft, **options: bool) -> NDArray[np.float32]:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
-        result = self._encode([(prefix + text).encode(errors="replace").decode() for text in texts], time_left)
+        result = self._encode(
+            [(prefix + text).encode(errors="replace").decode() for text in texts], time_left, **options
+        )
         try:
             vectors = np.ascontiguousarray(result, dtype=np.float32)
         except (TypeError, ValueError, OverflowError):
             vectors = np.empty(0, dtype=np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size or not np.isfinite(vectors).all():
             raise Failure("did not give one vector of finite numbers for each text")
-        if self._spec.dimensions not in (None, vectors.shape[1]):
+        if self.spec.dimensions not in (None, vectors.shape[1]):
             raise Failure(f"gave vectors of {vectors.shape[1]} dimensions, so its model does not take `dimensions`")
         return vectors
 

@@ -1,5 +1,6 @@
 """Text into unit vectors, with a sentence-embedding model on this machine."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ with needs_extra("embed"):
 
 # Where sentence-transformers cuts the MiniLM models, for a model that does not say.
 MAX_TOKENS = 256
+_COUNTED_AT_ONCE = 512
 # The sum points the same way as the mean, and only the direction is kept.
 _POOLINGS: dict[str, Callable[[NDArray[np.float32]], Any]] = {
     "mean": lambda states: states.sum(axis=0),
@@ -35,6 +37,8 @@ class Encoder:
             self._pool = _POOLINGS[spec.pooling or _stated_pooling(files)]
             tokens = spec.max_tokens or _read(files, "sentence_bert_config.json").get("max_seq_length") or MAX_TOKENS
             self._tokenizer, self._characters = files.tokenizer(tokens), CHARACTERS_PER_TOKEN * tokens
+            self._tokens = tokens
+            self._counter = functools.cache(lambda: files.tokenizer(2 * tokens))  # enough to tell a longer text
             # A limit that the model cannot take fails here, and not on the first long text.
             if self._network.run([self._tokenizer.encode("a " * (spec.max_tokens or 0))]).ndim != 3:
                 raise ValueError("it does not give a vector for each token; is it a reranker?")
@@ -50,6 +54,20 @@ class Encoder:
                 pooled[row] = self._pool(states[: len(encoded[row].ids)])
         vectors = np.array([pooled[row] for row in range(len(encoded))])
         return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), dtype=np.float32)
+
+    def shares_of_limit(self, texts: Sequence[str], prefix: str, time_left: TimeLeft) -> list[float]:
+        """Returns each text's tokens, as a share of those that the model reads after the prefix."""
+        counter = self._counter()
+        marks, taken = (len(counter.encode(text).ids) for text in ("", prefix))
+        shares = []
+        for start in range(0, len(texts), _COUNTED_AT_ONCE):
+            time_left()
+            part = texts[start : start + _COUNTED_AT_ONCE]
+            cut = [text[: self._characters].encode(errors="replace").decode() for text in part]
+            for text, encoded in zip(part, counter.encode_batch(cut, encode_special_tokens=True), strict=True):
+                by_tokens = (len(encoded.ids) - marks) / max(1, self._tokens - taken)
+                shares.append(max(by_tokens, len(text) / self._characters))
+        return shares
 
 
 def _read(files: ModelFiles, name: str) -> dict[str, Any]:

@@ -31,6 +31,7 @@ RELOAD_SECONDS = 30.0
 EXIT_SECONDS, FORK_SECONDS = 5.0, 30.0
 
 Model = Callable[[Any, TimeLeft], list[Any]]  # takes the steps of its kind
+_TRIES_WHEN_ASKED_TO_WAIT = 3
 _LOCAL_THREAD = "esfusion-local-model"
 _exiting = threading.Event()
 
@@ -270,8 +271,22 @@ class _Lane:
             return model(job.step, next_batch)
         results = []
         for start in range(0, len(job.step.texts), BATCH):
-            if (wait := self._resting_until - time.monotonic()) > 0:
-                raise Busy(f"has asked for a wait, of which {wait:.1f} s remain", wait)
-            next_batch()
-            results += model(replace(job.step, texts=job.step.texts[start : start + BATCH]), job.time_left)
+            step = replace(job.step, texts=job.step.texts[start : start + BATCH])
+            for tries_left in reversed(range(_TRIES_WHEN_ASKED_TO_WAIT)):
+                self._rest(job)
+                next_batch()
+                try:
+                    results += model(step, job.time_left)
+                    break
+                except Busy as busy:
+                    if busy.wait is None or not tries_left:
+                        raise
+                    self._resting_until = time.monotonic() + busy.wait
         return results
+
+    def _rest(self, job: Job) -> None:
+        """Sits out the wait that the service has asked for, if the job has the time."""
+        while (wait := self._resting_until - time.monotonic()) > 0:
+            if wait >= job.remaining():
+                raise Busy(f"has asked for a wait, of which {wait:.1f} s remain", wait)
+            time.sleep(wait)

@@ -41,14 +41,15 @@ class _Service:
     def _open_pool(self) -> None:
         self._pool = urllib3.PoolManager(headers=self._headers, maxsize=CONNECTIONS, retries=False)
 
-    def _post(self, request: dict[str, Any], time_left: TimeLeft, room: int = 0) -> Any:
+    def _post(self, request: dict[str, Any], time_left: TimeLeft, room: int = 0, *, waits: bool = True) -> Any:
         """Posts a request, and tries a busy service again if the wait fits in the time that is left."""
         for usual_pause in RETRY_SECONDS:
             try:
                 return self._post_once(request, time_left, room)
             except Busy as busy:
                 pause = max(usual_pause, busy.wait or 0)
-                if (busy.wait is None and not self.retries_unasked) or pause >= time_left():
+                tries_again = self.retries_unasked if busy.wait is None else waits
+                if not tries_again or pause >= time_left():
                     raise
                 time.sleep(pause)
         return self._post_once(request, time_left, room)
@@ -113,10 +114,12 @@ class EmbeddingService(_Service):
         self._bytes = spec.max_bytes
         self._dimensions = {"dimensions": spec.dimensions} if spec.dimensions else {}
 
-    def encode(self, texts: list[str], time_left: TimeLeft) -> list[Any]:
+    def encode(self, texts: list[str], time_left: TimeLeft, *, waits: bool = True) -> list[Any]:
+        """Returns the vectors. Without `waits`, a `Retry-After` is the caller's to honour."""
         cut = [text.encode()[: self._bytes].decode(errors="ignore") for text in texts]
         inputs = [text or " " for text in cut]  # OpenAI refuses an empty text
-        answer = self._post({**self._model, **self._dimensions, "input": inputs}, time_left, VECTOR_BYTES * len(texts))
+        request = {**self._model, **self._dimensions, "input": inputs}
+        answer = self._post(request, time_left, VECTOR_BYTES * len(texts), waits=waits)
         return _in_order(answer, "data", "embedding", len(texts), "`url`")
 
 

@@ -75,7 +75,7 @@ class Exchange:
         self.status: int | None = None  # once the response has begun
         self.ended = False  # the response is whole
         self.lingers = False  # and the request is not
-        self.route = "forwarded"  # or "fused", or "own"
+        self.route = "forwarded"  # or "fused", "embedded" or "own"
         self.notes: dict[str, Any] = {}  # for the access log
         self.held_bytes = 0
         self._config, self._load, self._state = config, load, scope["state"]
@@ -115,11 +115,16 @@ class Exchange:
 
     def _keep(self, data: bytes) -> bytes:
         """Counts bytes that stay in memory until the request ends. One request alone is never too much."""
-        self.held_bytes += len(data)
-        self._load.held_bytes += len(data)
-        if self._load.held_bytes > max(self._config.limits.buffered_bytes, self.held_bytes):
-            raise overloaded("buffered_bytes", "esfusion holds too many large requests")
+        self.holds_at_least(self.held_bytes + len(data))
         return data
+
+    def holds_at_least(self, size: int) -> None:
+        """Raises the count of this request's bytes in memory, and an error if the worker then holds too many."""
+        more = max(0, size - self.held_bytes)
+        self.held_bytes += more
+        self._load.held_bytes += more
+        if more and self._load.held_bytes > max(self._config.limits.buffered_bytes, self.held_bytes):
+            raise overloaded("buffered_bytes", "esfusion holds too many large requests")
 
     async def _read_ahead(self, limit: int) -> bytes:
         chunks, size = [self._held], len(self._held)
@@ -149,9 +154,10 @@ class Exchange:
         """Returns the body as it was sent: whole if it has all come, else as a stream."""
         if self._more and not self._held:
             self._held = await self._next()
-        return self._stream() if self._more else self._held or None
+        return self.stream() if self._more else self._held or None
 
-    async def _stream(self) -> AsyncIterator[bytes]:
+    async def stream(self) -> AsyncIterator[bytes]:
+        """Yields the body as it was sent, beginning with what was read ahead."""
         first, self._held = self._held, b""
         yield first
         while self._more:

@@ -39,6 +39,8 @@ IN_FLIGHT = _gauge("requests_in_flight", "Open requests.", "sum")
 UPSTREAM = _counter("upstream_requests", "Requests to each node, by its place in upstream.", "node", "outcome")
 NODE_UP = _gauge("node_up", "1 unless a worker has found the node down.", "min", "node")
 RELOADED = _gauge("config_reload_ok", "0 if the last reload was refused.", "min")
+WRITES_WITHOUT_VECTOR = _counter("writes_without_vector", "Documents that embed_writes could not give a vector.")
+FRESH_VECTORS = _gauge("fresh_vectors", "The share of documents with a fresh vector.", "mostrecent", "index", "field")
 _FORWARD_ONLY = _gauge("forward_only", "1 while nothing is fused.", "max")
 _REFUSALS = _counter("refusals", "Requests that a limit or a timeout has ended.", "setting")
 _SEARCHES = _counter("searches", "Fused searches.", "profile", "outcome")
@@ -110,11 +112,14 @@ class _Shown:
             yield metric
 
     def _shows(self, metric: Metric, labels: dict[str, str]) -> bool:
-        if "profile" in labels and not self.with_names:
+        if labels.keys() & {"profile", "index"} and not self.with_names:
             return False
         # A gauge outlives the node or the profile that a reload took away.
         if metric.type != "gauge" or not labels:
             return True
+        if "index" in labels:
+            rules = [rule.text for rule in self.config.rules if rule.text and labels["index"] in rule.patterns]
+            return any(each.stored_field == labels["field"] for rule in rules for each in (rule, *rule.others))
         if "node" in labels:
             return int(labels["node"]) < len(self.config.upstream)
         profile = self.config.profiles.get(labels["profile"])

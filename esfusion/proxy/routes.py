@@ -7,7 +7,7 @@ from urllib.parse import quote
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.experiments.log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
-from esfusion.proxy import metrics
+from esfusion.proxy import freshness, metrics
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.playground import routes as playground
@@ -24,7 +24,7 @@ async def own_route(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
     if f"{exchange.path}/".startswith(f"{playground.PATH}/"):
         return await playground.playground(exchange, fuser, driver)
     if route == ("GET", METRICS):
-        reply = await _metrics(fuser, driver)
+        reply = await _metrics(fuser, driver, exchange)
     elif route == ("POST", PREFIX + "feedback"):
         exchange.require_json()
         body, whole = await exchange.hold(MAX_FEEDBACK_BYTES)
@@ -47,7 +47,7 @@ def _not_allowed(status: int, needs: str) -> Reply:
     return Reply(status, EsfusionError(reason, status=status, kind="security_exception").body())
 
 
-async def _metrics(fuser: Fuser, driver: Driver) -> Reply:
+async def _metrics(fuser: Fuser, driver: Driver, exchange: Exchange) -> Reply:
     """Metrics matter most when the cluster is down. Nobody can vouch for the caller then, so it gets no names."""
     status = 200 if fuser.config.calls_as_itself else None
     with suppress(EsfusionError, TimeoutError):
@@ -55,6 +55,8 @@ async def _metrics(fuser: Fuser, driver: Driver) -> Reply:
             status = status or await driver.run(_status_of(Request("GET", "/_cluster/health", {"local": "true"})))
     if status in (401, 403):
         return _not_allowed(status, "`GET /_cluster/health`, which is the right `monitor`")
+    if status == 200 and fuser.config.embedders:
+        await freshness.update(fuser, exchange.headers, driver)
     return Reply(200, metrics.exposition(fuser.config, with_names=status == 200))
 
 

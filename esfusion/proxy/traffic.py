@@ -16,8 +16,10 @@ from esfusion.proxy import routes, sniffing
 from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
+from esfusion.proxy.writes import ProxiedWrite
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.recognize import asks_for_fusion
+from esfusion.routing.writes import write_call
 from esfusion.wire import JSON, Plan, Refused, Reply
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
@@ -64,6 +66,8 @@ class Traffic:
                 return await exchange.reply(answer, driver.response_headers)
             exchange.route, forward = "forwarded", answer
         headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "", driver)
+        if forward is None and await self._embed_write(exchange, headers):
+            return None
         if forward is None:
             passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
             return await self.upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
@@ -71,6 +75,13 @@ class Traffic:
         if "content-type" not in exchange.headers:
             headers.append(("content-type", JSON))
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
+
+    async def _embed_write(self, exchange: Exchange, headers: Headers) -> bool:
+        """Carries out a write that gets vectors. Returns False for any other request."""
+        if not self._fuser.embeds_writes:
+            return False
+        call = write_call(self._fuser, exchange.method, exchange.path, exchange.params, exchange.headers)
+        return call is not None and await ProxiedWrite(call, exchange, self.upstream, self.config).carry(headers)
 
     def _log_in(self, exchange: Exchange) -> bool:
         """Checks a caller against `users`. The cluster then gets the proxy's own credentials, if it has any."""

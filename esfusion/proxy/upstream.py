@@ -3,9 +3,9 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import unquote, urlencode
 
 import aiohttp
@@ -28,6 +28,14 @@ _READ_BY_POST = re.compile(r"(/_all|/[^/_][^/]*)?/_(search|msearch|count|mget|fi
 _UNAVAILABLE = (502, 503, 504)  # from a node that has left its cluster, or from a gateway in front of it
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _VETTED_SECONDS, _READY_SECONDS = 10.0, 2.0
+
+
+class Sink(Protocol):
+    """Where a response is streamed to. That is usually the caller's `Exchange`."""
+
+    async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None: ...
+
+    async def write(self, data: bytes, more: bool) -> None: ...
 
 
 class _Outgoing(NamedTuple):
@@ -124,7 +132,13 @@ class Upstream:
         return read_reply(response.status, data, self._name(node), parser_for(request)), _end_to_end(response)
 
     async def relay(
-        self, exchange: Exchange, query: str, headers: Headers, body: Body, answered: Callable[[], None] = lambda: None
+        self,
+        exchange: Exchange,
+        query: str,
+        headers: Headers,
+        body: Body,
+        answered: Callable[[], None] = lambda: None,
+        sink: Sink | None = None,
     ) -> None:
         """Streams a request to the cluster, and its response to the caller. `answered` is called in between."""
         target = exchange.path + (f"?{query}" if query else "")
@@ -135,18 +149,18 @@ class Upstream:
 
             if (body := await exchange.whole_body(MOST_BYTES)) is None:
                 raise EsfusionError(f"AWS takes a request of at most {MOST_BYTES // 2**20} MiB", status=413)
-        seconds = self._config.timeouts.forward
+        seconds, sink = self._config.timeouts.forward, sink or exchange
         try:
             async with asyncio.timeout(seconds):
                 node, response, _ = await self._ask(_Outgoing(exchange.method, target, headers, body, False))
                 async with response:
                     answered()
-                    await exchange.start(response.status, _end_to_end(response))
+                    await sink.start(response.status, _end_to_end(response))
                     more = True
                     while more:
                         data = await response.content.readany()
                         more = not response.content.at_eof()
-                        await exchange.write(data, more)
+                        await sink.write(data, more)
         except aiohttp.ClientError as error:
             raise self._failure(node, _cause(error), sent=True) from error
         except TimeoutError:

@@ -45,6 +45,10 @@ class Fuser:
             except SettingError:
                 self.config.profile(self.choice, BUILT_IN["auto"])
 
+    @property
+    def embeds_writes(self) -> bool:
+        return not self.config.forward_only and any(rule.text and rule.text.embed_writes for rule in self.config.rules)
+
     def feedback(self, body: Any) -> None:
         """Logs a click on a hit of an experiment's search."""
         from esfusion.experiments.log import experiment_of, read_feedback

@@ -48,6 +48,10 @@ def clients(reader):
 text = comparing = with_help_index
 
 
+def vectors(reader):
+    reader.use("opensearch")
+
+
 def playground(reader):
     with_help_index(reader)
     reader.follow([next(examples(PAGES["text.md"]))])

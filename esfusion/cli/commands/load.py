@@ -64,10 +64,10 @@ def run(args: argparse.Namespace) -> int:
     print(f"  ids       {printable(columns.id or 'numbered from 1, as the data has no id column')}")
     print(f"  text      {printable(searched)}, with the {loaded.analyzer} analyzer")
     if loaded.dimensions:
-        print(f"  vectors   {VECTOR_FIELD}, {loaded.dimensions} dimensions")
+        print(f"  vectors   {loaded.vector_field}, {loaded.dimensions} dimensions")
         print(f"  embedder  {loaded.embedder or 'not named, so esfusion search will need --embedder'}")
     warnings = list(loaded.warnings)
-    if rule and rule.vector_field != VECTOR_FIELD:
+    if rule and rule.vector_field != loaded.vector_field:
         warnings.append(f"the vectors are in {VECTOR_FIELD}, so make that the `vector_field` of the index's rule")
     for warning in warnings:
         print(f"esfusion: warning: {warning}", file=sys.stderr)

@@ -1,0 +1,97 @@
+"""Cuts long texts into passages that end with a sentence, overlap, and fit the model."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from esfusion.config.models import EmbedderSpec, Passages
+from esfusion.wire import Measure, Plan, ask
+
+Span = tuple[int, int]
+
+# The marks are those of Latin, Arabic and Devanagari text, and then those of Chinese and Japanese, which need no space.
+_SENTENCE_END = re.compile(r"[.!?\u2026\u061f\u0964][\"')\]\u201d\u2019\u00bb]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
+_WORD_END = re.compile(r"\s+")
+_LEAST_FILL = 0.6  # of a passage that is not a text's last
+_MARGIN = 1.02  # some tokenizers take a few more tokens for a text than for its sentences one by one
+
+
+def _shares_of_limit(spec: EmbedderSpec, texts: Sequence[str]) -> Plan[list[float]]:
+    """Returns how much of the model's input each text takes. Above 1, the model reads only its beginning."""
+    if spec.is_local:
+        return list((yield from ask(Measure(spec, texts))).body)
+    return [spec.share_of_bytes(text) for text in texts]
+
+
+def cut(spec: EmbedderSpec, settings: Passages, texts: Sequence[str]) -> Plan[list[list[Span]]]:
+    """Returns where each text's passages start and end. Raises `Refused` if a local model cannot be loaded."""
+    pieces = [_split(text, (0, len(text)), _SENTENCE_END) for text in texts]
+    weights: dict[str, float] = {}  # 1 fills a passage
+    while new := list({text[a:z] for text, spans in zip(texts, pieces, strict=True) for a, z in spans} - {*weights}):
+        for piece, share in zip(new, (yield from _shares_of_limit(spec, new)), strict=True):
+            weights[piece] = max(share * _MARGIN, len(piece) / settings.characters)
+        pieces = [
+            [part for a, z in spans for part in (_smaller(text, (a, z)) if weights[text[a:z]] > 1 else [(a, z)])]
+            for text, spans in zip(texts, pieces, strict=True)
+        ]
+    return [
+        _pack(text, spans, [weights[text[a:z]] for a, z in spans], settings.overlap)
+        for text, spans in zip(texts, pieces, strict=True)
+    ]
+
+
+def _split(text: str, span: Span, ends: re.Pattern[str]) -> list[Span]:
+    marks = [span[0], *(found.end() for found in ends.finditer(text, *span)), span[1]]
+    return [(start, end) for start, end in pairwise(marks) if start < end]
+
+
+def _smaller(text: str, span: Span) -> list[Span]:
+    """Splits a sentence that is too long into words, and a word into halves."""
+    start, end = span
+    if len(words := _split(text, span, _WORD_END)) > 1 or end - start == 1:
+        return words
+    return [(start, (start + end) // 2), ((start + end) // 2, end)]
+
+
+def _pack(text: str, pieces: list[Span], weights: list[float], overlap: int) -> list[Span]:
+    """Joins pieces into passages.
+
+    Of the sentences at which a passage could end, it takes the one with the lowest checksum. So after an edit the
+    passages soon end where they did before, and keep their vectors. Filling each to the limit would shift them all.
+    """
+    before = [0.0, *accumulate(weights)]  # the weight of all pieces before each
+    passages = []
+    first = covered = 0
+    while covered < len(pieces):
+        while first < covered and before[covered + 1] - before[first] > 1:  # the overlap leaves no room
+            first += 1
+        most = covered + 1
+        while most < len(pieces) and before[most + 1] - before[first] <= 1:
+            most += 1
+        ends = [end for end in range(covered + 1, most) if before[end] - before[first] >= _LEAST_FILL]
+        if most == len(pieces):
+            ends = []
+        covered = min([*ends, most], key=lambda end: _checksum(text, pieces[end - 1]))
+        passages.append(_trimmed(text, pieces[first][0], pieces[covered - 1][1]))
+        first = _start_of_overlap(pieces, weights, first, covered, overlap)
+    return [(start, end) for start, end in passages if start < end]
+
+
+def _start_of_overlap(pieces: list[Span], weights: list[float], first: int, end: int, overlap: int) -> int:
+    """Returns the first of a passage's pieces that the next repeats: those that fit, or else one of modest length."""
+    start = end
+    while start > first + 1 and pieces[end - 1][1] - pieces[start - 1][0] <= overlap:
+        start -= 1
+    if overlap and start == end > first + 1 and weights[end - 1] <= 0.5:
+        return end - 1
+    return start
+
+
+def _checksum(text: str, span: Span) -> int:
+    return zlib.crc32(text[span[0] : span[1]].encode(errors="replace"))
+
+
+def _trimmed(text: str, start: int, end: int) -> Span:
+    passage = text[start:end]
+    return end - len(passage.lstrip()), start + len(passage.rstrip())
