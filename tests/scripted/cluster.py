@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from esfusion.config.settings import read_config
 from esfusion.routing import Fuser
-from esfusion.wire import Background, Embed, Reply, dumps, loads
+from esfusion.wire import Background, Embed, Reply, Request, Wait, dumps, loads
 from tests.scripted.queries import Shard, evaluate
 
 INDEX = "test-scripted"
@@ -50,7 +50,7 @@ class ScriptedCluster:
                 batch = plan.send(replies)
             except StopIteration as end:
                 return end.value
-            if requests := [step for step in batch if not isinstance(step, Background | Embed)]:
+            if requests := [step for step in batch if isinstance(step, Request)]:
                 self.before_trip(len(self.trips))
                 self.trips.append(requests)
             replies = [self._reply_to(step) for step in batch]
@@ -64,7 +64,7 @@ class ScriptedCluster:
         return reply.body
 
     def _reply_to(self, step):
-        if isinstance(step, Background):
+        if isinstance(step, Background | Wait):  # as a driver with no room for background work
             return Reply(202, None)
         if isinstance(step, Embed):  # every text is at the origin
             return self.replies.get("embedder", Reply(200, [Raw(b"[0,0]") for _ in step.texts]))
