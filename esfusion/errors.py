@@ -31,9 +31,10 @@ class SettingError(EsfusionError, ValueError):
 class Unsupported(EsfusionError):
     """A valid search that cannot be fused. If it worked without esfusion, it may be forwarded instead."""
 
-    def __init__(self, feature: str, why: str = "") -> None:
+    def __init__(self, feature: str, why: str = "", reason: str = "unsupported") -> None:
         super().__init__(f"[{feature}] is not supported in a fused search" + (f": {why}" if why else ""))
         self.feature = feature
+        self.reason = reason  # one word, for the header `X-Esfusion`
 
 
 class OverLimit(EsfusionError):

@@ -24,6 +24,7 @@ JSON = "application/json"
 NDJSON = "application/x-ndjson"
 OUR_HEADERS = "x-esfusion-"  # none of them reaches the cluster
 PROFILE_HEADER, SEARCH_ID_HEADER = OUR_HEADERS + "profile", OUR_HEADERS + "search-id"
+OUTCOME_HEADER = "x-esfusion"  # of a response
 
 
 # JSON can hold half of a surrogate pair, as text cut inside an emoji does. The engines store and return it,
@@ -70,7 +71,7 @@ class Request:
 
     @property
     def media_type(self) -> str:
-        return NDJSON if self.path.rstrip("/").endswith(("/_msearch", "/_bulk")) else JSON
+        return NDJSON if self.path.rstrip("/").endswith(("/_msearch", "/_msearch/template", "/_bulk")) else JSON
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,7 +48,7 @@ def plan_call(
 
 
 def takes_lines(path: str) -> bool:
-    return path.partition("?")[0].rstrip("/").endswith(("/_msearch", "/_bulk")) or path in ("_msearch", "_bulk")
+    return f"/{path}".partition("?")[0].rstrip("/").endswith(("/_msearch", "/_msearch/template", "/_bulk"))
 
 
 def is_search(method: str, url: str) -> bool:

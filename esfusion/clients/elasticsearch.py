@@ -25,7 +25,7 @@ from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded
-from esfusion.wire import JSON, Plan, Reply, Request, dumps
+from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
 
 with needs_extra("elasticsearch"):
     import elasticsearch as official
@@ -130,6 +130,12 @@ def _drop_connections(transport: Any) -> None:
     drop_connections(transport.node_pool.all())
 
 
+def _with_outcome(response: Any, forwarded: Forwarded | None) -> Any:
+    if forwarded and forwarded.outcome:
+        response.meta.headers = HttpHeaders({**response.meta.headers, OUTCOME_HEADER: forwarded.outcome})
+    return response
+
+
 class _Fusing(Feedback):
     transport: Any
 
@@ -170,7 +176,7 @@ class _Sync(_Fusing):
             return call.respond(answer)
         response = official_of(call.client)(**call.forwarded(answer))
         self._fuser.passed(method, path)
-        return response
+        return _with_outcome(response, answer)
 
 
 class _Async(_Fusing):
@@ -200,7 +206,7 @@ class _Async(_Fusing):
             return call.respond(answer)
         response = await official_of(call.client)(**call.forwarded(answer))
         self._fuser.passed(method, path)
-        return response
+        return _with_outcome(response, answer)
 
 
 class Elasticsearch(_Sync, official.Elasticsearch):

@@ -4,7 +4,12 @@ Fusion happens in the transport, because every API method, the DSL and some fram
 """
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
+
+from urllib3 import HTTPHeaderDict
 
 from esfusion import background, forks
 from esfusion.clients.calls import (
@@ -23,7 +28,7 @@ from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded, Fuser
-from esfusion.wire import JSON, Plan, Reply, Request, dumps
+from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
 
 with needs_extra("opensearch"):
     import opensearchpy as official
@@ -91,12 +96,26 @@ class _Call:
 
     def respond(self, answer: Reply) -> Any:
         if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects
-            answer = Reply(answer.status, self.inner.deserializer.loads(dumps(answer.body).decode(), JSON))
+            answer = replace(answer, body=self.inner.deserializer.loads(dumps(answer.body).decode(), JSON))
         if answer.ok or answer.status in self.ignore:
-            return answer.body
+            return _with_headers(answer.body, answer.headers)
         error = answer.body.get("error") if isinstance(answer.body, dict) else answer.body
         message = error.get("type") if isinstance(error, dict) else error
         raise HTTP_EXCEPTIONS.get(answer.status, official.TransportError)(answer.status, message, answer.body)
+
+
+class Response(dict[str, Any]):
+    """The official client's plain `dict`, with esfusion's headers where Elasticsearch's client has them."""
+
+    meta: SimpleNamespace
+
+
+def _with_headers(body: Any, headers: Mapping[str, str] | None) -> Any:
+    if not (headers and type(body) is dict):
+        return body
+    response = Response(body)
+    response.meta = SimpleNamespace(headers=HTTPHeaderDict(headers))
+    return response
 
 
 def _refusal(error: official.TransportError) -> Reply:
@@ -169,7 +188,7 @@ class _SyncTransport(_Transport):
             return call.respond(answer)
         response = self.inner.perform_request(**call.forwarded(answer))
         self.fuser.passed(method, url)
-        return response
+        return _with_headers(response, {OUTCOME_HEADER: answer.outcome} if answer and answer.outcome else None)
 
 
 class _AsyncTransport(_Transport):
@@ -202,7 +221,7 @@ class _AsyncTransport(_Transport):
             return call.respond(answer)
         response = await self.inner.perform_request(**call.forwarded(answer))
         self.fuser.passed(method, url)
-        return response
+        return _with_headers(response, {OUTCOME_HEADER: answer.outcome} if answer and answer.outcome else None)
 
 
 def _install(client: Any, fuser: Fuser, our_headers: dict[str, str]) -> None:

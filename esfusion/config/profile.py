@@ -18,12 +18,14 @@ MAX_DEPTH = 10_000  # the engines' own limit on a kNN search's k
 
 MAX_HEAD = 200  # the most documents that a stage may fetch whole
 _MOST_FIELDS = 100  # each is looked for in each of those
+_MOST_GROUP_FIELDS = 10
 
 SETTINGS = (
     "profile",
     *RULE_SETTINGS,
     "depth",
     "dedup_by",
+    "max_per",
     "complete",
     "refine",
     "rerank",
@@ -62,6 +64,7 @@ class Profile:
     rule: Rule
     depth: int
     dedup_by: str | None
+    max_per: Mapping[str, int]  # the most hits for each value of a field
     complete: bool
     refine: int
     rerank: Rerank | None
@@ -71,6 +74,17 @@ class Profile:
     classes: Mapping[str, QueryClass] | None
     stored: Stored | None
     probability: Probability | None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its scores mean the same for every query, so that a `min_score` is written for them."""
+        normalizers = self.rule.normalize if isinstance(self.rule.normalize, list) else [self.rule.normalize]
+        return bool(self.probability) or any(each.name in ("calibrated", "quantile") for each in normalizers)
+
+    @property
+    def most_per_value(self) -> Mapping[str, int]:
+        """`max_per`, and the one hit that `dedup_by` leaves."""
+        return {**self.max_per, self.dedup_by: 1} if self.dedup_by else self.max_per
 
     @property
     def weights_in_order(self) -> tuple[float, ...] | None:
@@ -102,6 +116,7 @@ def _build(
         rule=rule,
         depth=checks.whole(stated.get("depth", 100), (*path, "depth"), 1, MAX_DEPTH),
         dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
+        max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")),
         complete=complete,
         refine=checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD),
         rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
@@ -112,6 +127,12 @@ def _build(
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),
         compat_version=_version(stated.get("compat_version"), (*path, "compat_version")),
     )
+
+
+def _max_per(given: Any, path: checks.Path) -> dict[str, int]:
+    if len(checks.mapping(given, path)) > _MOST_GROUP_FIELDS:
+        raise SettingError(path, f"may name at most {_MOST_GROUP_FIELDS} fields")
+    return {checks.text(name, path): checks.whole(most, (*path, name), 1) for name, most in given.items()}
 
 
 def _stored(stated: Mapping[str, Any], rule: Rule, path: checks.Path) -> Stored | None:

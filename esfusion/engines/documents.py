@@ -1,9 +1,11 @@
 """How a document is named between two round trips, and found again by that name."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from esfusion.fusion.float32 import f32
 from esfusion.syntax.queries import all_of, any_of
 from esfusion.wire import Json
 
@@ -12,6 +14,7 @@ DocKey: TypeAlias = Hashable
 
 # A query may have about 1,000 clauses.
 _MOST_ROUTINGS = 64
+_MOST_SCORES = 200
 _UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
 SEQUENCE = {"seq_no_primary_term": ("_seq_no", "_primary_term")}
 _VERSION = {"version": ("_version",)}
@@ -58,12 +61,31 @@ class Naming:
         """Matches these documents, with these scores. The engines return a boost bit for bit."""
         queries = []
         for scope, keys in self._scopes(scores):
-            by_score = defaultdict(list)
-            for key in keys:
-                by_score[scores[key]].append(key)
-            each = [{"constant_score": {"filter": self._named(tied), "boost": s}} for s, tied in by_score.items()]
+            each = [
+                {"constant_score": {"filter": self._named(group), "boost": score}}
+                for score, group in _in_few_clauses({key: scores[key] for key in keys}).items()
+            ]
             queries.append({"bool": {"filter": scope, "should": each, "minimum_should_match": 1}})
         return any_of(queries)
+
+
+def _in_few_clauses(scores: Mapping[DocKey, float]) -> dict[float, list[DocKey]]:
+    """Groups documents so that the numbers of a document's groups add up to its score.
+
+    That is one group for each score. If those are too many, it is one for each power of two, of which a float32 has 24.
+    """
+    groups: dict[float, list[DocKey]] = defaultdict(list)
+    is_short = len(set(scores.values())) <= _MOST_SCORES
+    for key, score in scores.items():
+        if is_short or not score:
+            groups[score].append(key)
+            continue
+        fraction, exponent = math.frexp(f32(score))
+        bits = int(math.ldexp(fraction, 24))
+        for place in range(24):
+            if bits >> place & 1:
+                groups[math.ldexp(1, exponent - 24 + place)].append(key)
+    return groups
 
 
 class _ById(Naming):
@@ -144,3 +166,4 @@ class ByCopyOfId(Naming):
 
 # Under `external_gte`, a document can change and keep its version. An index can be set to keep no sequence numbers.
 BY_ID, BY_ID_WITHOUT_SEQUENCE = _ById(_VERSION | SEQUENCE), _ById(_VERSION)
+BY_ID_ALONE = _ById({})

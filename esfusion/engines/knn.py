@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from esfusion.errors import Unsupported
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, find, rewrite
+from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, exact_vector_field, find, rewrite
 from esfusion.syntax.tree import as_int, as_list, as_number, as_object, malformed
 from esfusion.wire import Json, dumps
 
@@ -39,8 +39,10 @@ def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
 
 
 def vector_fields(query: Any) -> list[str]:
+    """Returns the field of each vector search in the query."""
     specs = [spec for kind in VECTOR_QUERIES for spec in find(query, kind)]
-    return [name for spec in specs if (name := spec["field"] if is_elastic(spec) else clause(spec)[0])]
+    names = [spec["field"] if is_elastic(spec) else clause(spec)[0] for spec in specs]
+    return [name for name in (*names, *map(exact_vector_field, find(query, "script_score"))) if name]
 
 
 def deepened(query: Json, depth: int) -> tuple[Json, int]:

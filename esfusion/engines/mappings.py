@@ -117,7 +117,9 @@ def index_names(target: str, params: Mapping[str, str]) -> Plan[list[str]]:
 def indices_in_pit(pit: Any) -> Plan[list[str]]:
     """Returns the indices of a point in time that hold any document."""
     aggs = {"indices": {"terms": {"field": "_index", "size": 1000}}}
-    reply = yield from ask(Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs})))
+    reply = yield from ask(
+        Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs, "terminate_after": 1}))
+    )
     return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])
 
 

@@ -26,8 +26,10 @@ def _required(query: Any) -> list[Json]:
         return _required_by_bool(spec)
     if not is_vector(query):
         return [query]
-    if kind == "function_score":
-        return _required(spec["query"])
+    if kind in ("function_score", "script_score"):
+        return _required(spec.get("query", {"match_all": {}}))
+    if kind in ("has_child", "has_parent"):
+        return [{kind: spec | {"query": all_of(*_required(spec["query"]))}}]
     if kind == "nested":
         return _required_by_nested(spec)
     settings = spec if is_elastic(spec) else clause(spec)[1]

@@ -57,7 +57,7 @@ class Trial:
         block = {"experiment": experiment.name, "profile": profile, "search_id": search_id}
         if reply.ok:
             reply = replace(reply, body=reply.body | {"fusion": reply.body.get("fusion", {}) | block})
-        return replace(reply, headers={PROFILE_HEADER: profile, SEARCH_ID_HEADER: search_id})
+        return replace(reply, headers={**(reply.headers or {}), PROFILE_HEADER: profile, SEARCH_ID_HEADER: search_id})
 
     def _timed(self, profile: str, runs: dict[str, ArmRun], best: int | None = None) -> Plan[Reply]:
         started = time.perf_counter()
@@ -132,7 +132,7 @@ class Trial:
             "hits": page,
         }
         health = {"_shards": worst["_shards"], "timed_out": any(body["timed_out"] for body in bodies)}
-        return Reply(200, bodies[1] | bodies[0] | health | {"hits": hits}), ",".join(arms)
+        return Reply(200, bodies[1] | bodies[0] | health | {"hits": hits}, replies[1].headers), ",".join(arms)
 
     def _identity(self, hit: Json) -> Hashable:
         """Returns what makes two hits the same. Under `collapse`, the arms may show one group by different hits."""
@@ -147,4 +147,6 @@ def _total(response: Json) -> int | None:
 
 
 def _named(reply: Reply, profile: str) -> Reply:
-    return reply if reply.status in _NOT_ALLOWED else replace(reply, headers={PROFILE_HEADER: profile})
+    if reply.status in _NOT_ALLOWED:
+        return reply
+    return replace(reply, headers={**(reply.headers or {}), PROFILE_HEADER: profile})

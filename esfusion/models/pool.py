@@ -20,7 +20,7 @@ from esfusion.models import rerankers
 from esfusion.models.base import BATCH, Busy, Failure, TimeLeft
 from esfusion.wire import Embed, ModelStep, Reply, Rerank
 
-MAX_QUEUED = 64  # searches, for each model
+MAX_QUEUED = 1024  # searches, for each model: as many as a worker takes requests
 MAX_QUEUED_BEHIND = 1024  # steps that give way to searches
 # One run of a local model already uses every core.
 LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16

@@ -8,7 +8,7 @@ from esfusion.errors import OverLimit
 from esfusion.proxy import metrics
 from esfusion.proxy.exchange import Exchange, RawHeaders
 from esfusion.proxy.upstream import Upstream
-from esfusion.search.report import Report
+from esfusion.search.report import Outcome, Report
 from esfusion.wire import Plan, Reply, Request
 
 T = TypeVar("T")
@@ -44,12 +44,12 @@ class Driver:
         finally:
             self._deadline = None
 
-    def watch(self, event: Report | OverLimit) -> None:
+    def watch(self, event: Report | Outcome | OverLimit) -> None:
         metrics.watch(event)
         if isinstance(event, Report) and self._deadline:
             self._exchange.notes["search"] = event
             # The items of an `_msearch` run a few at a time, and the later ones are not to pay for their wait.
-            if self._exchange.path.rstrip("/").endswith("_msearch") and not self._deadline.expired():
+            if "/_msearch" in self._exchange.path and not self._deadline.expired():
                 self._deadline.reschedule(asyncio.get_running_loop().time() + self._seconds)
 
     async def _send(self, request: Request) -> Reply:

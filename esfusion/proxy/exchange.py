@@ -72,6 +72,7 @@ class Exchange:
         ]
         self.scheme: str = scope["scheme"]
         self.head_bytes = len(self.path) + len(self.query) + sum(len(name) + len(value) for name, value in pairs)
+        self._added: list[tuple[bytes, bytes]] = []
         self.status: int | None = None  # once the response has begun
         self.ended = False  # the response is whole
         self.lingers = False  # and the request is not
@@ -163,8 +164,12 @@ class Exchange:
         while self._more:
             yield await self._next()
 
+    def add_header(self, name: str, value: str) -> None:
+        """Adds a header to the response, which may be the cluster's."""
+        self._added.append((name.encode(), value.encode()))
+
     async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        headers, due = list(headers), {}
+        headers, due = [*headers, *self._added], {}
         # Elasticsearch's clients refuse a server that does not say this, and OpenSearch never does.
         if "x-elastic-client-meta" in self.headers or self.uses_vendor_types:
             due[b"x-elastic-product"] = b"Elasticsearch"
@@ -190,7 +195,7 @@ class Exchange:
             if "pretty" in self.query and self.params.get("pretty", "false") != "false":
                 with suppress(msgspec.DecodeError):  # half of a surrogate pair
                     data = msgspec.json.format(data) + b"\n"
-        ours = [(name.encode(), quote(value, ",").encode()) for name, value in (reply.headers or {}).items()]
+        ours = [(name.encode(), quote(value, ",; =").encode()) for name, value in (reply.headers or {}).items()]
         ours += [(b"warning", warning.encode()) for warning in reply.warnings]
         headers = [*headers, *ours, (b"content-type", media_type.encode())]
         accepted = self.headers.get("accept-encoding", "").replace(" ", "").lower().split(",")

@@ -14,7 +14,7 @@ from esfusion.config import Config
 from esfusion.config.limits import Limits
 from esfusion.errors import OverLimit
 from esfusion.fusion.drift import drift
-from esfusion.search.report import Report
+from esfusion.search.report import Outcome, Report
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 _OWN = CollectorRegistry()
@@ -44,6 +44,7 @@ FRESH_VECTORS = _gauge("fresh_vectors", "The share of documents with a fresh vec
 _FORWARD_ONLY = _gauge("forward_only", "1 while nothing is fused.", "max")
 _REFUSALS = _counter("refusals", "Requests that a limit or a timeout has ended.", "setting")
 _SEARCHES = _counter("searches", "Fused searches.", "profile", "outcome")
+_OUTCOMES = _counter("outcomes", "What became of the searches that a rule or a choice concerns.", "outcome", "reason")
 _SEARCH_SECONDS = _histogram("search_seconds", "A fused search's time.", _SECONDS, "profile")
 _SUB_REQUESTS = _histogram(
     "search_sub_requests", "The cluster's searches for one fused search.", (2, 3, 4, 5, 6, 8, 12, 20, 50), "profile"
@@ -72,7 +73,10 @@ def series(metric: Any, *labels: object) -> Any:
     return metric.labels(*labels)
 
 
-def watch(event: Report | OverLimit) -> None:
+def watch(event: Report | Outcome | OverLimit) -> None:
+    if isinstance(event, Outcome):
+        series(_OUTCOMES, event.kind, event.reason or "").inc()
+        return None
     if isinstance(event, OverLimit):
         return _REFUSALS.labels(event.setting).inc()
     profile = event.profile

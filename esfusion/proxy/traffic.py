@@ -20,7 +20,7 @@ from esfusion.proxy.writes import ProxiedWrite
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.recognize import asks_for_fusion
 from esfusion.routing.writes import write_call
-from esfusion.wire import JSON, Plan, Refused, Reply
+from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Refused, Reply
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
@@ -74,6 +74,8 @@ class Traffic:
         headers = [pair for pair in headers if pair[0] not in ("content-length", "content-encoding", "content-md5")]
         if "content-type" not in exchange.headers:
             headers.append(("content-type", JSON))
+        if forward.outcome:
+            exchange.add_header(OUTCOME_HEADER, forward.outcome)
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
     async def _embed_write(self, exchange: Exchange, headers: Headers) -> bool:
@@ -104,7 +106,7 @@ class Traffic:
         if other := re.search("yaml|cbor|smile", exchange.headers.get("accept", "")):
             params.setdefault("format", other[0])
         plan = self._fuser.plan(endpoint, params, body, exchange.headers, driver.watch)
-        if plan and body:
+        if plan and body and not re.search("yaml|cbor|smile", exchange.headers.get("content-type", "")):
             exchange.require_json()
         return plan
 

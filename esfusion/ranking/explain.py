@@ -28,7 +28,7 @@ def node(value: float, description: str, details: Sequence[Json] = ()) -> Json:
 def explanation(method: str, fused: Ranked, key: DocKey, score: float) -> Json:
     """Returns a hit's `_explanation`, which holds each leg's own."""
     if key not in fused.scores or (not score and not any(key in part.values for part in fused.parts)):
-        return node(0.0, "a match that is not in the fused list")
+        return node(score, "a match that is not in the fused list")
     if fused.explain:
         return fused.explain(key) | {"value": score}
     details = []

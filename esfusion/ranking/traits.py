@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from esfusion.engines.knn import vector_fields
-from esfusion.syntax.queries import clause, is_vector
+from esfusion.syntax.queries import clause, find, is_vector, joins
 from esfusion.syntax.tree import Compound, Leg, Node, nodes
 from esfusion.syntax.words import Words, words_of
 from esfusion.wire import Json
@@ -49,6 +49,8 @@ def traits_of(children: Sequence[Node]) -> list[LegTraits]:
             words = words_of(child.query)
             kind, fields = "lexical", words.fields if words else [_kind_and_field(child.query)]
         name = f"{kind}:{','.join(sorted(fields))}".rstrip(":")
+        if kind == "knn" and isinstance(child, Leg) and (joins(child.query) or find(child.query, "script_score")):
+            name = f"lexical:{clause(child.query)[0]}"  # which is what fitted files call such a leg
         seen[name] += 1
         is_sorted = isinstance(child, Leg) and "sort" in child.options
         traits.append(LegTraits(kind, name if seen[name] == 1 else f"{name}#{seen[name]}", words, is_sorted))

@@ -10,16 +10,20 @@ from esfusion.engines.elasticsearch import deprecation_warnings
 from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import indices_lacking
 from esfusion.engines.memory import SHORT, Fact
-from esfusion.errors import EsfusionError, Unsupported
+from esfusion.errors import EsfusionError, OverLimit, Unsupported
 from esfusion.routing.asked import Asked, read_request
-from esfusion.routing.call import Call, Failure, Forwarded
-from esfusion.routing.decide import Decision, Forward, Fuse, Known, Refuse, after_failure, decide
+from esfusion.routing.call import Call, Failure, Forwarded, as_reply
+from esfusion.routing.decide import Decision, Degrade, Forward, Fuse, Known, Refuse, after_failure, decide
 from esfusion.routing.recognize import Recognized
 from esfusion.search.job import Target, make_job
 from esfusion.search.pipelines import FoundPipeline, find_pipeline
 from esfusion.search.plan import run_job
 from esfusion.search.query_vectors import NothingToSearch
-from esfusion.wire import Plan, Refused, Reply, dumps
+from esfusion.search.report import Outcome
+from esfusion.search.session import PRESENTATION
+from esfusion.syntax.pinned import without_pinned
+from esfusion.syntax.queries import find
+from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, path_to
 
 log = logging.getLogger("esfusion")
 
@@ -38,14 +42,16 @@ def answer(call: Call, found: Recognized) -> Plan[Reply | Forwarded]:
             raise outcome.error
         if isinstance(outcome, Forward):
             return (yield from _forward(asked, found, outcome))
+        if isinstance(outcome, Degrade):
+            return (yield from _degrade(asked, outcome))
     except NothingToSearch as nothing:
-        return nothing.empty
+        return replace(nothing.empty, headers={OUTCOME_HEADER: call.tell(Outcome("forwarded", "nothing_to_fuse"))})
     except (EsfusionError, Refused, RecursionError) as error:
         return (yield from _refuse(call, error))
     return replace(outcome, body=outcome.body | {"took": round((time.monotonic() - started) * 1000)})
 
 
-def _fuse(asked: Asked) -> Plan[Reply | Forward | Refuse]:
+def _fuse(asked: Asked) -> Plan[Reply | Forward | Degrade | Refuse]:
     """Looks up what the decision still depends on, and fuses the search if it stands."""
     call, known = asked.call, Known()
     try:
@@ -53,14 +59,14 @@ def _fuse(asked: Asked) -> Plan[Reply | Forward | Refuse]:
             asked.search  # noqa: B018  # one that cannot gain a leg costs no look-up
         lacking = yield from _indices_without_vectors(asked)
     except Refused:  # the cluster refuses the search in its own words
-        return Forward("no_index")
-    except Unsupported as error:
+        return Forward("refused")
+    except EsfusionError as error:
         return after_failure(asked, known, error)
     try:
         engine = yield from engine_of(call.facts)
         known = Known(engine)
         pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)
-        known = Known(engine, pipeline, lacking)
+        asked, known = asked.under(pipeline), Known(engine, pipeline, lacking)
         decision = decide(asked, known)
         if not isinstance(decision, Fuse):
             return decision
@@ -68,9 +74,10 @@ def _fuse(asked: Asked) -> Plan[Reply | Forward | Refuse]:
     except NothingToSearch:
         raise
     except (EsfusionError, Refused) as error:
-        if clearer := asked.vectors and asked.vectors.clarify(error):
+        clearer = asked.vectors and asked.vectors.clarify(error)
+        if clearer and asked.syntax != "text":
             return Refuse(clearer)
-        return after_failure(asked, known, error)
+        return after_failure(asked, known, clearer or error)
 
 
 def _run(asked: Asked, engine: Engine, pipeline: FoundPipeline, profile: Profile) -> Plan[Reply]:
@@ -80,7 +87,16 @@ def _run(asked: Asked, engine: Engine, pipeline: FoundPipeline, profile: Profile
     job = yield from make_job(Target(engine, call.facts, call.config.limits), asked.search, profile, pipeline)
     response = yield from run_job(job, asked.vectors, call.watcher)
     warnings = deprecation_warnings(asked.body, engine, profile.compat_version) if profile.mode == "compat" else ()
-    return Reply(200, response, warnings=warnings)
+    return Reply(200, response, {OUTCOME_HEADER: call.tell(_outcome_of(asked, response))}, warnings)
+
+
+def _outcome_of(asked: Asked, response: Json) -> Outcome:
+    notes = response.get("fusion", {})
+    if "failed_legs" in notes:
+        return Outcome("degraded", "embedder" if asked.vectors and asked.vectors.are_to_blame else "leg_failed")
+    if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
+        return Outcome("degraded", "partial")
+    return Outcome("fused")
 
 
 def _indices_without_vectors(asked: Asked) -> Plan[list[str]]:
@@ -89,25 +105,52 @@ def _indices_without_vectors(asked: Asked) -> Plan[list[str]]:
     if asked.syntax != "text" or not rule or call.facts.get(_HAS_VECTORS, rule.vector_field):
         return []
     lacking, indices = yield from indices_lacking(call.target, call.params, rule.vector_field)
-    if indices and lacking == indices:
-        names = ", ".join(indices[:3])
-        raise EsfusionError(f"the rule's vector_field [{rule.vector_field}] is not a vector field of [{names}]")
     if indices and not lacking:
         call.facts.put(_HAS_VECTORS, True, rule.vector_field)
     return lacking
 
 
 def _forward(asked: Asked, found: Recognized, decision: Forward) -> Plan[Forwarded]:
-    call, body = asked.call, asked.body
-    if decision.warning:
-        log.warning("forwarded a search that %s", decision.warning)
+    call, body = asked.call, asked.body if decision.reason == "native" else _with_pins(asked.body)
+    if decision.cause:
+        log.warning("forwarded a search that could not be fused: %s", _summary(decision.cause))
     if asked.vectors and asked.vectors.are_in(body):
         yield from asked.vectors.permit(call.target, call.params)
         yield from asked.vectors.require()
     names_pipeline = body.get("search_pipeline") or call.params.get("search_pipeline")
     if asked.syntax == "hybrid" and not names_pipeline and call.rule and call.rule.pipeline:
         body = body | {"search_pipeline": call.config.pipelines[call.rule.pipeline]}  # the cluster does not know it
-    return Forwarded(call.params, found.raw if body == found.body else dumps(body))
+    outcome = call.tell(Outcome("forwarded", decision.reason))
+    return Forwarded(call.params, found.raw if body == found.body else dumps(body), outcome)
+
+
+def _degrade(asked: Asked, decision: Degrade) -> Plan[Reply]:
+    """Returns the cluster's answer to a text search as it came, marked."""
+    log.warning("answered a text search without its kNN leg (%s): %s", decision.reason, _summary(decision.cause))
+    outcome = asked.call.tell(Outcome("degraded", decision.reason))
+    reply = yield from search_as_it_is(asked.call, Forwarded(asked.call.params, dumps(_with_pins(asked.body)), outcome))
+    notes = {"failed_legs": ["knn"], "errors": {"knn": as_reply(decision.cause).cause}}
+    return replace(reply, body=reply.body | {"fusion": notes}) if reply.ok else reply
+
+
+def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
+    """Sends a `_search` for the caller, where the driver cannot simply forward it."""
+    params = {key: value for key, value in request.params.items() if key not in PRESENTATION}
+    index = "" if call.has_pit else call.target
+    (reply,) = yield [Request("POST", path_to(index, "_search"), params, request.body, sources="whole")]
+    return replace(reply, headers={OUTCOME_HEADER: request.outcome}) if request.outcome else reply
+
+
+def _with_pins(body: Json) -> Json:
+    """Writes out a `pinned` query, so that it works on any cluster."""
+    return body | {"query": without_pinned(body["query"])} if find(body.get("query"), "pinned") else body
+
+
+def _summary(error: EsfusionError | Refused) -> str:
+    """Returns what may be logged of an error. Most messages can quote the search, so only their type is."""
+    if isinstance(error, Unsupported):
+        return f"[{error.feature}]"
+    return str(error) if isinstance(error, OverLimit) else str(as_reply(error).cause["type"])
 
 
 def _refuse(call: Call, error: Failure) -> Plan[Reply]:

@@ -5,16 +5,15 @@ from dataclasses import replace
 from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError
 from esfusion.experiments.trial import Trial, fits, unit_of
-from esfusion.routing.answer import answer
+from esfusion.routing.answer import answer, search_as_it_is
 from esfusion.routing.asked import read_request
 from esfusion.routing.call import Call, Forwarded, as_reply
-from esfusion.routing.decide import Fuse, Known, decide
 from esfusion.routing.recognize import Recognized
 from esfusion.search.limits import check_legs
 from esfusion.search.pipelines import find_pipeline, native_body
 from esfusion.search.query_vectors import NothingToSearch
-from esfusion.search.session import PRESENTATION
-from esfusion.wire import Plan, Refused, Reply, Request, dumps, path_to
+from esfusion.search.report import Outcome
+from esfusion.wire import Plan, Refused, Reply, dumps
 
 
 def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
@@ -26,9 +25,6 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
         asked = read_request(call, found)
         search = asked.search
         check_legs(search, call.config.limits)
-        # A text search that fusion would not change has nothing to compare.
-        if found.syntax == "text" and not isinstance(decide(replace(asked, call=_under(call, "auto")), Known()), Fuse):
-            return None
     except (EsfusionError, RecursionError):
         return None
     key = call.headers.get(experiment.key_header) or None
@@ -43,7 +39,7 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
                 best = min(best, search.root.window or 0)
             armed, request = _first_hits(armed, found, best)
         # A text search's native form is the one that it came in.
-        return _arm(armed, request, natively=mode == "native" and found.syntax != "text")
+        return _arm(armed, request, natively=mode == "native" and found.syntax != "text" and not search.boosts)
 
     return Trial(experiment, search, key, arm).run()
 
@@ -67,9 +63,7 @@ def _arm(call: Call, found: Recognized, natively: bool) -> Plan[Reply]:
         return as_reply(error)
     if isinstance(outcome, Reply):
         return outcome
-    params = {key: value for key, value in outcome.params.items() if key not in PRESENTATION}
-    (reply,) = yield [Request("POST", path_to(call.target, "_search"), params, outcome.body, sources="whole")]
-    return reply
+    return (yield from search_as_it_is(call, outcome))
 
 
 def _in_native_syntax(call: Call, found: Recognized) -> Plan[Reply | Forwarded]:
@@ -81,4 +75,6 @@ def _in_native_syntax(call: Call, found: Recognized) -> Plan[Reply | Forwarded]:
     pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)
     # OpenSearch's `hybrid` query fails if its shards' results are reduced in batches, which only saves memory.
     params = {key: value for key, value in asked.search.params.items() if key != "batched_reduce_size"}
-    return Forwarded(params, dumps(native_body(engine, asked.search, pipeline)))
+    return Forwarded(
+        params, dumps(native_body(engine, asked.search, pipeline)), call.tell(Outcome("forwarded", "native"))
+    )

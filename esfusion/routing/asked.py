@@ -10,11 +10,14 @@ from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError
 from esfusion.routing.call import Call
 from esfusion.routing.recognize import Recognized
+from esfusion.search.pipelines import FoundPipeline
 from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR, QueryVectors
 from esfusion.syntax import read_search
 from esfusion.syntax.body import refuse_repeated_keys
-from esfusion.syntax.text import with_knn_leg
-from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.queries import clause
+from esfusion.syntax.text import read_text_search
+from esfusion.syntax.tree import HybridSearch, as_list
+from esfusion.syntax.wrappers import with_default_models
 from esfusion.wire import Json, loads
 
 
@@ -32,11 +35,7 @@ class Asked:
         call, rule = self.call, self.call.text_rule
         if not (self.syntax == "text" and rule and self.vectors):
             return read_search(self.syntax or "", self.body, call.params, call.config.limits, call.config.rerankers)
-        body = with_knn_leg(self.body, call.params, rule) or self.body
-        search = read_search("sum", self.vectors.put_into(body), call.params, call.config.limits)
-        lexical, knn = legs_of(search.root)
-        added = replace(knn, added_for=body["knn"]["query_vector_builder"]["text_embedding"]["model_text"])
-        return replace(search, root=replace(search.root, children=(lexical, added)))
+        return read_text_search(self.body, call.params, rule, self.vectors.of)
 
     @property
     def choices(self) -> list[Any]:
@@ -48,6 +47,19 @@ class Asked:
     def names_a_profile(self) -> bool:
         """Whether the choices settle the profile, whatever the default is."""
         return any(map(_stands_alone, self.choices))
+
+    @property
+    def insists_on_a_profile(self) -> bool:
+        """Whether the request itself names a profile or a method."""
+        return any(map(_stands_alone, self.own_choices))
+
+    def under(self, pipeline: FoundPipeline) -> "Asked":
+        """Returns the search with the models that its pipeline names, for the embedder to answer those that it can."""
+        processors = as_list(pipeline.definition.get("request_processors"))
+        enrichers = [each for each in processors if clause(each)[0] == "neural_query_enricher"]
+        if not (enrichers and self.vectors) or self.syntax == "text":
+            return self
+        return replace(self, body=self.vectors.put_into(with_default_models(self.body, enrichers)))
 
     def profile(self, default: str) -> Profile:
         """Returns the chosen profile. Each choice overrides the one before it, or adjusts it."""
@@ -65,7 +77,7 @@ def read_request(call: Call, found: Recognized) -> Asked:
     choices = (_from_text(call.header_choice), _from_text(call.params.get("fusion")), found.body.get("fusion"))
     body = {key: value for key, value in found.body.items() if key != "fusion"}
     if "fusion" in call.params:
-        call = replace(call, params={key: value for key, value in call.params.items() if key != "fusion"})
+        call = replace(call, params=call.params_for_cluster)
     vectors = QueryVectors(call.text_rule, call.headers, call.config.limits) if call.text_rule else None
     if vectors and MAY_ASK_FOR_A_VECTOR.search(found.raw):
         body = vectors.put_into(body)

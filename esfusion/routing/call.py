@@ -11,7 +11,7 @@ from esfusion.config.experiment import Experiment
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.memory import Facts
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.search.report import Watcher
+from esfusion.search.report import Outcome, Watcher
 from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply
 
 Failure: TypeAlias = EsfusionError | Refused | RecursionError
@@ -23,6 +23,11 @@ class Forwarded:
 
     params: Mapping[str, str]
     body: bytes
+    outcome: str | None = None  # for the response's header `X-Esfusion`
+
+
+# None means that the request goes to the cluster as it is.
+Planned: TypeAlias = Plan[Reply | Forwarded] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Call:
     client_choice: Any = None
     watcher: Watcher | None = None
     may_be_stranger: bool = False  # the config is not the caller's own
+    has_pit: bool = False  # the target is the indices of its point in time, and not in its URL
+    rule_of_pit: IndexRule | None = None
 
     @property
     def target(self) -> str:
@@ -48,7 +55,7 @@ class Call:
 
     @cached_property
     def rule(self) -> IndexRule | None:
-        return self.config.rule_for(self._indices()) if self.config.rules else None
+        return self.rule_of_pit or (self.config.rule_for(self._indices()) if self.config.rules else None)
 
     @property
     def text_rule(self) -> TextRule | None:
@@ -57,6 +64,30 @@ class Call:
     @property
     def experiment(self) -> Experiment | None:
         return next((each for each in self.config.experiments.values() if each.covers(self._indices())), None)
+
+    @property
+    def is_concerned(self) -> bool:
+        """Whether a rule or a choice applies to the search, whatever its body says."""
+        return bool(self.rule or self.client_choice or self.header_choice is not None or "fusion" in self.params)
+
+    @property
+    def reason_without_legs(self) -> str:
+        return "no_text" if self.text_rule and self.text_rule.fields else "nothing_to_fuse"
+
+    @property
+    def params_for_cluster(self) -> dict[str, str]:
+        return {key: value for key, value in self.params.items() if key != "fusion"}
+
+    def tell(self, outcome: Outcome) -> str:
+        """Tells the watcher what became of the search, and returns that as a header's value."""
+        if self.watcher:
+            self.watcher(outcome)
+        return str(outcome)
+
+    def forward_unread(self, raw: bytes, reason: str | None = None) -> Forwarded:
+        """Forwards a search in which nothing was found to fuse, and says so if a rule or a choice applies."""
+        outcome = self.tell(Outcome("forwarded", reason or self.reason_without_legs)) if self.is_concerned else None
+        return Forwarded(self.params_for_cluster, raw, outcome)
 
     def refusal(self, error: Failure) -> Reply:
         """Returns an error as the caller's answer, and tells the watcher if it is about a limit."""

@@ -9,22 +9,21 @@ from esfusion.engines.dialect import Engine
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.mappings import parents_of
 from esfusion.errors import EsfusionError, Unsupported
+from esfusion.ranking.traits import traits_of
 from esfusion.routing.asked import Asked
 from esfusion.routing.call import as_reply
 from esfusion.search.pipelines import FoundPipeline
 from esfusion.syntax.retrievers import fuses
-from esfusion.syntax.tree import BY_SCORE, HybridSearch, as_list, legs_of
+from esfusion.syntax.tree import HybridSearch, legs_of
 from esfusion.wire import Refused
 
 # What each kind of fusion cannot do. A retriever under `compat` also has Elasticsearch's own conflicts.
 _UNSUPPORTED = {
-    "own": ("scroll", "search_after", "terminate_after", "slice", "ext"),
+    "own": ("terminate_after", "ext"),
     "compat retriever": ("slice", "ext"),
     "compat hybrid": ("terminate_after", "slice", "ext"),
     "compat sum": (),
 }
-# With these, a search that did not ask for fusion means something that fusion would change.
-_OWN_ORDER = ("min_score", "sort", "search_after", "scroll", "rescore")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +33,16 @@ class Fuse:
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    reason: str  # one word
-    warning: str | None = None  # for the log, if a profile had to give way
+    reason: str  # one of `reasons.FORWARDED`
+    cause: EsfusionError | Refused | None = None  # if a profile had to give way
+
+
+@dataclass(frozen=True, slots=True)
+class Degrade:
+    """A text search whose added leg cannot run gets the cluster's own answer, marked."""
+
+    reason: str  # one of `reasons.DEGRADED`
+    cause: EsfusionError | Refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +50,7 @@ class Refuse:
     error: EsfusionError | Refused
 
 
-Decision: TypeAlias = Fuse | Forward | Refuse
+Decision: TypeAlias = Fuse | Forward | Degrade | Refuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +67,7 @@ def decide(asked: Asked, known: Known) -> Decision:
     profile = _profile(asked, known)
     if reason := _reason_to_forward(asked, profile, known):
         if asked.own_choices and profile.mode == "own" and asked.body.get("min_score") is not None:
-            why = f"it is for the scores of the profile {profile.name}, and nothing is fused"
+            why = f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
             return Refuse(Unsupported("min_score", why))
         return Forward(reason)
     if known.pipeline is None:
@@ -69,13 +76,15 @@ def decide(asked: Asked, known: Known) -> Decision:
     # Which profile a `hybrid` query gets, and what `compat` does with it, are both in its pipeline.
     needs_pipeline = asked.syntax == "hybrid" and (profile.mode == "compat" or not asked.names_a_profile)
     if known.pipeline.forbidden and needs_pipeline:
-        return Refuse(Refused(known.pipeline.forbidden)) if asked.own_choices else Forward("pipeline_forbidden")
+        return Refuse(Refused(known.pipeline.forbidden)) if asked.own_choices else Forward("refused")
     if error := _obstacle(asked, profile, known):
         return after_failure(asked, known, error)
+    if asked.syntax == "text" and not asked.own_choices and _was_fitted_for_other_legs(asked, profile):
+        return Fuse(asked.call.config.profiles["auto"])
     return Fuse(profile)
 
 
-def after_failure(asked: Asked, known: Known, error: EsfusionError | Refused) -> Forward | Refuse:
+def after_failure(asked: Asked, known: Known, error: EsfusionError | Refused) -> Forward | Degrade | Refuse:
     """Returns what becomes of a search that could not be fused.
 
     A request that chose its profile gets that or the error. Any other profile must not break a search that worked.
@@ -83,17 +92,15 @@ def after_failure(asked: Asked, known: Known, error: EsfusionError | Refused) ->
     profile = _profile(asked, known)
     if reason := _reason_to_forward(asked, profile, known):
         return Forward(reason)
+    if asked.syntax == "text" and profile.is_calibrated and asked.body.get("min_score") is not None:
+        return Refuse(error)  # the text's own scores are on another scale
+    if asked.syntax == "text" and (reason := _reason_to_degrade(asked, known, error)):
+        default = "error" if asked.insists_on_a_profile else "degrade"
+        return Degrade(reason, error) if profile.stated.get("on_leg_failure", default) == "degrade" else Refuse(error)
     fusion_is_to_blame = isinstance(error, Unsupported) or (profile.mode == "own" and as_reply(error).status == 400)
     if asked.own_choices or not fusion_is_to_blame or not _cluster_can_answer(asked, known):
         return Refuse(error)
-    return Forward("unsupported", f"the profile {profile.name} could not fuse: {error_summary(error)}")
-
-
-def error_summary(error: EsfusionError | Refused) -> str:
-    """Returns what may be logged of an error. Most messages can quote the search, so only their type is."""
-    if isinstance(error, Unsupported):
-        return f"[{error.feature}]"
-    return str(error) if hasattr(error, "setting") else str(as_reply(error).cause["type"])
+    return Forward(error.reason if isinstance(error, Unsupported) else "unsupported", error)
 
 
 def _profile(asked: Asked, known: Known) -> Profile:
@@ -108,27 +115,33 @@ def _reason_to_forward(asked: Asked, profile: Profile, known: Known) -> str | No
     if profile.mode == "native":
         return "native"
     if asked.syntax is None:
-        return "nothing_to_fuse"
+        return asked.call.reason_without_legs
     if asked.syntax == "text" and profile.mode == "compat":
         return "native"
-    if asked.syntax == "sum" and not asked.choices:
+    if asked.syntax != "sum":
+        return None
+    if not asked.choices:
         return "no_profile"
-    if asked.syntax == "sum" and profile.mode == "compat" and known.engine and known.engine.has_knn_section:
+    if profile.mode == "compat" and known.engine and known.engine.has_knn_section:
         return "native"
-    if asked.syntax in ("sum", "text") and not asked.own_choices and _has_own_order(asked, profile):
-        return "own_order"
+    if asked.body.get("min_score") is not None and not (asked.own_choices or profile.is_calibrated):
+        return "raw_scores"
     return None
 
 
-def _has_own_order(asked: Asked, profile: Profile) -> bool:
-    stated = asked.body | dict(asked.call.params)
-    present = {key for key in _OWN_ORDER if stated.get(key) not in (None, [])}
-    if asked.syntax == "sum":
-        return bool(present)
-    if all(key in BY_SCORE for key in as_list(stated.get("sort"))) and "pit" not in stated:
-        present.discard("sort")
-    # A calibrated profile's `min_score` was not written for the text's own scores.
-    return not profile.probability and bool(present or stated.get("size") in (0, "0"))
+def _reason_to_degrade(asked: Asked, known: Known, error: EsfusionError | Refused) -> str | None:
+    if known.indices_without_vectors:
+        return "no_vectors"
+    if asked.vectors and asked.vectors.are_to_blame:
+        return "embedder"
+    status = as_reply(error).status
+    return "leg_failed" if status >= 500 or status == 429 else None
+
+
+def _was_fitted_for_other_legs(asked: Asked, profile: Profile) -> bool:
+    """Tells whether the text is in other fields than a fitted profile knows, and no threshold needs that profile."""
+    ids = {leg.id for leg in traits_of(asked.search.root.children)} if profile.stored else set()
+    return bool(profile.stored and ids != profile.stored.fitted.legs.keys() and "min_score" not in asked.body)
 
 
 def _cluster_can_answer(asked: Asked, known: Known) -> bool:
@@ -139,7 +152,7 @@ def _cluster_can_answer(asked: Asked, known: Known) -> bool:
     return asked.syntax == "text"
 
 
-def _obstacle(asked: Asked, profile: Profile, known: Known) -> Unsupported | None:
+def _obstacle(asked: Asked, profile: Profile, known: Known) -> EsfusionError | None:
     """Returns the first thing in the request that this profile cannot do."""
     search, rule = asked.search, asked.call.text_rule
     if search.params.get("format", "json") != "json":
@@ -147,7 +160,7 @@ def _obstacle(asked: Asked, profile: Profile, known: Known) -> Unsupported | Non
     if asked.syntax == "text" and rule:
         if known.indices_without_vectors:
             index = known.indices_without_vectors[0]
-            return Unsupported("vector_field", f"the index [{index}] has no vector field [{rule.vector_field}]")
+            return EsfusionError(f"the rule's vector_field [{rule.vector_field}] is not a vector field of [{index}]")
         if reads_chunks(legs_of(search.root)[-1].filters, parents_of(rule.vector_field)):
             return Unsupported("filter", f"beside the vectors of [{rule.vector_field}], it must be in a `nested` query")
     return _unsupported_feature(search, profile)
@@ -159,8 +172,4 @@ def _unsupported_feature(search: HybridSearch, profile: Profile) -> Unsupported 
     for feature in _UNSUPPORTED[fusion]:
         if feature in search.body or feature in search.params:
             return Unsupported(feature)
-    if fusion == "own" and any(key not in BY_SCORE for key in as_list(search.body.get("sort"))):
-        return Unsupported("sort", "hits are in the order of their fused score")
-    if fusion == "own" and kind != "hybrid" and "rescore" in search.body:
-        return Unsupported("rescore", "put the fusion inside a `rescorer` retriever")
     return None

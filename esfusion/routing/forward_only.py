@@ -11,7 +11,7 @@ from esfusion.wire import dumps
 
 def unfused(endpoint: str, params: Mapping[str, str], body: bytes) -> Forwarded | None:
     """None if there is nothing to take out."""
-    kept = b"\n".join(map(_without_key, body.split(b"\n"))) if endpoint == "_msearch" else _without_key(body)
+    kept = b"\n".join(map(_without_key, body.split(b"\n"))) if endpoint.startswith("_msearch") else _without_key(body)
     if kept == body and "fusion" not in params:
         return None
     return Forwarded({key: value for key, value in params.items() if key != "fusion"}, kept)

@@ -1,8 +1,9 @@
 """The one way in: a caller's request becomes a plan, or is left alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -11,7 +12,8 @@ from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError, SettingError
-from esfusion.routing.call import Call, Forwarded, answer_with, as_reply
+from esfusion.routing.call import Call, Forwarded, Planned, answer_with, as_reply
+from esfusion.routing.endpoints import plan_async_search, plan_count, plan_template
 from esfusion.routing.filter_path import filtered
 from esfusion.routing.forward_only import unfused
 from esfusion.routing.msearch import plan_multi
@@ -19,8 +21,16 @@ from esfusion.routing.single import plan_search
 from esfusion.search.report import Watcher
 from esfusion.wire import Plan, Reply
 
-_SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch)/?")
+_SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch|_count|_m?search/template|_async_search)/?")
 _CHANGES_AN_INDEX = re.compile(r"/_(search/pipeline|settings|alias|mapping|rollover)|^/?[^/_][^/]*/?(\?|$)")
+_PLANNERS: dict[str, Callable[[Call, bytes], Planned]] = {
+    "_search": plan_search,
+    "_count": plan_count,
+    "_search/template": plan_template,
+    "_async_search": plan_async_search,
+    "_msearch": partial(plan_multi, "_msearch", plan_search),
+    "_msearch/template": partial(plan_multi, "_msearch/template", plan_template),
+}
 
 
 def search_endpoint(method: str, path: str) -> tuple[str, str] | None:
@@ -89,7 +99,9 @@ class Fuser:
             target = quote(params["index"], safe=",*", errors="replace")
         facts = self.memory.of(headers, target)
         call = Call(self.config, facts, params, headers, self.choice, watcher, self.serves_strangers)
-        plan = plan_search(call, body) if name == "_search" else plan_multi(call, body)
+        plan = _PLANNERS[name](call, body)
+        if not plan and call.is_concerned and not name.startswith("_msearch"):
+            return answer_with(call.forward_unread(body))
         if plan and params.get("filter_path"):
             plan = _filter(plan, params["filter_path"])
         return _traced(plan) if plan and tracing.is_on() else plan

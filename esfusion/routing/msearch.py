@@ -1,17 +1,17 @@
-"""`_msearch`: fuses the hybrid items, and lets the cluster answer the others."""
+"""`_msearch` and `_msearch/template`: fuses the hybrid items, and lets the cluster answer the others."""
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.routing.call import Call, Forwarded, answer_with, as_reply
+from esfusion.routing.call import Call, Forwarded, Planned, answer_with, as_reply
 from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion
-from esfusion.routing.single import plan_search
 from esfusion.search.session import PRESENTATION
 from esfusion.syntax.body import nests_deeper, parse_body
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, for_url, path_to, together
+from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, for_url, path_to, together
 
 _AT_ONCE = 8
 
@@ -20,11 +20,13 @@ _AT_ONCE = 8
 class _Item:
     header: bytes
     body: bytes
-    plan: Plan[Reply | Forwarded] | None
+    call: Call
+    plan: Planned
 
 
-def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forwarded] | None:
-    raw, limits = raw.rstrip(), call.config.limits
+def plan_multi(endpoint: str, plan_item: Callable[[Call, bytes], Planned], call: Call, raw: bytes) -> Planned:
+    """Returns the plan for a request of several searches, each of which `plan_item` plans."""
+    limits, given, raw = call.config.limits, raw, raw.rstrip()
     try:
         count, url = (raw.count(b"\n") + 1) // 2, len(call.target) + len(dumps([call.params, call.header_choice]))
         limits.check("msearch_items", "the number of searches in this _msearch", count)
@@ -39,13 +41,14 @@ def plan_multi(call: Call, raw: bytes) -> Plan[Reply | Forwarded] | None:
             return None
         reason = f"an _msearch body is pairs of a header line and a search line, but this has {len(lines)} lines"
         return answer_with(as_reply(EsfusionError(reason)))
-    items = [_item(call, header, body) for header, body in zip(lines[::2], lines[1::2], strict=True)]
-    if not any(item.plan for item in items) and "fusion" not in call.params:
-        return None
-    return _answer(call, items)
+    items = [_item(call, plan_item, header, body) for header, body in zip(lines[::2], lines[1::2], strict=True)]
+    unplanned = [item.call.forward_unread(item.body).outcome for item in items if not item.plan]
+    if any(item.plan for item in items) or any("fusion" in item.call.params for item in items):
+        return _answer(endpoint, call, items, unplanned)
+    return answer_with(Forwarded(call.params, given, _joined(unplanned))) if any(unplanned) else None
 
 
-def _item(call: Call, line: bytes, body: bytes) -> _Item:
+def _item(call: Call, plan_item: Callable[[Call, bytes], Planned], line: bytes, body: bytes) -> _Item:
     try:
         call.config.limits.check_values("this header holds", line)
         header = parse_body(line)[0]
@@ -54,15 +57,15 @@ def _item(call: Call, line: bytes, body: bytes) -> _Item:
     if not isinstance(header, dict) or nests_deeper(header, line, call.config.limits.nesting):
         # OpenSearch skips some such headers, and would then answer a hybrid search unfused.
         error = EsfusionError("the header line of a search in an _msearch must be a JSON object of its options")
-        return _Item(line, body, answer_with(as_reply(error)) if meant_for_fusion(body, {}) else None)
+        return _Item(line, body, call, answer_with(as_reply(error)) if meant_for_fusion(body, {}) else None)
     params = {key: value for key, value in call.params.items() if key != "max_concurrent_searches"}
     params.pop("index", None)  # already the target
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
     index = params.pop("index", None) or params.pop("indices", None)
     target = quote(index, safe=",*", errors="replace") if index else call.target
-    plan = plan_search(replace(call, facts=replace(call.facts, target=target), params=params), body)
+    call = replace(call, facts=replace(call.facts, target=target), params=params)
     line = dumps({key: value for key, value in header.items() if key != "fusion"})
-    return _Item(line, body, plan)
+    return _Item(line, body, call, plan_item(call, body))
 
 
 def _snake_case(key: str) -> str:
@@ -75,45 +78,53 @@ def _text(value: object) -> str:
     return for_url(value) if isinstance(value, str) else dumps(value).decode()
 
 
-def _answer(call: Call, items: list[_Item]) -> Plan[Reply | Forwarded]:
+def _answer(endpoint: str, call: Call, items: list[_Item], outcomes: list[str | None]) -> Plan[Reply | Forwarded]:
     started = time.monotonic()
     plain = [item for item in items if not item.plan]
-    warnings: set[str] = set()
-    plans = [_forward(call, plain), *(_fuse(call, item, item.plan, warnings) for item in items if item.plan)]
+    plans = [_forward(endpoint, call, plain), *(_run(endpoint, call, item, item.plan) for item in items if item.plan)]
     try:
-        forwarded, *fused = yield from together(plans, _AT_ONCE)
+        forwarded, *planned = yield from together(plans, _AT_ONCE)
     except Refused as error:
         return error.reply
-    responses = [fused.pop(0)[0] if item.plan else forwarded.pop(0) for item in items]
-    body = {"took": round((time.monotonic() - started) * 1000), "responses": responses}
-    return Reply(200, body, warnings=tuple(sorted(warnings)))
+    replies = [planned.pop(0)[0] if item.plan else forwarded.pop(0) for item in items]
+    body = {"took": round((time.monotonic() - started) * 1000), "responses": list(map(_response, replies))}
+    outcome = _joined([*((reply.headers or {}).get(OUTCOME_HEADER) for reply in replies), *outcomes])
+    warnings = sorted({warning for reply in replies for warning in reply.warnings})
+    return Reply(200, body, {OUTCOME_HEADER: outcome} if outcome else None, tuple(warnings))
+
+
+def _joined(outcomes: list[str | None]) -> str:
+    """Returns one header for all the searches, with each different outcome once."""
+    return ", ".join(dict.fromkeys(filter(None, outcomes)))
 
 
 def _response(reply: Reply) -> Json:
-    if reply.status == 401:  # about the caller, not the item
-        raise Refused(reply)
     body = reply.body if isinstance(reply.body, dict) else {"error": reply.cause}
     return body | {"status": reply.status}
 
 
-def _fuse(call: Call, item: _Item, plan: Plan[Reply | Forwarded], warnings: set[str]) -> Plan[list[Json]]:
+def _run(endpoint: str, call: Call, item: _Item, plan: Plan[Reply | Forwarded]) -> Plan[list[Reply]]:
     answer = yield from plan
     if isinstance(answer, Forwarded):
-        return (yield from _forward(call, [replace(item, body=answer.body)]))
-    warnings.update(answer.warnings)
-    return [_response(answer)]
+        (reply,) = yield from _forward(endpoint, call, [replace(item, body=answer.body)])
+        return [replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})]
+    if answer.status == 401:  # about the caller, not the item
+        raise Refused(answer)
+    return [answer]
 
 
-def _forward(call: Call, items: list[_Item]) -> Plan[list[Json]]:
+def _forward(endpoint: str, call: Call, items: list[_Item]) -> Plan[list[Reply]]:
     if not items:
         return []
-    params = {key: value for key, value in call.params.items() if key not in (*PRESENTATION, "fusion")}
+    params = {key: value for key, value in call.params_for_cluster.items() if key not in PRESENTATION}
     body = b"".join(b"%s\n%s\n" % (item.header.strip() or b"{}", item.body) for item in items)
-    (reply,) = yield [Request("POST", path_to(call.target, "_msearch"), params, body, sources="whole")]
+    (reply,) = yield [Request("POST", path_to(call.target, endpoint), params, body, sources="whole")]
     if reply.ok:
-        return list(reply.body["responses"])
+        return [Reply(response.get("status", 200), response) for response in reply.body["responses"]]
+    if reply.status == 401:
+        raise Refused(reply)
     if reply.status == 400 and len(items) > 1:
         # One item that does not parse fails them all. Alone, it fails only itself.
-        alone = yield from together([_forward(call, [item]) for item in items], _AT_ONCE)
-        return [response for (response,) in alone]
-    return [_response(reply)] * len(items)
+        alone = yield from together([_forward(endpoint, call, [item]) for item in items], _AT_ONCE)
+        return [each for (each,) in alone]
+    return [reply] * len(items)

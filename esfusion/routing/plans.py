@@ -89,12 +89,12 @@ def prepare(call: Call, body: Json) -> Plan[Prepared]:
     if not (found and found.syntax):
         raise EsfusionError("this is not a hybrid search, nor a text search under a rule with an embedder")
     asked = read_request(call, found)
-    search = asked.search
+    engine = yield from engine_of(call.facts)
+    pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)
+    search = asked.under(pipeline).search
     if asked.vectors:
         yield from asked.vectors.permit(call.target, call.params)
         yield from asked.vectors.require()
-    engine = yield from engine_of(call.facts)
-    pipeline = yield from find_pipeline(engine, call.facts, search, call.config, call.rule)
     return Prepared(Target(engine, call.facts, call.config.limits), search, pipeline, asked.vectors)
 
 

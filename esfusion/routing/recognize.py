@@ -9,12 +9,14 @@ from esfusion.errors import EsfusionError, OverLimit
 from esfusion.routing.call import Call
 from esfusion.search.query_vectors import MAY_ASK_FOR_A_VECTOR
 from esfusion.syntax import syntax_of
-from esfusion.syntax.body import nests_deeper, parse_body
+from esfusion.syntax.body import nests_deeper, parse_body, refuse_repeated_keys
 from esfusion.syntax.queries import find
 from esfusion.syntax.text import has_free_text
-from esfusion.wire import PROFILE_HEADER, Json
+from esfusion.syntax.wrappers import without_wrappers
+from esfusion.wire import PROFILE_HEADER, Json, dumps
 
-_WORDS = (b"knn", b"hybrid", b"rrf", b"retriever", b"fusion", b"\\u")  # a body with none of them is not worth parsing
+# A body with none of these is not worth parsing.
+_WORDS = (b"knn", b"hybrid", b"rrf", b"retriever", b"fusion", b"wrapper", b"pinned", b"pit", b"\\u")
 # A body that does not parse is the cluster's to judge, unless it was plainly meant to be fused.
 _MEANT_FOR_FUSION = re.compile(rb'"(fusion|rrf|retrievers|hybrid)"\s*:')
 # For a body too large to parse. These are stricter, since a field may well be called "hybrid" or "fusion".
@@ -62,14 +64,28 @@ def recognize(call: Call, raw: bytes) -> Recognized | None:
         return None
     body, raw = parsed
     chooses = chosen_outside or "fusion" in body
-    if nests_deeper(body, raw, call.config.limits.nesting):
-        if chooses or _FUSES.search(raw):
-            raise _too_deep(call)
+    if not _is_shallow(call, body, raw, chooses):
         return None
+    if b'"wrapper"' in raw:
+        refuse_repeated_keys(body, raw)
+        opened = _parse(call, dumps(without_wrappers(body)))
+        if not (opened and _is_shallow(call, *opened, chooses)):
+            return None
+        body, raw = opened
     syntax = _syntax(call, body, chooses)
     asks_for_vector = bool(call.text_rule and MAY_ASK_FOR_A_VECTOR.search(raw))
     is_fused_unasked = syntax is not None and (syntax != "sum" or bool(call.client_choice or call.rule))
-    return Recognized(raw, body, syntax, chooses, chooses or asks_for_vector or is_fused_unasked)
+    has_pins = call.is_concerned and bool(find(body.get("query"), "pinned"))  # which OpenSearch would refuse
+    return Recognized(raw, body, syntax, chooses, chooses or asks_for_vector or is_fused_unasked or has_pins)
+
+
+def _is_shallow(call: Call, body: Json, raw: bytes, chooses: bool) -> bool:
+    """Tells whether a search is within `limits.nesting`. Raises for one that is not, and plainly asks for fusion."""
+    if not nests_deeper(body, raw, call.config.limits.nesting):
+        return True
+    if chooses or _FUSES.search(raw):
+        raise _too_deep(call)
+    return False
 
 
 def _parse(call: Call, raw: bytes) -> tuple[Json, bytes] | None:

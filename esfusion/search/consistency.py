@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from esfusion.engines.documents import BY_ID, BY_ID_WITHOUT_SEQUENCE, ByCopyOfId, BySequence, DocKey, Naming
+from esfusion.engines.documents import (
+    BY_ID,
+    BY_ID_ALONE,
+    BY_ID_WITHOUT_SEQUENCE,
+    ByCopyOfId,
+    BySequence,
+    DocKey,
+    Naming,
+)
 from esfusion.engines.identify import engine_of
 from esfusion.engines.mappings import copy_of_id
 from esfusion.engines.memory import LONG, SHORT, Fact
@@ -43,6 +51,8 @@ def run_consistently(
     """Runs attempts until one holds, and returns its result and its session."""
 
     def attempt(job: Job, assumed: Attempt) -> Plan[tuple[T, Session]]:
+        if job.scrolls:  # its later pages come from the cluster, and must not show what only esfusion asked for
+            assumed = replace(assumed, naming=BY_ID_ALONE, by_id=BY_ID_ALONE)
         while True:
             session = Session(job, assumed, vectors, report)
             try:

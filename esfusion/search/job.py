@@ -19,10 +19,11 @@ from esfusion.search.limits import check_depth, check_legs
 from esfusion.search.pipelines import FoundPipeline
 from esfusion.syntax.retrievers import expand
 from esfusion.syntax.stages import with_pins_outermost
-from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, Pins, nodes
+from esfusion.syntax.text import with_boosts_outside
+from esfusion.syntax.tree import Compound, HybridSearch, Leg, Node, Pins, legs_of, nodes
 from esfusion.syntax.url import flag
 from esfusion.syntax.validation import check_version, validate
-from esfusion.wire import Json, Plan
+from esfusion.wire import Json, Plan, dumps
 
 # The parts of the caller's body that every search made for it needs.
 EVERY_SEARCH = ("pit", "runtime_mappings", "derived", "timeout", "stats", "profile")
@@ -64,13 +65,17 @@ class Job:
         return self.search.params
 
     @property
+    def scrolls(self) -> bool:
+        return "scroll" in self.params
+
+    @property
     def total_as_int(self) -> bool:
         return flag(self.params.get("rest_total_hits_as_int"), "rest_total_hits_as_int")
 
     @property
     def counts_up_to(self) -> bool | int:
         """The caller's `track_total_hits`."""
-        limit: bool | int = self.body.get("track_total_hits", True if self.total_as_int else 10_000)
+        limit: bool | int = self.body.get("track_total_hits", True if self.total_as_int or self.scrolls else 10_000)
         return limit
 
     def inherit(self, *keys: str) -> Json:
@@ -89,11 +94,15 @@ def make_job(target: Target, search: HybridSearch, profile: Profile, found: Foun
     pipeline = read_pipeline(found.definition, OpenSearch.version_to_copy(target.engine, profile.compat_version))
     if pipeline.others:
         raise Unsupported(pipeline.others[0], "esfusion cannot apply this processor of the search pipeline")
+    if pipeline.on_queries and b'"neural' not in dumps([leg.query for leg in legs_of(search.root)]):
+        pipeline = replace(pipeline, on_queries=[])  # they only name models, and none is left to name
     if pipeline.run_by_cluster and not target.engine.has_search_pipelines:
         raise Unsupported(pipeline.run_by_cluster[0], "only OpenSearch can run this processor of the search pipeline")
 
     check_depth(search, profile, target.limits)
     search = _validated(search, profile, target.engine)
+    if profile.mode == "own":
+        search = with_boosts_outside(search)
     root = yield from _expanded(target, search)
     root = _filtered(root, pipeline.filters) if pipeline.filters else root
     assert isinstance(root, Compound)

@@ -14,7 +14,8 @@ from esfusion.search.job import Job
 from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Watcher, reporting
-from esfusion.search.results.own_page import respond
+from esfusion.search.results.result_set import result_set
+from esfusion.search.results.views import cluster_applies_min_score, depends_on_order, show
 from esfusion.search.retrieval.completion import complete
 from esfusion.search.retrieval.details import Details, fetch_details
 from esfusion.search.retrieval.own_legs import Fusion, Retrieved, outermost_fusion, retrieve_legs
@@ -43,15 +44,23 @@ def fused_search(session: Session) -> Plan[Json]:
     """Answers a search under one of esfusion's own profiles."""
     job, fusion = session.job, outermost_fusion(session.job)
     legs = yield from retrieve_legs(session, fusion)
-    fused = yield from _fuse(session, fusion, legs)
-    ranked, details = yield from _refine(session, fusion, legs, fused)
-    ranked, details = yield from _reorder(session, fusion, legs, calibrate(job.profile, ranked), details)
-    thresholds = (fusion.node.min_score, job.body.get("min_score"), *(stage.min_score for stage in fusion.stages))
-    ends = job.profile.rule.method == "cascade" or any(least and least > 0 for least in thresholds)
-    ends = ends or any(stage.ends_list for stage in fusion.stages)
-    rescoring = [child.spec for child in legs.children if child.spec and child.only_rescores]
-    ranked = ranked.noting(method=job.profile.rule.method, depth=job.profile.depth)
-    return (yield from respond(session, legs.candidates, rescoring, ranked, details, ends))
+    ranked, details = (yield from _fuse(session, fusion, legs)), legs.details
+    if depends_on_order(job) or fusion.stages or fusion.node.min_score:
+        ranked, details = yield from _refine(session, fusion, legs, ranked)
+        ranked, details = yield from _reorder(session, fusion, legs, calibrate(job.profile, ranked), details)
+    results = yield from result_set(session, legs.candidates, ranked, _ends_with_list(job, fusion), legs.rescoring)
+    return (yield from show(session, results, details))
+
+
+def _ends_with_list(job: Job, fusion: Fusion) -> bool:
+    """Tells whether a cascade or a threshold leaves out the matches that are not in the fused list."""
+    thresholds = (fusion.node.min_score, _least_fused_score(job), *(stage.min_score for stage in fusion.stages))
+    has_threshold = any(least and least > 0 for least in thresholds)
+    return has_threshold or job.profile.rule.method == "cascade" or any(stage.ends_list for stage in fusion.stages)
+
+
+def _least_fused_score(job: Job) -> float | None:
+    return None if cluster_applies_min_score(job) else job.body.get("min_score")
 
 
 def _fuse(session: Session, fusion: Fusion, legs: Retrieved) -> Plan[Ranked]:
@@ -61,6 +70,7 @@ def _fuse(session: Session, fusion: Fusion, legs: Retrieved) -> Plan[Ranked]:
     lists = screen(profile, legs.lists, fusion.traits, fusion.rules, group_of)
     completed = yield from complete(session, legs.candidates, legs.children, lists.missing)
     fused = fuse(profile, fusion.names[fusion.node], lists, completed.by_place)
+    fused = fused.noting(method=profile.rule.method, depth=profile.depth)
     return fused.noting(not_completed=completed.skipped) if completed.skipped else fused
 
 
@@ -89,4 +99,4 @@ def _reorder(
         ranked = ranked.at_least(stage.min_score)
     if job.profile.rerank:
         ranked, details = yield from rerank(session, legs.candidates, ranked, details, job.profile.rerank)
-    return ranked.at_least(job.body.get("min_score")), details
+    return ranked.at_least(_least_fused_score(job)), details

@@ -33,6 +33,12 @@ class QueryVectors:
         self._cached: dict[str, bytes] = {}
         self._failure: Reply | None = None
         self._dimensions = self._places = 0
+        self._were_refused = False
+
+    @property
+    def are_to_blame(self) -> bool:
+        """Whether the embedder failed, or the cluster refused what it made."""
+        return self._failure is not None or self._were_refused
 
     @property
     def embedder(self) -> EmbedderSpec:
@@ -117,6 +123,7 @@ class QueryVectors:
         reason = error.reply.cause["reason"] if self._dimensions and isinstance(error, Refused) else ""
         if not re.search(rf"dimensions?:? \[?{self._dimensions}\b", reason):  # the word alone may be a field's name
             return None
+        self._were_refused = True
         return EsfusionError(
             f"embedder [{self._rule.embedder.name}] makes vectors of {self._dimensions} dimensions, which the "
             f"index's mapping does not take. Use the model that made its vectors. The cluster said: {reason}"

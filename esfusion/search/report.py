@@ -67,8 +67,18 @@ class Report:
         }
 
 
-# Is told of each search as it ends, and of each refusal at a limit.
-Watcher: TypeAlias = Callable[[Report | OverLimit], None]
+class Outcome(NamedTuple):
+    """What became of a search that esfusion was asked to fuse."""
+
+    kind: str  # "fused", "degraded" or "forwarded"
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind}; reason={self.reason}" if self.reason else self.kind
+
+
+# Is told of each fused search as it ends, of each outcome, and of each refusal at a limit.
+Watcher: TypeAlias = Callable[[Report | Outcome | OverLimit], None]
 
 
 @contextmanager

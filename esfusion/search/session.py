@@ -68,6 +68,7 @@ class Session:
             # Every trip and every page of one query go to the same copies, which may have refreshed apart.
             params.setdefault("preference", f"esfusion-{job.checksum}")
         self.params: Mapping[str, str] = params
+        self._index = "" if "pit" in job.body else job.target.name  # a point in time names its own
 
     @property
     def embedder(self) -> EmbedderSpec:
@@ -118,14 +119,15 @@ class Session:
     def _packed(self, searches: Sequence[SubSearch], fail_apart: bool) -> Plan[list[Reply] | None]:
         """Sends the searches as one `_msearch`. Returns None if they must go one by one."""
         target = self.job.target
-        if not self.params.keys() <= _IN_HEADER | _IN_URL or target.facts.get(_NO_MSEARCH):
+        scrolls = any(search.params.get("scroll") for search in searches)
+        if scrolls or not self.params.keys() <= _IN_HEADER | _IN_URL or target.facts.get(_NO_MSEARCH):
             return None
         lines = []
         for search in searches:
             header = {key: value for key, value in self._params_of(search).items() if key in _IN_HEADER}
             lines += [header, self._body_of(search)]
         url = {key: value for key, value in self.params.items() if key in _IN_URL}
-        (reply,) = yield [Request("POST", path_to(target.name, "_msearch"), url, dump_lines(lines), _sources(searches))]
+        (reply,) = yield [Request("POST", path_to(self._index, "_msearch"), url, dump_lines(lines), _sources(searches))]
         if reply.ok:
             return [
                 Reply(item.pop("status", 500 if "error" in item else 200), item) for item in reply.body["responses"]
@@ -138,7 +140,7 @@ class Session:
         return None
 
     def _alone(self, search: SubSearch) -> Request:
-        path = path_to(self.job.target.name, "_search")
+        path = path_to(self._index, "_search")
         return Request("POST", path, self._params_of(search), dumps(self._body_of(search)), _sources([search]))
 
     def _params_of(self, search: SubSearch) -> dict[str, str]:

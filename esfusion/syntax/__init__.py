@@ -1,6 +1,7 @@
 """Each request syntax into one `HybridSearch` value. Nothing here does I/O or changes the caller's body."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from esfusion.config.limits import Limits
 from esfusion.config.profile import Rerankers
@@ -32,13 +33,14 @@ def read_search(
 ) -> HybridSearch:
     body, params = merge_url(given, url)
     newer: Newer = {}
+    boosts = None
     if syntax == "retriever":
         if limits:  # before each is given a list of its ancestors' filters
             limits.check("legs", "the number of legs", count_legs(body["retriever"]))
         root = read_retriever(body.pop("retriever"), newer, rerankers or {})
         others = ["rank", "sub_searches"]
     elif syntax == "hybrid":
-        root = read_hybrid(body.pop("query"), newer)
+        root, boosts = read_hybrid(body.pop("query"), newer)
         others = ["knn", "rank", "sub_searches", "retriever"]
     else:
         root = read_top_level(body)
@@ -46,6 +48,11 @@ def read_search(
     if conflicts := [key for key in others if key in body]:
         raise invalid(f"cannot specify [{syntax}] and [{', '.join(conflicts)}]")
     assert isinstance(root, Compound)
+    return replace(search_of(root, body, params), newer=newer, retriever=syntax == "retriever", boosts=boosts)
+
+
+def search_of(root: Compound, body: Json, params: dict[str, str]) -> HybridSearch:
+    """Returns the search of these legs. `body` and `params` are the rest of the request, as `merge_url` gave them."""
     if "min_score" in body:
         body["min_score"] = as_number(body["min_score"], "min_score")
     if "collapse" in body and not isinstance(as_object(body["collapse"], "collapse").get("field"), str):
@@ -54,4 +61,4 @@ def read_search(
     if isinstance(pipeline, dict) and "search_pipeline" in params:
         raise EsfusionError("Both named and inline search pipeline were specified. Please only specify one.")
     pipeline = params.pop("search_pipeline", pipeline)
-    return HybridSearch(root, body, params, pipeline, newer, retriever=syntax == "retriever")
+    return HybridSearch(root, body, params, pipeline)

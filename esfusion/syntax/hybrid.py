@@ -3,34 +3,44 @@
 from typing import Any
 
 from esfusion.errors import Unsupported
+from esfusion.syntax.boosts import Boosts, inner_queries, split
 from esfusion.syntax.queries import clause
 from esfusion.syntax.retrievers import Newer
 from esfusion.syntax.tree import Compound, Leg, as_int, as_list, as_number, as_object, malformed
+from esfusion.wire import Json
 
 _KEYS = ("queries", "pagination_depth", "filter", "boost", "_name")
 
 
-def _wrapped(query: Any) -> list[Any]:
-    """The scoring clauses of a `bool` or `dis_max`."""
-    kind, spec = clause(query)
-    places = {"bool": ("must", "should"), "dis_max": ("queries",)}.get(kind, ())
-    return [inner for place in places for inner in as_list(spec.get(place))]
+class _HybridQuery:
+    """Has `split` take a `hybrid` query for the text."""
+
+    def is_in(self, query: Any) -> bool:
+        return is_hybrid(query)
+
+    def is_repeated_by(self, query: Any) -> bool:
+        return False
+
+    def restrictions_of(self, query: Any) -> list[Json]:
+        raise Unsupported("hybrid", "it cannot be a filter")
 
 
 def is_hybrid(query: Any) -> bool:
-    return isinstance(query, dict) and ("hybrid" in query or any(map(is_hybrid, _wrapped(query))))
+    return isinstance(query, dict) and (
+        "hybrid" in query or any(map(is_hybrid, inner_queries(query, "must", "should")))
+    )
 
 
-def read_hybrid(query: Any, newer: Newer, filters: tuple[Any, ...] = ()) -> Compound:
+def read_hybrid(query: Any, newer: Newer) -> tuple[Compound, Boosts | None]:
+    """Returns the `hybrid` query with the filters around it in each leg, and the boosts around it."""
+    parts = split(query, _HybridQuery()) if is_hybrid(query) else None
+    if not parts or "hybrid" not in parts.core:
+        raise Unsupported("hybrid", "there can be only one, and the request must rank by it")
+    return _read(parts.core, newer, tuple(parts.restrictions)), parts.boosts
+
+
+def _read(query: Json, newer: Newer, filters: tuple[Any, ...]) -> Compound:
     kind, spec = clause(query)
-    if "hybrid" not in query:
-        inner = _wrapped(query)
-        optional = spec.get("should") and spec.get("filter") and str(spec.get("minimum_should_match")) != "1"
-        if len(inner) != 1 or optional:
-            raise Unsupported("hybrid", "it must be the top query, or the only scoring clause of a `bool`")
-        filters += tuple(as_list(spec.get("filter")))
-        filters += ({"bool": {"must_not": spec["must_not"]}},) if spec.get("must_not") else ()
-        return read_hybrid(inner[0], newer, filters)
     if not kind:
         raise malformed("[hybrid] query malformed, it must be an object and the only key of its query")
     for key in spec:

@@ -1,5 +1,6 @@
 """Looks inside query clauses without changing them."""
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
@@ -22,6 +23,7 @@ _INNER = {
     "script_score": ("query",),
 }
 VECTOR_QUERIES = ("knn", "neural")
+READS_VECTORS = re.compile(rb'"knn_score"|\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(')
 ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 
 
@@ -54,12 +56,27 @@ def find(query: Any, wanted: str) -> list[Json]:
 
 
 def is_vector(query: Any) -> bool:
-    """Whether it matches nothing but a vector's nearest neighbours."""
+    """Tells whether a query ranks by nothing but the nearness of vectors, however it is wrapped."""
     kind, spec = clause(query)
     if kind == "bool":
         required = as_list(spec.get("must")) or ([] if spec.get("filter") else as_list(spec.get("should")))
         return len(required) == 1 and is_vector(required[0])
-    return kind in VECTOR_QUERIES or (kind in ("nested", "function_score") and is_vector(spec.get("query")))
+    if kind == "script_score" and exact_vector_field(spec):
+        return True
+    wraps = kind in ("nested", "has_child", "has_parent", "function_score", "script_score")
+    return kind in VECTOR_QUERIES or (wraps and is_vector(spec.get("query")))
+
+
+def exact_vector_field(script_score: Json) -> str | None:
+    """Returns the field of a `script_score` that is an exact vector search, and leaves its query's score unread."""
+    script = script_score.get("script")
+    if not isinstance(script, dict) or re.search(r"\b_score\b", source := str(script.get("source"))):
+        return None
+    params = script["params"] if isinstance(script.get("params"), dict) else {}
+    if source != "knn_score" and not READS_VECTORS.search(source.encode(errors="replace")):
+        return None
+    quoted = re.search(r""",\s*(?:doc\[)?['"]([^'"]+)['"]""", source)
+    return quoted[1] if quoted else str(params.get("field", "")) or None
 
 
 def without_inner_hits(query: Queries, repeats_only: bool = False) -> Queries:
@@ -94,6 +111,11 @@ def without_clauses_on(query: Json, fields: Collection[str]) -> Json:
     if not fields:
         return query
     return rewrite(query, lambda kind, spec: {"match_all": {}} if _text_field(kind, spec) in fields else None)
+
+
+def joins(query: Any) -> bool:
+    """Tells whether a query searches other documents than those that it returns."""
+    return bool(find(query, "has_child") or find(query, "has_parent"))
 
 
 def all_of(*queries: Any) -> Json:

@@ -1,108 +1,75 @@
-"""Finds the free text in an ordinary search, and gives that search a kNN leg under the same restrictions."""
+"""Makes a hybrid search of a text search, and takes the boosts off the text of any hybrid search."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, Unsupported
-from esfusion.syntax.queries import all_of, clause, without_inner_hits
-from esfusion.syntax.tree import as_list
+from esfusion.syntax import search_of
+from esfusion.syntax.boosts import split
+from esfusion.syntax.free_text import free_texts
+from esfusion.syntax.queries import READS_VECTORS, is_vector, without_inner_hits
+from esfusion.syntax.tree import Compound, HybridSearch, Leg
 from esfusion.syntax.url import merge_url
-from esfusion.wildcards import matches
 from esfusion.wire import Json, dumps
 
-_EVERYTHING: Json = {"match_all": {}}
 _BEAM = 100
-_SCORED_OR_SEMANTIC = re.compile(rb'"(min_score|knn|neural|neural_sparse|sparse_vector|semantic|text_expansion)":')
-_SIMPLE_SYNTAX = r'[+|"*()~\\:]|(^|\s)-'
-_SYNTAX = {
-    "simple_query_string": re.compile(_SIMPLE_SYNTAX),
-    "query_string": re.compile(_SIMPLE_SYNTAX + r"|[=&<>!{}\[\]^?/]|\b(AND|OR|NOT)\b"),
-}
-_WORD_BY_WORD = ("best_fields", "most_fields", "cross_fields")
-_BOOL = {"must", "should", "filter", "must_not", "minimum_should_match", "boost", "_name", "adjust_pure_negative"}
-_RESCORED = {"function_score": "query", "script_score": "query", "boosting": "positive"}
-_READS_SCORE = re.compile(rb"\b_score\b")
-_READS_VECTORS = re.compile(rb"\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(")
+_SEARCHES_BY_MEANING = re.compile(rb'"(knn|neural|neural_sparse|sparse_vector|semantic|text_expansion)":\{')
 
 
-def has_free_text(given: Json, url: Mapping[str, str], rule: TextRule) -> bool:
+def has_free_text(body: Json, url: Mapping[str, str], rule: TextRule) -> bool:
+    """Tells whether a search ranks by free text in one of the rule's fields."""
+    if not rule.fields or any(body.get(key) for key in ("knn", "retriever", "rank", "sub_searches")):
+        return False
     try:
-        return with_knn_leg(given, url, rule) is not None
-    except Unsupported:
-        return True
+        query = merge_url({}, url)[0]["query"] if "q" in url else body.get("query")
+    except EsfusionError:  # the cluster says what is wrong
+        return False
+    return bool(free_texts(query, rule.fields))
 
 
-def with_knn_leg(given: Json, url: Mapping[str, str], rule: TextRule) -> Json | None:
-    """Returns the body with a `knn` section that asks for the rule's embedder, or None if it has no free text."""
-    try:
-        body, _ = merge_url(given, url)
-    except (EsfusionError, TypeError):  # the cluster says what is wrong
-        return None
-    texts: list[str] = []
-    allowed = _restrictions(body.get("query"), rule.fields, texts)
-    if not texts or body.keys() & {"knn", "retriever", "rank", "sub_searches"}:
-        return None
-    # Of two texts, either may be meant as a restriction.
-    if len(set(texts)) > 1 or _SCORED_OR_SEMANTIC.search(dumps(body.get("query"))):
-        raise Unsupported("query", "it has two texts, a threshold or a vector clause, so no kNN leg can be added")
-    builder = {"text_embedding": {"model_id": rule.embedder.name, "model_text": texts[0]}}
+def read_text_search(
+    given: Json, url: Mapping[str, str], rule: TextRule, vector_of: Callable[[str], list[Any]]
+) -> HybridSearch:
+    """Returns a search with free text as two legs: its own query without the boosts, and a kNN search."""
+    body, params = merge_url(given, url)
+    query = body.pop("query")
+    text, *others = free_texts(query, rule.fields)
+    if others:  # either may be meant as a restriction
+        raise Unsupported("query", "it has two texts, so no kNN leg can be added", reason="two_texts")
+    if _searches_by_meaning(query):
+        raise Unsupported("query", "it has a vector clause, so no kNN leg can be added", reason="has_vectors")
+    parts = split(query, text)
+    filters = without_inner_hits([*parts.restrictions, *text.restrictions_of(parts.core)])
     # The profile raises k to its depth.
-    knn: Json = {"field": rule.vector_field, "query_vector_builder": builder, "k": 1, "num_candidates": _BEAM}
-    if allowed is not _EVERYTHING:
-        knn["filter"] = without_inner_hits(allowed)
-    return given | {"knn": knn}
+    knn = {"field": rule.vector_field, "query_vector": vector_of(text.text), "k": 1, "num_candidates": _BEAM}
+    legs = Leg(parts.leg if parts.boosts else query), Leg({"knn": knn}, True, tuple(filters), added_for=text.text)
+    return replace(search_of(Compound("sum", legs), body, params), boosts=parts.boosts)
 
 
-def _restrictions(query: Any, fields: Sequence[str], texts: list[str]) -> Any:
-    """What the query would match if its free text matched every document. Adds that text to `texts`."""
-    kind, spec = clause(query)
-    before, allowed = len(texts), _EVERYTHING
-    if text := _free_text(kind, spec, fields):
-        texts.append(text)
-    elif kind in _RESCORED and _ranks_by_text(kind, spec):
-        allowed = _restrictions(spec.get(_RESCORED[kind]), fields, texts)
-    elif kind == "dis_max":
-        allowed = _of_bool({"should": spec.get("queries")}, fields, texts)
-    elif kind == "bool" and spec.keys() <= _BOOL:
-        allowed = _of_bool(spec, fields, texts)
-    return allowed if len(texts) > before else query
+def with_boosts_outside(search: HybridSearch) -> HybridSearch:
+    """Moves the boosts around the text of a request's only lexical leg to around the fusion."""
+    children = search.root.children
+    legs = [child for child in children if isinstance(child, Leg)]
+    lexical = [leg for leg in legs if not is_vector(leg.query)]
+    if search.boosts or search.root.is_stage or len(lexical) != 1 or not len(children) == len(legs) > 1:
+        return search
+    (leg,) = lexical
+    texts = free_texts(leg.query, None)
+    parts = split(leg.query, texts[0]) if len(texts) == 1 else None
+    if not (parts and parts.boosts) or leg.options or leg.min_score is not None:
+        return search
+    # Boosts that the caller put on each leg would act twice.
+    if _searches_by_meaning(leg.query) or any(
+        b'"function_score"' in dumps(each.query) for each in legs if each is not leg
+    ):
+        return search
+    children = tuple(replace(leg, query=parts.leg) if child is leg else child for child in children)
+    return replace(search, root=replace(search.root, children=children), boosts=parts.boosts, boosts_of_leg=True)
 
 
-def _ranks_by_text(kind: str, spec: Json) -> bool:
-    """A formula that drops the text's score is a sort in all but name, and one that reads vectors is already hybrid."""
-    formula = dumps({key: value for key, value in spec.items() if key != _RESCORED[kind]})
-    replaces = kind == "script_score" or str(spec.get("boost_mode")).lower() == "replace"
-    return not _READS_VECTORS.search(formula) and (not replaces or bool(_READS_SCORE.search(formula)))
-
-
-def _of_bool(spec: Json, fields: Sequence[str], texts: list[str]) -> Json:
-    must, should = (
-        [_restrictions(each, fields, texts) for each in as_list(spec.get(place))] for place in ("must", "should")
-    )
-    required, least = must + as_list(spec.get("filter")), spec.get("minimum_should_match")
-    filters = [each for each in required if each is not _EVERYTHING]
-    one_will_do = least in (None, 1, "1") and any(each is _EVERYTHING for each in should)
-    if not one_will_do and (least is not None or not required):
-        # Beside a required clause, `should` can be optional, so one stands in for those.
-        rest = ({} if least is None else {"minimum_should_match": least}) | {"filter": [_EVERYTHING][: len(required)]}
-        filters.append({"bool": {"should": should, **rest}})
-    if spec.get("must_not"):
-        filters.append({"bool": {"must_not": spec["must_not"]}})
-    return all_of(*filters) if filters else _EVERYTHING
-
-
-def _free_text(kind: str, spec: Json, fields: Sequence[str]) -> str | None:
-    if kind == "match" and len(spec) == 1:
-        ((name, value),) = spec.items()
-        text, searched = value.get("query") if isinstance(value, dict) else value, name in fields
-    elif (kind == "multi_match" or kind in _SYNTAX) and spec.get("type", "best_fields") in _WORD_BY_WORD:
-        named = as_list(spec.get("fields") or spec.get("default_field") or "*")
-        text = spec.get("query")
-        searched = any(matches(str(each).partition("^")[0], field) for each in named for field in fields)
-    else:
-        return None
-    if not (searched and isinstance(text, str) and any(map(str.isalnum, text))):
-        return None
-    return None if kind in _SYNTAX and _SYNTAX[kind].search(text) else text
+def _searches_by_meaning(query: Json) -> bool:
+    written = dumps(query)
+    return bool(_SEARCHES_BY_MEANING.search(written) or READS_VECTORS.search(written))

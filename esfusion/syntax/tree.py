@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from esfusion.config.models import RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
+
+if TYPE_CHECKING:
+    from esfusion.syntax.boosts import Boosts
 
 BY_SCORE: tuple[Any, ...] = ("_score", {"_score": "desc"}, {"_score": {"order": "desc"}}, {"_score": {}})
 
@@ -92,6 +95,13 @@ class HybridSearch:
     # Each feature that older engines refuse, with the version that brought it.
     newer: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     retriever: bool = False  # written as a retriever, which Elasticsearch checks more strictly
+    boosts: "Boosts | None" = None  # around the fusion
+    boosts_of_leg: bool = False  # they were written around the lexical leg, whose filters hold on it alone
+
+    @property
+    def added_leg(self) -> Leg | None:
+        """The kNN leg that esfusion added, if this is a text search."""
+        return next((leg for leg in self.root.children if isinstance(leg, Leg) and leg.added_for is not None), None)
 
     @property
     def start(self) -> int:

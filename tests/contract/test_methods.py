@@ -139,7 +139,7 @@ def test_cascade(entry, engine, many):
     lexical = http(engine.url, "POST", f"/{many}/_search", {"query": match(), "size": 15})
     distance = true_scores(entry, many, summed(), 1)
     assert ids(response) == sorted(ids(lexical), key=lambda name: -distance[name])
-    assert (total(response), sum(buckets(response).values())) == (15, total(lexical))
+    assert (total(response), sum(buckets(response).values())) == (15, 15)
     reverse = entry.search(many, summed(size=20, fusion=cascade | {"retriever": 1}))
     assert set(ids(reverse)) == set(sorted(distance, key=lambda name: -distance[name])[:15])
     assert list(raw(reverse, 0).values()) == sorted(raw(reverse, 0).values(), reverse=True) != []

@@ -84,8 +84,8 @@ def test_all_chunks_come_with_the_scores_of_the_leg_alone(entry, engine, chunked
     "body", [{"query": WORDS, "knn": NEAREST}, {"query": {"hybrid": {"queries": [WORDS, near()]}}}]
 )
 def test_a_filter_on_the_parent_applies_inside_a_nested_vector_search(entry, chunked, body):
-    blue = {"term": {"colour": "blue"}}
-    response = entry.search(chunked, body | {"post_filter": blue, "fusion": {"method": "rrf", "depth": 2}})
+    blue = {"request_processors": [{"filter_query": {"query": {"term": {"colour": "blue"}}}}]}
+    response = entry.search(chunked, body | {"search_pipeline": blue, "fusion": {"method": "rrf", "depth": 2}})
     assert (ids(response), total(response)) == (["b", "d"], 2)
 
 

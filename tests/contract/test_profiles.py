@@ -56,9 +56,7 @@ def test_native_forwards_the_request_without_esfusions_keys(tapped, tap, five):
     assert tap.searches == [rrf()]
 
 
-@pytest.mark.parametrize(
-    "feature", [{"min_score": 0.2}, {"sort": ["price"]}, {"rescore": {"query": {"rescore_query": match()}}}]
-)
+@pytest.mark.parametrize("feature", [{"min_score": 0.2}])
 def test_a_rule_does_not_break_a_summed_search(connect, way, engine, tap, five, feature):
     entry = connect(way, tap.url, engine.is_opensearch, CONFIG)
     try:
@@ -70,6 +68,5 @@ def test_a_rule_does_not_break_a_summed_search(connect, way, engine, tap, five, 
 
 
 def test_a_request_that_chooses_gets_fusion_or_a_400(entry, five):
-    error = entry.refusal(five, summed(fusion="rrf", rescore={"query": {"rescore_query": match()}}))
-    assert (error.status, "[rescore]" in str(error)) == (400, True)
-    assert "[scroll]" in str(entry.refusal(five, summed(fusion="rrf"), {"scroll": "1m"}))
+    error = entry.refusal(five, summed(fusion="rrf", terminate_after=1))
+    assert (error.status, "[terminate_after]" in str(error)) == (400, True)

@@ -180,8 +180,8 @@ def test_msearch_of_a_hybrid_a_plain_and_two_bad_searches(entry, engine, five):
         (None, {"fusion": "rff"}, 400, "did you mean rrf?"),
         (None, {"fusion": {"normalise": "minmax"}}, 400, "fusion.normalise: unknown setting; did you mean normalize?"),
         (None, {"fusion": {"method": "rrf", "weights": [1, 2, 3]}}, 400, "got 3 weights for 2 legs (lexical, knn)"),
-        (None, {"fusion": "rrf", "sort": ["price"]}, 400, "[sort] is not supported"),
-        (None, {"fusion": "rrf", "search_after": [1]}, 400, "[search_after] is not supported"),
+        (None, {"fusion": "rrf", "sort": ["no_such_field"]}, 400, "[no_such_field]"),
+        (None, {"fusion": "rrf", "search_after": [1]}, 400, "Sort must contain at least one field"),
         (None, {"fusion": "rrf", "no_such_key": 1}, 400, "no_such_key"),
         (None, {"size": -1}, 400, "[size] parameter cannot be negative"),
     ],
@@ -226,7 +226,7 @@ def test_comments_are_allowed_and_a_repeated_key_is_refused(entry, five):
 
 
 def test_a_hybrid_query_where_it_cannot_be_fused_is_refused(entry, five):
-    body = {"query": {"function_score": {"query": hybrid()["query"]}}, "fusion": "rrf"}
+    body = {"query": {"constant_score": {"filter": hybrid()["query"]}}, "fusion": "rrf"}
     assert "[hybrid] is not supported" in str(entry.refusal(five, body))
 
 

@@ -11,7 +11,6 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import read_config
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.legs import rank_three_ways
-from esfusion.syntax.text import with_knn_leg
 from tests.embedders import CONFIG, RULE
 from tests.entries import http
 from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, knn_query, match, pipeline, summed, total
@@ -20,9 +19,6 @@ from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, kn
 @pytest.fixture
 def entry(configured):
     return configured(**CONFIG)
-
-
-PRICE = {"field": "price"}
 
 
 def same(response):
@@ -37,8 +33,13 @@ def same(response):
         {"multi_match": {"query": "fox", "fields": ["te*^2", "colour"]}},
         {"query_string": {"query": "fox red-headed", "default_field": "text"}},
         {"simple_query_string": {"query": "fox!", "fields": ["text"]}},
-        {"bool": {"should": [match(), {"match_phrase": {"text": "fox fox"}}]}},
-        {"function_score": {"query": match(), "weight": 2}},
+        {"simple_query_string": {"query": 'fox 27" (new) [sale]', "fields": ["text"]}},
+        {"query_string": {"query": r"fox 27\" \(new\)", "fields": ["text"]}},
+        {"bool": {"should": [match(), {"match_phrase": {"text": "fox"}}]}},
+        {"bool": {"must": match("Fox"), "should": {"match": {"product": {"query": "fox", "boost": 3}}}}},
+        {"bool": {"must": match(), "filter": {"match": {"text": {"query": "fox", "operator": "and"}}}}},
+        {"bool": {"should": match(), "filter": match()}},
+        {"dis_max": {"queries": [match(), {"match_phrase": {"text": "fox"}}]}},
     ],
 )
 def test_free_text_gets_the_answer_of_auto(entry, five, query):
@@ -62,10 +63,6 @@ def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
 @pytest.mark.parametrize(
     "body",
     [
-        {"query": match(), "sort": ["price"]},
-        {"query": match(), "size": 0},
-        {"query": match(), "min_score": 0.01},
-        {"query": match(), "rescore": {"query": {"rescore_query": RED}}},
         {"query": match(" ")},
         {"query": {"match_all": {}}},
         {"query": {"match": {"colour": "blue"}}},
@@ -73,8 +70,6 @@ def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
         {"query": {"multi_match": {"query": "fox", "type": "phrase"}}},
         {"query": {"bool": {"filter": match()}}},
         {"query": {"bool": {"must": [match(), match("fox dog")]}}},
-        {"query": {"function_score": {"query": match(), "min_score": 0.01}}},
-        {"query": {"function_score": {"query": match(), "field_value_factor": PRICE, "boost_mode": "replace"}}},
         *({"query": {"query_string": {"query": q}}} for q in ("text:fox", '"fox"', "fox AND fox", "fox -dog", "fo?")),
         *({"query": {"simple_query_string": {"query": q}}} for q in ("fox + fox", "fo*", "fox | dog")),
     ],
@@ -157,10 +152,15 @@ def test_another_model_is_left_to_the_cluster(entry, five):
     assert entry.refusal(five, {"query": match(), "knn": builder(model="other"), "fusion": "auto"}).status >= 400
 
 
-def test_a_rule_that_does_not_fit_the_index_is_a_clear_error(entry, configured, five):
-    assert "embedder [origin] makes vectors of 3 dimensions" in str(entry.refusal(five, {"query": match("wide fox")}))
+def test_a_rule_that_does_not_fit_the_index_gives_the_lexical_answer_and_says_why(entry, configured, five):
     mistaken = configured(**CONFIG | {"rules": [RULE | {"vector_field": "price"}]})
-    assert "vector_field [price] is not a vector field" in str(mistaken.refusal(five, {"query": match()}))
+    for searcher, text, words in (
+        (entry, "wide fox", "embedder [origin] makes vectors of 3 dimensions"),
+        (mistaken, "fox", "vector_field [price] is not a vector field"),
+    ):
+        response = searcher.search(five, {"query": match(text)})
+        assert (ids(response), words in response["fusion"]["errors"]["knn"]["reason"]) == (list("4321"), True)
+        assert words in str(searcher.refusal(five, {"query": match(text), "fusion": "auto"}))
     assert entry.refusal("test-missing", {"query": match()}).status == 404
     assert total(entry.search("test-missing*", {"query": match()})) == 0
 
@@ -182,8 +182,8 @@ def test_an_error_about_a_field_named_dimensions_is_not_blamed_on_the_embedder(e
     assert ("fielddata" in refusal, "embedder" in refusal) == (True, False)
 
 
-@pytest.mark.parametrize("fusion", [{}, {"method": "cascade"}])
-def test_a_failed_embedder_fails_the_search_unless_it_may_degrade(entry, five, fusion):
+@pytest.mark.parametrize("fusion", [{"on_leg_failure": "error"}, {"profile": "auto"}, {"method": "cascade"}])
+def test_a_failed_embedder_fails_a_search_that_insists_unless_it_may_degrade(entry, five, fusion):
     failed = entry.refusal(five, {"query": match("broken fox"), "fusion": fusion})
     assert (failed.status, "embedder [origin] raised RuntimeError" in str(failed)) == (502, True)
     assert "broken" not in str(failed)
@@ -226,35 +226,16 @@ def test_the_commands_still_search_the_lexical_leg_alone(engine, five):
     assert (len(found.lexical), len(found.vector), len(found.fused)) == (len(FIVE) - 1, len(FIVE), len(FIVE))
 
 
-def scripted(source):
-    return {"query": {"script_score": {"query": match(), "script": {"source": source}}}}
-
-
-@pytest.mark.parametrize(
-    ("body", "gains"),
-    [
-        (scripted("_score * doc['price'].value"), True),
-        (scripted("doc['price'].value"), False),
-        (scripted("_score + cosineSimilarity(params.vector, 'vec')"), False),
-        ({"query": match(), "pit": {"id": "a"}}, True),
-    ],
-)
-def test_a_search_that_orders_or_pages_in_its_own_way_gains_no_leg(body, gains):
-    assert bool(with_knn_leg(body, {}, read_config(CONFIG).rules[0].text)) == gains
-
-
 def test_a_whole_answer_does_not_say_that_it_ended_early(entry, five):
     assert "terminated_early" not in entry.search(five, {"query": match(), "aggs": COLOURS, "post_filter": RED})
 
 
 def test_a_text_search_that_chooses_a_profile_gets_it_or_a_400(entry, five):
-    text, fused = {"query": match(), "fusion": "rrf"}, summed(fusion="rrf")
-    assert same(entry.search(five, text | {"size": 0})) == ([], 5)
-    assert same(entry.search(five, text | {"min_score": 0.032})) == same(
-        entry.search(five, fused | {"min_score": 0.032})
-    )
+    text = {"query": match(), "fusion": "rrf"}
+    for more in ({"size": 0}, {"min_score": 0.01}, {"sort": ["price"]}):
+        assert total(entry.search(five, text | more)) == 5
     for more, words in (
-        ({"sort": ["price"]}, "[sort]"),
+        ({"terminate_after": 1}, "[terminate_after]"),
         ({"query": {"bool": {"must": [match(), match("dog")]}}}, "two texts"),
         ({"query": RED, "min_score": 0.5}, "[min_score]"),
     ):
@@ -266,3 +247,25 @@ def test_a_text_search_that_chooses_a_profile_gets_it_or_a_400(entry, five):
 def test_an_empty_choice_is_refused(entry, five, body):
     assert "fusion: is empty" in str(entry.refusal(five, body, {"fusion": ""}))
     assert "fusion: is empty" in str(entry.refusal(five, body, headers={"X-Esfusion-Profile": ""}))
+
+
+def test_a_filter_on_another_field_holds_even_if_it_repeats_the_text(entry, five):
+    query = {"bool": {"must": match("blue"), "filter": {"match": {"colour": "blue"}}}}
+    assert sorted(ids(entry.search(five, {"query": query}))) == ["2", "4"]
+
+
+def test_text_in_nested_objects_gains_the_leg_under_their_filters(configured, engine, make_index):
+    reviews = [("fox", "yes"), ("owl", "yes"), ("fox", "no")]
+    docs = [{"_id": str(n), "vec": [n, 0], "reviews": {"text": t, "shown": s}} for n, (t, s) in enumerate(reviews)]
+    index = make_index(engine, docs, shared="reviews", properties={"reviews": {"type": "nested"}})
+    entry = configured(**CONFIG | {"rules": [RULE | {"text_fields": ["reviews.text"]}]})
+    inner = {"bool": {"must": {"match": {"reviews.text": "fox"}}, "filter": {"term": {"reviews.shown": "yes"}}}}
+    for more in ({}, {"sort": ["_doc"]}):
+        query = {"nested": {"path": "reviews", "query": inner, "inner_hits": {}}}
+        response = entry.search(index, {"query": query} | more)
+        assert [(hit["_id"], total(hit["inner_hits"]["reviews"])) for hit in hits(response)] == [("0", 1), ("1", 0)]
+
+
+@pytest.mark.parametrize("engine", ["elasticsearch", "opensearch-3"], indirect=True)
+def test_combined_fields_gains_the_leg(entry, five):
+    assert "5" in ids(entry.search(five, {"query": {"combined_fields": {"query": "fox", "fields": ["text"]}}}))

@@ -17,6 +17,8 @@ from esfusion.search.compat.sorting import field_sort, in_sort_order, sort_value
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.results.page import PageSpec, aggs_read_scores, collapsed, fetch_page, paged
 from esfusion.search.results.response import render
+from esfusion.search.results.result_set import listed_only
+from esfusion.search.results.views import show
 from esfusion.search.retrieval.candidates import Candidates, words_to_highlight
 from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
@@ -31,7 +33,8 @@ _MOST_LEGS = 5
 def copy_hybrid(session: Session) -> Plan[Json]:
     """Answers a `hybrid` query."""
     job = session.job
-    depth, processor, sort = _depth(job), _processor(job), field_sort(job)
+    depth, processor = _depth(job), _processor(job)
+    sort = [] if job.search.boosts else field_sort(job)
     specs = yield from _prepare(job, depth)
     if sort:  # a match that scores 0 would take the place of a hit
         specs = [replace(spec, sort=[*sort, "_doc"], min_score=SMALLEST) for spec in specs]
@@ -44,6 +47,8 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     max_score = printed(next(iter(fused.scores.values()), 0.0))
     if _cuts_fused_scores(job):
         fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.body["min_score"])})
+    if job.search.boosts:  # OpenSearch cannot do this, so there is nothing to copy
+        return (yield from show(session, listed_only(candidates, fused), Details()))
     if sort:
         order = yield from in_sort_order(session, candidates, pools, fused)
         fused = replace(fused, scores={key: fused.scores[key] for key in order})
@@ -95,12 +100,12 @@ def _processor(job: Job) -> Processor:
 
 
 def _cuts_fused_scores(job: Job) -> bool:
-    return "min_score" in job.body and job.version_of(OpenSearch) >= (3, 5)
+    return "min_score" in job.body and not job.search.boosts and job.version_of(OpenSearch) >= (3, 5)
 
 
 def _raw_threshold(job: Job, specs: list[LegSpec]) -> Json | None:
     """Returns `min_score` as versions before 3.5 apply it: to the sum of a document's raw scores."""
-    if "min_score" not in job.body or _cuts_fused_scores(job):
+    if "min_score" not in job.body or job.search.boosts or _cuts_fused_scores(job):
         return None
     return at_least(any_of([spec.query for spec in specs]), job.body["min_score"])
 

@@ -20,7 +20,7 @@ from esfusion.wire import Json, Plan, dumps
 _COUNTING = ("track_total_hits", "aggs", "suggest")
 _ORDERING = ("from", "size", "min_score", "sort", "search_after", "rescore", "indices_boost", "track_scores")
 # These leave a fetched document as it is.
-_NEUTRAL = frozenset({"pit", "timeout", "stats", "post_filter", "runtime_mappings", "derived", "_source"})
+_NEUTRAL = frozenset({"pit", "timeout", "stats", "runtime_mappings", "derived", "_source"})
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _READS_SCORES = re.compile(rb'"top_hits"|\b_score\b|sampler"')
 _SPARES = 20
@@ -89,13 +89,14 @@ def fetch_page(session: Session, candidates: Candidates, details: Details, spec:
     """Returns the page, asking the cluster only for what the details lack."""
     job, naming = session.job, candidates.naming
     showing = _showing(job, candidates, spec)
-    known_total = None if spec.within else details.total
+    known_total = None if spec.within or spec.paged_by_cluster else details.total
     in_hand = _in_hand(session, candidates, details, spec, showing)
     # The last attempt cannot start again, so it also fetches the next hits, in case some of the page have gone.
     wanted = [*spec.keys, *spec.following] if session.attempt.is_last and spec.keys else spec.keys
 
     searches = _searches(session, candidates, spec, showing, () if in_hand is not None else wanted, known_total)
-    if searches and candidates.hits and not (naming.is_id or details.names_checked):
+    # A search that the cluster pages would not show that a candidate has lost its name since the last check.
+    if searches and candidates.hits and not (naming.is_id or (details.names_checked and not spec.paged_by_cluster)):
         searches["names"] = consistency.counting_names(naming, candidates.hits)
     replies = yield from session.send(list(searches.values()))
     responses = {name: session.health.accept(reply) for name, reply in zip(searches, replies, strict=True)}
@@ -197,7 +198,9 @@ def _searches(
         searches["page"] = SubSearch(showing | counting | {"query": query, "size": len(to_fetch)}, {}, "caller")
         counting = {}
     if spec.paged_by_cluster:
-        searches["further"] = SubSearch(showing | counting | spec.paged_by_cluster, {}, "caller")
+        searches["further"] = SubSearch(
+            showing | counting | spec.paged_by_cluster, {"scroll": job.params.get("scroll")}, "caller"
+        )
     elif counting:
         body = without_hits | counting | job.inherit("post_filter") | {"query": all_of(*matching)}
         searches["counts"] = SubSearch(body, uncached)

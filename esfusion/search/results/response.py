@@ -18,14 +18,13 @@ def render(
     ranked: Ranked,
     page: Page,
     max_score: float | None,
-    show: Callable[[float], float] = float,
+    show: Callable[[float], float] | None = float,
 ) -> Json:
-    """Returns the response for a page of the fused list. `show` gives a score as the response has it."""
-    job = session.job
-    hits = [
-        _hit(job, naming, ranked, key, hit | {"_score": show(ranked.scores.get(key, 0.0))})
-        for key, hit in page.hits.items()
-    ]
+    """Returns the response for a page. `show` writes a hit's fused score, and with None the cluster's scores stay."""
+    job, hits = session.job, []
+    for key, hit in page.hits.items():
+        scored = hit | {"_score": show(ranked.scores.get(key, 0.0))} if show else hit
+        hits.append(_hit(job, naming, ranked, key, scored))
     found: Json = {"total": page.total} if page.total else {}
     response = page.rest | {"hits": found | {"max_score": max_score, "hits": hits}}
     return seal(session, response, _explained(job, ranked, page) if job.profile.explain else {})
@@ -50,10 +49,11 @@ def _hit(job: Job, naming: Naming, ranked: Ranked, key: DocKey, hit: Json) -> Js
     if hides_ids(job):
         unasked += ["_id", "_routing"]
     shown = {name: value for name, value in hit.items() if name not in unasked}
+    score = ranked.scores.get(key, 0.0) if hit.get("_score") is None else hit["_score"]  # a sort may leave it out
     if job.body.get("explain"):
-        shown["_explanation"] = explain.explanation(job.profile.rule.method, ranked, key, hit["_score"])
+        shown["_explanation"] = explain.explanation(job.profile.rule.method, ranked, key, score)
     if job.profile.explain:
-        shown["_fusion"] = explain.fusion_block(ranked.parts, key, hit["_score"])
+        shown["_fusion"] = explain.fusion_block(ranked.parts, key, score)
     return shown
 
 

@@ -94,9 +94,9 @@ class Candidates:
             query = at_least(spec.query, spec.min_score)
         return {"bool": {"must": query, "_name": spec.leg.name}} if spec.leg.name else query
 
-    def match_set(self, job: Job, legs: Iterable[LegResult] | None = None) -> Json:
+    def match_set(self, job: Job) -> Json:
         """Returns a query for every document that the search matches."""
-        clauses = [self.matches_of(job, leg) for leg in legs or self.legs if not leg.failed]
+        clauses = [self.matches_of(job, leg) for leg in self.working]
         if job.annotates_hits:  # legs can share a filter, but the engines take its inner hits only once
             clauses = without_inner_hits(clauses, repeats_only=True)
         name = job.search.root.name

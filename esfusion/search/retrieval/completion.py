@@ -17,7 +17,7 @@ from esfusion.search.report import leg_report
 from esfusion.search.retrieval.candidates import Candidates, scored_hits
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.queries import at_least, find, without_inner_hits
+from esfusion.syntax.queries import at_least, find, joins, without_inner_hits
 from esfusion.syntax.words import words_of
 from esfusion.wire import Json, Plan, Reply
 
@@ -106,10 +106,10 @@ def search_for_scores(
     job: Job, candidates: Candidates, leg: LegSpec, keys: Sequence[DocKey], tell_unseen: bool
 ) -> SubSearch:
     chosen, query = candidates.naming.select(keys), without_inner_hits(leg.query)
-    if leg.is_vector:
+    if leg.is_vector and not joins(query):
         query = job.target.engine.prefilter(knn.deepened(query, len(keys))[0], [chosen])
     either = [at_least(query, leg.min_score)]
-    if tell_unseen and (seen := _has_searched_field(leg)):
+    if tell_unseen and not joins(query) and (seen := _has_searched_field(leg)):
         either.append({"bool": {"must_not": seen, "filter": candidates.allowed, "_name": _UNSEEN, "boost": 0}})
     body = {"query": {"bool": {"filter": chosen, "should": either, "minimum_should_match": 1}}, "size": len(keys)}
     body |= {"track_total_hits": False, **candidates.naming.asks}

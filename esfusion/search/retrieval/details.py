@@ -18,7 +18,7 @@ from esfusion.search.retrieval.candidates import Candidates
 from esfusion.search.retrieval.completion import Child
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.queries import ABOVE_ALL, without_inner_hits
+from esfusion.syntax.queries import ABOVE_ALL, joins
 from esfusion.wire import Json, Plan, Reply
 
 _NOT_IN_SOURCE = Fact[bool]("vectors are not in _source", LONG, is_hint=True)
@@ -92,8 +92,6 @@ def _documents_search(job: Job, candidates: Candidates, keys: Collection[DocKey]
     # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
     body = {"query": query, "size": len(keys), "track_total_hits": True}
     body |= candidates.naming.asks_stamps | job.inherit(*_SAME_VIEW)
-    if "post_filter" in job.body:
-        body["post_filter"] = without_inner_hits(job.body["post_filter"])
     return SubSearch(body, sources_for="esfusion")
 
 
@@ -113,7 +111,7 @@ def _with_documents(
 def _vector_leg(children: Sequence[Child]) -> LegSpec | None:
     """Returns the first leg that searches dense vectors."""
     dense = (child.spec for child in children if child.spec and Quirk.SPARSE not in child.spec.quirks)
-    return next((spec for spec in dense if knn.vector_fields(spec.query)), None)
+    return next((spec for spec in dense if knn.vector_fields(spec.query) and not joins(spec.query)), None)
 
 
 def _field_of(leg: LegSpec) -> str:

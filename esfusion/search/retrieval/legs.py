@@ -12,7 +12,16 @@ from esfusion.engines.quirks import Quirk, quirks_of
 from esfusion.engines.restrictions import restrictions
 from esfusion.search.job import Job
 from esfusion.search.session import SubSearch
-from esfusion.syntax.queries import VECTOR_QUERIES, at_least, clause, is_vector, without_clauses_on, without_inner_hits
+from esfusion.syntax.pinned import without_pinned
+from esfusion.syntax.queries import (
+    VECTOR_QUERIES,
+    at_least,
+    clause,
+    is_vector,
+    joins,
+    without_clauses_on,
+    without_inner_hits,
+)
 from esfusion.syntax.tree import Leg, as_list, as_object
 from esfusion.wire import Json, Plan
 
@@ -68,12 +77,14 @@ class LegSpec:
 
 
 def group_fields(job: Job) -> list[str]:
-    """Returns the fields by which `collapse` and `dedup_by` group the hits."""
-    return [name for name in (job.body.get("collapse", {}).get("field"), job.profile.dedup_by) if name]
+    """Returns the fields by which esfusion itself groups the hits."""
+    if job.profile.mode == "compat":
+        return [job.body["collapse"]["field"]] if "collapse" in job.body else []
+    return list(job.profile.most_per_value)
 
 
 def prepare_leg(
-    job: Job, leg: Leg, name: str, size: int, *, deepen: bool = False, prefilter: bool = False, post_filter: Any = None
+    job: Job, leg: Leg, name: str, size: int, *, deepen: bool = False, prefilter: bool = False
 ) -> Plan[LegSpec]:
     """Returns the leg in the cluster's dialect, with its filters in place.
 
@@ -81,13 +92,11 @@ def prepare_leg(
     section always has them.
     """
     engine, facts = job.target.engine, job.target.facts
-    query = leg.query if leg.section else knn.with_k(leg.query, size or job.search.size())
+    query = leg.query if leg.section else knn.with_k(without_pinned(leg.query), size or job.search.size())
     quirks = quirks_of(facts, query)
     vector = is_vector(query) and Quirk.SPARSE not in quirks
-    prefilter = vector and (prefilter or leg.section) and Quirk.NO_FILTER not in quirks
+    prefilter = vector and (prefilter or leg.section) and Quirk.NO_FILTER not in quirks and not joins(query)
     filters = list(leg.filters)
-    if post_filter and prefilter:
-        filters, post_filter = [*filters, post_filter], None
     if deepen and vector:
         query, size = knn.deepened(query, size)
 
@@ -124,7 +133,6 @@ def prepare_leg(
         quirks=quirks,
         sort=as_list(leg.options.get("sort")),
         collapse_on=str(collapse.get("field")) if "collapse" in leg.options else None,
-        post_filter=without_inner_hits(post_filter) or None,
     )
 
 

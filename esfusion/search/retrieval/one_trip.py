@@ -20,7 +20,9 @@ def fits_one_trip(session: Session, legs: Sequence[LegSpec]) -> bool:
     job = session.job
     is_flat = all(isinstance(child, Leg) for child in job.search.root.children)
     is_shallow = job.search.size() > 0 and sum(leg.size for leg in legs) <= _MOST_DOCUMENTS
-    is_plain = job.body.keys() <= _PLAIN and not (job.annotates_hits or job.pipeline.on_hits)
+    is_plain = job.body.keys() <= _PLAIN and not (
+        job.annotates_hits or job.pipeline.on_hits or job.search.boosts or job.scrolls
+    )
     has_plain_legs = not any(leg.min_score is not None or leg.collapse_on or leg.group_fields for leg in legs)
     return is_flat and is_shallow and is_plain and has_plain_legs and not session.attempt.is_last
 

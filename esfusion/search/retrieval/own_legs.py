@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.fusion.rule import LegRule, leg_rules
@@ -42,6 +41,11 @@ class Retrieved:
     lists: Sequence[Ranked]  # one for each child
     details: Details  # empty unless the legs brought their documents
 
+    @property
+    def rescoring(self) -> list[LegSpec]:
+        """The legs of a cascade that only score what another found."""
+        return [child.spec for child in self.children if child.spec and child.only_rescores]
+
 
 def outermost_fusion(job: Job) -> Fusion:
     node, stages = job.search.root, list[Compound]()
@@ -59,20 +63,14 @@ def outermost_fusion(job: Job) -> Fusion:
 def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan[Retrieved]:
     """Runs the legs, and returns a list for each child of the fusion. With `by_id`, keys hold the documents' ids."""
     job, profile = session.job, session.job.profile
-    specs = yield from _prepare(session, fusion, job.body.get("post_filter"))
+    specs = yield from _prepare(session, fusion)
     is_cascade = profile.rule.method == "cascade"
-    has_facets = "aggs" in job.body and "post_filter" in job.body
     is_flat = all(isinstance(child, Leg) for child in fusion.node.children)
-    if profile.refine and is_flat and not (is_cascade or has_facets):
+    if profile.refine and is_flat and not (is_cascade or job.search.boosts or "post_filter" in job.body):
         specs = totals.with_counting(job, specs)
     children = _children(fusion, specs, profile.rule.retriever if is_cascade else None)
     rescoring = [child.spec for child in children if child.only_rescores]
     specs = [spec for spec in specs if spec not in rescoring]
-    if has_facets:
-        # Aggregations ignore `post_filter`, so they need the neighbours that it kept out of the vector search.
-        retrieving = {spec.leg for spec in specs}
-        unfiltered = yield from _prepare(session, fusion, None)
-        specs += [spec for spec in unfiltered if spec.matches_only_its_hits and spec.leg in retrieving]
     specs += yield from prepare_pins(job, fusion.stages, fusion.names)
 
     ruled = enumerate(zip(fusion.node.children, fusion.rules, strict=True))
@@ -92,20 +90,19 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
     return Retrieved(candidates, children, lists, details)
 
 
-def _prepare(session: Session, fusion: Fusion, post_filter: Any) -> Plan[list[LegSpec]]:
+def _prepare(session: Session, fusion: Fusion) -> Plan[list[LegSpec]]:
     job, specs = session.job, []
     # One hit more shows whether the cut falls inside a tie.
     depth = min(job.profile.depth + 1, MAX_DEPTH) if job.profile.rule.stable_ties else job.profile.depth
-    rescore = job.body.get("rescore")  # as in a `hybrid` query, each leg is rescored
     for child, rule in zip(fusion.node.children, fusion.rules, strict=True):
         if isinstance(child, Compound):
-            specs += yield from prepare_below(session, child, fusion.names, post_filter)
+            specs += yield from prepare_below(session, child, fusion.names)
             continue
         name = fusion.names[child]
-        spec = yield from prepare_leg(job, child, name, depth, deepen=True, prefilter=True, post_filter=post_filter)
+        spec = yield from prepare_leg(job, child, name, depth, deepen=True, prefilter=True)
         # With the floor on the cluster, what is below it is no match either.
-        floor = max(child.min_score or 0, 0 if rescore else rule.floor or 0)
-        specs.append(replace(spec, rescore=rescore, min_score=floor if floor > 0 else None))
+        floor = max(child.min_score or 0, rule.floor or 0)
+        specs.append(replace(spec, min_score=floor if floor > 0 else None))
     inherits = (*EVERY_SEARCH, "indices_boost")
     return [replace(spec, inherits=inherits, group_fields=group_fields(job)) for spec in specs]
 

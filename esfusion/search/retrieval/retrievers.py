@@ -7,7 +7,6 @@ one, it goes in `syntax/stages.py` and in `stages.py`.
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from esfusion.engines.documents import DocKey
 from esfusion.errors import EsfusionError
@@ -26,16 +25,14 @@ from esfusion.syntax.tree import Compound, Leg, Node
 from esfusion.wire import Json, Plan
 
 
-def prepare_below(
-    session: Session, node: Compound, names: Mapping[Node, str], post_filter: Any = None
-) -> Plan[list[LegSpec]]:
+def prepare_below(session: Session, node: Compound, names: Mapping[Node, str]) -> Plan[list[LegSpec]]:
     """Returns every leg below a retriever, each as deep as its parent's window."""
     job, legs = session.job, []
     for child in node.children:
         if isinstance(child, Compound):
-            legs += yield from prepare_below(session, child, names, post_filter)
+            legs += yield from prepare_below(session, child, names)
             continue
-        leg = yield from prepare_leg(job, child, names[child], node.window or 0, post_filter=post_filter)
+        leg = yield from prepare_leg(job, child, names[child], node.window or 0)
         if not (child.section and job.profile.mode == "compat"):  # Elasticsearch loses a `knn` child's threshold
             leg = replace(leg, min_score=child.min_score)
         if node.kind == "rescorer":

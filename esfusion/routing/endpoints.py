@@ -1,0 +1,83 @@
+"""The other endpoints that search: `_count` and search templates. Each is answered as the `_search` that it means."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from esfusion.errors import EsfusionError, Unsupported
+from esfusion.routing.answer import search_as_it_is
+from esfusion.routing.call import Call, Forwarded, Planned, answer_with
+from esfusion.routing.single import plan_search
+from esfusion.search.report import Outcome
+from esfusion.syntax.body import nests_deeper, parse_body, refuse_repeated_keys
+from esfusion.wire import Json, Plan, Reply, Request, dumps, loads
+
+_MAY_FUSE = re.compile(rb"hybrid|rrf|linear|fusion|wrapper")
+_TEMPLATE = ("id", "source", "params")
+
+
+def plan_count(call: Call, raw: bytes) -> Planned:
+    body = _object(call, raw) if call.is_concerned or _MAY_FUSE.search(raw) else None
+    if body is None or not body.keys() <= {"query", "knn", "retriever", "fusion"}:
+        return None
+    params = dict(call.params)
+    search = body | {"size": 0, "track_total_hits": True}
+    if "min_score" in params:
+        search["min_score"] = params.pop("min_score")
+    plan = plan_search(replace(call, params=params), dumps(search))
+    return plan and _count(call, body, plan)
+
+
+def _count(call: Call, body: Json, plan: Plan[Reply | Forwarded]) -> Plan[Reply | Forwarded]:
+    answer = yield from plan
+    if isinstance(answer, Forwarded):
+        query = {key: value for key, value in loads(answer.body).items() if key in body}
+        return Forwarded(call.params_for_cluster, dumps(query) if query else b"", answer.outcome)
+    if not answer.ok:
+        return answer
+    kept = {key: answer.body[key] for key in ("_shards", "fusion") if key in answer.body}
+    return replace(answer, body={"count": answer.body["hits"]["total"]["value"], **kept})
+
+
+def plan_template(call: Call, raw: bytes) -> Planned:
+    """A stored template may hold anything, so the cluster is asked to render it even without a rule."""
+    body = _object(call, raw)
+    if body is None or not ("id" in body or ("source" in body and (call.is_concerned or _MAY_FUSE.search(raw)))):
+        return None
+    return _template(call, raw, body)
+
+
+def _template(call: Call, raw: bytes, body: Json) -> Plan[Reply | Forwarded]:
+    template = {key: body[key] for key in _TEMPLATE if key in body}
+    (reply,) = yield [Request("POST", "/_render/template", body=dumps(template))]
+    rendered = reply.body.get("template_output") if reply.ok else None
+    if not isinstance(rendered, dict):
+        if "fusion" in body or "fusion" in call.params or call.header_choice is not None:
+            return reply if not reply.ok else call.refusal(EsfusionError("the template gives no search"))
+        return call.forward_unread(raw, "refused")
+
+    search = rendered | {key: value for key, value in body.items() if key not in _TEMPLATE}
+    plan = plan_search(call, dumps(search))
+    answer = (yield from plan) if plan else call.forward_unread(raw)
+    if isinstance(answer, Reply) or not plan:
+        return answer
+    return (yield from search_as_it_is(call, answer))
+
+
+def plan_async_search(call: Call, raw: bytes) -> Planned:
+    if call.header_choice not in (None, "native"):
+        return answer_with(call.refusal(Unsupported("_async_search")))
+    if not call.is_concerned:
+        return None
+    return answer_with(Forwarded(call.params, raw, call.tell(Outcome("forwarded", "endpoint"))))
+
+
+def _object(call: Call, raw: bytes) -> Json | None:
+    """Returns a body that esfusion can read. Any other is the cluster's to judge."""
+    with suppress(ValueError, RecursionError, EsfusionError):
+        call.config.limits.check_values("this request holds", raw)
+        body, plain = parse_body(raw)
+        if isinstance(body, dict) and not nests_deeper(body, plain, call.config.limits.nesting):
+            refuse_repeated_keys(body, plain)
+            return body
+    return None
