@@ -141,6 +141,17 @@ def _loads_exactly(data: bytes) -> Any:
     return response
 
 
+def with_source_opened(hit: Json) -> Json:
+    """Returns a hit whose `_source` is an object, though its values may be bytes."""
+    source = hit.get("_source")
+    if not isinstance(source, Raw):
+        return hit
+    try:
+        return hit | {"_source": _one(source)}
+    except ValueError:
+        return hit | {"_source": loads(source)}
+
+
 def parser_for(request: Request) -> Callable[[bytes], Any]:
     if request.sources == "exact":
         return _loads_exactly

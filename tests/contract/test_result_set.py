@@ -269,3 +269,31 @@ def test_a_vector_leg_is_known_by_what_it_does(entry, engine, many, make_index):
     for more in ({}, {"sort": ["_doc"]}):
         response = entry.search(index, {"query": query, "fusion": {"depth": 3}} | more)
         assert sorted(ids(response)) == ["p0", "p1", "p6", "p7", "p8"]
+
+
+VIEWS = {
+    "sorted": {"sort": ["price", "sku"], "aggs": COLOURS},
+    "faceted": {"aggs": COLOURS},
+    "a facet clicked": {"aggs": COLOURS, "post_filter": RED, "_source": {"excludes": ["vec"]}},
+    "boosted": {"query": {"function_score": {"query": match("fox dog"), **STARS}}, "from": 5},
+    "pinned": {"query": pinned({"bool": {"must": match("fox dog"), "should": RED}}, "d7"), "aggs": COLOURS},
+}
+
+
+@pytest.mark.parametrize("way", ["sync"])
+@PROFILES
+def test_a_sorted_faceted_or_boosted_search_takes_two_trips(connect, way, engine, tap, shop, profile):
+    entry = connect(way, tap.url, engine.is_opensearch, CONFIG)
+    for name, view in VIEWS.items():
+        body = {"query": match("fox dog"), "fusion": {"profile": profile, "floor": "none"}} | view
+        # With `version`, no trip can be saved.
+        expected = entry.search(shop, body | {"version": True})
+        tap.reset()
+        response = entry.search(shop, body)
+        searches = [seen for seen in tap.seen if seen.searches]
+        assert len(searches) == 2, name
+        assert (ids(response), total(response)) == (ids(expected), total(expected)), name
+        assert scores(response) == pytest.approx(scores(expected)), name
+        assert [hit["_source"] for hit in hits(response)] == [hit["_source"] for hit in hits(expected)], name
+        assert response.get("aggregations") == expected.get("aggregations"), name
+        assert response["hits"]["max_score"] == pytest.approx(expected["hits"]["max_score"]), name

@@ -90,11 +90,12 @@ def fetch_page(session: Session, candidates: Candidates, details: Details, spec:
     job, naming = session.job, candidates.naming
     showing = _showing(job, candidates, spec)
     known_total = None if spec.within or spec.paged_by_cluster else details.total
-    in_hand = _in_hand(session, candidates, details, spec, showing)
+    fetched = _page_in_hand(session, candidates, details, spec, showing)
     # The last attempt cannot start again, so it also fetches the next hits, in case some of the page have gone.
     wanted = [*spec.keys, *spec.following] if session.attempt.is_last and spec.keys else spec.keys
 
-    searches = _searches(session, candidates, spec, showing, () if in_hand is not None else wanted, known_total)
+    to_fetch = wanted if fetched is None else ()
+    searches = _searches(job, session.attempt.is_last, candidates, spec, showing, to_fetch, known_total)
     # A search that the cluster pages would not show that a candidate has lost its name since the last check.
     if searches and candidates.hits and not (naming.is_id or (details.names_checked and not spec.paged_by_cluster)):
         searches["names"] = consistency.counting_names(naming, candidates.hits)
@@ -103,7 +104,7 @@ def fetch_page(session: Session, candidates: Candidates, details: Details, spec:
     if "names" in responses and not consistency.names_hold(naming, responses.pop("names"), len(candidates.hits)):
         consistency.restart_if_possible(session)
 
-    found = in_hand or (consistency.hits_by_key(naming, responses["page"]) if "page" in responses else {})
+    found = fetched or (consistency.hits_by_key(naming, responses["page"]) if "page" in responses else {})
     present = [key for key in wanted if key in found][: len(spec.keys)]
     hits = {key: found[key] for key in present}
     if len(hits) < len(spec.keys):
@@ -147,16 +148,23 @@ def hides_ids(job: Job) -> bool:
     return as_list(job.body.get("stored_fields")) == ["_none_"]
 
 
-def _in_hand(
+def _page_in_hand(
     session: Session, candidates: Candidates, details: Details, spec: PageSpec, showing: Json
 ) -> dict[DocKey, Json] | None:
     """Returns the page from documents that are already fetched, if the caller wants only a part of their sources."""
     job = session.job
     asked = {key for key, value in showing.items() if value is not False} - candidates.naming.stamps.keys()
     is_plain = asked <= _NEUTRAL and not (spec.collapses or job.annotates_hits or job.pipeline.on_hits)
-    if not is_plain or session.attempt.is_last or any(key not in details.documents for key in spec.keys):
+    if not is_plain or session.attempt.is_last:
         return None
-    hits, wanted = {key: dict(details.documents[key]) for key in spec.keys}, showing.get("_source", True)
+    return in_hand(job, details, spec.keys)
+
+
+def in_hand(job: Job, details: Details, keys: Sequence[DocKey]) -> dict[DocKey, Json] | None:
+    """Returns fetched documents under the caller's `_source`, or None if only the cluster can apply that."""
+    if any(key not in details.documents for key in keys):
+        return None
+    hits, wanted = {key: dict(details.documents[key]) for key in keys}, job.body.get("_source", True)
     if wanted is True or details.sources_are_filtered or not hits:
         return hits
     if wanted is False:
@@ -167,8 +175,14 @@ def _in_hand(
     return {key: hit | {"_source": source} for (key, hit), source in zip(hits.items(), sources, strict=True)}
 
 
+def search_paged_by_cluster(job: Job, candidates: Candidates, spec: PageSpec) -> SubSearch:
+    """Returns the one search of a last trip in which the cluster picks the page."""
+    return _searches(job, False, candidates, spec, _showing(job, candidates, spec), (), None)["further"]
+
+
 def _searches(
-    session: Session,
+    job: Job,
+    is_last_attempt: bool,
     candidates: Candidates,
     spec: PageSpec,
     showing: Json,
@@ -176,7 +190,7 @@ def _searches(
     known_total: Json | None,
 ) -> dict[str, SubSearch]:
     """Returns the last trip's searches by name. The first that can takes the counting on."""
-    job, searches = session.job, {}
+    searches = {}
     matching = [spec.matches, spec.within] if spec.within else [spec.matches]
     counting = job.inherit("aggs", "suggest")
     if not known_total and job.counts_up_to is not False:
@@ -191,7 +205,7 @@ def _searches(
         if counting or spec.members:  # the page is lifted above the other matches, which the same search counts
             lifted = descending(spec.members) if spec.members else dict.fromkeys(to_fetch, ABOVE_ALL)
             query = with_scores(candidates, lifted, *matching)
-        elif session.attempt.is_last or job.annotates_hits:
+        elif is_last_attempt or job.annotates_hits:
             query = all_of(candidates.naming.select(to_fetch), *matching)
         else:
             query = candidates.pick(to_fetch)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.engines.documents import DocKey
@@ -15,6 +16,13 @@ from esfusion.syntax.queries import all_of, any_of, without_inner_hits
 from esfusion.wire import Json, Plan
 
 
+class Unrefined(NamedTuple):
+    """Two scores of a list from before its head was refined. The scores below the head are scaled by these alone."""
+
+    best: float
+    best_of_rest: float
+
+
 @dataclass(frozen=True, slots=True)
 class ResultSet:
     candidates: Candidates
@@ -22,6 +30,7 @@ class ResultSet:
     listed: Mapping[DocKey, float]  # in order: the fused list, and at 0 the other documents that are known by name
     is_closed: bool  # no lexical matches follow those
     rescoring: Sequence[LegSpec] = ()  # a cascade's other legs. They add no documents, only names and highlights
+    unrefined: Unrefined | None = None  # if refining was the last thing to change the scores
 
     @property
     def open_legs(self) -> list[LegResult]:

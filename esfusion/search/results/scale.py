@@ -13,6 +13,7 @@ from esfusion.wire import Json, dumps
 # A boost multiplies, so no hit may score 0 or nearly: one that is buried must fall below all that are not.
 _LEAST_SHARE = 0.01
 _NARROWEST = 1.1  # of the text's range, so that scores which are all equal leave room for an order
+_MOST_FOR_REST = 0.9  # of that range, for the hits below a refined head
 _NEARLY_ZERO = 1e-12
 _NEGLIGIBLE = 1e-20
 
@@ -54,8 +55,14 @@ def scale_for(job: Job, results: ResultSet) -> Scale:
         return Scale((_NEARLY_ZERO, top), (_NEARLY_ZERO, top), _NEGLIGIBLE)
     lexical = [leg.ranked().scores.values() for leg in results.candidates.working if not leg.spec.is_vector]
     last, best = (sum(pick(scores, default=0.0) for scores in lexical) for pick in (min, max))
+    unrefined = results.unrefined
     if not has_text_scale(job):
-        low = top * _LEAST_SHARE
-        return Scale((low, top), (low, top), low / above(max(last, low)) * 0.999)
-    low, high = (max(last, best * _LEAST_SHARE), best) if best else (0.5, 1.0)
-    return Scale((0.0, top), (above(low), max(high, low * _NARROWEST) if high < low * 1.001 else high), 1.0)
+        low = max(unrefined.best if unrefined else top, _NEARLY_ZERO) * _LEAST_SHARE
+        return Scale((low, max(top, 2 * low)), (low, max(top, 2 * low)), 0.999 * low / max(last, low))
+    low, high = (above(max(last, best * _LEAST_SHARE)), best) if best else (0.5, 1.0)
+    if high < low * 1.001:
+        high = low * _NARROWEST
+    if not (unrefined and unrefined.best_of_rest > 0):
+        return Scale((0.0, top), (low, high), 1.0)
+    rest, share = unrefined.best_of_rest, min(unrefined.best_of_rest / unrefined.best, _MOST_FOR_REST)
+    return Scale((0.0, rest, max(top, above(rest))), (low, low + (high - low) * share, high), 1.0)

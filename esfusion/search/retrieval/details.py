@@ -10,6 +10,7 @@ from esfusion.engines.memory import LONG, Fact
 from esfusion.engines.quirks import Quirk
 from esfusion.engines.source import vectors_at
 from esfusion.ranking.refine import Evidence, Head
+from esfusion.responses import with_source_opened
 from esfusion.search import totals
 from esfusion.search.consistency import WrongNames, hits_by_key, names_hold, restart_if_possible
 from esfusion.search.job import Job
@@ -34,6 +35,7 @@ class Details:
     total: Json | None = None
     names_checked: bool = False  # each candidate's name was seen to pick out one document
     not_completed: Mapping[str, str] = field(default_factory=dict)
+    replies_along: Sequence[Reply] = ()  # to the searches that went along with the trip
 
     def source_of(self, key: DocKey) -> Json:
         """Returns a document's source, whose values may still be bytes."""
@@ -53,9 +55,12 @@ def fetch_documents(
 
 
 def fetch_details(
-    session: Session, candidates: Candidates, children: Sequence[Child], head: Head
+    session: Session, candidates: Candidates, children: Sequence[Child], head: Head, along: Sequence[SubSearch] = ()
 ) -> Plan[tuple[Details, Evidence]]:
-    """Fetches all that refining needs in one round trip, which also settles the total if a leg has counted."""
+    """Fetches all that refining needs in one round trip, which also settles the total if a leg has counted.
+
+    `along` are further searches to send with it.
+    """
     job, counter, missing = session.job, totals.counting_leg(candidates), dict(head.missing)
     counter_place = next((place for place, child in enumerate(children) if counter and child.spec is counter.spec), -1)
     if counter and counter.total and counter.total["value"] > len(counter.hits):
@@ -66,8 +71,9 @@ def fetch_details(
     doc_values = _doc_values_search(job, candidates, vector_leg, head.keys) if vector_leg and expects_none else []
 
     searches = [_documents_search(job, candidates, head.keys), *questions.searches, *doc_values]
-    documents, *replies = yield from session.send(searches, fail_apart=True)
-    details = _with_documents(session, candidates, Details(), head.keys, documents)
+    replies = yield from session.send([*searches, *along], fail_apart=True)
+    (documents, *replies), further = replies[: len(searches)], replies[len(searches) :]
+    details = _with_documents(session, candidates, Details(replies_along=further), head.keys, documents)
     answers = completion.read_answers(session, candidates, questions, replies[: len(questions.searches)])
 
     details = replace(details, not_completed=answers.skipped)
@@ -105,6 +111,7 @@ def _with_documents(
         raise WrongNames
     if hits.keys() != set(keys):
         restart_if_possible(session)
+    hits = {key: with_source_opened(hit) for key, hit in hits.items()}
     return replace(details, documents={**details.documents, **hits}, names_checked=checked)
 
 
