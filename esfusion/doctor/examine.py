@@ -13,6 +13,7 @@ from esfusion.doctor import host
 from esfusion.doctor.cluster import Visit, check_cluster, cluster_id
 from esfusion.doctor.findings import Finding, Notes
 from esfusion.doctor.indices import IndexCheck, targets_of
+from esfusion.doctor.request import SavedRequest, explain_request
 from esfusion.doctor.rules import check_rules
 from esfusion.drive import drive_async
 from esfusion.errors import EsfusionError, SettingError
@@ -32,7 +33,9 @@ _FIXES = {
 }
 
 
-def examine(config: Config, indices: Sequence[str], report: Callable[[Finding], None]) -> None:
+def examine(
+    config: Config, indices: Sequence[str], report: Callable[[Finding], None], request: SavedRequest | None = None
+) -> None:
     """Checks with the config's `authorization`, which is the proxy's own if it has `users`, and else a caller's."""
     notes = Notes(report)
     host.check_settings(config, notes)
@@ -44,7 +47,7 @@ def examine(config: Config, indices: Sequence[str], report: Callable[[Finding], 
         notes.on("credentials").warn("are not used, since a proxy with `sigv4` signs its requests", "Leave them out")
         credentials = None
     if can_connect:
-        asyncio.run(_examine_cluster(config, indices, credentials, answers, notes))
+        asyncio.run(_examine_cluster(config, indices, credentials, answers, request, notes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +78,12 @@ class _Node:
 
 
 async def _examine_cluster(
-    config: Config, indices: Sequence[str], credentials: str | None, answers: dict[ModelSpec, list[float]], notes: Notes
+    config: Config,
+    indices: Sequence[str],
+    credentials: str | None,
+    answers: dict[ModelSpec, list[float]],
+    request: SavedRequest | None,
+    notes: Notes,
 ) -> None:
     nodes, is_secured = [], bool(credentials or config.sigv4 or config.upstream_tls.cert)
     headers = [("authorization", credentials)] if credentials else []
@@ -96,6 +104,9 @@ async def _examine_cluster(
                 notes.on(f"node {url}").fail(status.partition("; `")[0], fix)
         if not nodes:
             return None
+        if request:
+            about = notes.on("request")
+            return await nodes[0].run(explain_request(config, request, about), about)
         targets = targets_of(config, indices, notes)
         visit = Visit(config, notes, bool(credentials), is_secured)
         if not (found := await nodes[0].run(check_cluster(visit, targets), notes.on("cluster"))):

@@ -9,6 +9,7 @@ from esfusion.engines.memory import LONG, Fact, Facts
 from esfusion.engines.opensearch import OpenSearch
 from esfusion.wire import Plan, Refused, Reply, Request, ask, dumps, path_to
 
+_NO_INDEX = "esfusion-no-such-index*"  # a search of all indices would fail with any of them
 _ENGINE = Fact[Engine]("engine", LONG, of_target=False, is_hint=True)
 
 
@@ -41,7 +42,7 @@ def _identify(target: str) -> Plan[Engine]:
             return Elasticsearch(version)
     # A caller who may only search cannot read the version. Only Elasticsearch parses a `knn` section.
     probe = dumps({"size": 0, "knn": [], "query": {"match_none": {}}})
-    reply = yield from ask(Request("POST", path_to(target, "_search"), body=probe), 400, 404)
+    reply = yield from ask(Request("POST", path_to(target or _NO_INDEX, "_search"), body=probe), 400, 404)
     if reply.status == 404 and reply.cause["type"] != "index_not_found_exception":
         raise Refused(reply)
     if reply.status != 400 or "[knn]" not in reply.cause["reason"]:

@@ -121,7 +121,8 @@ def _forward(asked: Asked, found: Recognized, decision: Forward) -> Plan[Forward
     if asked.syntax == "hybrid" and not names_pipeline and call.rule and call.rule.pipeline:
         body = body | {"search_pipeline": call.config.pipelines[call.rule.pipeline]}  # the cluster does not know it
     outcome = call.tell(Outcome("forwarded", decision.reason))
-    return Forwarded(call.params, found.raw if body == found.body else dumps(body), outcome)
+    detail = as_reply(decision.cause).cause["reason"] if decision.cause else None
+    return Forwarded(call.params, found.raw if body == found.body else dumps(body), outcome, detail)
 
 
 def _degrade(asked: Asked, decision: Degrade) -> Plan[Reply]:

@@ -24,6 +24,7 @@ class Forwarded:
     params: Mapping[str, str]
     body: bytes
     outcome: str | None = None  # for the response's header `X-Esfusion`
+    detail: str | None = None  # the error that made a profile give way. It may quote the search, so it is never logged
 
 
 # None means that the request goes to the cluster as it is.

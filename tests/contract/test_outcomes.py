@@ -9,6 +9,7 @@ import urllib3
 import yaml
 
 import esfusion
+from esfusion.cli import main
 from esfusion.config.settings import read_config
 from tests.embedders import CONFIG, RULE
 from tests.entries import http
@@ -105,3 +106,23 @@ def test_requests_that_applications_have_sent(engine, data):
         with esfusion.OpenSearch(engine.url, fusion_config=read_config(config)) as client:
             assert ids(client.search(index=index, body=case["request"]["body"])) == case["right"]["ids"], file.name
         http(engine.url, "DELETE", f"/{index}")
+
+
+@ON_OPENSEARCH
+@pytest.mark.parametrize(
+    ("saved", "status", "words"),
+    [
+        ({"query": match(), "sort": ["price"]}, 0, "fused, by the profile auto, of 4 from the lexical leg and 5 from"),
+        ({"query": RED}, 0, "forwarded; reason=no_text: it ranks by no free text"),
+        ({"query": match(), "terminate_after": 1}, 0, "[terminate_after] is not supported"),
+        ({"query": match("broken fox")}, 1, "degraded; reason=embedder"),
+        ({"query": match(), "fusion": "rff"}, 1, "is refused with 400: fusion: unknown profile 'rff'"),
+        ({"path": "/test-nowhere-*/_count?q=a:b"}, 0, "forwarded; reason=no_text"),
+        ({"path": "/no-rule/_search", "body": {"query": match()}}, 0, "no rule covers it"),
+    ],
+)
+def test_doctor_explains_a_request(engine, five, tmp_path, capsys, saved, status, words):
+    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG | {"upstream": engine.url}))
+    (file := tmp_path / "search.json").write_text(json.dumps(saved))
+    assert main(["doctor", "--config", str(config), "--index", five, "--request", str(file)]) == status
+    assert words in " ".join(capsys.readouterr().out.split())

@@ -1,0 +1,75 @@
+"""Explains what becomes of one request, by running it as the proxy would."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import parse_qsl, quote
+
+from esfusion.config import Config
+from esfusion.doctor.findings import Notes
+from esfusion.errors import EsfusionError
+from esfusion.routing import Forwarded, Fuser, search_endpoint
+from esfusion.routing.reasons import DEGRADED, FORWARDED
+from esfusion.search.report import Outcome, Report
+from esfusion.syntax.body import parse_body
+from esfusion.wire import Json, Plan, Reply, dumps
+
+
+@dataclass(frozen=True, slots=True)
+class SavedRequest:
+    endpoint: tuple[str, str]
+    params: dict[str, str]
+    body: Json
+
+
+def read_request(file: Path, index: str | None) -> SavedRequest:
+    """Reads a search's body, or an object with its `path` and its `body`."""
+    try:
+        saved = parse_body(file.read_text(encoding="utf-8-sig").encode())[0]
+    except OSError as error:
+        raise EsfusionError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise EsfusionError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(saved, dict):
+        raise EsfusionError(f"{file} must hold one search, as a JSON object")
+    if "path" not in saved:
+        if not index and "pit" not in saved:
+            raise EsfusionError(f"name the index that {file} searches with --index")
+        return SavedRequest((quote(index or "", safe=",*"), "_search"), {}, saved)
+    path, _, query = str(saved["path"]).partition("?")
+    endpoint, body = search_endpoint("POST", path), saved.get("body", {})
+    if not endpoint or endpoint[1].startswith("_msearch") or not isinstance(body, dict):
+        raise EsfusionError(f"{file}: `path` must be that of one search, such as /shop/_search, and `body` an object")
+    return SavedRequest(endpoint, dict(parse_qsl(query, keep_blank_values=True)), body)
+
+
+def explain_request(config: Config, request: SavedRequest, notes: Notes) -> Plan[None]:
+    """Says whether the request is fused, degraded, forwarded or refused, and why."""
+    events: list[object] = []
+    fuser = Fuser(replace(config, experiments={}))  # a check must not be logged as a search
+    # It would be left open, and does not change the outcome.
+    params = {key: value for key, value in request.params.items() if key not in ("scroll", "filter_path")}
+    plan = fuser.plan(request.endpoint, params, dumps(request.body), {}, events.append)
+    answer = (yield from plan) if plan else None
+    outcome = next((event for event in events if isinstance(event, Outcome)), None)
+
+    if isinstance(answer, Reply) and not answer.ok:
+        notes.fail(f"is refused with {answer.status}: {answer.cause['reason']}", "")
+    elif not outcome:
+        why = (
+            "the config has `forward_only`" if config.forward_only else "no rule covers it, and it has nothing to fuse"
+        )
+        notes.warn(f"is forwarded, since {why}", "Add a rule for its index" if not config.forward_only else "")
+    elif outcome.kind == "fused":
+        notes.ok(f"fused, {_describe(events)}")
+    elif outcome.kind == "degraded" and isinstance(answer, Reply):
+        errors = answer.body.get("fusion", {}).get("errors", {}).values()
+        notes.fail(f"{outcome}: {DEGRADED[str(outcome.reason)]}", " ".join(error["reason"] for error in errors))
+    else:
+        detail = answer.detail if isinstance(answer, Forwarded) else None
+        notes.warn(f"{outcome}: {FORWARDED[str(outcome.reason)]}", detail or "")
+
+
+def _describe(events: list[object]) -> str:
+    report = next(event for event in events if isinstance(event, Report))
+    legs = " and ".join(f"{leg.hits} from the {leg.kind} leg" for leg in report.legs)
+    return f"by the profile {report.profile}, of {legs}"
