@@ -123,6 +123,6 @@ def _typed(query: Any, fields: Sequence[str] | None) -> str | None:
         return None
     if fields is not None and not any(matches(pattern, field) for pattern in searched for field in fields):
         return None
-    if kind not in _SYNTAX or str(spec.get("flags")).upper() == "NONE":
+    if kind not in _SYNTAX or str(spec.get("flags", "ALL")).upper() == "NONE":
         return text
     return None if _SYNTAX[kind].search(_ESCAPED.sub("_", text)) else _ESCAPED.sub(lambda found: found[0][1], text)
