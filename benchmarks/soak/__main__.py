@@ -19,7 +19,7 @@ def main() -> int:
     result = soak(args.engine, args.seconds, args.kill, args.seed)
     print(*result.events, f"{result.seconds:4.0f} s  the load ends\n", *result.wrong[:5], sep="\n")
     totals = {"writes lost": result.lost, "writes applied twice": result.twice, "wrong responses": len(result.wrong)}
-    print_table(["What", "Count"], [*sorted(result.counts.items()), *totals.items()])
+    print_table(["What", "Count"], [*sorted(result.counts.items()), *totals.items(), *result.harm.items()])
     fifths = [(fifth, *(f"{value:.0f}" for value in result.during(fifth))) for fifth in range(1, 6)]
     print_table(["Fifth of the run", "Proxy MB", "Sockets", "PITs"], fifths)
     print(*result.failures or ["Every promise held"], sep="\n")

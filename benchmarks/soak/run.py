@@ -7,16 +7,19 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 import psutil
 
+from benchmarks.embedding_service import Service, running_service
 from benchmarks.proxy import Proxy, running_proxy
 from benchmarks.soak.load import RELOADED, Load
 from benchmarks.soak.nodes import Node, two_nodes
+from benchmarks.soak.vectors import KeptVectors
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
 
@@ -37,6 +40,7 @@ class Result:
     wrong: list[str] = field(default_factory=list)
     lost: int = 0
     twice: int = 0
+    harm: dict[str, int] = field(default_factory=dict)  # to the documents whose vectors esfusion keeps
     samples: list[Sample] = field(default_factory=list)
     log: list[dict[str, object]] = field(default_factory=list)
 
@@ -52,6 +56,7 @@ class Result:
             f"{self.lost} acknowledged writes were lost": self.lost,
             f"{self.twice} writes were applied twice": self.twice,
             f"{len(self.wrong)} responses were wrong": self.wrong,
+            **{f"{count} {what}": count for what, count in self.harm.items()},
             "memory grew by more than a tenth": late.megabytes > early.megabytes * 1.1,
             # A node's return fills each worker's pool for it again.
             "sockets grew": late.sockets > early.sockets + 10 * WORKERS,
@@ -74,10 +79,10 @@ def _sample(proxy: Proxy, nodes: tuple[Node, Node]) -> Sample:
     return Sample(megabytes, sum(len(each.net_connections()) for each in processes), pits)
 
 
-def _configs(nodes: tuple[Node, Node]) -> Iterator[dict[str, object]]:
+def _configs(nodes: tuple[Node, Node], kept: KeptVectors) -> Iterator[dict[str, object]]:
     """Yields the proxy's first config, and then one for each reload."""
     for profile in itertools.cycle(RELOADED):
-        yield {"upstream": [node.url for node in nodes], "profiles": {"reloaded": profile}}
+        yield {"upstream": [node.url for node in nodes], "profiles": {"reloaded": profile}, **kept.config}
 
 
 def _wait_for_replicas(cluster: Cluster) -> None:
@@ -98,10 +103,14 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: 
     result = Result()
     with tempfile.TemporaryDirectory(prefix="esfusion-soak-") as name:
         (folder := Path(name)).chmod(0o755)  # as root, the nodes run as another user
-        with two_nodes(engine, folder) as nodes:
-            cluster, configs = Cluster(nodes[0].url), _configs(nodes)
+        with two_nodes(engine, folder) as nodes, running_service() as service, ExitStack() as stack:
+            cluster = Cluster(nodes[0].url)
             _wait_for_replicas(cluster)
             load = Load(cluster, seed)
+            kept = KeptVectors(cluster, [node.url for node in nodes], service, folder, seed)
+            stack.callback(kept.stop_follower)
+            kept.restart_follower()
+            configs = _configs(nodes, kept)
             with (
                 running_proxy("--workers", WORKERS, folder=folder, config=next(configs)) as proxy,
                 ThreadPoolExecutor(16) as pool,
@@ -111,7 +120,11 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: 
                     while not load.stop.wait(min(2, seconds / 40)):
                         result.samples.append(_sample(proxy, nodes))
 
-                running = [pool.submit(each) for each in (*load.callers(proxy.url, pause), watch)]
+                def disturb_embedding() -> None:
+                    _disturb_embedding(result, seconds, kept, service, load.stop)
+
+                callers = (*load.callers(proxy.url, pause), *kept.writers(proxy.url, load.stop, 2 * pause))
+                running = [pool.submit(each) for each in (*callers, watch, disturb_embedding)]
                 by_name = {node.name: node for node in nodes}
                 try:
                     _disturb(result, seconds, proxy, configs, [by_name[name] for name in victims], nodes[0])
@@ -120,9 +133,23 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: 
                 for each in running:
                     each.result()
             audits = [load.audit(node.name) for node in nodes]
+            result.harm = kept.audit()
         result.lost, result.twice = map(max, zip(*audits, strict=True))
-        result.counts, result.wrong, result.log = load.counts, load.wrong, proxy.log
+        result.counts, result.wrong, result.log = load.counts + kept.counts, load.wrong, proxy.log
     return result
+
+
+def _disturb_embedding(result: Result, seconds: float, kept: KeptVectors, service: Service, stop: Event) -> None:
+    started = time.monotonic()
+    for event, happen in (
+        ("`embed --follow` is killed and started", kept.restart_follower),
+        ("the embedder goes down", service.go_down),
+        ("the embedder is back", service.reset),
+        ("`embed --follow` is killed and started", kept.restart_follower),
+    ):
+        stop.wait(seconds / 5)
+        happen()
+        result.events.append(f"{time.monotonic() - started:4.0f} s  {event}")
 
 
 def _disturb(

@@ -14,6 +14,8 @@ def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
     assert any("is down" in each for each in said)
     assert any("kept the old config" in each for each in said)
     assert min(result.counts[what] for what in ("fused searches answered whole", "writes acknowledged")) > 100
+    assert result.counts["writes to be embedded, acknowledged"] > 100
+    assert sum("`embed --follow` is killed" in event for event in result.events) == 2
     # Only a request that was at the node as it died may fail.
     assert sum(count for what, count in result.counts.items() if "refused" in what or "broke" in what) <= 6
 
