@@ -16,6 +16,8 @@ from esfusion.wire import Json, Plan, Reply, Request, dumps, loads
 # A bulk request goes to the cluster in parts, since vectors can make it many times as large.
 PART_BYTES = 4 * 2**20
 _BATCH_ITEMS = 1000
+_SENT_BYTES = 8 * 2**20  # with their vectors. The smallest hosted clusters take 10 MiB
+_TIMES = {"took", "ingest_took"}
 _WRITE = re.compile(
     r"/?(?:(?P<default>[^/_][^/]*)/)?_bulk/?"
     r"|/?(?P<index>[^/_][^/]*)/(?:_doc/?|_(?P<kind>doc|create|update)/(?P<id>[^/]+)/?)"
@@ -52,7 +54,7 @@ class WriteCall:
         def send(items: Sequence[Item]) -> Plan[tuple[Reply, list[Json]]]:
             (reply,) = yield [Request(self.method, self.path, self.params, items[0].body)]
             replies.append(reply)
-            return reply, [dict(reply.body)] if isinstance(reply.body, dict) else []
+            return reply, [dict(reply.body) if reply.ok else {"status": reply.status, "error": reply.cause}]
 
         reply, outcomes = yield from self.writes.write([item], send)
         if not (outcomes and replies[-1].ok):
@@ -74,10 +76,11 @@ class WriteCall:
 
     def send_part(self, items: Sequence[Item]) -> Plan[None]:
         """Writes the next items of a bulk. After the cluster has refused some, the rest fail too, to keep the order."""
-        for batch in _batches(items) if all(item.kind for item in items) else [items]:
-            if self.refusal:
-                return
-            reply = self._failure or (yield from self.writes.write(batch, self._send_bulk))[0]
+        for batch in _batches(items):
+            if self._failure:
+                reply = self._failure
+            else:
+                reply, _ = yield from self.writes.write(batch, self._send_bulk)
             if reply.ok:
                 self.add(reply.body)
             elif self._has_begun:
@@ -85,11 +88,26 @@ class WriteCall:
                 self.add({"items": [self._failed(item, reply) for item in batch if item.kind]})
             else:
                 self.refusal = reply
+                return
 
     def _send_bulk(self, items: Sequence[Item]) -> Plan[tuple[Reply, list[Json]]]:
-        body = b"".join(line for item in items for line in (item.action, item.body))
-        (reply,) = yield [Request(self.method, self.path, self.params, body)]
-        return reply, [outcome for item in reply.body["items"] for outcome in item.values()] if reply.ok else []
+        """Sends items, in several requests if their vectors have made them large."""
+        response: Json = {"items": []}
+        for batch in _batches(items, _SENT_BYTES):
+            reply = self._failure
+            if not reply:
+                body = b"".join(line for item in batch for line in (item.action, item.body))
+                (reply,) = yield [Request(self.method, self.path, self.params, body)]
+            is_one_too_large = reply.status == 413 and len(batch) == 1  # it may fit without its vectors
+            if reply.ok:
+                response |= {key: response.get(key, 0) + reply.body[key] for key in reply.body.keys() & _TIMES}
+                response["items"] += reply.body["items"]
+            elif response["items"] or is_one_too_large:
+                self._failure = self._failure if is_one_too_large else reply
+                response["items"] += [self._failed(item, reply) for item in batch]
+            else:
+                return reply, []
+        return Reply(200, response), [outcome for item in response["items"] for outcome in item.values()]
 
     def _failed(self, item: Item, reply: Reply) -> Json:
         index = item.metadata.get("_index", self.writes.index)
@@ -110,7 +128,7 @@ class WriteCall:
     def _add(self, totals: Json, items: bytes) -> None:
         self._has_begun = True
         self._totals["errors"] |= totals.get("errors", False)
-        for key in totals.keys() & {"took", "ingest_took"}:
+        for key in totals.keys() & _TIMES:
             self._totals[key] = self._totals.get(key, 0) + totals[key]
         if inner := items[1:-1].strip():
             self._items.append(zlib.compress(inner, 1))
@@ -127,10 +145,11 @@ class WriteCall:
         yield b"]}"
 
 
-def _batches(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+def _batches(items: Sequence[Item], most_bytes: int = PART_BYTES) -> Iterator[Sequence[Item]]:
+    """Splits items into requests. Those with a malformed line stay together, for the cluster to refuse."""
     start = size = 0
-    for place, item in enumerate(items):
-        if place > start and (place - start == _BATCH_ITEMS or size + item.size > PART_BYTES):
+    for place, item in enumerate(items if all(item.kind for item in items) else ()):
+        if place > start and (place - start == _BATCH_ITEMS or size + item.size > most_bytes):
             yield items[start:place]
             start, size = place, 0
         size += item.size

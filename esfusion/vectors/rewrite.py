@@ -169,7 +169,12 @@ def _write(layout: Layout, batch: list[tuple[Stored, Json, bytes]], refresh: str
         return answers
     body = b"".join(dump_lines([{"index": _condition(layout, batch[place][0])}]) + batch[place][2] for place in places)
     params = {"pipeline": "_none"} | ({} if refresh is None else {"refresh": refresh})
-    reply = yield from ask(Request("POST", path_in(layout.index, "_bulk"), params, body))
+    (reply,) = yield [Request("POST", path_in(layout.index, "_bulk"), params, body)]
+    if reply.status == 413 and len(places) == 1:
+        answers[places[0]] = {"status": 413, "error": "with its vectors, it is larger than a request may be"}
+        return answers
+    if not reply.ok:
+        raise Refused(reply)
     for place, item in zip(places, reply.body["items"], strict=True):
         answers[place] = item["index"]
         if item["index"].get("result") == "created":

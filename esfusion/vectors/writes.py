@@ -163,7 +163,7 @@ class Writes:
         again = {}
         for place, edit in edits.items():
             keeps_order = items[place].id is None or last[items[place].id] == place
-            if not (outcomes[place].get("status") == 400 and sent[place] is not items[place] and keeps_order):
+            if not (outcomes[place].get("status") in (400, 413) and sent[place] is not items[place] and keeps_order):
                 continue
             if "strict_dynamic_mapping" in str(outcomes[place]):  # it may lack the fields, and refuse even a null
                 again[place] = items[place]

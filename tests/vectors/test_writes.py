@@ -244,6 +244,21 @@ def test_random_bulks_do_what_they_do_without_esfusion(shop, open_entry):
             assert source == shop.call("GET", f"/{plain}/_doc/{id_}")["_source"]
 
 
+@one_engine
+def test_vectors_do_not_make_a_request_too_large_for_the_cluster(shop, open_entry, tap, monkeypatch):
+    monkeypatch.setattr(writes, "_SENT_BYTES", 3000)
+    shop.rule["passages"] = {"characters": 20}
+    shop.create()
+    tap.before = lambda seen: seen.path.endswith("_bulk") and len(seen.body) > 3000 and (413, {})
+    texts = ["Short."] * 20 + ["Many passages. " * 40, "Short."]
+    lines = [line for n, text in enumerate(texts) for line in ({"index": {"_id": n}}, {"text": text})]
+    response = open_entry(url=tap.url).write("POST", "_bulk", lines)
+    assert (response["errors"], statuses(response)) == (False, [("index", str(n), 201) for n in range(22)])
+    assert [id_ for id_, source in shop.sources().items() if "vec" not in source] == ["20"]
+    status, printed = shop.command("embed", "--url", tap.url)
+    assert (status, "id '20', has no vector: the cluster refused it: with its vectors" in printed) == (1, True)
+
+
 def large_bulk(*runs):
     """Returns a body with this many documents of 100 kB for each index in turn."""
     names = [name for name, count in runs for _ in range(count)]
