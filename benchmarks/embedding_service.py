@@ -33,6 +33,7 @@ class Service(ThreadingHTTPServer):
 
     def reset(self) -> None:
         self.texts: list[str] = []  # that it has embedded
+        self.models: set[str] = set()  # that it was asked for
         self.before: Callable[[list[str]], tuple[int, dict[str, str]] | None] = lambda texts: None
 
     def go_down(self) -> None:
@@ -51,6 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
         vectors = []
         if status == 200:
             self.server.texts += texts
+            self.server.models.add(request["model"])
             vectors = [{"index": n, "embedding": vector_of(text, request["model"])} for n, text in enumerate(texts)]
         data = json.dumps({"data": vectors}).encode()
         self.send_response(status)

@@ -23,3 +23,11 @@ def near_origin(texts):
 
 RULE = {"index": "test-*", "text_fields": ["text"], "vector_field": "vec", "embedder": "origin", "model_ids": "abc"}
 CONFIG = {"embedders": {"origin": {"function": "tests.embedders:origin"}}, "rules": [RULE]}
+
+
+read_by_reranker = []
+
+
+def noting_reranker(query, texts):
+    read_by_reranker[:] = texts
+    return [len(text) for text in texts]

@@ -24,6 +24,7 @@ SETTINGS = (
     "profile",
     *RULE_SETTINGS,
     "depth",
+    "vector_field",
     "dedup_by",
     "max_per",
     "complete",
@@ -63,6 +64,7 @@ class Profile:
     stated: Mapping[str, Any]  # the settings as given, which another profile can start from
     rule: Rule
     depth: int
+    vector_field: str | None  # which of its rule's vectors a text search uses
     dedup_by: str | None
     max_per: Mapping[str, int]  # the most hits for each value of a field
     complete: bool
@@ -108,13 +110,14 @@ def _build(
     if mode == "compat" and isinstance(rule.weights, Mapping):
         raise SettingError((*path, "weights"), "must be a list under compat")
     stored = _stored(stated, rule, path)
-    dedup_by, rerank = stated.get("dedup_by"), stated.get("rerank")
+    vector_field, dedup_by, rerank = stated.get("vector_field"), stated.get("dedup_by"), stated.get("rerank")
     return Profile(
         name=name,
         mode=mode,
         stated=stated,
         rule=rule,
         depth=checks.whole(stated.get("depth", 100), (*path, "depth"), 1, MAX_DEPTH),
+        vector_field=None if vector_field is None else checks.text(vector_field, (*path, "vector_field")),
         dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
         max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")),
         complete=complete,

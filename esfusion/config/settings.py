@@ -231,12 +231,18 @@ def _rule(
     rule = checks.mapping(given, path, ("index", "profile", "pipeline", *_TEXT_KEYS))
     if "index" not in rule or len(rule) == 1:
         raise SettingError(path, "needs an `index` pattern, and a `profile`, a `pipeline` or an `embedder`")
-    return IndexRule(
+    read = IndexRule(
         index_patterns(rule["index"], (*path, "index")),
         checks.one_of(rule["profile"], (*path, "profile"), profiles) if "profile" in rule else None,
         checks.one_of(rule["pipeline"], (*path, "pipeline"), pipelines) if "pipeline" in rule else None,
         _text_rule(rule, embedders, path) if rule.keys() & _TEXT_KEYS else None,
     )
+    if read.text and read.profile and (field := profiles[read.profile].vector_field):
+        kept = [each.stored_field for each in (read.text, *read.text.others)]
+        if field not in kept:
+            problem = f"searches the vector_field {field}, and this rule has only {', '.join(kept)}"
+            raise SettingError((*path, "profile"), problem)
+    return read
 
 
 def _text_rule(rule: Mapping[str, Any], embedders: Mapping[str, EmbedderSpec], path: checks.Path) -> TextRule:

@@ -83,8 +83,9 @@ def _fuse(asked: Asked) -> Plan[Reply | Forward | Degrade | Refuse]:
 def _run(asked: Asked, engine: Engine, pipeline: FoundPipeline, profile: Profile) -> Plan[Reply]:
     call = asked.call
     if asked.vectors:
-        yield from asked.vectors.permit(call.target, call.params)
-    job = yield from make_job(Target(engine, call.facts, call.config.limits), asked.search, profile, pipeline)
+        yield from asked.vectors.permit(call.facts, call.params)
+    target = Target(engine, call.facts, call.config.limits, call.text_rule)
+    job = yield from make_job(target, asked.search, profile, pipeline)
     response = yield from run_job(job, asked.vectors, call.watcher)
     warnings = deprecation_warnings(asked.body, engine, profile.compat_version) if profile.mode == "compat" else ()
     return Reply(200, response, {OUTCOME_HEADER: call.tell(_outcome_of(asked, response))}, warnings)
@@ -115,7 +116,7 @@ def _forward(asked: Asked, found: Recognized, decision: Forward) -> Plan[Forward
     if decision.cause:
         log.warning("forwarded a search that could not be fused: %s", _summary(decision.cause))
     if asked.vectors and asked.vectors.are_in(body):
-        yield from asked.vectors.permit(call.target, call.params)
+        yield from asked.vectors.permit(call.facts, call.params)
         yield from asked.vectors.require()
     names_pipeline = body.get("search_pipeline") or call.params.get("search_pipeline")
     if asked.syntax == "hybrid" and not names_pipeline and call.rule and call.rule.pipeline:

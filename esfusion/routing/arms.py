@@ -69,7 +69,7 @@ def _arm(call: Call, found: Recognized, natively: bool) -> Plan[Reply]:
 def _in_native_syntax(call: Call, found: Recognized) -> Plan[Reply | Forwarded]:
     asked = read_request(call, found)
     if asked.vectors:
-        yield from asked.vectors.permit(call.target, call.params)
+        yield from asked.vectors.permit(call.facts, call.params)
         yield from asked.vectors.require()
     engine = yield from engine_of(call.facts)
     pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from esfusion import checks
 from esfusion.config import Profile
 from esfusion.config.profile import BUILT_IN
+from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError
 from esfusion.routing.call import Call
 from esfusion.routing.recognize import Recognized
@@ -18,7 +20,7 @@ from esfusion.syntax.queries import clause
 from esfusion.syntax.text import read_text_search
 from esfusion.syntax.tree import HybridSearch, as_list
 from esfusion.syntax.wrappers import with_default_models
-from esfusion.wire import Json, loads
+from esfusion.wire import Json, dumps, loads
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,24 @@ def read_request(call: Call, found: Recognized) -> Asked:
     body = {key: value for key, value in found.body.items() if key != "fusion"}
     if "fusion" in call.params:
         call = replace(call, params=call.params_for_cluster)
-    vectors = QueryVectors(call.text_rule, call.headers, call.config.limits) if call.text_rule else None
-    if vectors and MAY_ASK_FOR_A_VECTOR.search(found.raw):
+    asked = Asked(call, body, found.syntax, [choice for choice in choices if choice is not None], None)
+    if not call.text_rule:
+        return asked
+    rule = _chosen_vectors(asked, call.text_rule, found.raw)
+    vectors = QueryVectors(rule, call.headers, call.config.limits)
+    if MAY_ASK_FOR_A_VECTOR.search(found.raw):
         body = vectors.put_into(body)
-    return Asked(call, body, found.syntax, [choice for choice in choices if choice is not None], vectors)
+    call = call if rule is call.text_rule else replace(call, other_vectors=rule)
+    return replace(asked, call=call, body=body, vectors=vectors)
+
+
+def _chosen_vectors(asked: Asked, rule: TextRule, raw: bytes) -> TextRule:
+    """Returns the rule for the vectors that a text search's profile names, or that any other search names itself."""
+    by_field = {each.stored_field: each for each in (rule, *rule.others)}
+    if asked.syntax != "text":
+        return next((each for each in by_field.values() if dumps(each.vector_field) in raw), rule)
+    field = asked.profile("auto").vector_field if asked.choices else None
+    return by_field[checks.one_of(field, ("fusion", "vector_field"), by_field)] if field else rule
 
 
 def _from_text(text: str | None) -> Any:

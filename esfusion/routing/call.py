@@ -44,6 +44,7 @@ class Call:
     may_be_stranger: bool = False  # the config is not the caller's own
     has_pit: bool = False  # the target is the indices of its point in time, and not in its URL
     rule_of_pit: IndexRule | None = None
+    other_vectors: TextRule | None = None  # those of the rule's `also` that the search has chosen
 
     @property
     def target(self) -> str:
@@ -60,7 +61,7 @@ class Call:
 
     @property
     def text_rule(self) -> TextRule | None:
-        return self.rule.text if self.rule else None
+        return self.other_vectors or (self.rule.text if self.rule else None)
 
     @property
     def experiment(self) -> Experiment | None:

@@ -15,6 +15,7 @@ from esfusion.routing.call import as_reply
 from esfusion.search.pipelines import FoundPipeline
 from esfusion.syntax.retrievers import fuses
 from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.vectors.kept import OtherModel
 from esfusion.wire import Refused
 
 # What each kind of fusion cannot do. A retriever under `compat` also has Elasticsearch's own conflicts.
@@ -132,6 +133,8 @@ def _reason_to_forward(asked: Asked, profile: Profile, known: Known) -> str | No
 def _reason_to_degrade(asked: Asked, known: Known, error: EsfusionError | Refused) -> str | None:
     if known.indices_without_vectors:
         return "no_vectors"
+    if isinstance(error, OtherModel):
+        return "other_model"
     if asked.vectors and asked.vectors.are_to_blame:
         return "embedder"
     status = as_reply(error).status

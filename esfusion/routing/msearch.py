@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import quote
 
 from esfusion.errors import EsfusionError, OverLimit
@@ -81,12 +82,14 @@ def _text(value: object) -> str:
 def _answer(endpoint: str, call: Call, items: list[_Item], outcomes: list[str | None]) -> Plan[Reply | Forwarded]:
     started = time.monotonic()
     plain = [item for item in items if not item.plan]
-    plans = [_forward(endpoint, call, plain), *(_run(endpoint, call, item, item.plan) for item in items if item.plan)]
+    planned = [item for item in items if item.plan]
+    plans: list[Plan[Any]] = [_forward(endpoint, call, plain), *(_run(item.plan) for item in planned if item.plan)]
     try:
-        forwarded, *planned = yield from together(plans, _AT_ONCE)
+        forwarded, *answers = yield from together(plans, _AT_ONCE)
+        answered = yield from _forward_the_rest(endpoint, call, planned, answers)
     except Refused as error:
         return error.reply
-    replies = [planned.pop(0)[0] if item.plan else forwarded.pop(0) for item in items]
+    replies = [answered.pop(0) if item.plan else forwarded.pop(0) for item in items]
     body = {"took": round((time.monotonic() - started) * 1000), "responses": list(map(_response, replies))}
     outcome = _joined([*((reply.headers or {}).get(OUTCOME_HEADER) for reply in replies), *outcomes])
     warnings = sorted({warning for reply in replies for warning in reply.warnings})
@@ -103,14 +106,24 @@ def _response(reply: Reply) -> Json:
     return body | {"status": reply.status}
 
 
-def _run(endpoint: str, call: Call, item: _Item, plan: Plan[Reply | Forwarded]) -> Plan[list[Reply]]:
+def _run(plan: Plan[Reply | Forwarded]) -> Plan[Reply | Forwarded]:
     answer = yield from plan
-    if isinstance(answer, Forwarded):
-        (reply,) = yield from _forward(endpoint, call, [replace(item, body=answer.body)])
-        return [replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})]
-    if answer.status == 401:  # about the caller, not the item
+    if isinstance(answer, Reply) and answer.status == 401:  # about the caller, not the item
         raise Refused(answer)
-    return [answer]
+    return answer
+
+
+def _forward_the_rest(
+    endpoint: str, call: Call, items: list[_Item], answers: list[Reply | Forwarded]
+) -> Plan[list[Reply]]:
+    """Returns each item's reply. Those whose plans have left them to the cluster go there in one request."""
+    pairs = zip(items, answers, strict=True)
+    rest = [replace(item, body=answer.body) for item, answer in pairs if isinstance(answer, Forwarded)]
+    replies = iter((yield from _forward(endpoint, call, rest)))
+    return [
+        answer if isinstance(answer, Reply) else replace(next(replies), headers={OUTCOME_HEADER: answer.outcome or ""})
+        for answer in answers
+    ]
 
 
 def _forward(endpoint: str, call: Call, items: list[_Item]) -> Plan[list[Reply]]:

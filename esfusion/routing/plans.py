@@ -93,9 +93,11 @@ def prepare(call: Call, body: Json) -> Plan[Prepared]:
     pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)
     search = asked.under(pipeline).search
     if asked.vectors:
-        yield from asked.vectors.permit(call.target, call.params)
+        yield from asked.vectors.permit(call.facts, call.params)
         yield from asked.vectors.require()
-    return Prepared(Target(engine, call.facts, call.config.limits), search, pipeline, asked.vectors)
+    return Prepared(
+        Target(engine, call.facts, call.config.limits, asked.call.text_rule), search, pipeline, asked.vectors
+    )
 
 
 def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:

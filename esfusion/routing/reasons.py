@@ -15,6 +15,7 @@ FORWARDED = {
 DEGRADED = {
     "embedder": "the embedder is down or busy, or its vectors do not fit the index",
     "no_vectors": "an index lacks the rule's vector_field",
+    "other_model": "the rule's vector_field holds vectors of another model than its embedder",
     "leg_failed": "a leg or the reranker failed",
     "partial": "a shard failed or timed out, or hits kept changing",
 }

@@ -9,6 +9,7 @@ from esfusion.engines.memory import LONG, Fact
 from esfusion.errors import EsfusionError
 from esfusion.routing.answer import answer
 from esfusion.routing.call import Call, Forwarded, Planned, answer_with
+from esfusion.routing.kept import may_be_kept, plan_kept
 from esfusion.routing.recognize import Recognized, recognize
 from esfusion.wire import Plan, Refused, Reply
 
@@ -24,7 +25,7 @@ def plan_search(call: Call, raw: bytes) -> Planned:
     pit = found.body.get("pit") if found and not call.target and call.config.rules else None
     if found and isinstance(pit, dict) and isinstance(pit.get("id"), str):
         return _in_point_in_time(call, found)
-    return _plan(call, found)
+    return plan_kept(call, found, _plan) if found and may_be_kept(call, found) else _plan(call, found)
 
 
 def _plan(call: Call, found: Recognized | None) -> Planned:

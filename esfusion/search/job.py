@@ -9,6 +9,7 @@ from esfusion.config import Profile
 from esfusion.config.limits import Limits
 from esfusion.config.pipeline import Pipeline, read_pipeline
 from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.config.settings import TextRule
 from esfusion.engines.dialect import Engine, Version
 from esfusion.engines.elasticsearch import Elasticsearch
 from esfusion.engines.mappings import default_fields
@@ -38,6 +39,7 @@ class Target:
     engine: Engine
     facts: Facts
     limits: Limits
+    text_rule: TextRule | None = None
 
     @property
     def name(self) -> str:

@@ -10,9 +10,10 @@ from esfusion.config.models import EmbedderSpec
 from esfusion.config.settings import TextRule
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.engines.mappings import INDEX_OPTIONS
-from esfusion.engines.memory import Fact, Memory
+from esfusion.engines.memory import Fact, Facts, Memory
 from esfusion.errors import EsfusionError
 from esfusion.syntax.queries import clause
+from esfusion.vectors.kept import require_own_model
 from esfusion.wire import Embed, Json, Plan, Refused, Reply, ask, dumps, loads
 
 MAY_ASK_FOR_A_VECTOR = re.compile(rb'"(query_vector_builder|neural)"')
@@ -90,12 +91,22 @@ class QueryVectors:
     def _key(self, text: str) -> Hashable:
         return self._rule.embedder, hashlib.blake2b(dumps(text), digest_size=16).digest()
 
-    def permit(self, target: str, params: Mapping[str, str]) -> Plan[None]:
-        """Has the cluster agree that this caller may search, before a service or a function may cost money."""
+    def _look_in_cache(self) -> None:
         self._cached = {text: vector for text in self._wanted if (vector := self._known.get(_VECTOR, self._key(text)))}
+
+    def fill_from_cache(self) -> None:
+        """Fills in the vectors that this caller has had made before, and leaves the others as placeholders."""
+        self._look_in_cache()
+        self.are_pending()
+
+    def permit(self, facts: Facts, params: Mapping[str, str]) -> Plan[None]:
+        """Checks that the index holds this model's vectors, and that the caller may search before it costs money."""
+        if self._wanted and self._rule.fields:
+            yield from require_own_model(facts, params, self._rule)
+        self._look_in_cache()
         if len(self._cached) < len(self._wanted) and not self._rule.embedder.is_local:
             options = {key: params[key] for key in (*INDEX_OPTIONS, "rest_total_hits_as_int") if key in params}
-            reply = yield from ask(probe_search(target, options))
+            reply = yield from ask(probe_search(facts.target, options))
             if not reached_an_index(reply):
                 raise NothingToSearch(reply)
 

@@ -1,11 +1,12 @@
 """Cuts long texts into passages that end with a sentence, overlap, and fit the model."""
 
 import re
-import zlib
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from esfusion.config.models import EmbedderSpec, Passages
+from esfusion.vectors.recipe import digest
 from esfusion.wire import Measure, Plan, ask
 
 Span = tuple[int, int]
@@ -13,7 +14,9 @@ Span = tuple[int, int]
 # The marks are those of Latin, Arabic and Devanagari text, and then those of Chinese and Japanese, which need no space.
 _SENTENCE_END = re.compile(r"[.!?\u2026\u061f\u0964][\"')\]\u201d\u2019\u00bb]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
 _WORD_END = re.compile(r"\s+")
-_LEAST_FILL = 0.6  # of a passage that is not a text's last
+# These three are in passages' lengths.
+_LEAST_FILL, _LEAST_REST = 0.6, 0.3  # of a passage, and of the last one before an anchor, where there is a choice
+_REACH = 2.0  # on each side of an anchor, which makes one for every few passages
 _MARGIN = 1.02  # some tokenizers take a few more tokens for a text than for its sentences one by one
 
 
@@ -41,6 +44,16 @@ def cut(spec: EmbedderSpec, settings: Passages, texts: Sequence[str]) -> Plan[li
     ]
 
 
+def cut_by_length(settings: Passages, text: str) -> list[Span]:
+    """Cuts a text that no embedder will read, so only its characters count."""
+    pieces = _split(text, (0, len(text)), _SENTENCE_END)
+    while any(end - start > settings.characters for start, end in pieces):
+        pieces = [
+            part for a, z in pieces for part in (_smaller(text, (a, z)) if z - a > settings.characters else [(a, z)])
+        ]
+    return _pack(text, pieces, [(end - start) / settings.characters for start, end in pieces], settings.overlap)
+
+
 def _split(text: str, span: Span, ends: re.Pattern[str]) -> list[Span]:
     marks = [span[0], *(found.end() for found in ends.finditer(text, *span)), span[1]]
     return [(start, end) for start, end in pairwise(marks) if start < end]
@@ -57,25 +70,35 @@ def _smaller(text: str, span: Span) -> list[Span]:
 def _pack(text: str, pieces: list[Span], weights: list[float], overlap: int) -> list[Span]:
     """Joins pieces into passages.
 
-    Of the sentences at which a passage could end, it takes the one with the lowest checksum. So after an edit the
-    passages soon end where they did before, and keep their vectors. Filling each to the limit would shift them all.
+    Filling each to the limit would let one edit shift them all. So the text itself chooses where they end, by its
+    sentences' checksums, and after an edit the passages soon end where they did before, and keep their vectors.
     """
     before = [0.0, *accumulate(weights)]  # the weight of all pieces before each
+    checksums = ["", *(digest(16, text[start:end]) for start, end in pieces)]
     passages = []
     first = covered = 0
-    while covered < len(pieces):
-        while first < covered and before[covered + 1] - before[first] > 1:  # the overlap leaves no room
-            first += 1
-        most = covered + 1
-        while most < len(pieces) and before[most + 1] - before[first] <= 1:
-            most += 1
-        ends = [end for end in range(covered + 1, most) if before[end] - before[first] >= _LEAST_FILL]
-        if most == len(pieces):
-            ends = []
-        covered = min([*ends, most], key=lambda end: _checksum(text, pieces[end - 1]))
-        passages.append(_trimmed(text, pieces[first][0], pieces[covered - 1][1]))
-        first = _start_of_overlap(pieces, weights, first, covered, overlap)
+    for anchor in _anchors(before, checksums):
+        while covered < anchor:
+            while first < covered and before[covered + 1] - before[first] > 1:  # the overlap leaves no room
+                first += 1
+            most = max(covered + 1, bisect_right(before, before[first] + 1) - 1)
+            ends = [end for end in range(covered + 1, most) if before[end] - before[first] >= _LEAST_FILL]
+            roomy = [end for end in (*ends, most) if most < anchor and before[anchor] - before[end] >= _LEAST_REST]
+            covered = anchor if most >= anchor else min(roomy or [*ends, most][:1], key=checksums.__getitem__)
+            passages.append(_trimmed(text, pieces[first][0], pieces[covered - 1][1]))
+            first = _start_of_overlap(pieces, weights, first, covered, overlap)
     return [(start, end) for start, end in passages if start < end]
+
+
+def _anchors(before: list[float], checksums: list[str]) -> Iterator[int]:
+    """Yields the ends that no passage crosses: each with the lowest checksum far and wide, and then the text's own."""
+    last = len(before) - 1
+    for end in range(1, last):
+        near = range(bisect_left(before, before[end] - _REACH), bisect_right(before, before[end] + _REACH))
+        is_inside = before[end] >= _LEAST_FILL and before[last] - before[end] >= _LEAST_FILL
+        if is_inside and all(checksums[end] < checksums[other] for other in near if other not in (0, end)):
+            yield end
+    yield last
 
 
 def _start_of_overlap(pieces: list[Span], weights: list[float], first: int, end: int, overlap: int) -> int:
@@ -86,10 +109,6 @@ def _start_of_overlap(pieces: list[Span], weights: list[float], first: int, end:
     if overlap and start == end > first + 1 and weights[end - 1] <= 0.5:
         return end - 1
     return start
-
-
-def _checksum(text: str, span: Span) -> int:
-    return zlib.crc32(text[span[0] : span[1]].encode(errors="replace"))
 
 
 def _trimmed(text: str, start: int, end: int) -> Span:

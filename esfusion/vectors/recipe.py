@@ -38,10 +38,10 @@ def model_prefix(spec: EmbedderSpec) -> str:
 
 def of_other_models(rule: TextRule) -> Json:
     """Returns a query for the documents whose vectors another model has made."""
-    field = rule.stored_field + SUFFIX
-    return {
-        "bool": {"filter": {"exists": {"field": field}}, "must_not": {"prefix": {field: model_prefix(rule.embedder)}}}
-    }
+    field, prefix = rule.stored_field + SUFFIX, model_prefix(rule.embedder)
+    # These ranges hold no term as a rule, whereas a `prefix` query would visit every document's. ";" follows ":".
+    outside = [{"lt": prefix}, {"gte": prefix.removesuffix(":") + ";"}]
+    return {"bool": {"should": [{"range": {field: bounds}} for bounds in outside]}}
 
 
 def _model_name(spec: EmbedderSpec) -> str:

@@ -63,7 +63,9 @@ def test_forwarded_as_it_came_but_for_its_fusion_key(reason, config, body, looks
     answer = cluster.run(body)
     assert outcome(answer) == f"forwarded; reason={reason}"
     assert loads(answer.body) == {key: value for key, value in body.items() if key != "fusion"}
-    assert bool(cluster.trips) == looks_up
+    # Under a rule with an embedder, any search must know which fields to hide.
+    trips = [trip for trip in cluster.trips if "_fingerprint" not in str(trip)]
+    assert bool(trips) == looks_up
 
 
 @pytest.mark.parametrize(("config", "body", "look_up"), [({}, hybrid(), "_settings"), (TEXT_RULE, TEXT, "_field_caps")])
@@ -111,7 +113,7 @@ def test_a_time_out_is_a_partial_answer():
 
 def test_every_reason_has_a_test_here():
     assert {case[0] for case in FORWARDS} | {"refused", "endpoint"} == FORWARDED.keys()
-    assert {*FAULTS, "partial"} == DEGRADED.keys()
+    assert {*FAULTS, "partial", "other_model"} == DEGRADED.keys()  # the last in tests/vectors
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,11 @@ class Shop:
         self.name = f"kept-{uuid.uuid4().hex[:8]}"
         self.rule = {"index": "kept-*", "text_fields": ["text"], "vector_field": "vec", "embedder": "one"}
         self.embedders = {name: {"url": model.url, "model": name} for name in ("one", "two")}
+        self.more = {}  # for the config
 
     @property
     def config(self):
-        return {"embedders": self.embedders, "rules": [self.rule]}
+        return {"embedders": self.embedders, "rules": [self.rule], **self.more}
 
     @property
     def config_file(self):

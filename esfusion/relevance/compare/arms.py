@@ -77,6 +77,8 @@ class Arms:
 
     def _profile(self, name: str, query: Query) -> Send:
         body, mode = self.searches.body(query), self.profiles[name].mode
+        if field := self.profiles[name].vector_field:
+            body = self._with_vectors_in(field, body, query)
         if mode != "own" and self.searches.is_default(query):
             body = self._prepare(body).default_native_body(max(DEPTH, self.searches.size))
         elif mode == "native":
@@ -87,6 +89,19 @@ class Arms:
         if mode == "native":
             return partial(self.native.search, body)
         return self._sender(served(self._call, body, name))
+
+    def _with_vectors_in(self, field: str, body: Json, query: Query) -> Json:
+        """Points the kNN leg at another of the rule's vector fields, whose own model then embeds the query."""
+        rule = self._call.text_rule
+        rules = {each.stored_field: each for each in (rule, *rule.others)} if rule else {}
+        if field not in rules or not self.searches.is_default(query):
+            raise EsfusionError(
+                f"a profile's vector_field [{field}] needs a rule that has it, and queries as plain text"
+            )
+        builder = {"text_embedding": {"model_id": rules[field].embedder.name, "model_text": query.text}}
+        return body | {
+            "knn": {"field": rules[field].vector_field, "query_vector_builder": builder, "k": body["knn"]["k"]}
+        }
 
     def _leg(self, name: str, body: Json) -> Send:
         prepared = self._prepare(body)

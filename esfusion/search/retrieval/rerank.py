@@ -9,6 +9,7 @@ from esfusion.errors import EsfusionError, SettingError
 from esfusion.fusion.float32 import f32
 from esfusion.fusion.ranking import on_top
 from esfusion.ranking.lists import Ranked
+from esfusion.search.passages import Question
 from esfusion.search.retrieval.candidates import Candidates
 from esfusion.search.retrieval.details import Details, fetch_documents
 from esfusion.search.retrieval.pins import BEST_ORGANIC
@@ -34,7 +35,12 @@ def rerank(
     if not head:
         return ranked, details
     details = yield from fetch_documents(session, candidates, details, head)
-    texts = ["\n".join(texts_in(details.source_of(key), fields)) for key in head]
+    rule = session.job.target.text_rule
+    if rule and rule.passages and not settings.fields:
+        question = Question.of(rule, session.job.search)
+        texts = [question.text_for_reranker(details.source_of(key)) for key in head]
+    else:
+        texts = ["\n".join(texts_in(details.source_of(key), fields)) for key in head]
     if not any(texts):
         raise SettingError(("fusion", "rerank", "fields"), f"no hit has text in its `_source` at {', '.join(fields)}")
     (reply,) = yield [Rerank(settings.model, query, texts)]

@@ -50,15 +50,17 @@ def test_passages_end_with_a_sentence_and_overlap_as_asked(overlap):
     assert {after[0] < before[1] for before, after in pairwise(spans)} == {overlap > 0}
 
 
-def test_an_edit_changes_only_the_passages_near_it():
+@pytest.mark.parametrize("is_even", [False, True])
+def test_an_edit_changes_only_the_passages_near_it(is_even):
     changed = []
     for seed in range(20):
-        old = sentences(300, seed)
+        old = [f"{seed} {n:03} {'word ' * 18}ends." for n in range(150)] if is_even else sentences(300, seed)
         texts = [" ".join(each) for each in (old, [*old[:5], "A sentence is put in.", *old[5:]])]
         before, after = ({text[start:end] for start, end in passages(text, overlap=40)} for text in texts)
         changed.append(len(after - before))
     assert len(after) > 50
-    assert sum(changed) / 20 < 3
+    assert sum(changed) / 20 < 5
+    assert max(changed) < len(after) / 5
 
 
 def test_a_local_models_passages_fit_its_tokens():
