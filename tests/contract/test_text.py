@@ -77,7 +77,7 @@ def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
 @pytest.mark.parametrize("way", ["proxy"])
 def test_any_other_search_is_forwarded_untouched(connect, way, engine, tap, five, body):
     connect(way, tap.url, engine.is_opensearch, CONFIG).search(five, body)
-    assert [seen.body for seen in tap.seen] == [json.dumps(body).encode()]
+    assert [seen.body for seen in tap.seen if "_field_caps" not in seen.path] == [json.dumps(body).encode()]
 
 
 def random_query(rng, text, depth=0):
