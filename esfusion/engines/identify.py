@@ -17,6 +17,12 @@ def engine_of(facts: Facts) -> Plan[Engine]:
     return facts.recall(_ENGINE, _identify(facts.target))
 
 
+def engine_by_settings(settings: Mapping[str, str]) -> Engine:
+    """Tells the engine by an index's flat settings, for a caller who may neither search nor ask for the version."""
+    # OpenSearch sets this bit in its version numbers, to keep them apart from Elasticsearch's.
+    return OpenSearch(None) if int(settings.get("index.version.created", 0)) & 2**27 else Elasticsearch(None)
+
+
 def probe_search(target: str, params: Mapping[str, str]) -> Request:
     """Returns a cheap search that shows whether the caller may search the target."""
     return Request("POST", path_to(target, "_search"), params, dumps({"size": 1, "_source": False}))

@@ -31,9 +31,9 @@ def path_in(index: str, endpoint: str) -> str:
     return path_to(quote(index, safe=",*", errors="replace"), endpoint).rstrip("/")
 
 
-def describe(engine: Engine, name: str) -> Plan[dict[str, Json]]:
+def describe(engine: Engine | None, name: str) -> Plan[dict[str, Json]]:
     """Returns the definition of each open index behind a name."""
-    params = {"flat_settings": "true", "ignore_unavailable": "true", **engine.local_reads}
+    params = {"flat_settings": "true", "ignore_unavailable": "true", **(engine.local_reads if engine else {})}
     reply = yield from ask(Request("GET", path_in(name, ""), params), 404)
     return dict(reply.body) if reply.ok else {}
 

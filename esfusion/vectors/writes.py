@@ -8,14 +8,14 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 from urllib.parse import quote
 
 from esfusion.config import Config
 from esfusion.config.settings import TextRule
-from esfusion.engines.elasticsearch import Elasticsearch
-from esfusion.engines.identify import engine_of
+from esfusion.engines.identify import engine_by_settings, engine_of
 from esfusion.engines.memory import UNTIL_REFRESH, Fact, Facts, Memory
 from esfusion.errors import EsfusionError
 from esfusion.vectors import paths, rewrite
@@ -259,15 +259,16 @@ def _stored_sources(layout: Layout, addresses: list[Address]) -> Plan[dict[Addre
 
 def _find_target(facts: Facts, name: str, rule: TextRule) -> Plan[Target]:
     engine = None
-    try:
+    with suppress(Refused):
         engine = yield from engine_of(facts)
+    try:
         indices = yield from describe(engine, name)
     except Refused as refusal:
         if refusal.reply.status == 400:  # no index can have this name, as the cluster will say of each item
             return Target(problem="its name is not valid")
         if refusal.reply.status != 403:
             raise
-        layout = Layout.of(engine or Elasticsearch(None), name, {"mappings": {}, "settings": {}}, rule)
+        layout = Layout.of(engine or engine_by_settings({}), name, {"mappings": {}, "settings": {}}, rule)
         return Target(layout, is_hidden=True, problem="the caller may not read the index's mapping and settings")
     aliases = {index: definition.get("aliases", {}).get(name, {}) for index, definition in indices.items()}
     chosen = [index for index, alias in aliases.items() if alias.get("is_write_index")]
@@ -277,6 +278,7 @@ def _find_target(facts: Facts, name: str, rule: TextRule) -> Plan[Target]:
         return Target()
     (index,) = candidates
     can_roll_over = is_stream or bool(chosen and re.search(r"-\d+$", index))
+    engine = engine or engine_by_settings(indices[index]["settings"])
     layout, problem = Layout.of(engine, index, indices[index], rule), None
     try:
         layout = yield from with_fields(layout)

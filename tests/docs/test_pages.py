@@ -43,6 +43,13 @@ def test_a_reader_can_follow_the_page(name, reader):
     reader.follow(examples(PAGES[name]))
 
 
+@pytest.mark.usually_on("elasticsearch")
+def test_the_steps_from_an_index_without_vectors_work_on_each_engine(engine, reader):
+    reader.use(engine.name)
+    steps = list(examples(PAGES["vectors.md"]))
+    reader.follow(steps[: next(place for place, step in enumerate(steps) if "passages:" in step.text)])
+
+
 def test_every_block_is_run_or_has_a_reason_not_to_be():
     assert [example.where for example in EXAMPLES if not (example.kind or example.is_excused)] == []
     assert [start for start in NOT_RUN if not any(re.match(start, example.text) for example in EXAMPLES)] == []
