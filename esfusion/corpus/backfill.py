@@ -29,7 +29,8 @@ POLL_SECONDS = 1.0
 PAUSES = (1, 2, 4, 8)  # seconds after each failure in a row. Only `follow` goes on after the last
 _ROUNDS = 5  # without `follow`, over an index that is being written to
 _WORKERS = 3  # so that the model has the next batch while the last is written
-_MOST_DOCUMENTS, _PAGE_BYTES = 512, 4 * 2**20
+_MOST_DOCUMENTS, _PAGE_BYTES = 256, 4 * 2**20
+_LEAST_FOR_LOCAL_MODEL = 192  # it sorts a batch by length, and among few texts too much goes into padding
 _BATCH_SECONDS = 2.0  # about as much work as a crash loses
 
 
@@ -256,11 +257,13 @@ class Backfill:
 
     def _batches(self, stretch: Stretch, position: _Position, share: tuple[int, int]) -> Iterator["_Batch"]:
         """Yields the documents that need work. A batch may have none, and only move the position on."""
-        size = BATCH
+        size, rule = BATCH, stretch.layout.recipes[0].rule
+        # With passages, each document brings many texts.
+        least = _LEAST_FOR_LOCAL_MODEL if rule.embedder.is_local and not rule.passages else 1
         while page := self._cluster.run(stretch.first(size)):
             batch = _Batch(stretch.layout, position)
             for document in page:
-                if len(batch.documents) >= min(self._batch_size, self._options.rate or _MOST_DOCUMENTS):
+                if len(batch.documents) >= min(max(least, self._batch_size), self._options.rate or _MOST_DOCUMENTS):
                     yield batch
                     batch = _Batch(stretch.layout, position)
                 batch.until, batch.examined = document.position[0], batch.examined + 1
