@@ -165,11 +165,11 @@ class Exchange:
             yield await self._next()
 
     def add_header(self, name: str, value: str) -> None:
-        """Adds a header to the response, which may be the cluster's."""
+        """Adds a header to the response, which may be the cluster's. A caller whom that refuses is not told."""
         self._added.append((name.encode(), value.encode()))
 
     async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        headers, due = [*headers, *self._added], {}
+        headers, due = [*headers, *(() if status in (401, 403) else self._added)], {}
         # Elasticsearch's clients refuse a server that does not say this, and OpenSearch never does.
         if "x-elastic-client-meta" in self.headers or self.uses_vendor_types:
             due[b"x-elastic-product"] = b"Elasticsearch"

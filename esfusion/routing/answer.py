@@ -97,7 +97,7 @@ def _outcome_of(asked: Asked, response: Json) -> Outcome:
         return Outcome("degraded", "embedder" if asked.vectors and asked.vectors.are_to_blame else "leg_failed")
     if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
         return Outcome("degraded", "partial")
-    return Outcome("fused")
+    return Outcome("degraded", "no_cut_off") if "cut_off" in notes else Outcome("fused")
 
 
 def _indices_without_vectors(asked: Asked) -> Plan[list[str]]:
@@ -140,7 +140,9 @@ def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
     params = {key: value for key, value in request.params.items() if key not in PRESENTATION}
     index = "" if call.has_pit else call.target
     (reply,) = yield [Request("POST", path_to(index, "_search"), params, request.body, sources="whole")]
-    return replace(reply, headers={OUTCOME_HEADER: request.outcome}) if request.outcome else reply
+    if not request.outcome or reply.status in (401, 403):  # a stranger learns nothing of the rules
+        return reply
+    return replace(reply, headers={OUTCOME_HEADER: request.outcome})
 
 
 def _with_pins(body: Json) -> Json:

@@ -16,6 +16,7 @@ DEGRADED = {
     "embedder": "the embedder is down or busy, or its vectors do not fit the index",
     "no_vectors": "an index lacks the rule's vector_field",
     "other_model": "the rule's vector_field holds vectors of another model than its embedder",
+    "no_cut_off": "the kNN leg's cut-off is not measured yet, so far neighbours are among the hits",
     "leg_failed": "a leg or the reranker failed",
     "partial": "a shard failed or timed out, or hits kept changing",
 }

@@ -19,6 +19,7 @@ class Health:
         self._failed_legs: dict[str, Json] = {}
         self._partial_legs: list[str] = []
         self._vanished_hits = 0
+        self._lacks_cut_off = False
         self._profiles: list[Json] = []
         self._pit_id: str | None = None
 
@@ -61,6 +62,9 @@ class Health:
 
     def note_vanished_hits(self, count: int) -> None:
         self._vanished_hits = count
+
+    def note_pending_cut_off(self) -> None:
+        self._lacks_cut_off = True
 
     def has_failed(self, leg: str) -> bool:
         return leg in self._failed_legs
@@ -106,6 +110,7 @@ class Health:
             "errors": self._failed_legs,
             "partial_legs": self._partial_legs,
             "vanished_hits": self._vanished_hits,
+            "cut_off": self._lacks_cut_off and "pending",
         }
         return {key: value for key, value in notes.items() if value}
 

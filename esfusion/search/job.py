@@ -55,7 +55,7 @@ class Job:
     pipeline: Pipeline
     replaces_default_pipeline: bool
     checksum: int  # of the legs, so it is the same on each page
-    annotates_hits: bool  # a leg may have names or inner hits, which must show on the hits
+    annotates_hits: bool  # a leg or a boost may have names or inner hits, which must show on the hits
 
     @property
     def body(self) -> Json:
@@ -120,7 +120,8 @@ def make_job(target: Target, search: HybridSearch, profile: Profile, found: Foun
         search = replace(search, params={**search.params, "search_pipeline": found.unread_name})
 
     written = check_legs(search, target.limits)
-    annotates = b'"_name"' in written or b'"inner_hits"' in written or any(node.name for node in nodes(root))
+    queries = written + dumps(search.boosts.around({})) if search.boosts else written
+    annotates = b'"_name"' in queries or b'"inner_hits"' in queries or any(node.name for node in nodes(root))
     return Job(target, search, profile, pipeline, found.replaces_default, zlib.crc32(written), annotates)
 
 

@@ -20,7 +20,9 @@ from esfusion.wire import Json, dumps
 # Where each query that rescores another keeps that one.
 WRAPPERS = {"function_score": "query", "script_score": "query", "boosting": "positive", "pinned": "organic"}
 BOOL_KEYS = {"must", "should", "filter", "must_not", "minimum_should_match", "boost", "_name", "adjust_pure_negative"}
-_IS_A_BOOST = re.compile(rb'"(function_score|script_score|boosting|pinned|rank_feature|distance_feature)":\{')
+_IS_A_BOOST = re.compile(
+    rb'"(function_score|script_score|boosting|pinned|rank_feature|distance_feature)":\{|"boost":(?!1(\.0)?[,}])'
+)
 _READS_SCORE = re.compile(rb"\b_score\b")
 
 
@@ -74,14 +76,14 @@ class _Wrapper:
 class _Bool:
     """A `bool` without the clause that holds the text."""
 
-    required: Sequence[Any]  # plain `must` clauses. Their scores stay a part of the text's
-    filters: Sequence[Any]
-    text_filters: Sequence[Any]  # which repeat the text, and so hold only on the lexical leg
-    restrictions: Sequence[Any]  # all that every hit must match, however it was found
-    optional: Sequence[Any]  # clauses that add to the score
-    alternatives: Sequence[Any]  # clauses that can match in the text's place
-    text_is_optional: bool
     settings: Json
+    required: Sequence[Any] = ()  # plain `must` clauses. Their scores stay a part of the text's
+    filters: Sequence[Any] = ()
+    text_filters: Sequence[Any] = ()  # which repeat the text, and so hold only on the lexical leg
+    restrictions: Sequence[Any] = ()  # all that every hit must match, however it was found
+    optional: Sequence[Any] = ()  # clauses that add to the score
+    alternatives: Sequence[Any] = ()  # clauses that can match in the text's place
+    text_is_optional: bool = False
     is_linear = True
 
     @property
@@ -169,9 +171,23 @@ def split(query: Json, text: Text) -> Split:
     if kind == "dis_max":
         texts, others = _partition(spec.get("queries"), lambda each: text.is_in(each) or text.is_repeated_by(each))
         tie = {key: value for key, value in spec.items() if key == "tie_breaker"}
-        inner = split(texts[0], text) if len(texts) == 1 else Split([], {"dis_max": {"queries": texts, **tie}})
-        return inner.inside(_Wrapper(kind, spec | {"queries": others})) if others else inner
+        inner, left_over = _any_text(texts, text, {"dis_max": {"queries": texts, **tie}})
+        others += left_over
+        return inner.inside(_Wrapper(kind, spec | {"queries": others}) if others else _Bool(_boost_and_name(spec)))
     return Split([], query)
+
+
+def _boost_and_name(spec: Json) -> Json:
+    return {key: spec[key] for key in ("boost", "_name") if key in spec}
+
+
+def _any_text(clauses: list[Any], text: Text, together: Json) -> tuple[Split, list[Any]]:
+    """Returns the split of text clauses of which one must match, and those that must match beside the fused score."""
+    for at, each in enumerate(clauses):
+        inner = split(each, text) if text.is_in(each) else Split([], each)
+        if inner.boosts or len(clauses) == 1:  # a boost inside would otherwise act on the lexical leg alone
+            return inner, clauses[:at] + clauses[at + 1 :]
+    return Split([], together), []
 
 
 def _split_bool(spec: Json, text: Text) -> Split:
@@ -192,13 +208,13 @@ def _split_bool(spec: Json, text: Text) -> Split:
         text_must, text_should, should = [*text_must, {"bool": {"should": spec["should"], **counted}}], [], []
         inner = Split([], {"bool": {"must": text_must}})
     elif text_is_required:
-        if should and least != "0":
+        if least != "0":
             filters.append({"bool": {"should": should, **counted}})
         inner, left_over = _required_text(text_must, text_should, text)
         should += left_over
     else:
-        inner = split(text_should[0], text) if len(text_should) == 1 else Split([], any_of(text_should))
-        alternatives, should = should, []
+        inner, left_over = _any_text(text_should, text, any_of(text_should))
+        alternatives, should = should + left_over, []
 
     filters += boosting_must
     if spec.get("must_not"):
@@ -212,7 +228,7 @@ def _split_bool(spec: Json, text: Text) -> Split:
         optional=[*boosting_must, *should],
         alternatives=alternatives,
         text_is_optional=least == "0" and not text_is_required,
-        settings={key: spec[key] for key in ("boost", "_name") if key in spec},
+        settings=_boost_and_name(spec),
     )
     return inner.inside(layer)
 

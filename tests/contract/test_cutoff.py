@@ -276,7 +276,8 @@ def test_slow_probes_are_left_behind(client, shop, monkeypatch):
         return meanings(texts)
 
     entry = client(slow)
-    assert leg(entry.search(shop, text("coat")))["floor_note"] == "pending"
+    response = entry.search(shop, text("coat"))
+    assert leg(response)["floor_note"] == response["fusion"]["cut_off"] == "pending"
     release.set()
     eventually(lambda: total(entry.search(shop, text("xqzvw"))), lambda found: found == 0)
 

@@ -155,16 +155,45 @@ def test_a_buried_product_falls_below_matches_that_fusion_did_not_rank(entry, fi
 
 
 def test_a_boost_reaches_a_hit_that_only_its_vector_found(entry, five):
+    worth_nine = {"constant_score": {"filter": named("5"), "boost": 9}}
     boosts = [
         lambda query: {"function_score": {"query": query, "functions": [{"filter": named("5"), "weight": 50}]}},
-        lambda query: {"bool": {"must": query, "should": {"constant_score": {"filter": named("5"), "boost": 9}}}},
-        lambda query: {"bool": {"should": [query, {"constant_score": {"filter": named("5"), "boost": 9}}]}},
-        lambda query: {"dis_max": {"queries": [query, {"constant_score": {"filter": named("5"), "boost": 9}}]}},
+        lambda query: {"bool": {"must": query, "should": worth_nine}},
+        lambda query: {"bool": {"should": [query, worth_nine]}},
+        lambda query: {"dis_max": {"queries": [query, worth_nine]}},
+        lambda query: {"bool": {"must": [query, {"bool": {"filter": {"match_all": {}}, "should": worth_nine}}]}},
     ]
     rescore = {"rescore": {"query": {"rescore_query": named("5"), "rescore_query_weight": 9}}}
     bodies = [body for boost in boosts for body in each_form(boost, "fox")]
     for body in [*bodies, *(body | rescore for body in each_form(lambda query: query, "fox"))]:
         assert ids(entry.search(five, body | {"fusion": "rrf"}))[0] == "5", body
+
+
+@PROFILES
+def test_a_pin_beside_another_clause_for_the_same_words_is_first_and_holds_on_the_fused_list(entry, shop, profile):
+    phrase = {"match_phrase": {"text": {"query": "fox", "boost": 0}}}
+    order = ids(entry.search(shop, {"query": match("fox"), "fusion": profile}))
+    name = next(name for name in BY_ID if name not in order)
+    clauses = [phrase, pinned(match("fox"), name)]
+    for query in ({"bool": {"should": clauses}}, {"dis_max": {"queries": clauses}}):
+        assert ids(entry.search(shop, {"query": query, "fusion": profile})) == [name, *order[:9]]
+
+
+def test_a_mild_boost_does_not_lift_a_far_neighbour_above_a_few_matches(entry, five):
+    mild = {"query": match("fox"), "functions": [{"filter": named("5"), "weight": 1.5}]}
+    plain = entry.search(five, {"query": match("fox")})
+    boosted = entry.search(five, {"query": {"function_score": mild}})
+    assert ids(plain)[-1] == ids(boosted)[-1] == "5"
+    assert scores(boosted)[-1] < scores(boosted)[0] / 2
+
+
+def test_a_dis_max_keeps_its_boost_and_name(entry, engine, five):
+    body = {"query": {"function_score": {"query": {"dis_max": {"queries": [match()], "boost": 10, "_name": "words"}}}}}
+    own, fused = (
+        hits(each)[0] for each in (http(engine.url, "POST", f"/{five}/_search", body), entry.search(five, body))
+    )
+    assert fused["_score"] == pytest.approx(own["_score"])
+    assert "words" in fused["matched_queries"]
 
 
 def test_the_filters_around_a_lexical_leg_hold_on_its_pins_and_not_on_the_other_leg(entry, five):

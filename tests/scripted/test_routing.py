@@ -31,7 +31,7 @@ def test_a_search_that_does_not_concern_esfusion_has_no_plan():
         ({}, hybrid()),
         ({}, summed(fusion="auto")),
         (PROFILE_RULE, summed()),
-        (TEXT_RULE, TEXT),
+        (TEXT_RULE, TEXT | {"fusion": {"profile": "auto", "floor": "none"}}),
         ({}, summed(fusion="rrf", min_score=0.001)),
     ],
 )
@@ -39,6 +39,11 @@ def test_fused(engine, config, body):
     reply = ScriptedCluster(FIVE, engine, config).run(body)
     assert outcome(reply) == "fused"
     assert sorted(ids(reply.body)) == list("12345")
+
+
+def test_a_text_search_says_that_its_cut_off_is_not_measured_yet():
+    reply = ScriptedCluster(FIVE, config=TEXT_RULE).run(TEXT)  # which runs nothing in the background
+    assert (outcome(reply), reply.body["fusion"]) == ("degraded; reason=no_cut_off", {"cut_off": "pending"})
 
 
 # The reason, the config, the body, and whether the cluster is asked anything first.
@@ -113,7 +118,7 @@ def test_a_time_out_is_a_partial_answer():
 
 def test_every_reason_has_a_test_here():
     assert {case[0] for case in FORWARDS} | {"refused", "endpoint"} == FORWARDED.keys()
-    assert {*FAULTS, "partial", "other_model"} == DEGRADED.keys()  # the last in tests/vectors
+    assert {*FAULTS, "partial", "other_model", "no_cut_off"} == DEGRADED.keys()  # other_model in tests/vectors
 
 
 @pytest.mark.parametrize(

@@ -90,4 +90,6 @@ def _floor(session: Session, result: LegResult) -> Plan[tuple[float, Json]]:
     measured = yield from Floors(job.target.facts, prober, pit).current()
     if measured and measured.floor:
         return measured.floor, {"floor": measured.floor}
+    if not measured:
+        session.health.note_pending_cut_off()
     return -math.inf, {"floor": None, "floor_note": "unmeasurable" if measured else "pending"}

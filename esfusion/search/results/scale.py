@@ -12,7 +12,8 @@ from esfusion.wire import Json, dumps
 
 # A boost multiplies, so no hit may score 0 or nearly: one that is buried must fall below all that are not.
 _LEAST_SHARE = 0.01
-_NARROWEST = 1.1  # of the text's range, so that scores which are all equal leave room for an order
+_NARROWEST = 1.001  # a range of text scores that still leaves room for an order
+_RANGE_OF_TIES = 1.1  # for scores that are all equal, where no threshold depends on them
 _MOST_FOR_REST = 0.9  # of that range, for the hits below a refined head
 _NEARLY_ZERO = 1e-12
 _NEGLIGIBLE = 1e-20
@@ -39,8 +40,12 @@ def has_text_scale(job: Job) -> bool:
     if profile.is_calibrated or profile.mode == "compat":
         return False
     if search.added_leg:
-        return bool(search.boosts or job.inherit("min_score", "rescore")) or _scripts_read_scores(job.body)
+        return bool(search.boosts) or _reads_scores(job)
     return bool(search.boosts and search.boosts_of_leg and not search.boosts.only_multiply)
+
+
+def _reads_scores(job: Job) -> bool:
+    return bool(job.inherit("min_score", "rescore")) or _scripts_read_scores(job.body)
 
 
 def _scripts_read_scores(body: Json) -> bool:
@@ -60,9 +65,21 @@ def scale_for(job: Job, results: ResultSet) -> Scale:
         low = max(unrefined.best if unrefined else top, _NEARLY_ZERO) * _LEAST_SHARE
         return Scale((low, max(top, 2 * low)), (low, max(top, 2 * low)), 0.999 * low / max(last, low))
     low, high = (above(max(last, best * _LEAST_SHARE)), best) if best else (0.5, 1.0)
-    if high < low * 1.001:
-        high = low * _NARROWEST
+    if _may_start_at_zero(job, results):
+        low = high * _LEAST_SHARE
+    elif high < low * _NARROWEST:
+        high = low * (_NARROWEST if "min_score" in job.body else _RANGE_OF_TIES)
     if not (unrefined and unrefined.best_of_rest > 0):
         return Scale((0.0, top), (low, high), 1.0)
     rest, share = unrefined.best_of_rest, min(unrefined.best_of_rest / unrefined.best, _MOST_FOR_REST)
     return Scale((0.0, rest, max(top, above(rest))), (low, low + (high - low) * share, high), 1.0)
+
+
+def _may_start_at_zero(job: Job, results: ResultSet) -> bool:
+    """Tells whether the list holds every lexical match, and nothing but multipliers reads its scores.
+
+    The text scores its other hits 0. Within the narrow range of a few matches, any boost would lift those to the top.
+    """
+    boosts = job.search.boosts
+    has_every_match = all(len(leg.hits) < leg.spec.size for leg in results.open_legs)
+    return bool(boosts and boosts.only_multiply and has_every_match) and not _reads_scores(job)
