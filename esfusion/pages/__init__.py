@@ -1,0 +1,1 @@
+"""One-file HTML pages and their plots, for the commands that write a report."""
