@@ -27,9 +27,7 @@ class Seen:
         if self.path.endswith("/_msearch"):
             return [json.loads(line) for line in body.splitlines()[1::2]]
         search = json.loads(body) if self.path.endswith("/_search") and body else None
-        # esfusion samples an index in the background, at no set time, to find a copy of the id.
-        is_sample = search and search.keys() == {"size", "_source", "docvalue_fields", "track_total_hits"}
-        return [] if search is None or is_sample else [search]
+        return [] if search is None else [search]
 
 
 class Tap(ThreadingHTTPServer):

@@ -77,7 +77,7 @@ def load(
     rule = rule_to_follow(cluster, index, corpus, definition, embedder)
     if rule:
         make_room_for(rule, definition)
-    # On several shards, a keyword copy of the id saves a search from reading every candidate's stored fields.
+    # On several shards, a sort needs a unique field to break its ties, and `_id` has no doc values.
     several_shards = int(definition["settings"][SHARDS]) > 1
     copy_id = several_shards and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
     copy_id = copy_id and definition["mappings"].get("dynamic") != "strict"

@@ -150,20 +150,6 @@ class BySequence(Naming):
         return {"terms": {"_seq_no": keys}}
 
 
-class ByCopyOfId(Naming):
-    """(index, id), read from a keyword field that repeats `_id`. It is in doc values, on any number of shards."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-        self.asks = {"stored_fields": "_none_", "seq_no_primary_term": True, "docvalue_fields": [field]}
-
-    def key(self, hit: Json) -> DocKey:
-        return hit["_index"], hit["_id"] if "_id" in hit else str(hit["fields"][self._field][0])
-
-    def _named(self, keys: list[Any]) -> Json:
-        return {"terms": {self._field: [key[1] for key in keys]}}
-
-
 # Under `external_gte`, a document can change and keep its version. An index can be set to keep no sequence numbers.
 BY_ID, BY_ID_WITHOUT_SEQUENCE = _ById(_VERSION | SEQUENCE), _ById(_VERSION)
 BY_ID_ALONE = _ById({})

@@ -121,26 +121,3 @@ def indices_in_pit(pit: Any) -> Plan[list[str]]:
         Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs, "terminate_after": 1}))
     )
     return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])
-
-
-def copy_of_id(target: str, params: Mapping[str, str]) -> Plan[str | None]:
-    """Returns a field with doc values that seems to repeat each document's `_id`."""
-    (reply,) = yield [read(target, "_field_caps", params, fields="*")]
-    usable = [
-        name
-        for name, kinds in (reply.body["fields"] if reply.ok else {}).items()
-        if name[0] != "_" and len(kinds) == 1 and kinds.keys() <= {"keyword", "long", "integer"}
-        if all(each["aggregatable"] and each["searchable"] for each in kinds.values())
-    ]
-    names = sorted(usable, key=lambda name: ("id" not in name.lower(), name))[:50]  # a search takes only so many
-    if not names:
-        return None
-    sample = dumps({"size": 3, "_source": False, "docvalue_fields": names, "track_total_hits": False})
-    (reply,) = yield [replace(read(target, "_search", params), method="POST", body=sample)]
-    hits = reply.body["hits"]["hits"] if reply.ok else []
-    if not hits:
-        return None
-    for name in names:
-        if all(list(map(str, hit.get("fields", {}).get(name, ()))) == [hit["_id"]] for hit in hits):
-            return str(name)
-    return None

@@ -8,23 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from esfusion.engines.documents import (
-    BY_ID,
-    BY_ID_ALONE,
-    BY_ID_WITHOUT_SEQUENCE,
-    ByCopyOfId,
-    BySequence,
-    DocKey,
-    Naming,
-)
+from esfusion.engines.documents import BY_ID, BY_ID_ALONE, BY_ID_WITHOUT_SEQUENCE, BySequence, DocKey, Naming
 from esfusion.engines.identify import engine_of
-from esfusion.engines.mappings import copy_of_id
-from esfusion.engines.memory import LONG, SHORT, Fact
+from esfusion.engines.memory import LONG, Fact
 from esfusion.search.job import Job
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
 from esfusion.search.session import Attempt, LearntQuirk, Session, SubSearch
-from esfusion.wire import Background, Json, Plan, Refused
+from esfusion.wire import Json, Plan, Refused
 
 T = TypeVar("T")
 
@@ -33,8 +24,6 @@ _LAST_ATTEMPT = Attempt(BY_ID_WITHOUT_SEQUENCE, BY_ID_WITHOUT_SEQUENCE, one_shar
 
 _SHARDS = Fact[int]("number of shards", LONG, is_hint=True)  # one for routed searches and one for others
 _SAFE_NAMING = Fact[Naming]("naming that works", LONG, is_hint=True)
-_COPY_OF_ID = Fact[str]("field that copies the id", LONG, is_hint=True)  # empty if there is none
-_LOOKING_FOR_COPY = Fact[bool]("looking for a copy of the id", SHORT, is_hint=True)
 
 
 class Stale(Exception):
@@ -75,7 +64,6 @@ def run_consistently(
             break
         if session.health.was_refused:
             break
-        yield from _look_for_copy_of_id(session)
         return result, session
     else:
         return (yield from attempt(job, _LAST_ATTEMPT))
@@ -92,24 +80,11 @@ def run_consistently(
 def _quick_attempt(job: Job) -> Attempt:
     facts, has_pit = job.target.facts, "pit" in job.body
     one_shard = not has_pit and facts.get(_SHARDS, "routing" in job.params) == 1
-    safe, copy = facts.get(_SAFE_NAMING), facts.get(_COPY_OF_ID)
+    safe = facts.get(_SAFE_NAMING)
     naming = by_id = safe or BY_ID
-    if not (safe or has_pit or job.profile.rule.stable_ties):
-        naming = BySequence() if one_shard else ByCopyOfId(copy) if copy else by_id
+    if one_shard and not (safe or job.profile.rule.stable_ties):
+        naming = BySequence()
     return Attempt(naming, by_id, one_shard, is_last=False)
-
-
-def _look_for_copy_of_id(session: Session) -> Plan[None]:
-    """Starts a look-up in the background, so that later searches of several shards need not read ids."""
-    job, facts = session.job, session.job.target.facts
-
-    def look_up() -> Plan[None]:
-        facts.put(_LOOKING_FOR_COPY, True)
-        facts.put(_COPY_OF_ID, (yield from copy_of_id(job.target.name, job.params)) or "")
-
-    is_wanted = session.health.shards > 1 and "pit" not in job.body and facts.get(_COPY_OF_ID) is None
-    if is_wanted and not facts.get(_LOOKING_FOR_COPY):
-        yield [Background(look_up())]
 
 
 def check_shards(session: Session, total: int) -> None:
@@ -141,7 +116,7 @@ def counting_names(naming: Naming, keys: Mapping[DocKey, Json]) -> SubSearch:
 def names_hold(naming: Naming, response: Json, expected: int) -> bool:
     """Tells whether so many keys picked out as many documents. Raises WrongNames if they picked out more."""
     found: int = response["hits"]["total"]["value"]
-    # Shrinking an index puts several shards' sequence numbers into one, and a field need not be unique.
+    # Shrinking an index puts several shards' sequence numbers into one.
     if found > expected and not naming.is_id:
         raise WrongNames
     return found == expected

@@ -9,7 +9,6 @@ from esfusion.clients.cluster import Cluster
 from esfusion.search import consistency
 from tests.entries import http
 from tests.indices import COLOURS, RED, hybrid, ids, pipeline, random_docs, rrf, summed
-from tests.proxies import until
 
 FUSIONS = [
     summed("fox dog", fusion="auto"),
@@ -31,11 +30,6 @@ FEATURES = [
     {"collapse": {"field": "product"}, "highlight": {"fields": {"text": {}}}},
     {"min_score": 0.02, "seq_no_primary_term": True},
 ]
-WITH_COPY = {"properties": {"sku": {"type": "keyword"}}, "shards": 3}
-
-
-def with_copies(change=lambda doc: doc["_id"]):
-    return [doc | {"sku": change(doc)} for doc in random_docs(300)]
 
 
 def answers(engine, index, bodies):
@@ -53,7 +47,7 @@ def the_long_way(monkeypatch, *arguments):
 
 @pytest.mark.parametrize("shards", [1, 3])
 def test_every_plan_gives_the_same_answer(engine, make_index, monkeypatch, shards):
-    index = make_index(engine, with_copies(), shared=f"copied{shards}", **WITH_COPY | {"shards": shards})
+    index = make_index(engine, random_docs(300), shared=f"random{shards}", shards=shards)
     bodies = [fusion | feature for fusion, feature in itertools.product(FUSIONS, FEATURES)]
     for body, quick, careful in zip(
         bodies, answers(engine, index, bodies), the_long_way(monkeypatch, engine, index, bodies), strict=True
@@ -61,36 +55,15 @@ def test_every_plan_gives_the_same_answer(engine, make_index, monkeypatch, shard
         assert quick == careful, body
 
 
-@pytest.mark.parametrize("fault", ["missing", "another's", "nobody's", "swapped"])
-def test_a_field_that_only_seems_to_copy_the_id_is_found_out(engine, make_index, monkeypatch, fault):
-    first = ids(answers(engine, make_index(engine, with_copies(), shared="copied3", **WITH_COPY), FUSIONS)[2])[0]
-    wrong = {
-        "missing": {first: None},
-        "another's": {first: "d1"},
-        "nobody's": {first: "x"},
-        "swapped": {first: "d9", "d9": first},
-    }
-    index = make_index(engine, with_copies(lambda doc: wrong[fault].get(doc["_id"], doc["_id"])), **WITH_COPY)
-    for body in FUSIONS:
-        (quick,) = answers(engine, index, [body])
-        assert quick == the_long_way(monkeypatch, engine, index, [body])[0]
-
-
-@pytest.mark.parametrize("shards", [1, 3])
-@pytest.mark.parametrize(
-    "body", [summed(fusion="auto", _source=["text"]), hybrid(), summed(fusion="rrf")], ids=["auto", "hybrid", "rrf"]
-)
-def test_a_simple_search_takes_two_trips_and_reads_no_stored_field_for_its_legs(
-    tapped, tap, engine, make_index, shards, body
+@pytest.mark.parametrize("body", [hybrid(), summed(fusion="rrf")], ids=["hybrid", "rrf"])
+def test_a_deep_search_of_one_shard_takes_two_trips_and_reads_no_stored_field_for_its_legs(
+    tapped, tap, engine, make_index, body
 ):
-    index = make_index(engine, with_copies(), shared=f"copied{shards}", **WITH_COPY | {"shards": shards})
-
-    def reads_no_stored_field():
-        tap.reset()
-        tapped.search(index, body)
-        return [search.get("stored_fields") for search in tap.searches[:2]] == ["_none_"] * 2
-
-    until(reads_no_stored_field, seconds=15)  # the shortcut is learnt in the background
+    index = make_index(engine, random_docs(300), shared="random1", shards=1)
+    tapped.search(index, body)  # which shows that there is one shard
+    tap.reset()
+    tapped.search(index, body)
+    assert [search.get("stored_fields") for search in tap.searches[:2]] == ["_none_"] * 2
     assert len([seen for seen in tap.seen if seen.searches]) == 2
     assert not any(word in str(tap.searches) for word in ("script", "['_id']"))
 

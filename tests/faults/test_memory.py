@@ -2,15 +2,12 @@
 
 import itertools
 import json
-import threading
 import uuid
 
 import pytest
 
-import esfusion
 from tests.entries import http
-from tests.indices import COLOURS, FIVE, hybrid, ids, knn, match, pipeline, random_docs, rrf, summed, total
-from tests.proxies import until
+from tests.indices import COLOURS, FIVE, hybrid, knn, match, pipeline, random_docs, rrf, summed, total
 
 BODIES = [
     summed(fusion="auto"),
@@ -31,68 +28,23 @@ def entry(connect, engine, tap):
     return connect("sync", tap.url, engine.is_opensearch)
 
 
-def with_sku(engine, make_index, kind="keyword", sku=lambda doc: doc["_id"], **options):
-    docs = [doc | {"sku": sku(doc)} for doc in random_docs(300)]
-    return make_index(engine, docs, shards=3, properties={"sku": {"type": kind}}, **options)
-
-
-def uses_the_copy(entry, tap, index, headers):
-    tap.reset()
-    entry.search(index, summed("absent", (9, 9), fusion={"method": "rrf", "depth": 13}), headers=headers)
-    return any(search.get("docvalue_fields") == ["sku"] and "seq_no_primary_term" in search for search in tap.searches)
-
-
 def answer(response):
     return response["hits"], response["_shards"], response.get("aggregations"), response.get("fusion")
 
 
 @pytest.mark.parametrize("keeps_the_first", [False, True], ids=["moves", "grows"])
-def test_an_alias_that_comes_to_an_index_where_the_copy_of_the_id_is_text(
-    entry, tap, engine, make_index, keeps_the_first
-):
-    first, second = (with_sku(engine, make_index, kind, shared=f"sku-{kind}") for kind in ("keyword", "text"))
+def test_an_alias_that_comes_to_an_index_of_more_shards(entry, engine, make_index, keeps_the_first):
+    first, second = (make_index(engine, random_docs(300), shared=f"random{shards}", shards=shards) for shards in (1, 3))
     for body in BODIES:
         alias, headers = f"test-alias-{uuid.uuid4().hex[:8]}", someone_new()
         http(engine.url, "PUT", f"/{first}/_alias/{alias}")
-        until(lambda alias=alias, headers=headers: uses_the_copy(entry, tap, alias, headers))
+        entry.search(alias, body, headers=headers)
         http(engine.url, "PUT", f"/{second}/_alias/{alias}")
         if not keeps_the_first:
             http(engine.url, "DELETE", f"/{first}/_alias/{alias}")
         expected = entry.search(alias, body, headers=someone_new())
         for _ in range(2):
             assert answer(entry.search(alias, body, headers=headers)) == answer(expected)
-
-
-def test_a_copy_of_the_id_that_is_nearly_unique_gives_the_right_totals(entry, tap, engine, make_index):
-    """A far neighbour has the value of a weak lexical match, and neither is among the best hits."""
-    body, docs = summed("fox dog", fusion="auto"), random_docs(300)
-    nearest = sorted(docs, key=lambda doc: doc["vec"][0] ** 2 + doc["vec"][1] ** 2)[30:50]
-    first = [doc["_id"] for doc in nearest if not {"fox", "dog"} & set(doc["text"].split())][-1]
-    second = next(doc["_id"] for doc in docs[100:] if doc["text"].count("fox") == 1 and len(doc["text"]) > 45)
-    index, headers = (
-        with_sku(engine, make_index, sku=lambda doc: first if doc["_id"] == second else doc["_id"]),
-        someone_new(),
-    )
-    expected = entry.search(index, body, headers=headers)
-    until(lambda: uses_the_copy(entry, tap, index, headers))
-    assert answer(entry.search(index, body, headers=headers)) == answer(expected)
-
-
-@ON_OPENSEARCH
-def test_a_look_up_that_hangs_costs_no_answer(engine, tap, make_index):
-    index, released = with_sku(engine, make_index, shared="sku-keyword"), threading.Event()
-
-    def hang(seen):
-        if "_field_caps" in seen.path:
-            released.wait(20)
-
-    tap.before = hang
-    with esfusion.OpenSearch(tap.url, timeout=5, max_retries=0) as client:
-        try:
-            for _ in range(3):
-                assert len(ids(client.search(index=index, body=summed(fusion="auto")))) == 10
-        finally:
-            released.set()
 
 
 @ON_OPENSEARCH
@@ -129,9 +81,9 @@ def test_another_engine_at_the_same_address(connect, engines, engine, tap, make_
     ],
 )
 def test_a_header_that_changes_with_each_request_costs_no_look_ups(connect, engine, tap, make_index, name):
-    index, headers = with_sku(engine, make_index, shared="sku-keyword"), someone_new()
+    index, headers = make_index(engine, random_docs(300), shared="random3", shards=3), someone_new()
     entry = connect("proxy", tap.url, engine.is_opensearch)
-    until(lambda: uses_the_copy(entry, tap, index, headers | {name: uuid.uuid4().hex}), seconds=5)
+    entry.search(index, summed(fusion="rrf", search_pipeline="_none"), headers=headers | {name: uuid.uuid4().hex})
     tap.reset()
     for _ in range(3):
         entry.search(index, summed(fusion="rrf", search_pipeline="_none"), headers=headers | {name: uuid.uuid4().hex})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from esfusion.engines.documents import ByCopyOfId, BySequence, DocKey
+from esfusion.engines.documents import BySequence, DocKey
 from esfusion.engines.source import narrowed
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import consistency
@@ -108,7 +108,7 @@ def fetch_page(session: Session, candidates: Candidates, details: Details, spec:
     present = [key for key in wanted if key in found][: len(spec.keys)]
     hits = {key: found[key] for key in present}
     if len(hits) < len(spec.keys):
-        _handle_missing_hits(session, candidates, len(spec.keys) - len(hits), found_others=bool(found))
+        _handle_missing_hits(session, len(spec.keys) - len(hits))
     if "further" in responses:
         hits |= consistency.hits_by_key(naming, responses["further"])
     if not session.attempt.is_last and consistency.has_changed(naming, candidates.hits, hits):
@@ -120,11 +120,9 @@ def fetch_page(session: Session, candidates: Candidates, details: Details, spec:
     return Page(hits, next(counted, known_total), rest, max_score)
 
 
-def _handle_missing_hits(session: Session, candidates: Candidates, count: int, found_others: bool) -> None:
+def _handle_missing_hits(session: Session, count: int) -> None:
     if session.health.lacks_shards:
         return
-    if found_others and isinstance(candidates.naming, ByCopyOfId):
-        raise consistency.WrongNames  # the field may have found a document of another id
     consistency.restart_if_possible(session)
     session.health.note_vanished_hits(count)
 
