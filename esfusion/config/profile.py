@@ -37,10 +37,11 @@ SETTINGS = (
     "explain",
     "compat_version",
 )
-# compat takes its method from the request, and native leaves everything to the cluster.
+# compat takes its method from the request, and native and lexical leave everything to the cluster.
 _ALLOWED = {
     "compat": ("k", "weights", "depth", "on_leg_failure", "explain", "compat_version"),
     "native": (),
+    "lexical": (),
     "own": tuple(setting for setting in SETTINGS if setting not in ("profile", "compat_version")),
 }
 
@@ -60,7 +61,7 @@ class Rerank:
 @dataclass(frozen=True, slots=True)
 class Profile:
     name: str
-    mode: str  # "compat", "native", or "own" for esfusion's own rules
+    mode: str  # "compat", "native", "lexical", or "own" for esfusion's own rules
     stated: Mapping[str, Any]  # the settings as given, which another profile can start from
     rule: Rule
     depth: int
@@ -190,6 +191,7 @@ BUILT_IN = {
     **{method: _build(method, "own", {"method": method}) for method in ("rrf", "combsum", "combmnz")},
     "compat": _build("compat", "compat", {}),
     "native": _build("native", "native", {}),
+    "lexical": _build("lexical", "lexical", {}),
 }
 
 

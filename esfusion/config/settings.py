@@ -120,9 +120,7 @@ class Config:
     @property
     def has_own_names(self) -> bool:
         """Whether an error about a search could quote something from the file."""
-        return bool(
-            len(self.profiles) > len(BUILT_IN) or self.rules or self.pipelines or self.rerankers or self.plugins
-        )
+        return bool(self.profiles != BUILT_IN or self.rules or self.pipelines or self.rerankers or self.plugins)
 
     def profile(self, choice: Any, otherwise: Profile) -> Profile:
         """Returns the profile that the value of a `fusion` key chooses."""
@@ -200,7 +198,9 @@ def import_plugins(names: Sequence[Any]) -> None:
 
 
 def _profiles(given: Mapping[str, Any], rerankers: Rerankers, folder: Path) -> dict[str, Profile]:
-    profiles = dict(BUILT_IN)
+    # A config from before `lexical` was built in may have its own.
+    built_in = {name: each for name, each in BUILT_IN.items() if not (name == "lexical" and name in given)}
+    profiles = dict(built_in)
 
     def add(name: str, trail: tuple[str, ...]) -> None:
         path, choice = ("profiles", name), given[name]
@@ -215,7 +215,7 @@ def _profiles(given: Mapping[str, Any], rerankers: Rerankers, folder: Path) -> d
         profiles[name] = replace(read_profile(choice, profiles, BUILT_IN["auto"], path, rerankers), name=name)
 
     for name in given:
-        if checks.text(name, ("profiles", name)) in BUILT_IN:
+        if checks.text(name, ("profiles", name)) in built_in:
             raise SettingError(("profiles", name), f"is built in; pick another name, with `profile: {name}` in it")
         add(name, ())
     return profiles

@@ -235,6 +235,8 @@ class IndexCheck:
             return notes.warn(problem, "Try it with a search of your own")
         if profile.rerank and profile.rerank.model not in self._answers:
             return notes.warn(f"not tried, since the reranker {profile.rerank.model.name} failed", "Fix that first")
+        if profile.mode == "lexical":
+            return None  # it sends the application's own request, which is not known here
         if profile.mode == "native" and not engine.has_knn_section and not self._found.fuses:
             return None  # which has been said
 

@@ -113,7 +113,7 @@ def _profile(asked: Asked, known: Known) -> Profile:
 
 
 def _reason_to_forward(asked: Asked, profile: Profile, known: Known) -> str | None:
-    if profile.mode == "native":
+    if profile.mode in ("native", "lexical"):
         return "native"
     if asked.syntax is None:
         return asked.call.reason_without_legs

@@ -65,7 +65,7 @@ def _template(call: Call, raw: bytes, body: Json) -> Plan[Reply | Forwarded]:
 
 
 def plan_async_search(call: Call, raw: bytes) -> Planned:
-    if call.header_choice not in (None, "native"):
+    if call.header_choice not in (None, "native", "lexical"):
         return answer_with(call.refusal(Unsupported("_async_search")))
     if not call.is_concerned:
         return None

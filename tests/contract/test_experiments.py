@@ -10,6 +10,7 @@ import pytest
 import urllib3
 
 from esfusion.cli import main
+from tests import embedders
 from tests.entries import Failed, http
 from tests.indices import COLOURS, buckets, hits, hybrid, ids, match, rrf, scores, summed
 
@@ -46,6 +47,7 @@ def start(connect, way, engine, tap, tmp_path):
         log = tmp_path / "logs" / "trial.jsonl"
         experiment = {"type": kind, "index": "test-*", "arms": list(arms), "log": str(log), **more}
         config = {"profiles": PROFILES, "experiments": {"trial": experiment}}
+        config |= embedders.CONFIG if "lexical" in arms else {}
         return Running(connect(way, tap.url, engine.is_opensearch, config, keep=False), log)
 
     return start
@@ -117,6 +119,16 @@ def test_native_as_an_arm_is_the_engines_default_fusion(start, engine, five, bod
         == scores(http(engine.url, "POST", f"/{five}/_search", hybrid(**default)))[0]
     )
     assert [arm["profile"] for arm in running.records(1)[0]["arms"]] == ["native", "auto"]
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize("kind", ["shadow", "interleave"])
+def test_lexical_as_an_arm_is_the_clusters_answer_to_the_text_search(start, engine, five, kind):
+    running, body = start(kind, arms=("lexical", "rrf")), {"query": match()}
+    running.search(five, body, "key")
+    ranked = {arm["profile"]: [name for _, name in arm["hits"]] for arm in running.records(1)[0]["arms"]}
+    assert ranked["lexical"] == ids(http(engine.url, "POST", f"/{five}/_search", body)) == list("4321")
+    assert ranked["rrf"] == ids(running.search(five, body | {"fusion": "rrf"})) != ranked["lexical"]
 
 
 @pytest.mark.parametrize("engine", ["elasticsearch"], indirect=True)

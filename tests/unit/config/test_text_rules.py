@@ -33,3 +33,10 @@ def test_the_name_that_an_index_records_needs_its_config():
     assert find_embedder(recorded, embedders).dimensions == 2
     with pytest.raises(EsfusionError, match="give that file with --config"):
         find_embedder(recorded, {})
+
+
+def test_a_configs_own_profile_named_lexical_keeps_its_meaning():
+    own = {"shallow": {"profile": "lexical", "depth": 5}, "lexical": {"method": "rrf", "weights": [1, 0]}}
+    config = read_config({"profiles": own})
+    assert [config.profiles[name].weights_in_order for name in own] == [(1, 0), (1, 0)]
+    assert read_config({"profiles": {"lexical": own["lexical"]}}).has_own_names
