@@ -1,16 +1,20 @@
-"""What `tune` and `calibrate` share: the config that they fit for, and the one that they write."""
+"""What `tune`, `calibrate` and `drift` share: the searches that they record, and the config that they are for."""
 
 import argparse
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from esfusion.config import Config
+from esfusion.cli.printing import progress_bar
+from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
+from esfusion.ranking.recording import Documents, Recording
+from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.searches import Searches
 
 if TYPE_CHECKING:
     from esfusion.tuning.derive import Origin
+    from esfusion.tuning.record import Recorder
 
 
 def default_config_to_out(args: argparse.Namespace) -> None:
@@ -23,7 +27,30 @@ def default_config_to_out(args: argparse.Namespace) -> None:
                 args.config = args.out
 
 
-def origin_of(args: argparse.Namespace, config: Config, legs: Sequence[str]) -> "Origin":
-    from esfusion.tuning.derive import Origin
+class Recorded(NamedTuple):
+    recorder: "Recorder"
+    dataset: Dataset  # without the queries that no profile changes
+    recordings: list[Recording]
 
-    return Origin(config, Path(args.config) if args.config else None, args.index, legs)
+
+def record(
+    args: argparse.Namespace, cluster: Cluster, dataset: Dataset, searches: Searches, documents: Documents
+) -> Recorded:
+    """Retrieves the legs of each query's search."""
+    from esfusion.tuning.record import Recorder
+
+    recorder = Recorder(cluster, args.index, searches)
+    if searches.rule:
+        with progress_bar("Searching") as progress:
+            dataset = recorder.without_forwarded(dataset, progress)
+    with progress_bar("Retrieving") as progress:
+        return Recorded(recorder, dataset, recorder.record(dataset.queries, documents, progress))
+
+
+def origin_of(args: argparse.Namespace, recorded: Recorded) -> "Origin":
+    from esfusion.tuning.derive import Origin
+    from esfusion.tuning.record import leg_ids
+
+    recorder, dataset, recordings = recorded
+    file, is_text = Path(args.config) if args.config else None, recorder.searches.is_text(dataset.queries[0])
+    return Origin(recorder.cluster.config, file, args.index, leg_ids(recordings[0]), is_text)

@@ -18,7 +18,7 @@ from rich.text import Text
 from esfusion.corpus.legs import Hit, Rankings
 
 if TYPE_CHECKING:
-    from esfusion.relevance.compare.comparison import Comparison
+    from esfusion.relevance.compare.verdict import Comparison
 
 GUTTERS = 9  # the rank, and the gaps between columns
 
@@ -93,8 +93,7 @@ def print_fused_text(rankings: Rankings) -> None:
 
 def print_comparison(comparison: "Comparison") -> None:
     console, arms = stdout(), comparison.arms
-    labels = list(arms[comparison.baseline].means)
-    labels, cutoff = labels[:-2] if comparison.judged else labels, comparison.metric.partition("@")[2]
+    labels, cutoff = comparison.labels, comparison.metric.partition("@")[2]
     rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]
     rows[0] += ["p50 ms", "p95 ms"]
     for name, arm in arms.items():

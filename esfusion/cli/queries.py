@@ -1,16 +1,24 @@
 """The arguments with which several commands take queries, and how those become searches."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index
+from esfusion.cli.arguments import Named, add_field_arguments, add_index_arguments, named_for_index
 from esfusion.cli.connection import connect
 from esfusion.cli.printing import progress_bar
 from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import TextRule
+from esfusion.corpus.fields import IndexFields
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset, read_dataset
+from esfusion.relevance.inputs.indices import for_searched_indices
+from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
+from esfusion.relevance.inputs.template import places
+from esfusion.syntax import syntax_of
+from esfusion.syntax.text import has_free_text
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -20,10 +28,15 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
     add = parser.add_argument
     add("data", metavar="DATA", type=Path, nargs="+", help="a BEIR folder or a file of queries; with --clicks, logs")
     add_index_arguments(parser)
-    add("--judgments", metavar="FILE", type=Path, help="TREC qrels, or a table of query, doc_id and rating")
+    add(
+        "--judgments",
+        metavar="FILE",
+        type=Path,
+        help="TREC qrels, or a table of query, doc_id, rating and optionally index",
+    )
     add("--clicks", action="store_true", help="DATA is experiment logs, whose clicks become the judgments")
     add("--split", metavar="NAME", help=f"which of a BEIR folder's qrels (default {default_split})")
-    add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and "{{vector}}" in it')
+    add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and any "{{vector}}"')
     add("--embedder", metavar="MODEL", help="for queries without vectors; default: the rule's, or what load recorded")
     add_field_arguments(parser)
 
@@ -44,10 +57,18 @@ def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> D
 def prepare(
     args: argparse.Namespace, dataset: Dataset, size: int = 10, group_by: str | None = None
 ) -> tuple[Cluster, Dataset, Searches]:
-    """Connects to the cluster, and gives the dataset the vectors that its searches need."""
+    """Connects to the cluster, and makes the dataset's queries ready to be searches."""
     template = read_template(args.template) if args.template else None
     cluster = connect(args)
-    named = named_for_index(args, cluster.config)
+    dataset = for_searched_indices(dataset, cluster, args.index)
+    named, rule = named_for_index(args, cluster.config), cluster.config.text_rule_for(args.index)
+    if rule and rule.fields and _leaves_vectors_to(rule, named, template):
+        searches = Searches(
+            IndexFields(tuple(named.text), rule.vector_field, None, None), template, size, group_by, rule
+        )
+        return cluster, replace(dataset, queries=[_if_fused(query, rule) for query in dataset.queries]), searches
+
+    dataset = replace(dataset, queries=[_if_fused(query, None) for query in dataset.queries])
     if template is None and needs_vectors(dataset, None):
         fields = fields_for(cluster, args.index, dataset, template, named.text, named.vector)
     else:  # the user's own requests need not search the rule's fields
@@ -62,3 +83,15 @@ def prepare(
         with progress_bar("Embedding") as progress:
             dataset = dataset.embedded(embedder, progress)
     return cluster, dataset, Searches(fields, template, size, group_by)
+
+
+def _leaves_vectors_to(rule: TextRule, named: Named, template: Any) -> bool:
+    """Tells whether the rule can embed the queries. It cannot if the options ask for other vectors or other text."""
+    is_the_rules = (named.vector, named.embedder) == (rule.vector_field, rule.embedder.name)
+    return is_the_rules and not set(named.text).isdisjoint(rule.fields) and "vector" not in places(template)
+
+
+def _if_fused(query: Query, rule: TextRule | None) -> Query:
+    """Keeps a query's own body only if it is hybrid or the rule makes it so. Otherwise its text is searched for."""
+    is_fused = query.body and (syntax_of(query.body, {}) or (rule and has_free_text(query.body, {}, rule)))
+    return query if is_fused else replace(query, body=None)

@@ -32,6 +32,7 @@ SETTINGS = (
     "rerank",
     "classes",
     "fitted",
+    "fitted_on",
     "probability",
     "on_leg_failure",
     "explain",
@@ -76,6 +77,7 @@ class Profile:
     compat_version: tuple[int, int] | None
     classes: Mapping[str, QueryClass] | None
     stored: Stored | None
+    fitted_on: str | None
     probability: Probability | None
 
     @property
@@ -126,6 +128,7 @@ def _build(
         rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
         classes=read_classes(stated.get("classes", False), (*path, "classes")),
         stored=stored,
+        fitted_on=checks.text(stated["fitted_on"], (*path, "fitted_on")) if "fitted_on" in stated else None,
         probability=stored.fitted.probability if stored and stated.get("probability") else None,
         degrade=checks.one_of(on_failure, (*path, "on_leg_failure"), ("error", "degrade")) == "degrade",
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),

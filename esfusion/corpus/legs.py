@@ -19,7 +19,6 @@ class Hit:
     id: str
     score: float
     text: str
-    group: str | None = None  # its value of the field that a comparison groups by
 
 
 @dataclass(frozen=True)

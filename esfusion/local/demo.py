@@ -21,7 +21,8 @@ from esfusion.local.demo_judgments import JUDGMENTS
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
 from esfusion.relevance.compare.arms import Arms
-from esfusion.relevance.compare.comparison import Comparison, compare
+from esfusion.relevance.compare.comparison import compare
+from esfusion.relevance.compare.verdict import Comparison
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
@@ -78,9 +79,9 @@ class Demo:
         vectors = self.embedder.embed(list(JUDGMENTS))
         queries = [Query(text, text, vector) for text, vector in zip(JUDGMENTS, vectors, strict=True)]
         try:
-            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["native", PROFILE], queries[0])
+            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["native", PROFILE], queries)
         except NoNativeFusion:
-            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries[0])
+            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries)
         return compare(arms, Dataset(queries, JUDGMENTS))
 
     def config(self, port: int) -> Config:

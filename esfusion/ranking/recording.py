@@ -1,7 +1,7 @@
 """A search's legs, retrieved once, on which any profile can then be scored without the cluster."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,7 +11,7 @@ from esfusion.config import Profile
 from esfusion.engines.documents import DocKey
 from esfusion.engines.source import text_keys, values_at
 from esfusion.errors import EsfusionError
-from esfusion.fusion.rule import leg_rules
+from esfusion.fusion.rule import LegRule, leg_rules
 from esfusion.ranking.lists import Completed, Ranked
 from esfusion.ranking.refine import Evidence, head_of, refine
 from esfusion.ranking.scoring import Missing, calibrate, fuse, screen
@@ -46,6 +46,7 @@ class Recording:
     children: Sequence[Ranked]
     stated_weights: Sequence[float] | None = None
     completed: Mapping[int, Completed] = field(default_factory=dict)
+    far: Mapping[int, Set[DocKey]] = field(default_factory=dict)  # an added leg's hits beyond its cut-off
 
     def ranking(self, profile: Profile) -> dict[Any, float]:
         """Returns what that profile would serve, down to the end of its fused list."""
@@ -53,12 +54,21 @@ class Recording:
             raise EsfusionError("a recording has no values for `dedup_by`")
         names, ids = [child.name for child in self.children], [leg.id for leg in self.legs]
         rules = leg_rules(profile.rule, names, ("fusion",), self.stated_weights, ids)
-        lists = screen(profile, self.children, self.legs, rules)
+        lists = screen(profile, self._cut_off(profile, rules), self.legs, rules)
         ranked = fuse(profile, "", lists, self._complete(lists.missing))
         if head := head_of(profile, ranked):
             evidence = Evidence(self.documents.sources, self._complete(head.missing), self.documents.vectors)
             ranked = refine(profile, ranked, self.legs, head, evidence)
         return calibrate(profile, ranked).scores
+
+    def _cut_off(self, profile: Profile, rules: Sequence[LegRule]) -> list[Ranked]:
+        """Returns the lists with the far hits marked that no other leg would find at this profile's depth."""
+        children = list(self.children)
+        for place, far in self.far.items():
+            if far and rules[place].finds_floor:
+                others = [child.top(profile.depth).scores for child in children if child is not children[place]]
+                children[place] = replace(children[place], outside=set(far).difference(*others))
+        return children
 
     def _complete(self, missing: Missing) -> dict[int, Completed]:
         answers = {}

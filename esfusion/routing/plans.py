@@ -25,6 +25,8 @@ from esfusion.search.record import record_job
 from esfusion.syntax.tree import Compound, HybridSearch, Leg, legs_of
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, loads, path_to, together
 
+_AFTER_FUSION = {"sort", "search_after", "collapse", "rescore", "min_score", "post_filter", "slice"}
+
 
 class SideBySide(NamedTuple):
     """The responses of one search's legs, in the request's order, and of their fusions."""
@@ -75,9 +77,14 @@ class Prepared:
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""
-        uncut = read_profile({"floor": "none"}, BUILT_IN, BUILT_IN["combsum"], ())
-        job = yield from self._job(replace(uncut, depth=depth))
-        return (yield from record_job(job, documents))
+        job = yield from self._job(replace(BUILT_IN["combsum"], depth=depth))
+        return (yield from record_job(job, documents, self.vectors))
+
+    def shows_fused_list(self) -> Plan[bool]:
+        """Tells whether the page is the start of the fused list, with nothing applied to it after fusion."""
+        search = (yield from self._job(BUILT_IN["auto"])).search
+        after_fusion = search.body.keys() & _AFTER_FUSION or self.pipeline.definition.get("response_processors")
+        return not (after_fusion or search.boosts or search.root.is_stage or search.root.min_score)
 
     def _job(self, profile: Profile) -> Plan[Job]:
         return make_job(self.target, self.search, profile, self.pipeline)

@@ -2,23 +2,26 @@
 
 from itertools import chain
 
+from esfusion.engines.documents import DocKey
 from esfusion.errors import EsfusionError
 from esfusion.ranking.lists import Ranked
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.ranking.refine import Head
 from esfusion.search.consistency import run_consistently
 from esfusion.search.job import Job
+from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
 from esfusion.search.retrieval.completion import complete
 from esfusion.search.retrieval.details import fetch_details
-from esfusion.search.retrieval.own_legs import outermost_fusion, retrieve_legs
+from esfusion.search.retrieval.own_legs import Fusion, Retrieved, outermost_fusion, retrieve_legs
 from esfusion.search.session import Session
+from esfusion.syntax.tree import Leg
 from esfusion.wire import Plan
 
 _AT_ONCE = 500  # documents
 
 
-def record_job(job: Job, documents: Documents) -> Plan[Recording]:
+def record_job(job: Job, documents: Documents, vectors: QueryVectors | None) -> Plan[Recording]:
     """Returns each leg's hits and its scores for all the other candidates, and keeps their documents."""
 
     def record(session: Session) -> Plan[Recording]:
@@ -33,9 +36,18 @@ def record_job(job: Job, documents: Documents) -> Plan[Recording]:
             _, evidence = yield from fetch_details(session, legs.candidates, legs.children, head)
             documents.keep(evidence, fusion.traits)
         lists = [Ranked(ranked.name, ranked.scores, None) for ranked in legs.lists]
-        return Recording(documents, fusion.traits, lists, fusion.stated_weights, completed.by_place)
+        return Recording(documents, fusion.traits, lists, fusion.stated_weights, completed.by_place, _far(fusion, legs))
 
-    recording, session = yield from run_consistently(job, record, None, Report(job.profile.name))
+    recording, session = yield from run_consistently(job, record, vectors, Report(job.profile.name))
     if session.health.is_partial:  # a list that lacks a shard would pass for a poor ranking
         raise EsfusionError(f"{job.target.name} answered only in part: {session.health.response_keys(0)['_shards']}")
     return recording
+
+
+def _far(fusion: Fusion, legs: Retrieved) -> dict[int, set[DocKey]]:
+    """Returns the hits that are beyond the cut-off, by the place of the added leg."""
+    return {
+        place: legs.lists[place].scores.keys() - result.hits.keys()
+        for place, leg in enumerate(fusion.node.children)
+        if isinstance(leg, Leg) and leg.added_for and (result := legs.candidates.of(leg))
+    }

@@ -57,11 +57,15 @@ def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference
 
 def against(baseline: Sequence[float], rankers: Mapping[str, Sequence[float]]) -> dict[str, Difference]:
     """Compares each ranker with the baseline, and corrects p for their number by Holm's method."""
-    found = {name: difference(baseline, scores) for name, scores in rankers.items()}
-    corrected = 0.0
+    return corrected({name: difference(baseline, scores) for name, scores in rankers.items()})
+
+
+def corrected(differences: Mapping[str, Difference]) -> dict[str, Difference]:
+    """Corrects each p for the number of differences, by Holm's method."""
+    found, p = dict(differences), 0.0
     for place, name in enumerate(sorted(found, key=lambda name: found[name].p)):
-        corrected = min(1.0, max(corrected, (len(found) - place) * found[name].p))
-        found[name] = replace(found[name], p=corrected)
+        p = min(1.0, max(p, (len(found) - place) * found[name].p))
+        found[name] = replace(found[name], p=p)
     return found
 
 

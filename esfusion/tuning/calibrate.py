@@ -12,6 +12,7 @@ from esfusion.errors import EsfusionError, needs_extra
 from esfusion.fusion.drift import FEWEST
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
 from esfusion.ranking.recording import Recording
+from esfusion.relevance.inputs.naming import grade_of
 from esfusion.tuning.record import leg_ids, leg_scores
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of
@@ -58,7 +59,7 @@ def calibrate(
     def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
         profile = choice.profile()
         ranked = ((at, islice(recordings[at].ranking(profile).items(), count)) for at in places)
-        return np.array([(score, grades[at].get(key[1], 0) > 0) for at, best in ranked for key, score in best]).reshape(
+        return np.array([(score, grade_of(key, grades[at]) > 0) for at, best in ranked for key, score in best]).reshape(
             -1, 2
         )
 

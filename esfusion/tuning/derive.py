@@ -24,10 +24,15 @@ class Origin:
     file: Path | None
     index: str
     legs: Sequence[str] = ()
+    is_text: bool = False  # the searches were text searches of the index's rule
 
     @property
     def suits_the_rule(self) -> bool:
         """Whether the profile can fuse the text searches of the index's rule, if it has any."""
+        return self.is_text or self.has_the_rules_legs
+
+    @property
+    def has_the_rules_legs(self) -> bool:
         rule = self.config.text_rule_for(self.index)
         return not (rule and rule.fields) or rule.has_legs(self.legs)
 

@@ -1,50 +1,86 @@
-"""Retrieves each query's legs once."""
+"""Retrieves each query's legs once, and serves the pages that those cannot give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
 
 from esfusion.clients.cluster import Cluster
+from esfusion.config import Profile
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
 from esfusion.ranking.recording import Documents, Recording
+from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
-from esfusion.routing.plans import Prepared, prepare
-from esfusion.syntax import read_search, syntax_of
-from esfusion.wire import Json
+from esfusion.relevance.serving import Server
+from esfusion.responses import gap_in
+from esfusion.routing.plans import Prepared
+from esfusion.wire import Json, Refused
 
 Progress = Callable[[int, int], None]
+Key = tuple[str, str]  # a hit's index and id
 DEPTH = 100
+_IDS_ONLY = {"_source": False}
 _KEPT_BEST, _QUANTILES = 200, 81
 
 
-@dataclass(frozen=True)
 class Recorder:
-    cluster: Cluster
-    index: str
-    searches: Searches
+    """Runs the user's searches of one index, for fitting a profile to them."""
+
+    def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
+        self.cluster, self.index, self.searches = cluster, index, searches
+        self._server = Server(cluster, index)
 
     def body(self, query: Query) -> Json:
-        body = self.searches.body(query)
-        root = read_search(syntax_of(body, {}) or "", body, {}).root
-        later = {
-            "collapse": "collapse" in body,
-            "min_score": "min_score" in body or root.min_score,
-            root.kind: root.is_stage,
-        }
-        for key, present in later.items():
-            if present:
-                raise EsfusionError(
-                    f"take [{key}] out of the template: it applies after the fusion that is being fitted"
-                )
-        return body
+        return self.searches.body(query)
 
     def prepared(self, query: Query) -> Prepared:
-        return self.cluster.run(prepare(self.cluster.fuser.call(self.index), self.body(query)))
+        try:
+            return self._server.prepare(self.body(query))
+        except Refused as refusal:
+            raise EsfusionError(refusal.reply.cause["reason"]) from None
+
+    def hits(self, query: Query, profile: str) -> tuple[list[Key], str | None]:
+        """Returns the hits that a profile serves, and the reason if it leaves the search unfused."""
+        served = self._server.serve(self.body(query) | {"_source": False}, profile)
+        if served.error:
+            raise EsfusionError(f"the search for {query.text!r} failed under {profile}: {served.error}")
+        return _keys(served.hits), served.forwarded
+
+    def without_forwarded(self, dataset: Dataset, progress: Progress) -> Dataset:
+        """Leaves out the text searches that gain no kNN leg, since no profile changes those."""
+        kept, left_out = [], []
+        for done, query in enumerate(dataset.queries, start=1):
+            if self.searches.is_text(query) and (why := self.hits(query, "auto")[1]):
+                left_out.append(f"{query.text!r}, since {why}")
+            else:
+                kept.append(query)
+            progress(done, len(dataset.queries))
+        if not kept:
+            raise EsfusionError(f"the rule adds no kNN leg to any of the searches, such as that for {left_out[0]}")
+        notes = [f"Left out for lack of a kNN leg: {len(left_out):,} queries, such as {why}." for why in left_out[:1]]
+        return replace(dataset, queries=kept, notes=[*dataset.notes, *notes])
+
+    def shows_fused_list(self, queries: Sequence[Query]) -> bool:
+        """Tells whether recordings alone give the pages. They lack what a boost or a sort does after fusion."""
+        own = [query for query in queries if query.body and self.searches.template is None]
+        return all(self.cluster.run(self.prepared(query).shows_fused_list()) for query in [queries[0], *own])
+
+    def live(self, queries: Sequence[Query]) -> Callable[[Profile, int], list[Key]]:
+        """Returns a function that has the cluster serve a profile, for the query at a place."""
+        prepared = [self.prepared(query) for query in queries]
+        bare = [replace(each, search=replace(each.search, body=each.search.body | _IDS_ONLY)) for each in prepared]
+
+        def serve(profile: Profile, place: int) -> list[Key]:
+            response = self.cluster.run(bare[place].fused(profile))
+            if gap := gap_in(response, self.index):
+                raise EsfusionError(gap)
+            return _keys(response["hits"]["hits"])
+
+        return serve
 
     def record(self, queries: Sequence[Query], documents: Documents, progress: Progress) -> list[Recording]:
         recordings = []
@@ -57,6 +93,10 @@ class Recorder:
         if not any(child.scores for recording in recordings for child in recording.children):
             raise EsfusionError(f"no query finds anything in {self.index}")
         return recordings
+
+
+def _keys(hits: Sequence[Json]) -> list[Key]:
+    return [(hit["_index"], hit["_id"]) for hit in hits]
 
 
 def leg_ids(recording: Recording) -> list[str]:

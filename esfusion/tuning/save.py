@@ -32,6 +32,9 @@ def check_writable(out: Path, name: str) -> None:
 def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
     """Writes the profile, and returns its settings. A new file starts as the origin's config."""
     settings = dict(choice.settings)
+    if origin.is_text and not origin.has_the_rules_legs and isinstance(settings.get("weights"), dict):
+        # The rule also fuses searches of other fields, which a weight for `lexical:title` would not fit.
+        settings["weights"] = {leg.partition(":")[0]: weight for leg, weight in settings["weights"].items()}
     if choice.fitted:
         data = msgspec.json.encode(choice.fitted) + b"\n"
         # Named by its content, so the config that is in use keeps its own file until it is replaced.

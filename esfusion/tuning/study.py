@@ -20,9 +20,10 @@ from esfusion.fusion.learned import Column
 from esfusion.ranking.recording import Recording
 from esfusion.ranking.refine import number_at
 from esfusion.ranking.traits import text_of
+from esfusion.relevance.inputs.naming import grade_of, judged_names
 from esfusion.stats.metrics import ndcg
 from esfusion.stats.paired import difference
-from esfusion.tuning.record import DEPTH, leg_ids, leg_scores
+from esfusion.tuning.record import DEPTH, Key, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 
 Places = NDArray[np.intp]  # of queries in the study
@@ -65,11 +66,13 @@ class Study:
     grades: Sequence[Mapping[str, float]]
     cutoff: int = 10
     fields: Sequence[str] = ()
+    live: Callable[[Profile, int], Sequence[Key]] | None = None  # serves the pages, if the recordings cannot
     _scores: dict[bytes, Scores] = field(default_factory=dict)
     _examples: dict[int, Any] = field(default_factory=dict)
 
     def served(self, profile: Profile, place: int) -> list[str]:
-        return list(dict.fromkeys(key[1] for key in islice(self.recordings[place].ranking(profile), self.cutoff)))
+        ranking = self.live(profile, place) if self.live else self.recordings[place].ranking(profile)
+        return judged_names(islice(ranking, self.cutoff), self.grades[place])
 
     def score(self, choice: Choice, places: Places) -> Scores:
         """Returns each query's nDCG. Settings without a file are scored once, on every query."""
@@ -96,7 +99,7 @@ class Study:
         for leg in range(len(self.recordings[0].legs)):
             lists: list[Any] = [list(self.recordings[at].children[leg].scores) for at in places]
             grades = [
-                [max(self.grades[at].get(key[1], 0), 0) for key in each] for at, each in zip(places, lists, strict=True)
+                [max(grade_of(key, self.grades[at]), 0) for key in each] for at, each in zip(places, lists, strict=True)
             ]
             first, others = ([fmean(each[part] or [0]) for each in grades] for part in (slice(10), slice(10, None)))
             if (found := difference(others, first)).mean > 0 and found.p < 0.01:
@@ -186,7 +189,7 @@ class Study:
             self.recordings[at].ranking(watching)
             self._examples[at] = watcher.seen and (
                 watcher.seen[1],
-                [self.grades[at].get(key[1], 0) for key in watcher.seen[0]],
+                [grade_of(key, self.grades[at]) for key in watcher.seen[0]],
             )
         examples = [each for at in places if (each := self._examples[at]) and max(each[1]) > 0]
         return (

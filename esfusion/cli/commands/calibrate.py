@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from esfusion.cli.fitting import default_config_to_out, origin_of
-from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
+from esfusion.cli.fitting import default_config_to_out, origin_of, record
+from esfusion.cli.printing import print_rows, printable, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.errors import needs_extra
+from esfusion.pages.plots import svg_file
 
 _NORMALIZERS: dict[str, Any] = {
     "calibrated": "calibrated",
@@ -29,19 +30,17 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
-        from esfusion.tuning.plots import Panel, Point, svg
-        from esfusion.tuning.record import Recorder, leg_ids
+        from esfusion.tuning.plots import reliability_plot
         from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
 
     dataset = read_data(args, "train")
     check_writable(args.out, "calibrated")
     default_config_to_out(args)
-    cluster, dataset, searches = prepare(args, dataset)
-    with progress_bar("Retrieving") as progress:
-        recordings = Recorder(cluster, args.index, searches).record(dataset.queries, Documents(wanted=False), progress)
+    recorded = record(args, *prepare(args, dataset), Documents(wanted=False))
+    recorder, dataset, recordings = recorded
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
     choice, reliability = calibrate(recordings, _NORMALIZERS[args.quantile or "calibrated"], grades, abs(args.seed))
-    origin = origin_of(args, cluster.config, leg_ids(recordings[0]))
+    origin = origin_of(args, recorded)
     settings = save(args.out, "calibrated", choice, origin)
 
     assert choice.fitted
@@ -53,13 +52,14 @@ def run(args: argparse.Namespace) -> int:
     if reliability:
         rows = [[f"{given:.2f}", f"{found:.2f}", f"{count:,}"] for given, found, count in reliability.bins]
         print_rows(stdout(), [["Chance given", "Share relevant", "Held-out hits"], *rows])
-        points = [Point(given, found, f"{count:,}") for given, found, count in reliability.bins]
         plot = args.out.with_name(f"{args.out.stem}.calibrated.svg")
-        write_atomically(
-            plot, svg([Panel("Held-out hits, by their chance", "Chance given", "Share relevant", points, True)])
-        )
+        write_atomically(plot, svg_file([reliability_plot(reliability)]))
         print(f"Held-out calibration error: {reliability.error:.3f}. Reliability plot: {plot}")
         print(f"Brier score: {reliability.brier:.3f}, against {reliability.brier_of_a_constant:.3f} for a constant.")
+    if not recorder.shows_fused_list(dataset.queries):
+        print("What is calibrated is the fused score. The request's boosts, sort or other later steps then act on it.")
+    if "min_score" in recorder.body(dataset.queries[0]):
+        print("Under this profile, the request's min_score is a threshold on the calibrated score. Choose it anew.")
     for note in dataset.notes:
         print(printable(note))
     print(f"Wrote profiles.calibrated to {args.out}: {json.dumps(settings)}")

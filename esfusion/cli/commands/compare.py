@@ -9,6 +9,7 @@ from pathlib import Path
 from esfusion.cli.arguments import positive
 from esfusion.cli.printing import print_comparison, progress_bar
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.config import Config
 from esfusion.errors import EsfusionError
 from esfusion.relevance.compare.arms import Arms
 from esfusion.stats.metrics import METRICS
@@ -17,7 +18,8 @@ from esfusion.stats.metrics import METRICS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_query_arguments(parser, "test")
     add = parser.add_argument
-    add("--profiles", default="native,auto", metavar="A,B", help="the first is the baseline (default native,auto)")
+    usual = "lexical and the rule's profile for a text search under a rule, and otherwise native,auto"
+    add("--profiles", metavar="A,B", help=f"the first is the baseline (default {usual})")
     add("--cutoff", type=positive, default=10, metavar="N", help="hits to ask for and to score (default 10)")
     add("--metric", choices=METRICS[:-1], default=METRICS[0], help="the one that decides (default nDCG)")
     add("--group-by", metavar="FIELD", help="look for a kind of document that fusion buries")
@@ -35,20 +37,30 @@ def _score(text: str) -> float:
     return float(text)
 
 
+def _served_by_rule(config: Config, index: str) -> str:
+    """Returns the profile that fuses the text searches of an index's rule, or `auto` if none does yet."""
+    rule = config.rule_for(index.split(","))
+    name = rule and rule.profile
+    return name if name and name != "lexical" and config.profiles[name].mode == "own" else "auto"
+
+
 def run(args: argparse.Namespace) -> int:
     # These load SciPy, which `--help` should not wait for.
     from esfusion.relevance.compare.comparison import compare
     from esfusion.relevance.compare.page import open_page
     from esfusion.relevance.compare.runs import run_files
 
-    profiles = [name.strip() for name in args.profiles.split(",")]
+    profiles = [name.strip() for name in args.profiles.split(",")] if args.profiles is not None else []
     if len(set(profiles)) < len(profiles):
         raise EsfusionError("--profiles names a profile twice. To compare one with itself, give it a second name")
     dataset = read_data(args)
     if args.fail_below is not None and not dataset.judgments:
         raise EsfusionError("--fail-below needs judgments")
     cluster, dataset, searches = prepare(args, dataset, args.cutoff, args.group_by)
-    arms = Arms(cluster, args.index, searches, profiles, dataset.queries[0])
+    if not profiles:
+        is_text = searches.is_text(dataset.queries[0])
+        profiles = ["lexical", _served_by_rule(cluster.config, args.index)] if is_text else ["native", "auto"]
+    arms = Arms(cluster, args.index, searches, profiles, dataset.queries)
 
     with ExitStack() as stack:
         listeners = [stack.enter_context(run_files(args.runs, arms.names))] if args.runs else []

@@ -2,7 +2,8 @@
 
 import argparse
 
-from esfusion.cli.printing import print_rows, progress_bar, stdout
+from esfusion.cli.fitting import record
+from esfusion.cli.printing import print_rows, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.errors import EsfusionError
 from esfusion.fusion.drift import FEWEST, drift
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from esfusion.ranking.recording import Documents
-    from esfusion.tuning.record import Recorder, best_scores
+    from esfusion.tuning.record import best_scores
 
     cluster, dataset, searches = prepare(args, read_data(args))
     fitted = {name: each.stored.fitted for name, each in cluster.fuser.config.profiles.items() if each.stored}
@@ -23,10 +24,7 @@ def run(args: argparse.Namespace) -> int:
         raise EsfusionError("give --config a file with a profile that has a `fitted` file")
     if len(dataset.queries) < FEWEST:
         raise EsfusionError(f"{len(dataset.queries)} queries are too few to tell. It takes {FEWEST}")
-    with progress_bar("Retrieving") as progress:
-        now = best_scores(
-            Recorder(cluster, args.index, searches).record(dataset.queries, Documents(wanted=False), progress)
-        )
+    now = best_scores(record(args, cluster, dataset, searches, Documents(wanted=False)).recordings)
     if not (ours := {name: each for name, each in fitted.items() if each.legs.keys() == now.keys()}):
         raise EsfusionError(f"no profile in {args.config} was fitted for the legs {' and '.join(now)}")
 

@@ -2,17 +2,19 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from esfusion.cli.arguments import positive
-from esfusion.cli.fitting import default_config_to_out, origin_of
+from esfusion.cli.fitting import Recorded, default_config_to_out, origin_of, record
 from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.config.fitted_on import fitted_on
 from esfusion.errors import EsfusionError, needs_extra
-
-if TYPE_CHECKING:
-    from esfusion.tuning.tune import Outcome
+from esfusion.pages.page import check_page_path
+from esfusion.pages.plots import svg_file
+from esfusion.relevance.inputs.naming import judged_names
+from esfusion.stats.metrics import ndcg
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--cutoff", type=positive, default=10, metavar="N", help="of the nDCG that is tuned (default 10)")
     add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same file")
+    add("--html", metavar="FILE", type=Path, help="write a report")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,65 +37,62 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.ranking.recording import Documents
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.latency import median_times, shape_of
-        from esfusion.tuning.plots import svg, tuning_panels
-        from esfusion.tuning.record import Recorder, leg_ids
+        from esfusion.tuning.plots import tuning_plots
+        from esfusion.tuning.report import Report
         from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
-        from esfusion.tuning.study import AUTO, LEARNED, Study
+        from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
 
     dataset = read_data(args, "train")
     if not dataset.judgments:
         raise EsfusionError("tune needs judgments or clicks. From queries alone, see esfusion calibrate")
     check_writable(args.out, "tuned")
+    if args.html:
+        check_page_path(args.html)
     default_config_to_out(args)
-    cluster, dataset, searches = prepare(args, dataset, args.cutoff)
-    recorder = Recorder(cluster, args.index, searches)
-    with progress_bar("Retrieving") as progress:
-        recordings = recorder.record(dataset.queries, Documents(fields=args.feature), progress)
-    study = Study(
-        recordings, [dataset.judgments.get(query.id, {}) for query in dataset.queries], args.cutoff, args.feature
-    )
+    recorded = record(args, *prepare(args, dataset, args.cutoff), Documents(fields=args.feature))
+    (recorder, dataset, recordings), origin = recorded, origin_of(args, recorded)
+    queries, everyone = dataset.queries, np.arange(len(recordings))
+    live = None if recorder.shows_fused_list(queries) else recorder.live(queries)
+    study = Study(recordings, [dataset.judgments[query.id] for query in queries], args.cutoff, args.feature, live)
+    lexical = _lexical_scores(recorded, args.cutoff) if origin.is_text else None
+
     with progress_bar("Timing") as progress:
-        times = median_times(recorder, dataset.queries, set(map(shape_of, [AUTO, LEARNED, *study.grid()])), progress)
+        times = median_times(recorder, queries, set(map(shape_of, [AUTO, LEARNED, *study.grid()])), progress)
     budget = float("inf") if args.budget_ms is None else args.budget_ms
     if not min(times.values()) <= budget:
         raise EsfusionError(f"nothing is within {budget:g} ms; the quickest settings take {min(times.values()):.1f} ms")
     with progress_bar("Tuning") as progress:
-        outcome = tune(
-            study, np.arange(len(recordings)), abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress
-        )
+        outcome = tune(study, everyone, abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress)
+        plots = tuning_plots(study, outcome, times)
 
-    origin = origin_of(args, cluster.config, leg_ids(recordings[0]))
-    settings = save(args.out, "tuned", outcome.choice, origin)
+    choice = outcome.choice
+    if outcome.name != outcome.attempts[0].name:  # which is kept without looking at the judgments
+        choice = replace(choice, settings=choice.settings | {"fitted_on": fitted_on(each.text for each in queries)})
+    settings = save(args.out, "tuned", choice, origin)
     plot = args.out.with_name(f"{args.out.stem}.tuned.svg")
-    write_atomically(plot, svg(tuning_panels(study, outcome, times)))
-    _print(outcome, args.cutoff)
-    for note in dataset.notes:
-        print(printable(note))
+    write_atomically(plot, svg_file(plots))
+
+    report = Report(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
+    tuned_ms, auto_ms = times[shape_of(choice.settings)], times[shape_of(AUTO)]
+    notes = [*dataset.notes, f"A search takes {tuned_ms:.1f} ms with it, and {auto_ms:.1f} ms with auto."]
+    advice = serving_advice(args.out, "tuned", origin)
+    print_rows(stdout(), report.rows())
+    for line in [*report.against_lexical(), outcome.verdict, *notes]:
+        print(printable(line))
+    shown = json.dumps({key: value for key, value in settings.items() if key != "fitted_on"})
     print(
-        f"A search takes {times[shape_of(outcome.choice.settings)]:.1f} ms with it, "
-        f"and {times[shape_of(AUTO)]:.1f} ms with auto."
+        f"Wrote profiles.tuned to {args.out}: {shown}", f"Quality against depth and latency: {plot}", *advice, sep="\n"
     )
-    print(f"Wrote profiles.tuned to {args.out}: {json.dumps(settings)}\nQuality against depth and latency: {plot}")
-    for line in serving_advice(args.out, "tuned", origin):
-        print(line)
+    if args.html:
+        report.write(args.html, args.index, plots, settings, [f"It is in {args.out}.", *notes, *advice])
     return 0
 
 
-def _print(outcome: "Outcome", cutoff: int) -> None:
-    rows = [["Cross-validated", f"nDCG@{cutoff}", "95% interval", "Against", "Gain", "p", "Kept"]]
-    for attempt in outcome.attempts:
-        mean, low, high = attempt.score
-        versus = (
-            [
-                attempt.against or "",
-                f"{attempt.gain.mean:+.4f}",
-                f"{attempt.gain.p:.3f}",
-                "yes" if attempt.kept else "no",
-            ]
-            if attempt.gain
-            else [""] * 4
-        )
-        rows.append([attempt.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus])
-    print_rows(stdout(), rows)
-    print(outcome.verdict)
+def _lexical_scores(recorded: Recorded, cutoff: int) -> list[float]:
+    """Returns each query's nDCG with no leg added. It asks for `native`, since a config may have its own `lexical`."""
+    scores = []
+    for query in recorded.dataset.queries:
+        grades, hits = recorded.dataset.judgments[query.id], recorded.recorder.hits(query, "native")[0]
+        scores.append(ndcg(judged_names(hits, grades), grades, cutoff))
+    return scores

@@ -1,27 +1,25 @@
 """The arms of a comparison: one request as each profile serves it, and each of its legs alone."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from esfusion.clients.cluster import Cluster
 from esfusion.config.profile import BUILT_IN, read_profile
-from esfusion.corpus.legs import Hit
-from esfusion.drive import drive
 from esfusion.engines import knn
 from esfusion.engines.native import NotNative
 from esfusion.errors import EsfusionError
-from esfusion.ranking.traits import names_in
+from esfusion.ranking.traits import names_in, traits_of
 from esfusion.relevance.inputs.queries import Query
-from esfusion.relevance.inputs.searches import DEPTH, Searches
-from esfusion.relevance.native import NativeSearcher, NoNativeFusion
-from esfusion.responses import gap_in
-from esfusion.routing.plans import Prepared, prepare, reply_of, served
-from esfusion.syntax.tree import Leg, legs_of
-from esfusion.wire import Json, Plan, Refused, Reply
+from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
+from esfusion.relevance.native import NoNativeFusion
+from esfusion.relevance.serving import Served, Server
+from esfusion.routing.plans import Prepared, reply_of
+from esfusion.syntax.tree import BY_SCORE, Leg, as_list, legs_of
+from esfusion.wire import Json, Refused
 
-Send = Callable[[], Reply]  # a search that is ready to go
+_MOST_EXAMPLES = 20  # queries that are tried, to learn which legs the request has
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,36 +27,57 @@ class Answer:
     hits: list[Hit] = field(default_factory=list)
     milliseconds: float = 0.0
     error: str | None = None
-    repeats: int = 0  # hits left out because an earlier one had their id
-
-    @property
-    def ids(self) -> list[str]:
-        return [hit.id for hit in self.hits]
+    forwarded: str | None = None  # why the cluster answered it unfused
 
 
 class Arms:
-    """Searches an index under each profile, and with each leg alone.
+    """Searches an index under each profile, and with each leg alone. Every query must give the same legs."""
 
-    `example` is any of the queries. It shows which legs the request has.
-    """
-
-    def __init__(self, cluster: Cluster, index: str, searches: Searches, profiles: Sequence[str], example: Query):
+    def __init__(
+        self, cluster: Cluster, index: str, searches: Searches, profiles: Sequence[str], queries: Sequence[Query]
+    ) -> None:
         self.cluster, self.index, self.searches = cluster, index, searches
         known = cluster.config.profiles
         self.profiles = {name: read_profile(name, known, BUILT_IN["auto"], ("--profiles",)) for name in profiles}
-        self.native = NativeSearcher(cluster, index)
-        self._engine, self._call = cluster.engine, cluster.fuser.call(index)
-        root = cluster.run(prepare(self._call, searches.body(example))).search.root
+        self.embedding_ms: dict[str, float] = {}  # of each text search's query
+        self._server, self._engine = Server(cluster, index), cluster.engine
+        self.native = self._server.native
+
+        example, prepared = self._example(queries)
+        root = prepared.search.root
         names = names_in(root)
         self.legs = [f"{names[leg]} alone" for leg in legs_of(root)]
         if not self.legs:
             raise EsfusionError("a leg cannot run alone if it is written as `query` and `fields`. List `retrievers`")
-        self.names = [*self.profiles, *self.legs]
-        self.window = root.window
+        self.is_text, self.is_default = searches.is_text(example), searches.is_default(example)
+        if self.is_text:  # `lexical` already shows what the text finds by itself
+            self.legs[0] = next((name for name in profiles if self.profiles[name].mode == "lexical"), self.legs[0])
+        self.names = list(dict.fromkeys([*self.profiles, *self.legs]))
+        self.window, self.leg_ids = root.window, {leg.id for leg in traits_of(root.children)}
+        self.is_sorted = any(key not in BY_SCORE for key in as_list(prepared.search.body.get("sort"))[:1])
+        self._check_profiles(root.kind)
 
+    def _example(self, queries: Sequence[Query]) -> tuple[Query, Prepared]:
+        """Returns the first query whose search has legs. Raises the first query's error if there is none."""
+        errors: list[str] = []
+        for query in queries[:_MOST_EXAMPLES]:
+            try:
+                if prepared := self._prepare(query):
+                    return query, prepared
+                served = self._server.serve(self.searches.body(query), "auto")
+                errors.append(served.error or f"the rule adds no kNN leg to the request, since {served.forwarded}")
+            except Refused as refusal:
+                errors.append(refusal.reply.cause["reason"])
+        raise EsfusionError(errors[0])
+
+    def _check_profiles(self, fusion: str) -> None:
+        for name, profile in self.profiles.items():
+            if profile.vector_field and not self.is_text:
+                raise EsfusionError(f"the vector_field of the profile {name} applies only to a rule's text searches")
         # Elasticsearch adds up `query` and `knn` under any licence.
-        only_adds = root.kind == "sum" and self._engine.has_knn_section and not searches.is_default(example)
-        if not only_adds and any(profile.mode == "native" for profile in self.profiles.values()):
+        only_adds = fusion == "sum" and self._engine.has_knn_section
+        cluster_fuses = self.is_default or not (self.is_text or only_adds)
+        if cluster_fuses and any(profile.mode == "native" for profile in self.profiles.values()):
             try:
                 self.native.require_fusion()
             except NoNativeFusion as error:
@@ -66,76 +85,70 @@ class Arms:
                 raise NoNativeFusion(f"{error}. {advice}") from None
 
     def answer(self, name: str, query: Query) -> Answer:
-        """Times one search. Building the request and reading its hits are outside the time."""
-        if name in self.profiles:
-            return self._timed(lambda: self._profile(name, query))
-        return self._timed(lambda: self._leg(name, self.searches.body(query)))
+        """Times one search. Building the request, embedding its text and reading its hits are outside the time."""
+        try:
+            return self._read(self._profile(name, query) if name in self.profiles else self._leg(name, query, {}))
+        except Refused as refusal:  # by the embedder, say
+            return Answer(error=refusal.reply.cause["reason"])
 
-    def candidates(self, name: str, query: Query, depth: int) -> Answer:
+    def candidates(self, name: str, query: Query, depth: int) -> list[Hit]:
         """Returns a leg's ranking down to a depth, without the documents."""
-        return self._timed(lambda: self._leg(name, self.searches.body(query) | {"size": depth, "_source": False}))
+        try:
+            return self._read(self._leg(name, query, {"size": depth, "_source": False})).hits
+        except Refused:
+            return []
 
-    def _profile(self, name: str, query: Query) -> Send:
+    def _profile(self, name: str, query: Query) -> Served:
         body, mode = self.searches.body(query), self.profiles[name].mode
-        if field := self.profiles[name].vector_field:
-            body = self._with_vectors_in(field, body, query)
-        if mode != "own" and self.searches.is_default(query):
-            body = self._prepare(body).default_native_body(max(DEPTH, self.searches.size))
-        elif mode == "native":
-            prepared = self._prepare(body)
+        is_text, is_default = self.searches.is_text(query), self.searches.is_default(query)
+        if mode == "lexical":
+            return self._as_it_is({key: value for key, value in body.items() if not (is_default and key == "knn")})
+        if mode == "own":
+            if is_text:
+                self._prepare(query, name)  # which leaves the vector in the cache
+        elif is_default and (prepared := self._prepare(query)):
+            body = prepared.default_native_body(max(DEPTH, self.searches.size))
+        elif mode == "native" and not is_text:
+            prepared = self._server.prepare(body)
             # Elasticsearch takes its own syntaxes as they are written, and OpenSearch needs the pipeline added.
             if self._engine.has_search_pipelines or prepared.search.root.kind == "hybrid":
                 body = prepared.native_body()
-        if mode == "native":
-            return partial(self.native.search, body)
-        return self._sender(served(self._call, body, name))
+        return self._as_it_is(body) if mode == "native" else self._server.serve(body, name)
 
-    def _with_vectors_in(self, field: str, body: Json, query: Query) -> Json:
-        """Points the kNN leg at another of the rule's vector fields, whose own model then embeds the query."""
-        rule = self._call.text_rule
-        rules = {each.stored_field: each for each in (rule, *rule.others)} if rule else {}
-        if field not in rules or not self.searches.is_default(query):
-            raise EsfusionError(
-                f"a profile's vector_field [{field}] needs a rule that has it, and queries as plain text"
-            )
-        builder = {"text_embedding": {"model_id": rules[field].embedder.name, "model_text": query.text}}
-        return body | {
-            "knn": {"field": rules[field].vector_field, "query_vector_builder": builder, "k": body["knn"]["k"]}
-        }
-
-    def _leg(self, name: str, body: Json) -> Send:
-        prepared = self._prepare(body)
+    def _leg(self, name: str, query: Query, changes: Json) -> Served:
+        place, prepared = self.legs.index(name), self._prepare(query, changes=changes)
+        if not prepared:  # the text is its only leg
+            return Served() if place else self._as_it_is(self.searches.body(query) | changes)
         legs = legs_of(prepared.search.root)
         if len(legs) != len(self.legs):
             raise EsfusionError(f"the requests must have the same legs, but have {len(self.legs)} and {len(legs)}")
-        leg = legs[self.legs.index(name)]
-        if plain := _as_plain_search(prepared, leg):  # its time shows what a search costs with no fusion at all
-            return partial(self.native.search, plain)
-        return self._sender(prepared.leg_alone(leg, prepared.search.size()))
+        if plain := _as_plain_search(prepared, legs[place]):  # its time shows what a search costs with no fusion
+            return self._as_it_is(plain)
+        plan = reply_of(prepared.leg_alone(legs[place], prepared.search.size()))
+        return self._server.timed(partial(self.cluster.run, plan))
 
-    def _prepare(self, body: Json) -> Prepared:
-        return drive(prepare(self._call, body), self.cluster.send)
-
-    def _sender(self, plan: Plan[Json]) -> Send:
-        return partial(self.cluster.run, reply_of(plan))
-
-    def _timed(self, make_ready: Callable[[], Send]) -> Answer:
-        try:
-            send = make_ready()
-        except Refused as refusal:  # by the embedder, say
-            return Answer(error=refusal.reply.cause["reason"])
+    def _prepare(self, query: Query, profile: str = "auto", changes: Json | None = None) -> Prepared | None:
+        """Returns a query's search with its legs, or None for a text search that gains no kNN leg."""
+        body = self.searches.body(query) | (changes or {})
+        if not self.searches.is_text(query):
+            return self._server.prepare(body)
         started = time.perf_counter()
-        reply = send()
-        milliseconds = (time.perf_counter() - started) * 1000
-        if not reply.ok:
-            return Answer(error=reply.cause["reason"])
-        if gap := gap_in(reply.body, self.index):
-            return Answer(error=gap)
-        found = reply.body["hits"]["hits"]
-        hits: dict[str, Hit] = {}
-        for each in found:
-            hits.setdefault(each["_id"], self.searches.hit(each))
-        return Answer(list(hits.values()), milliseconds, repeats=len(found) - len(hits))
+        try:
+            prepared = self._server.prepare(body, profile)
+        except EsfusionError:  # serving it tells why
+            return None
+        self.embedding_ms.setdefault(query.id, (time.perf_counter() - started) * 1000)
+        return prepared
+
+    def _as_it_is(self, body: Json) -> Served:
+        return self._server.timed(partial(self.native.search, body))
+
+    def _read(self, served: Served) -> Answer:
+        # Without its pipeline, OpenSearch's `hybrid` query returns a document once for each leg.
+        hits: dict[tuple[str, str], Hit] = {}
+        for hit in map(self.searches.hit, served.hits):
+            hits.setdefault((hit.index_name, hit.id), hit)
+        return Answer(list(hits.values()), served.milliseconds, served.error, served.forwarded)
 
 
 def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:

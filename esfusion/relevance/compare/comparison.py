@@ -5,19 +5,21 @@ import math
 import random
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeAlias
 
+from esfusion.config.fitted_on import share_fitted_on
 from esfusion.errors import EsfusionError
 from esfusion.relevance.compare.arms import Answer, Arms
 from esfusion.relevance.compare.diagnoses import Diagnoses
+from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.naming import judged_names, name_of
 from esfusion.relevance.inputs.queries import Query
 from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
-from esfusion.stats.paired import Difference, against, interval, shown_p
-from esfusion.wire import Json
+from esfusion.stats.paired import corrected, difference, interval
 
 WARM_UP = 10  # queries at least. A long run takes one in ten, up to 100
 MOST_DIFFERENT = 5
@@ -30,93 +32,37 @@ class Result:
     query: Query
     grades: Mapping[str, float]
     answers: Mapping[str, Answer]
-    values: Mapping[str, float]  # the deciding metric, or without judgments the RBO with the baseline
+    # The deciding metric, or without judgments the RBO with the baseline. None where a failed search leaves none.
+    values: Mapping[str, float | None]
 
 
 Listener: TypeAlias = Callable[[Result], None]
 
 
-@dataclass(frozen=True)
-class Summary:
-    """One arm."""
+class _Series:
+    """One arm's figures, query by query."""
 
-    means: dict[str, float]  # by labels such as nDCG@10
-    interval: tuple[float, float]  # of the deciding metric
-    p50_ms: float | None
-    p95_ms: float | None
-    failed: int
-    difference: Difference | None  # from the baseline, with judgments
+    def __init__(self) -> None:
+        self.values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.times = array("d")
+        self.compared: list[int] = []  # the places of the queries that both it and the baseline answered
 
+    def add(self, answer: Answer, baseline: Answer, grades: Mapping[str, float] | None, cutoff: int) -> None:
+        if not answer.error:
+            self.times.append(answer.milliseconds)
+        if not (answer.error or baseline.error):
+            self.compared.append(len(self.values.get("RBO", ())))
+        values = {} if grades is None else measure(judged_names(answer.hits, grades), grades, cutoff)
+        tops = [[name_of(hit.index_name, hit.id) for hit in each.hits[:cutoff]] for each in (baseline, answer)]
+        for key, value in (values | {"Overlap": overlap(*tops), "RBO": rank_biased_overlap(*tops)}).items():
+            self.values[key].append(value)
 
-@dataclass(frozen=True)
-class Comparison:
-    index: str
-    queries: int
-    judged: bool
-    metric: str  # the label of the deciding one
-    profiles: dict[str, Summary]  # the first is the baseline
-    legs: dict[str, Summary]
-    most_different: list[Json]
-    diagnoses: list[str]
-    seed: int
+    def counted(self, key: str) -> Sequence[float]:
+        """Returns the values that make a mean. A failed search scores 0, but is neither alike nor different."""
+        return self.values[key] if key in METRICS else self.at(self.compared, key) or [0.0]
 
-    @property
-    def baseline(self) -> str:
-        return next(iter(self.profiles))
-
-    @property
-    def arms(self) -> dict[str, Summary]:
-        return self.profiles | self.legs
-
-    @property
-    def rival(self) -> str:
-        """The arm that the verdict is about: the best one, or without judgments the most different."""
-        rivals = dict(list(self.profiles.items())[1:]) or dict(self.legs)
-        if not self.judged:
-            return min(rivals, key=lambda name: rivals[name].means[self.metric])
-        # A leg that beats every profile is the news, and otherwise the profiles are.
-        best = max(arm.means[self.metric] for arm in self.profiles.values())
-        rivals |= {name: leg for name, leg in self.legs.items() if leg.means[self.metric] > best and _wins(leg)}
-        return max(rivals, key=lambda name: (_wins(rivals[name]), rivals[name].means[self.metric]))
-
-    @property
-    def verdict(self) -> str:
-        name = self.rival
-        found = self.arms[name].difference
-        if found is None:
-            shared = self.arms[name].means[self.metric.replace("RBO", "Overlap")]
-            return (
-                f"{name} shares {shared:.0%} of its hits with {self.baseline}; only judgments can say which is better."
-            )
-        if found.significant:
-            claim = f"{name} is {'better' if found.mean > 0 else 'worse'} than {self.baseline}"
-        else:
-            claim = f"These queries do not show that {name} differs from {self.baseline}"
-        p = shown_p(found.p)
-        failures = self.arms[name].failed + self.profiles[self.baseline].failed
-        return (
-            f"{claim}: {self.metric} {found.mean:+.4f} (95% interval {found.low:+.4f} to {found.high:+.4f}, corrected "
-            f"{p}, n = {self.queries:,}){f', but {failures:,} of their searches failed' if failures else ''}."
-        )
-
-    def below(self, least: float) -> list[str]:
-        """Returns the profiles on trial that score less. The baseline is on trial only if it is alone."""
-        names = list(self.profiles)[1:] or [self.baseline]
-        return [name for name in names if self.profiles[name].means[self.metric] < least]
-
-    def as_json(self) -> Json:
-        def flat(arms: Mapping[str, Summary]) -> Json:
-            return {
-                name: arm.means | {key: value for key, value in asdict(arm).items() if key != "means"}
-                for name, arm in arms.items()
-            }
-
-        parts = {"profiles": flat(self.profiles), "legs": flat(self.legs)}
-        return {"verdict": self.verdict, "baseline": self.baseline, "rival": self.rival} | asdict(self) | parts
-
-
-def _wins(arm: Summary) -> bool:
-    return arm.difference is not None and arm.difference.significant and arm.difference.mean > 0
+    def at(self, places: Iterable[int], key: str) -> list[float]:
+        return [self.values[key][place] for place in places]
 
 
 def compare(
@@ -132,63 +78,77 @@ def compare(
 
     Searches go one at a time, in a shuffled order of queries and of arms, so that no arm warms another's cache more.
     """
-    cutoff = arms.searches.size
+    cutoff, judged, baseline = arms.searches.size, bool(dataset.judgments), arms.names[0]
+    metric = metric if judged else "RBO"
     shuffler = random.Random(seed)
     queries = shuffler.sample(dataset.queries, len(dataset.queries))
     _warm_up(arms, queries[: max(WARM_UP, min(100, len(queries) // 10))])
-    metric, baseline = metric if dataset.judgments else "RBO", arms.names[0]
-    series: dict[str, dict[str, array[float]]] = {name: defaultdict(lambda: array("d")) for name in arms.names}
-    times = {name: array("d") for name in arms.names}
+    series = {name: _Series() for name in arms.names}
     diagnoses = Diagnoses(arms, dataset.judgments, cutoff)
 
     for done, query in enumerate(queries, start=1):
         answers = {name: arms.answer(name, query) for name in shuffler.sample(arms.names, len(arms.names))}
-        grades, base = dataset.judgments.get(query.id, {}), answers[baseline].ids[:cutoff]
+        grades, values = dataset.judgments.get(query.id, {}), dict[str, float | None]()
         for name, answer in answers.items():
-            top = answer.ids[:cutoff]
-            values = measure(top, grades, cutoff) if dataset.judgments else {}
-            values |= {"Overlap": overlap(base, top), "RBO": rank_biased_overlap(base, top)}
-            for key, value in values.items():
-                series[name][key].append(value)
-            if not answer.error:
-                times[name].append(answer.milliseconds)
+            series[name].add(answer, answers[baseline], grades if judged else None, cutoff)
+            has_none = answer.error or (not judged and answers[baseline].error)
+            values[name] = None if has_none else series[name].values[metric][-1]
         diagnoses.see(query, answers)
         for listener in listeners:
-            listener(Result(query, grades, answers, {name: series[name][metric][-1] for name in arms.names}))
+            listener(Result(query, grades, answers, values))
         progress(done, len(queries))
 
-    others = {name: series[name][metric] for name in arms.names[1:]}
-    differences = against(series[baseline][metric], others) if dataset.judgments else {}
-    summaries = {
-        name: Summary(
-            means={f"{key}@{cutoff}": fmean(values) for key, values in series[name].items()},
-            interval=interval(series[name][metric])[1:],
-            p50_ms=_percentile(times[name], 0.5),
-            p95_ms=_percentile(times[name], 0.95),
-            failed=len(queries) - len(times[name]),
-            difference=differences.get(name),
-        )
-        for name in arms.names
-    }
-    rivals = list(arms.profiles)[1:] or arms.legs
-    apart = (
-        min((series[name]["RBO"][n], query.text, query.id, name) for name in rivals) for n, query in enumerate(queries)
-    )
+    summaries = _summaries(arms, series, metric, queries)
+    rivals = list(arms.profiles)[1:] or arms.names[1:]
     return Comparison(
         index=arms.index,
         queries=len(queries),
-        judged=bool(dataset.judgments),
+        judged=judged,
         metric=f"{metric}@{cutoff}",
         profiles={name: summaries[name] for name in arms.profiles},
-        legs={name: summaries[name] for name in arms.legs},
+        legs={name: summary for name, summary in summaries.items() if name not in arms.profiles},
         most_different=[
-            {"id": id_, "text": text, "arm": name, "RBO": value}
-            for value, text, id_, name in heapq.nsmallest(MOST_DIFFERENT, apart)
-            if not math.isclose(value, 1)
+            {"id": queries[place].id, "text": queries[place].text, "arm": name, "RBO": value}
+            for value, _, place, name in _most_different({name: series[name] for name in rivals}, queries)
         ],
         diagnoses=[*dataset.notes, *diagnoses.findings(queries)],
         seed=seed,
     )
+
+
+def _summaries(arms: Arms, series: Mapping[str, _Series], metric: str, queries: Sequence[Query]) -> dict[str, Summary]:
+    (_, baseline), *others = series.items()
+    differences = corrected(
+        {
+            name: difference(baseline.at(each.compared, metric), each.at(each.compared, metric))
+            for name, each in others
+            if metric in METRICS and each.compared
+        }
+    )
+    texts = [query.text for query in queries]
+    return {
+        name: Summary(
+            means={f"{key}@{arms.searches.size}": fmean(each.counted(key)) for key in each.values},
+            interval=interval(each.counted(metric))[1:],
+            p50_ms=_percentile(each.times, 0.5),
+            p95_ms=_percentile(each.times, 0.95),
+            failed=len(queries) - len(each.times),
+            compared=len(each.compared),
+            difference=differences.get(name),
+            fitted_share=share_fitted_on(arms.profiles[name].fitted_on, texts) if name in arms.profiles else 0.0,
+        )
+        for name, each in series.items()
+    }
+
+
+def _most_different(rivals: Mapping[str, _Series], queries: Sequence[Query]) -> list[tuple[float, str, int, str]]:
+    """Returns the lowest RBOs with the baseline, each with its query's text and place and with its arm."""
+    lowest: dict[int, tuple[float, str, int, str]] = {}
+    for name, each in rivals.items():
+        for place in each.compared:
+            found = each.values["RBO"][place], queries[place].text, place, name
+            lowest[place] = min(found, lowest.get(place, found))
+    return [found for found in heapq.nsmallest(MOST_DIFFERENT, lowest.values()) if not math.isclose(found[0], 1)]
 
 
 def _warm_up(arms: Arms, queries: Sequence[Query]) -> None:

@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from statistics import median
 
 from esfusion.relevance.compare.arms import Answer, Arms
 from esfusion.relevance.inputs.judgments import Judgments
+from esfusion.relevance.inputs.naming import grade_of, index_and_id, judged_names, name_of, readable
 from esfusion.relevance.inputs.queries import Query
 
 OFTEN = 0.1  # of the queries
@@ -30,20 +32,24 @@ class Diagnoses:
         grades = self._judgments.get(query.id)
         for name, answer in answers.items():
             top = answer.hits[: self._cutoff]
-            first_with: dict[str, str] = {}
-            copies = [(first_with.setdefault(hit.text, hit.id), hit.id) for hit in top if hit.text.strip()]
+            first_with: dict[tuple[str, str], str] = {}
+            copies = [
+                (first_with.setdefault((hit.title, hit.text), hit.id), hit.id) for hit in top if hit.title or hit.text
+            ]
             if answer.error:
                 self._count("failed", name, answer.error)
             elif not top:
                 self._count("empty", name, query.text)
-            elif len(top) > 1 and len({hit.score for hit in answer.hits}) == 1:
+            elif len(top) > 1 and not self._arms.is_sorted and len({hit.score for hit in answer.hits}) == 1:
                 self._count("constant", name, query.text)
             if pair := next((pair for pair in copies if pair[0] != pair[1]), None):
                 self._count("copies", name, "{!r} and {!r}".format(*pair))
-            if answer.repeats:
+            if grades and any(count > 1 and id_ in grades for id_, count in Counter(hit.id for hit in top).items()):
                 self._count("repeats", name, query.text)
+            if answer.forwarded:
+                self._count("forwarded", name, f"{query.text!r}, since {answer.forwarded}")
             for hit in top:
-                wanted = grades is None or grades.get(hit.id, 0) > 0
+                wanted = grades is None or grade_of(hit, grades) > 0
                 if wanted and hit.group is not None and (hit.group in self._kinds or len(self._kinds) < _MOST_KINDS):
                     self._kinds[hit.group][name] += 1
 
@@ -53,7 +59,23 @@ class Diagnoses:
 
     def findings(self, queries: Sequence[Query]) -> list[str]:
         """Returns the diagnoses. `queries` are in random order, so that the first of them are a sample."""
-        return [*self._counted(), *self._missing(), *self._beyond_depth(queries[:_DEEP_SAMPLE]), *self._buried()]
+        beyond = self._beyond_depth(queries[:_DEEP_SAMPLE])
+        return [*self._counted(), *self._missing(), *beyond, *self._buried(), *self._about_the_request()]
+
+    def _about_the_request(self) -> Iterator[str]:
+        arms = self._arms
+        for name, profile in arms.profiles.items():
+            if arms.is_text and not arms.is_default and profile.mode in ("native", "compat"):
+                yield f"{name} leaves a text search as it is, so it ranks as lexical does."
+            if not (arms.is_text or arms.is_default) and profile.mode == "lexical":
+                yield f"{name} sends the request as it is, with the legs that it has of its own."
+            if arms.is_text and profile.stored and profile.stored.fitted.legs.keys() != arms.leg_ids:
+                yield f"{name} was fitted for other fields than these searches have, so auto serves them in its place."
+        if arms.is_sorted:
+            yield "The request has a sort, so a profile decides which documents are found, but not their order."
+        if arms.embedding_ms:
+            ms = median(arms.embedding_ms.values())
+            yield f"The times leave out embedding, which takes a median of {ms:.1f} ms for a text that is not cached."
 
     def _counted(self) -> Iterator[str]:
         def share(what: str, name: str) -> str:
@@ -62,7 +84,11 @@ class Diagnoses:
         for name in self._arms.names:
             if self._counts["failed", name]:
                 example = self._examples["failed", name][:300]
-                yield f"{name} failed on {share('failed', name)}, which count as 0. The first error: {example}"
+                counting = "score 0 in its means, and " if self._judgments else ""
+                yield (
+                    f"{name} failed on {share('failed', name)}, which {counting}are left out where two arms are "
+                    f"compared. The first error: {example}"
+                )
         for name in self._arms.legs:
             if self._counts["empty", name] >= OFTEN * self._queries:
                 yield (
@@ -76,7 +102,8 @@ class Diagnoses:
                 )
         for what, finding in (
             ("copies", "shows documents with the same text for {}, such as {}. `dedup_by` keeps one of each."),
-            ("repeats", "returns one id more than once for {}, such as {!r}. Only the first counts."),
+            ("repeats", "finds a judged id in several indices for {}, such as {!r}. Only the first gets the grade."),
+            ("forwarded", "is not fused for {}, such as {}. The cluster answers those, as it would behind the proxy."),
         ):
             name = max(self._arms.profiles, key=lambda name: self._counts[what, name])
             if self._counts[what, name]:
@@ -87,16 +114,18 @@ class Diagnoses:
         missing = []
         for start in range(0, len(judged), _ID_BATCH):
             batch = judged[start : start + _ID_BATCH]
+            ids = [index_and_id(name)[1] for name in batch]
             # Behind an alias, one id can be in several indices.
-            body = {"query": {"ids": {"values": batch}}, "size": 5 * len(batch), "_source": False}
+            body = {"query": {"ids": {"values": ids}}, "size": 5 * len(batch), "_source": False}
             if self._arms.cluster.engine.has_search_pipelines:
                 body["search_pipeline"] = {}  # a default pipeline may filter
             reply = self._arms.native.search(body)
             if not reply.ok:
                 yield f"Could not check that the judged documents are in the index: {reply.cause['reason']}"
                 return
-            held = {hit["_id"] for hit in reply.body["hits"]["hits"]}
-            missing += [id_ for id_ in batch if id_ not in held]
+            hits = reply.body["hits"]["hits"]
+            held = {name_of(index, hit["_id"]) for hit in hits for index in (None, hit["_index"])}
+            missing += [readable(name) for name in batch if name not in held]
         if missing:
             yield (
                 f"The index lacks {len(missing):,} of the {len(judged):,} judged documents, such as "
@@ -106,12 +135,13 @@ class Diagnoses:
     def _beyond_depth(self, sample: Sequence[Query]) -> Iterator[str]:
         depths = [profile.depth for profile in self._arms.profiles.values() if profile.mode == "own"]
         depth = min(depths or [self._arms.window or 100])
-        if not self._judgments or 2 * depth > 10_000:
+        if not self._judgments or self._arms.is_sorted or 2 * depth > 10_000:
             return
         relevant = beyond = 0
         for query in sample:
-            wanted = {id_ for id_, grade in self._judgments[query.id].items() if grade > 0}
-            legs = [self._arms.candidates(name, query, 2 * depth).ids for name in self._arms.legs]
+            grades = self._judgments[query.id]
+            wanted = {name for name, grade in grades.items() if grade > 0}
+            legs = [judged_names(self._arms.candidates(name, query, 2 * depth), grades) for name in self._arms.legs]
             within = {id_ for leg in legs for id_ in leg[:depth]}
             beyond += len(wanted.intersection(chain(*legs)) - within)
             relevant += len(wanted)

@@ -1,21 +1,27 @@
-"""A comparison as one HTML file that needs nothing else."""
+"""A comparison as one HTML file: the verdict and its figures, and under them each query's rankings."""
 
 import base64
 import gzip
 import json
-import shutil
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TextIO
 
-from esfusion.errors import EsfusionError
-from esfusion.relevance.compare.comparison import Comparison, Result
-from esfusion.relevance.compare.runs import scratch_in
+from esfusion.pages.markup import Markup, bullets, heading, joined, side_by_side, table, tag
+from esfusion.pages.page import check_page_path, write_page
+from esfusion.pages.plots import Point, scatter
+from esfusion.relevance.compare.comparison import Result
+from esfusion.relevance.compare.verdict import Comparison, Summary
+from esfusion.relevance.inputs.naming import judged_names
+from esfusion.relevance.inputs.searches import Hit
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
-SNIPPET = 160  # characters
+SNIPPET = 400  # characters of a hit's text
+_QUOTED = re.compile(r"""(?<= )('[^']*'|"[^"]*")""")
 
 
 class HtmlReport:
@@ -24,47 +30,122 @@ class HtmlReport:
     def __init__(self, path: Path, blocks: TextIO, arms: Sequence[str], cutoff: int) -> None:
         self._path, self._blocks, self._arms, self._cutoff = path, blocks, arms, cutoff
         self._rows: list[Any] = []
-        self._texts: dict[str, str] = {}
-        self._details: list[Any] = []
+        self._indices: set[str] = set()
+        self._documents: dict[tuple[str, ...], int] = {}  # those of the open block, each with its place
+        self._lists: list[Any] = []
 
     def add(self, result: Result) -> None:
-        self._rows.append([result.query.id, result.query.text, [round(result.values[name], 5) for name in self._arms]])
+        values = (result.values[name] for name in self._arms)
+        self._rows.append([result.query.id, result.query.text, [value and round(value, 5) for value in values]])
         lists = []
         for answer in (result.answers[name] for name in self._arms):
             top = answer.hits[: self._cutoff]
-            self._texts |= {hit.id: hit.text[:SNIPPET] for hit in top}
-            lists.append(
-                answer.error or [[hit.id, float(f"{hit.score:.4g}"), result.grades.get(hit.id)] for hit in top]
-            )
-        self._details.append(lists)
-        if len(self._details) == BLOCK:
+            grades = map(result.grades.get, judged_names(top, result.grades))
+            lists.append(answer.error or [self._entry(hit, grade) for hit, grade in zip(top, grades, strict=True)])
+        self._lists.append(lists)
+        if len(self._lists) == BLOCK:
             self._pack()
 
+    def _entry(self, hit: Hit, grade: float | None) -> list[float | None]:
+        self._indices.add(hit.index_name)
+        document = hit.index_name, hit.id, _start_of(hit.title), _start_of(hit.text)
+        place = self._documents.setdefault(document, len(self._documents))
+        return [place, hit.score and float(f"{hit.score:.4g}"), grade]
+
     def _pack(self) -> None:
-        block = json.dumps({"texts": list(self._texts.items()), "lists": self._details}, separators=(",", ":"))
+        block = json.dumps({"documents": list(self._documents), "lists": self._lists}, separators=(",", ":"))
         packed = base64.b64encode(gzip.compress(block.encode(), 6)).decode()
-        self._blocks.write(f'<script type="text/plain" class="block">{packed}</script>\n')
-        self._texts, self._details = {}, []
+        self._blocks.write(f"{tag('script', packed, type='text/plain', class_='block')}\n")
+        self._documents, self._lists = {}, []
 
     def finish(self, comparison: Comparison) -> None:
         self._pack()
-        data = comparison.as_json() | {"arms": self._arms, "rows": self._rows, "block": BLOCK}
-        folder = files("esfusion.relevance.compare")
-        head, tail = (folder / "page.html").read_text("utf-8").split("<!-- data -->")
-        whole = Path(self._blocks.name).with_name("page")
-        with whole.open("w", encoding="utf-8") as file:
-            # Without a "<", no text can end the element.
-            escaped = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-            file.write(f'{head}<script type="application/json" id="data">{escaped}</script>\n')
-            self._blocks.seek(0)
-            shutil.copyfileobj(self._blocks, file)
-            file.write(f"<script>\n{(folder / 'page.js').read_text('utf-8')}</script>{tail}")
-        whole.replace(self._path)
+        write_page(self._path, "esfusion comparison", self._body(comparison), _asset("explorer.css"))
+
+    def _body(self, comparison: Comparison) -> Iterator[Markup]:
+        yield from _summary(comparison)
+        yield Markup(_asset("explorer.html"))
+        data = {key: getattr(comparison, key) for key in ("judged", "metric", "baseline", "rival")}
+        data |= {"arms": self._arms, "rows": self._rows, "block": BLOCK, "severalIndices": len(self._indices) > 1}
+        # Without a "<", no text can end the element.
+        escaped = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+        yield tag("script", Markup(escaped), type="application/json", id="data")
+        self._blocks.seek(0)
+        yield from (Markup(line.rstrip()) for line in self._blocks)
+        yield tag("script", Markup(_asset("explorer.js")))
 
 
 @contextmanager
 def open_page(path: Path, arms: Sequence[str], cutoff: int) -> Iterator[HtmlReport]:
-    if path.is_dir():
-        raise EsfusionError(f"{path} is a folder. Name the report's file, such as {path / 'report.html'}")
-    with scratch_in(path.parent) as scratch, (scratch / "blocks").open("w+", encoding="ascii") as blocks:
+    check_page_path(path)
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as blocks:
         yield HtmlReport(path, blocks, arms, cutoff)
+
+
+def _asset(name: str) -> str:
+    return (files("esfusion.relevance.compare") / name).read_text("utf-8")
+
+
+def _start_of(text: str) -> str:
+    return text if len(text) <= SNIPPET else f"{text[:SNIPPET]}…"
+
+
+def _summary(comparison: Comparison) -> Iterator[Markup]:
+    about = f"esfusion comparison · index {comparison.index} · {comparison.queries:,} queries · seed {comparison.seed}"
+    figures, *remarks = comparison.evidence
+    yield heading(about, comparison.headline, re.sub("^(only|where) ", lambda word: word[0].title(), figures), *remarks)
+    yield _table(comparison)
+    method = (
+        "p is from a paired t-test, corrected for the number of arms (Holm). Colour marks p < 0.05. "
+        "Intervals are uncorrected."
+        if comparison.judged
+        else f"Overlap and rank-biased overlap (RBO) are with {comparison.baseline}: 1 is the same list."
+    )
+    yield tag("p", method, " Latency is at the client, warm, one search at a time, in shuffled order.", class_="soft")
+    points = [
+        Point(
+            arm.p50_ms,
+            arm.means[comparison.metric],
+            name,
+            arm.interval,
+            "faint" if name in comparison.legs else "accent",
+        )
+        for name, arm in comparison.arms.items()
+        if arm.p50_ms is not None
+    ]
+    plot = scatter(f"{comparison.metric} against latency", "Median latency in ms", comparison.metric, points)
+    notes = bullets(map(_with_quotes_apart, comparison.diagnoses or ["Nothing stands out."]), id="diagnoses")
+    yield side_by_side(
+        tag("div", plot.figure("Bars are 95% intervals of the mean."), id="plot"),
+        tag("section", tag("h2", "Diagnoses"), notes),
+    )
+
+
+def _table(comparison: Comparison) -> Markup:
+    labels, judged = comparison.labels, comparison.judged
+    tests = [f"{comparison.metric} gain", "95% interval", "Won / tied / lost", "p"] if judged else []
+    rows: list[list[object]] = [["Arm", *labels, "p50 ms", "p95 ms", "Failed", *tests]]
+    for name, arm in comparison.arms.items():
+        means = (tag("b" if label == comparison.metric else "span", f"{arm.means[label]:.4f}") for label in labels)
+        times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
+        failed = tag("b", f"{arm.failed:,}", class_="bad") if arm.failed else 0
+        tested = _test_cells(arm, "baseline" if name == comparison.baseline else "-") if judged else []
+        rows.append(
+            [tag("span", name, class_="leg" if name in comparison.legs else ""), *means, *times, failed, *tested]
+        )
+    return table("Each arm's figures", rows, id="summary")
+
+
+def _test_cells(arm: Summary, otherwise: str) -> list[object]:
+    if not (d := arm.difference):
+        return [otherwise, "", "", ""]
+    gain, p = (
+        tag("b", text, class_="good" if d.mean > 0 else "bad") if d.significant else text
+        for text in (f"{d.mean:+.4f}", "<0.001" if d.p < 0.001 else f"{d.p:.3f}")
+    )
+    return [gain, f"{d.low:+.3f} to {d.high:+.3f}", f"{d.wins} / {d.ties} / {d.losses}", p]
+
+
+def _with_quotes_apart(note: str) -> Markup:
+    """Isolates the queries that a note quotes, so that right-to-left words keep their order in the English sentence."""
+    return joined(tag("bdi", part) if place % 2 else part for place, part in enumerate(_QUOTED.split(note)))

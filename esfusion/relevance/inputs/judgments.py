@@ -11,8 +11,9 @@ from esfusion.corpus.documents import read_id, refuse_ids_as_fractions
 from esfusion.corpus.files import bad_line, format_of, open_text
 from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, read_records
 from esfusion.errors import EsfusionError
+from esfusion.relevance.inputs.naming import index_and_id, name_of, readable
 
-Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document, to grade
+Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document as `naming.py` names it, to grade
 
 
 QUERY_ID = ("query_id", "qid", "topic_id", "topic")
@@ -23,12 +24,17 @@ QUERY_TEXT = (
 DOCUMENT = ("corpus_id", "doc_id", "document_id", "doc_no", "product_id", "document", "doc")
 GRADE = ("rating", "grade", "relevance", "judgment", "judgement", "label", "rel", "score")
 ANY_ID = ("_id", "id")
-COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID)
+INDEX = ("_index", "index", "index_name")
+COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID, *INDEX)
 
 _BEIR_HEADER = "query-id\tcorpus-id\tscore"
 _QRELS_LINE = re.compile(r"\s*(\S+)\s+(?:Q0|\d+(?:\.\d+)?)\s+(\S+)\s+(-?\d+(?:\.\d+)?)\s*")
 _GRADE = re.compile(r"[-+]?\d{1,6}([.,]\d+)?([eE][-+]0\d)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.000)")
+
+
+# A judgment's line, query id, query text, index, document and grade.
+_Row: TypeAlias = tuple[int, Any, str, str, Any, Any]
 
 
 @dataclass
@@ -45,7 +51,8 @@ class Judged:
         number = _read_grade(str(grade))
         earlier = self.grades.setdefault(query, {}).setdefault(document, number)
         if earlier != number:
-            raise ValueError(f"{document!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
+            shown = readable(document)
+            raise ValueError(f"{shown!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
 
 
 def _read_grade(written: str) -> float:
@@ -78,22 +85,21 @@ def is_qrels(path: Path) -> bool:
 
 def read_judgments(path: Path) -> Judged:
     judged = Judged()
-    for line, query, text, document, grade in _rows(path):
+    for line, query, text, index, document, grade in _rows(path):
         try:
             key = read_id("query", query)
             if text and judged.texts.setdefault(key, text) != text:
                 raise ValueError(f"the query {key!r} is {text!r} here, but {judged.texts[key]!r} above")
             if grade not in (None, ""):
-                judged.add(key, read_id("document", document), grade)
+                judged.add(key, name_of(index, read_id("document", document)), grade)
         except ValueError as error:
             raise bad_line(path, line, str(error)) from error
     refuse_ids_as_fractions(path, judged.grades)
-    refuse_ids_as_fractions(path, (document for grades in judged.grades.values() for document in grades))
+    refuse_ids_as_fractions(path, (index_and_id(name)[1] for grades in judged.grades.values() for name in grades))
     return judged
 
 
-def _rows(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
-    """Yields each judgment's line, query id, query text, document and grade."""
+def _rows(path: Path) -> Iterator[_Row]:
     if format_of(path) in WORKBOOKS:
         return _table(path)
     if _first_line(path) == _BEIR_HEADER:
@@ -103,7 +109,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
     return _qrels(path)
 
 
-def _beir(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+def _beir(path: Path) -> Iterator[_Row]:
     """Reads BEIR's judgments, in which only tabs have a meaning. Quotes and spaces are part of an id."""
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
@@ -111,21 +117,21 @@ def _beir(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
                 cells = text.rstrip("\n").split("\t")
                 if len(cells) < 3 or "".join(cells[3:]).strip():
                     raise bad_line(path, line, "a line of BEIR's qrels is a query, a document and a grade, with tabs")
-                yield line, cells[0], "", cells[1], cells[2].strip()
+                yield line, cells[0], "", "", cells[1], cells[2].strip()
 
 
-def _qrels(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+def _qrels(path: Path) -> Iterator[_Row]:
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
             if match := _QRELS_LINE.fullmatch(text):
-                yield line, match[1], "", match[2], match[3]
+                yield line, match[1], "", "", match[2], match[3]
             elif text.strip():
                 raise bad_line(
                     path, line, "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, where the grade is a number"
                 )
 
 
-def _table(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
+def _table(path: Path) -> Iterator[_Row]:
     for line, values in read_records(path, COLUMNS):
         query, document, grade = (column(values, names) for names in (QUERY_ID + QUERY_TEXT, DOCUMENT + ANY_ID, GRADE))
         if not (query and document and grade):
@@ -133,5 +139,5 @@ def _table(path: Path) -> Iterator[tuple[int, Any, str, Any, Any]]:
                 f"{path}: judgments need a header with the columns query (or query_id), doc_id and rating. "
                 f"Line {line} has: {', '.join(repr(name[:40]) for name in list(values)[:30])}"
             )
-        text = tidy(values.get(column(values, QUERY_TEXT) or ""))
-        yield line, text if query in QUERY_TEXT else values[query], text, values[document], values[grade]
+        text, index = (tidy(values.get(column(values, names) or "")) for names in (QUERY_TEXT, INDEX))
+        yield line, text if query in QUERY_TEXT else values[query], text, index, values[document], values[grade]

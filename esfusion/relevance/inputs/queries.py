@@ -19,6 +19,7 @@ from esfusion.corpus.records import JSON_FILES, WORKBOOKS, read_records
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs import judgments
 from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
+from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
@@ -37,7 +38,7 @@ class Query:
     id: str  # its text, if the file gives no id
     text: str
     vector: Any = None  # a list or a NumPy array
-    body: Json | None = None  # a hybrid search of its own, from `_rank_eval`
+    body: Json | None = None  # a search of its own, from `_rank_eval`
 
 
 def read_queries(path: Path) -> tuple[list[Query], Judgments]:
@@ -178,9 +179,9 @@ def _rank_eval(path: Path) -> tuple[list[Query], Judgments]:
                 raise ValueError("it is not a hybrid search, and has no match query or parameter with the query's text")
             if id_ in queries:
                 raise ValueError(f"the id {id_!r} is used twice")
-            queries[id_] = Query(id_, text or id_, body=body if hybrid else None)
+            queries[id_] = Query(id_, text or id_, body=body or None)
             for rating in request["ratings"]:
-                judged.add(id_, read_id("_id", rating["_id"]), rating["rating"])
+                judged.add(id_, name_of(rating.get("_index"), read_id("_id", rating["_id"])), rating["rating"])
     except (KeyError, TypeError, AttributeError, ValueError, EsfusionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise EsfusionError(f"{path}: cannot read {place} as `_rank_eval`: {problem}") from error

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
-from esfusion.corpus.legs import Hit
+from esfusion.engines.titles import title_and_text
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
@@ -21,6 +22,15 @@ if TYPE_CHECKING:
 DEPTH = 100  # the candidates that the default request asks of each leg, for every arm alike
 
 
+class Hit(NamedTuple):
+    index_name: str
+    id: str
+    score: float | None = None  # None under a sort
+    title: str = ""
+    text: str = ""
+    group: str | None = None  # its value of the field that a comparison groups by
+
+
 @dataclass(frozen=True)
 class Searches:
     """`fields` may be None only if every query has a template or a body of its own."""
@@ -29,41 +39,54 @@ class Searches:
     template: Any = None
     size: int = 10
     group_by: str | None = None
+    rule: TextRule | None = None  # with one, a search may be text alone, and the rule adds its kNN leg
 
     def is_default(self, query: Query) -> bool:
+        """Tells whether esfusion makes the query's search, since the user gave none."""
         return self.template is None and query.body is None
 
+    def is_text(self, query: Query) -> bool:
+        """Tells whether the query's search leaves its kNN leg to the rule."""
+        return bool(self.rule) and not syntax_of(self.body(query), {})
+
     def body(self, query: Query) -> Json:
+        body = self._as_written(query)
+        if not isinstance(body, dict):
+            raise EsfusionError('the template must be a search\'s body, such as {"query": {"match": ...}}')
+        if not (self.rule or syntax_of(body, {})):
+            raise EsfusionError(
+                "the template is not a hybrid search. For a text search, give --config a rule for the index with an "
+                "`embedder`, a `vector_field` and `text_fields`. Any other needs an `rrf` or `linear` retriever, a "
+                "`hybrid` query, or top-level `query` and `knn`"
+            )
+        kept = {key: value for key, value in body.items() if key not in ("fusion", "from")}
+        vectors = [each.stored_field for each in (self.rule, *self.rule.others)] if self.rule else []
+        vectors = vectors or ([self.fields.vector] if self.fields else [])
+        return kept | {"size": self.size, "_source": {"excludes": vectors} if vectors else True}
+
+    def _as_written(self, query: Query) -> Any:
         vector = None if query.vector is None else [float(x) for x in query.vector]
         if self.template is not None:
-            body = fill(self.template, {"query": query.text, "vector": vector})
-        elif query.body is not None:
-            body = query.body
-        else:
-            assert self.fields is not None
-            assert vector is not None
-            body = {"query": self.fields.match(query.text), "knn": self.fields.knn(vector, max(DEPTH, self.size))}
-        if not isinstance(body, dict) or not syntax_of(body, {}):
-            raise EsfusionError(
-                "the template is not a hybrid search. It needs an `rrf` or `linear` retriever, a `hybrid` query, "
-                "or top-level `query` and `knn`"
-            )
-        shown = [*self.fields.copied, *self.fields.text, *filter(None, [self.group_by])] if self.fields else True
-        kept = {key: value for key, value in body.items() if key not in ("fusion", "from")}
-        return kept | {"size": self.size, "_source": shown}
+            return fill(self.template, {"query": query.text, "vector": vector})
+        if query.body is not None:
+            return query.body
+        assert self.fields is not None
+        if self.rule:
+            return {"query": self.fields.match(query.text)}
+        assert vector is not None
+        return {"query": self.fields.match(query.text), "knn": self.fields.knn(vector, max(DEPTH, self.size))}
 
     def hit(self, found: Json) -> Hit:
         source = found.get("_source", {})
-        words = (value for value in source.values() if isinstance(value, str))
-        text = self.fields.text_of(source) if self.fields else " ".join(words)
+        title, text = title_and_text(source, (*self.fields.copied, *self.fields.text) if self.fields else ["*"])
         group = next(strings_at(source, self.group_by), None) if self.group_by else None
-        return Hit(found["_id"], found["_score"] or 0.0, text, group)
+        return Hit(found["_index"], found["_id"], found["_score"], title, text, group)
 
 
 def read_template(path: Path) -> Any:
     template = read_json(path, '. Put each place in quotes: "{{query}}" and "{{vector}}"')
     if not places(template):
-        raise EsfusionError(f'{path} has no place for the query. Write "{{{{query}}}}" and "{{{{vector}}}}" in it')
+        raise EsfusionError(f'{path} has no place for the query. Write "{{{{query}}}}" where its text goes')
     return template
 
 

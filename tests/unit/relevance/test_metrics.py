@@ -3,11 +3,11 @@ import random
 import ir_measures
 import pytest
 
-from esfusion.corpus.legs import Hit
 from esfusion.relevance.compare.arms import Answer
 from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.runs import run_files, trec_id
 from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.searches import Hit
 from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
 
 IDS = [*map(str, range(20)), "a b", "a%20b", "a\tb", "a\u00a0b", '"quoted" é', "line\nbreak"]
@@ -20,9 +20,9 @@ def test_every_metric_equals_ir_measures_on_exported_runs_with_tied_scores_and_o
         for number in range(200):
             query = Query(f"query {number}", "text")
             grades = {id_: rng.randint(-1, 3) for id_ in rng.sample(IDS, rng.randint(1, 15))}
-            answer = Answer([Hit(id_, 1.0, "", None) for id_ in rng.sample(IDS, rng.randint(0, 12))])
+            answer = Answer([Hit("help", id_, 1.0) for id_ in rng.sample(IDS, rng.randint(0, 12))])
             write(Result(query, grades, {"my/arm": answer}, {}))
-            ours[trec_id(query.id)] = measure(answer.ids, grades, cutoff)
+            ours[trec_id(query.id)] = measure([hit.id for hit in answer.hits], grades, cutoff)
     qrels = list(ir_measures.read_trec_qrels(str(tmp_path / "judgments.qrels")))
     run = list(ir_measures.read_trec_run(str(tmp_path / "my%2Farm.run")))
     for name in METRICS:

@@ -1,0 +1,90 @@
+"""Answers an application's requests as the proxy would, under any profile."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from esfusion.clients.cluster import Cluster
+from esfusion.drive import drive
+from esfusion.errors import EsfusionError
+from esfusion.relevance.native import NativeSearcher
+from esfusion.responses import gap_in
+from esfusion.routing import reasons
+from esfusion.routing.call import Call, Forwarded
+from esfusion.routing.plans import Prepared, prepare
+from esfusion.routing.single import plan_search
+from esfusion.syntax import syntax_of
+from esfusion.wire import OUTCOME_HEADER, Json, Reply, dumps, loads
+
+_CUT_OFF_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """What became of one search. One that was degraded or partial has failed, since it is not the profile's ranking."""
+
+    hits: list[Json] = field(default_factory=list)
+    milliseconds: float = 0.0
+    error: str | None = None
+    forwarded: str | None = None  # why the cluster answered it unfused
+
+
+class Server:
+    """Serves the searches of one index, apart from any experiment on it."""
+
+    def __init__(self, cluster: Cluster, index: str) -> None:
+        self.cluster, self.index = cluster, index
+        self.native = NativeSearcher(cluster, index)
+        self._call = replace(cluster.fuser.call(index), config=replace(cluster.config, experiments={}))
+
+    def serve(self, body: Json, profile: str) -> Served:
+        """Runs a text search as if its rule had this profile, and a hybrid search as if it asked for it."""
+        raw = dumps(body | {"fusion": profile} if syntax_of(body, {}) else body)
+        give_up = time.monotonic() + _CUT_OFF_SECONDS
+        while True:
+            started = time.perf_counter()
+            reply = self._answer(self._under(profile), raw)
+            # A proxy that has been up for a while knows its cut-off.
+            if _outcome(reply) != ("degraded", "no_cut_off"):
+                return self._read(reply, started)
+            if time.monotonic() > give_up:
+                raise EsfusionError(f"could not measure the cut-off of {self.index}. esfusion doctor may say why")
+            time.sleep(0.2)
+
+    def timed(self, send: Callable[[], Reply]) -> Served:
+        """Runs a search that is no profile's, such as a leg alone."""
+        started = time.perf_counter()
+        return self._read(send(), started)
+
+    def prepare(self, body: Json, profile: str = "auto") -> Prepared:
+        """Returns a search with its legs and their vectors. Raises `Refused` if the embedder or the cluster fails."""
+        return drive(prepare(self._under(profile), body), self.cluster.send)
+
+    def _under(self, profile: str) -> Call:
+        return replace(self._call, client_choice=profile)
+
+    def _answer(self, call: Call, raw: bytes) -> Reply:
+        plan = plan_search(call, raw)
+        answer = drive(plan, self.cluster.send) if plan else call.forward_unread(raw)
+        if not isinstance(answer, Forwarded):
+            return answer
+        reply = self.native.search(loads(answer.body))
+        return replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})
+
+    def _read(self, reply: Reply, started: float) -> Served:
+        milliseconds = (time.perf_counter() - started) * 1000
+        if not reply.ok:
+            return Served(error=reply.cause["reason"])
+        response, (kind, reason) = loads(dumps(reply.body)), _outcome(reply)  # sources may have been left as bytes
+        if gap := gap_in(response, self.index):
+            return Served(error=gap)
+        if kind == "degraded":
+            causes = [cause["reason"] for cause in response.get("fusion", {}).get("errors", {}).values()]
+            return Served(error=": ".join([f"it was degraded, since {reasons.DEGRADED[reason]}", *causes[:1]]))
+        why = reasons.FORWARDED[reason] if kind == "forwarded" and reason != "native" else None
+        return Served(response["hits"]["hits"], milliseconds, forwarded=why)
+
+
+def _outcome(reply: Reply) -> tuple[str, str]:
+    kind, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
+    return kind, reason
