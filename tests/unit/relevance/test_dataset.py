@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.clicks import judgments_from
 from esfusion.relevance.inputs.dataset import read_dataset
+from esfusion.relevance.inputs.naming import grade_of
 from esfusion.relevance.inputs.template import fill, read_json
 
-RATINGS = [{"_index": "i", "_id": "007", "rating": 2}]
+RATINGS = [{"_id": "007", "rating": 2}]
 MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match": {"text": {"query": "red fox"}}}}}}
 TEMPLATES = [{"id": "t", "template": {"source": {"query": {"match": {"text": "{{words}}"}}}}}]
 TEMPLATED = {"id": "a", "template_id": "t", "params": {"field": "text", "words": "red fox"}, "ratings": RATINGS}
@@ -156,3 +157,20 @@ def test_query_text_becomes_neither_query_syntax_nor_a_script():
     assert filled["query_string"]["query"] == r"title:(a\) \OR b\:\*)"
     with pytest.raises(EsfusionError, match="would run as code"):
         fill({"script": {"source": "'{{query}}'"}}, {"query": "a"})
+
+
+IN_TWO = [{"_index": "a", "_id": "007", "rating": 2}, {"_index": "b", "_id": "007", "rating": 0}]
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        ("j.csv", "query_id,query,Index,doc_id,grade\n1,red fox,a,007,2\n1,red fox,b,007,0\n"),
+        ("j.jsonl", "".join(json.dumps({"query": "red fox"} | each) + "\n" for each in IN_TWO)),
+        ("eval.json", {"requests": [{"id": "a", "request": MATCH, "ratings": IN_TWO}]}),
+    ],
+)
+def test_one_id_has_a_grade_in_each_index_that_is_named(read, file):
+    (grades,) = read(file).judgments.values()
+    assert [grade_of((index, "007"), grades) for index in "abc"] == [2, 0, 0]
+    assert len(grades) == 2
