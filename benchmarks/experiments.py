@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from esfusion.config.experiment import read_experiment
 from esfusion.experiments.log import ArmRun, Click, Document, LoggedSearch, click_record, new_search_id, search_record
 from esfusion.experiments.report import summarize
 from esfusion.fusion.interleave import interleave
 from esfusion.stats.metrics import ndcg
+from esfusion.stats.paired import ALPHA
+from esfusion.stats.unpaired import cap_for, welch
 
 PAGE, CANDIDATES, QUERIES = 10, 30, 1000
 GRADES, GRADE_SHARES = (0, 1, 2), (0.7, 0.2, 0.1)
@@ -22,6 +26,9 @@ SEARCHES_PER_KEY = 3  # on average
 # A ranker sorts by grade plus noise. These are the noise's deviations, and None copies the control.
 CONTROL = 1.5
 RIVALS = {"identical": None, "equally good": CONTROL, "slightly better": 1.25, "clearly better": 0.9}
+# A key buys with this chance. Amounts follow Pareto's law with this exponent, so their variance is infinite.
+BUYING, TAIL = 0.04, 1.5
+SALES = {"even": ((5000, 5000), 1), "uneven": ((9000, 1000), 1), "half as much again": ((5000, 5000), 1.5)}
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,21 @@ def searches_for_power(kind: str, rival: str, experiments: int) -> tuple[int, fl
         searches = int(float(f"{searches * 1.25:.2g}"))
 
 
+def sales_differences(sizes: tuple[int, int], gain: float, experiments: int) -> tuple[float, float]:
+    """How often value per key differs, by the report's test and by a plain t-test. The rival sells `gain` as often."""
+    chance, found = np.random.default_rng(0), []
+    for _ in range(experiments):
+        totals = [
+            (chance.random(size) < BUYING * factor) * 20 * (1 + chance.pareto(TAIL, size))
+            for size, factor in zip(sizes, (1, gain), strict=True)
+        ]
+        cap = cap_for(totals)
+        tests = welch(*(each.clip(max=cap) for each in totals), is_skewed=True), welch(*totals)
+        found.append([test["p"] < ALPHA for test in tests])
+    ours, plain = np.mean(found, axis=0)
+    return ours, plain
+
+
 def mean_ndcg(rival: str, arm: int) -> float:
     return sum(ndcg([id for _, id in query.pages[arm]], query.grades, PAGE) for query in queries(rival)) / QUERIES
 
@@ -97,6 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--experiments", type=int, default=500, help="for each false-alarm rate; a fifth for power")
     count = parser.parse_args().experiments
+    for name, (sizes, gain) in SALES.items():
+        ours, plain = sales_differences(sizes, gain, 4 * count)
+        print(f"sales, {name}: value per key differs in {ours:.1%}, and by a plain t-test in {plain:.1%}")
     for rival in RIVALS:
         print(f"{rival}: nDCG@10 {mean_ndcg(rival, 1):.3f} against {mean_ndcg(rival, 0):.3f}")
         for kind in ("interleave", "split"):

@@ -34,7 +34,7 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
         type=Path,
         help="TREC qrels, or a table of query, doc_id, rating and optionally index",
     )
-    add("--clicks", action="store_true", help="DATA is experiment logs, whose clicks become the judgments")
+    add("--clicks", action="store_true", help="DATA is experiment logs or UBI files, whose clicks are the judgments")
     add("--split", metavar="NAME", help=f"which of a BEIR folder's qrels (default {default_split})")
     add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and any "{{vector}}"')
     add("--embedder", metavar="MODEL", help="for queries without vectors; default: the rule's, or what load recorded")

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -92,9 +93,23 @@ class Feedback:
 
     _fuser: Fuser
 
-    def feedback(self, search_id: str, id: str, index: str | None = None) -> None:
-        """Logs a click on a hit of an experiment's search. It does not wait, so async clients do not await it."""
-        self._fuser.feedback({"search_id": search_id, "id": id, "index": index})
+    def feedback(
+        self,
+        search_id: str,
+        id: str | None = None,
+        index: str | None = None,
+        *,
+        event: str = "click",
+        value: float | Decimal | None = None,
+        event_id: str | int | None = None,
+    ) -> None:
+        """Logs a click on a hit of an experiment's search, or another event such as a purchase and its value.
+
+        An event that is sent again with the same `event_id` counts once. It does not wait, so async clients do not
+        await it.
+        """
+        about = {"event": event, "value": float(value) if isinstance(value, Decimal) else value, "event_id": event_id}
+        self._fuser.feedback({"search_id": search_id, "id": id, "index": index, **about})
 
 
 @functools.cache

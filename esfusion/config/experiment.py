@@ -47,18 +47,23 @@ class Experiment:
 
         `search` stands for the request, and is the same on each of its pages.
         """
-        return int.from_bytes(self._digest("seed", f"{key or ''}\n{search}")[:4])
+        return int.from_bytes(_digest(self.name, "seed", f"{key or ''}\n{search}")[:4])
 
     def key_hash(self, key: str) -> str:
-        """Returns what the log holds in place of the key. It differs between experiments."""
-        return self._digest("key", key)[:12].hex()
+        return hash_key(self.name, key)
 
     def _draw(self, purpose: str, unit: str) -> float:
-        return int.from_bytes(self._digest(purpose, unit)[:6]) / 2**48
+        return int.from_bytes(_digest(self.name, purpose, unit)[:6]) / 2**48
 
-    def _digest(self, purpose: str, unit: str) -> bytes:
-        # Any change here moves the users of running experiments to other arms.
-        return hashlib.sha256(f"{self.name}\n{purpose}\n{unit}".encode(errors="surrogatepass")).digest()
+
+def hash_key(experiment: str, key: str) -> str:
+    """Returns what the log holds in place of the key. It differs between experiments."""
+    return _digest(experiment, "key", key)[:12].hex()
+
+
+def _digest(experiment: str, purpose: str, unit: str) -> bytes:
+    # Any change here moves the users of running experiments to other arms.
+    return hashlib.sha256(f"{experiment}\n{purpose}\n{unit}".encode(errors="surrogatepass")).digest()
 
 
 def read_experiment(name: Any, settings: Any, profiles: Collection[str], path: checks.Path) -> Experiment:

@@ -27,9 +27,8 @@ from esfusion.wire import dumps, loads
 log = logging.getLogger("esfusion")
 
 FORMAT_VERSION = 1
-MAX_FEEDBACK_BYTES = 8192  # room for the longest id and index name, with every character escaped
 MAX_QUERY_CHARACTERS = 1000
-_MAX_BYTES = {"search_id": 100, "id": 512, "index": 255}  # the last two are the engines' own limits
+MAX_VALUE = 1e15  # of an event, either side of 0
 _PAUSE_SECONDS, _LOCK_SECONDS, _WARNING_SECONDS = 0.05, 2, 60
 
 Document: TypeAlias = tuple[str, str]  # index and id
@@ -43,6 +42,12 @@ class ArmRun(msgspec.Struct, frozen=True, omit_defaults=True):
     total: int | None = None
     hits: tuple[Document, ...] = ()
     error: str | None = None
+    degraded: str | None = None  # why it answered without one of its legs
+    forwarded: str | None = None  # why its profile could not be applied, so that the cluster answered alone
+
+    @property
+    def failure(self) -> str | None:
+        return self.error or self.degraded
 
 
 class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="record"):
@@ -73,6 +78,19 @@ class LoggedSearch(LogRecord, frozen=True, kw_only=True, tag="search"):
 class Click(LogRecord, frozen=True, kw_only=True, tag="click"):
     id: str
     index: str | None = None
+
+
+class Event(LogRecord, frozen=True, kw_only=True, tag="event"):
+    """What a user did after a search, other than a click. It need not be about a hit."""
+
+    event: str
+    event_id: str
+    id: str | None = None
+    index: str | None = None
+    value: Annotated[float, msgspec.Meta(ge=-MAX_VALUE, le=MAX_VALUE)] | None = None
+
+
+Record: TypeAlias = LoggedSearch | Click | Event
 
 
 def new_search_id(experiment: str) -> str:
@@ -126,23 +144,25 @@ def click_record(search_id: str, id: str, index: str | None = None) -> Click:
     return Click(version=FORMAT_VERSION, time=_now(), search_id=search_id, id=id, index=index)
 
 
-def read_feedback(body: Any) -> Click:
-    """Reads a caller's feedback, from the bytes of a request or from an object."""
-    if isinstance(body, bytes):
-        if len(body) > MAX_FEEDBACK_BYTES:
-            raise EsfusionError(f"feedback: must be at most {MAX_FEEDBACK_BYTES} bytes", status=413)
-        try:
-            body = loads(body)
-        except (ValueError, RecursionError) as error:
-            raise EsfusionError('feedback: must be JSON, such as {"search_id": "...", "id": "..."}') from error
-    given = {key: value for key, value in checks.mapping(body, ("feedback",), _MAX_BYTES).items() if value is not None}
-    if "search_id" not in given or "id" not in given:
-        raise SettingError(("feedback",), "needs the `search_id` of a response, and the `id` of the clicked hit")
-    for key, value in given.items():
-        if len(checks.text(value, ("feedback", key)).encode(errors="replace")) > _MAX_BYTES[key]:
-            raise SettingError(("feedback", key), f"must be at most {_MAX_BYTES[key]} bytes")
-    experiment_of(given["search_id"])
-    return click_record(**given)
+def event_record(
+    search_id: str,
+    event: str,
+    id: str | None = None,
+    index: str | None = None,
+    value: float | None = None,
+    event_id: str | None = None,
+) -> Event:
+    """Makes the record of a named event. Without an `event_id` it gets a new one, so that it is nobody's repeat."""
+    return Event(
+        version=FORMAT_VERSION,
+        time=_now(),
+        search_id=search_id,
+        event=event,
+        event_id=event_id or os.urandom(8).hex(),
+        id=id,
+        index=index,
+        value=value,
+    )
 
 
 def _now() -> str:
@@ -295,7 +315,7 @@ class LogReader:
         self.paths = [Path(path) for path in paths]
         self.torn = 0
 
-    def __iter__(self) -> Iterator[LoggedSearch | Click]:
+    def __iter__(self) -> Iterator[Record]:
         self.torn = 0
         for path in self.paths:
             try:
@@ -306,7 +326,7 @@ class LogReader:
             except (OSError, EOFError, zlib.error) as error:
                 raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
-    def _records(self, path: Path, lines: Iterable[bytes]) -> Iterator[LoggedSearch | Click]:
+    def _records(self, path: Path, lines: Iterable[bytes]) -> Iterator[Record]:
         for number, line in enumerate(lines, start=1):
             try:
                 value = loads(line)
@@ -314,7 +334,7 @@ class LogReader:
                 if isinstance(version, int) and version > FORMAT_VERSION:
                     problem = f"has format version {version}, and this esfusion reads up to {FORMAT_VERSION}"
                     raise EsfusionError(f"{path}, line {number}: the record {problem}; upgrade esfusion")
-                record: LoggedSearch | Click = msgspec.convert(value, _ANY_RECORD)
+                record: Record = msgspec.convert(value, _ANY_RECORD)
                 experiment_of(record.search_id)
             except (ValueError, RecursionError):
                 if not line.isspace():
@@ -323,4 +343,4 @@ class LogReader:
                 yield record
 
 
-_ANY_RECORD: Any = LoggedSearch | Click
+_ANY_RECORD: Any = Record

@@ -11,12 +11,20 @@ from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, searc
 from esfusion.fusion.interleave import interleave
 from esfusion.syntax.tree import HybridSearch, legs_of
 from esfusion.syntax.words import words_of
-from esfusion.wire import PROFILE_HEADER, SEARCH_ID_HEADER, Background, Json, Plan, Reply, dumps, together
+from esfusion.wire import (
+    OUTCOME_HEADER,
+    PROFILE_HEADER,
+    SEARCH_ID_HEADER,
+    Background,
+    Json,
+    Plan,
+    Reply,
+    dumps,
+    together,
+)
 
 # Answers with a profile, or with None as if there were no experiment. A number asks for that many of the best hits.
 Arm = Callable[[str | None, int | None], Plan[Reply]]
-
-_NOT_ALLOWED = (401, 403)  # such a caller is told nothing of the experiment, and cannot fill its log
 
 
 @functools.cache
@@ -50,7 +58,7 @@ class Trial:
             return _named((yield from self.arm(experiment.arms[0], None)), experiment.arms[0])
         method = {"shadow": self._shadow, "split": self._split, "interleave": self._interleave}[experiment.type]
         reply, profile = yield from method(search_id)
-        if reply.status in _NOT_ALLOWED:
+        if _is_denied(reply):
             return reply
         if not reply.ok and reply.status < 500 and reply.status not in (404, 429):
             return (yield from self.arm(None, None))  # an arm must not break a search that worked
@@ -63,12 +71,11 @@ class Trial:
         started = time.perf_counter()
         runs[profile] = ArmRun(profile, 0, error="connection_exception")  # stands if the driver gives up
         reply = yield from self.arm(profile, best)
-        if reply.status in _NOT_ALLOWED:
+        if _is_denied(reply):
             self._allowed = False
         ms = (time.perf_counter() - started) * 1000
         if reply.ok:
-            hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])
-            runs[profile] = ArmRun(profile, ms, _total(reply.body), hits)
+            runs[profile] = _answered_run(profile, ms, reply)
         else:
             runs[profile] = ArmRun(profile, ms, error=reply.cause["type"])
         return reply
@@ -111,10 +118,14 @@ class Trial:
         arms, search = self.experiment.arms, self.search
         start, end = search.start, search.start + search.size()
         runs: dict[str, ArmRun] = {}
-        replies = yield from together([self._timed(profile, runs, end) for profile in arms], 2)
-        if not all(reply.ok for reply in replies):
+        try:
+            replies = yield from together([self._timed(profile, runs, end) for profile in arms], 2)
+        except BaseException:  # the driver gave up. Unlogged, an arm that hangs would be judged by its good searches
             self._log(search_id, None, runs)
+            raise
+        if not all(reply.ok for reply in replies):
             standing = next((profile for profile, reply in zip(arms, replies, strict=True) if reply.ok), None)
+            self._log(search_id, standing, runs)
             return ((yield from self.arm(standing, None)), standing) if standing else (replies[0], arms[0])
 
         lists = [{self._identity(hit): hit for hit in reply.body["hits"]["hits"]} for reply in replies]
@@ -141,12 +152,33 @@ class Trial:
         return hit["_index"], hit["_id"], hit.get("_routing")
 
 
+def _is_denied(reply: Reply) -> bool:
+    """Tells whether the caller may not search. Such a one is told nothing of the experiment, and cannot fill its log.
+
+    Elasticsearch also answers 403 for a feature that it has no licence for, and that is the arm's failure.
+    """
+    return reply.status in (401, 403) and not str(reply.cause.get("reason")).startswith("current license is")
+
+
+def _answered_run(profile: str, ms: float, reply: Reply) -> ArmRun:
+    """Describes an answer, and says why if it is not the ranking that the profile stands for."""
+    outcome, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
+    return ArmRun(
+        profile,
+        ms,
+        _total(reply.body),
+        tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"]),
+        degraded=reason if outcome == "degraded" and "failed_legs" in reply.body.get("fusion", {}) else None,
+        forwarded=reason if outcome == "forwarded" and reason != "native" else None,
+    )
+
+
 def _total(response: Json) -> int | None:
     total = response["hits"].get("total")
     return int(total["value"]) if isinstance(total, dict) else total
 
 
 def _named(reply: Reply, profile: str) -> Reply:
-    if reply.status in _NOT_ALLOWED:
+    if _is_denied(reply):
         return reply
     return replace(reply, headers={**(reply.headers or {}), PROFILE_HEADER: profile})

@@ -6,7 +6,8 @@ from urllib.parse import quote
 
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
-from esfusion.experiments.log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
+from esfusion.experiments.feedback import MAX_FEEDBACK_BYTES, read_feedback
+from esfusion.experiments.log import experiment_of
 from esfusion.proxy import freshness, metrics
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange

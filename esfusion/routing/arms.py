@@ -28,8 +28,12 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
     except (EsfusionError, RecursionError):
         return None
     key = call.headers.get(experiment.key_header) or None
-    if not fits(search) or not experiment.in_sample(key or unit_of(search)):
+    if not experiment.in_sample(key or unit_of(search)):
         return None
+    if not fits(search):
+        # A user who sorts what the arm has found, or gets its facets, must not lose those hits.
+        keeps_arm = experiment.type == "split" and found.syntax == "text"
+        return answer(_under(call, experiment.arm_for(key)), found) if key and keeps_arm else None
 
     def arm(name: str | None, best: int | None) -> Plan[Reply]:
         armed, request = _under(call, name), found

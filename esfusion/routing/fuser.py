@@ -60,14 +60,15 @@ class Fuser:
         return not self.config.forward_only and any(rule.text and rule.text.embed_writes for rule in self.config.rules)
 
     def feedback(self, body: Any) -> None:
-        """Logs a click on a hit of an experiment's search."""
-        from esfusion.experiments.log import experiment_of, read_feedback
+        """Logs a click, or another event, that followed an experiment's search."""
+        from esfusion.experiments.feedback import read_feedback
+        from esfusion.experiments.log import experiment_of
         from esfusion.experiments.trial import log_at
 
-        click = read_feedback(body)
-        if not (experiment := self.config.experiments.get(experiment_of(click.search_id))):
+        record = read_feedback(body)
+        if not (experiment := self.config.experiments.get(experiment_of(record.search_id))):
             raise SettingError(("feedback", "search_id"), "is not from an experiment in this config")
-        log_at(experiment.log).write(click)
+        log_at(experiment.log).write(record)
 
     def passed(self, method: str, path: str) -> None:
         """A driver calls this once it has forwarded a request, which may have outdated what is known of an index."""

@@ -1,6 +1,7 @@
 """What each page takes for granted. A function has its page's name, and a page without one gets `usual`."""
 
 import json
+import random
 from pathlib import Path
 from unittest import mock
 
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 
 from esfusion.config.experiment import read_experiment
-from esfusion.experiments.log import ArmRun, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, Click, click_record, event_record, new_search_id, search_record
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NORMALIZERS
 from tests.docs.pages import PAGES, examples
@@ -99,17 +100,19 @@ def write_log(path, records):
 def experiments(reader):
     from benchmarks.experiments import traffic
 
-    usual(reader)
+    with_help_index(reader)
 
     @reader.around("esfusion report")
     def wait_for_users():
         reader.stop_proxy()  # which flushes the log
-        log = Path("logs/try-auto.jsonl")
-        assert [json.loads(line)["record"] for line in log.read_text().splitlines()] == ["search", "click"]
-        write_log(log, traffic("interleave", "clearly better", 2000, 0))
-        log.write_text(
-            log.read_text().replace("interleave-0", "try-auto").replace("control", "native").replace("rival", "auto")
-        )
+        log, chance = Path("logs/try-auto.jsonl"), random.Random(0)
+        assert [json.loads(line)["record"] for line in log.read_text().splitlines()] == ["search", "click", "event"]
+        records = list(traffic("split", "clearly better", 4000, 0))
+        bought = [each for each in records if isinstance(each, Click) and chance.random() < 0.1]
+        sales = [event_record(each.search_id, "purchase", value=round(chance.lognormvariate(3, 1))) for each in bought]
+        write_log(log, records + sales)
+        text = log.read_text().replace("split-0", "try-auto")
+        log.write_text(text.replace("control", "lexical").replace("rival", "auto"))
         yield
 
 

@@ -2,90 +2,110 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from esfusion.cli.printing import print_rows, printable, stdout
-from esfusion.errors import EsfusionError
-from esfusion.experiments.log import LogReader
-from esfusion.wire import Json
+from esfusion.errors import EsfusionError, choices
+from esfusion.experiments.feedback import event_name
+from esfusion.experiments.ubi import UbiEvent
+from esfusion.pages.page import check_page_path
+from esfusion.relevance.inputs.activity import Activity
+from esfusion.relevance.inputs.ubi import VALUE_FIELD
 
 if TYPE_CHECKING:
     from esfusion.experiments.report import ExperimentReport
 
 
-def _estimate(value: Json, style: str = ".3f") -> str:
-    return f"{value['mean']:{style}} [{value['low']:{style}}, {value['high']:{style}}]"
-
-
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    **{key: (key.capitalize(), "{:,}".format) for key in ("searches", "keys", "wins", "ties", "losses", "votes")},
-    "click_through": ("Click-through", _estimate),
-    "reciprocal_rank": ("Reciprocal rank", _estimate),
-    "p50_ms": ("p50 ms", "{:.1f}".format),
-    "p95_ms": ("p95 ms", "{:.1f}".format),
-    "errors": ("Errors", lambda errors: f"{sum(errors.values()):,}"),
-}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logs", metavar="LOG", nargs="+", type=Path, help="the logs of every host; .gz files too")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add = parser.add_argument
+    add("logs", metavar="LOG", nargs="+", type=Path, help="the logs of every host, and any UBI exports; .gz files too")
+    add(
+        "--goal",
+        metavar="EVENT",
+        type=event_name,
+        help="click, or the event that decides; default: clicks and purchase",
+    )
+    add("--value-field", metavar="PATH", default=VALUE_FIELD, help=f"of UBI events (default {VALUE_FIELD})")
+    add("--json", action="store_true", help="print the figures as JSON")
+    add("--html", metavar="FILE", type=Path, help="write the report as a page, with plots")
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.experiments.report import summarize  # not for --help: it needs an extra
+    # Not for --help: these need an extra.
+    from esfusion.experiments.report import summarize
+    from esfusion.experiments.report.page import write_report_page
 
-    reader = LogReader(args.logs)
-    reports = summarize(reader)
+    if args.html:
+        check_page_path(args.html)
+        if args.html.resolve() in (log.resolve() for log in args.logs):
+            raise EsfusionError(f"--html would overwrite {args.html}, which is one of the logs")
+    activity = Activity(args.logs, args.value_field)
+    strays = activity.attach(activity.ubi.events)
+    reports = summarize(activity, args.goal)
     if not reports:
-        skipped = f" (lines that are something else: {reader.torn:,})" if reader.torn else ""
-        raise EsfusionError(f"no experiment records in {', '.join(map(str, args.logs))}{skipped}")
+        raise EsfusionError(f"no experiment records in {', '.join(map(str, args.logs))}{_why_none(activity)}")
+    _check_goal(args.goal, reports)
+    notes = list(_notes(activity, strays, args))
+    if args.html:
+        write_report_page(args.html, reports, notes)
     if args.json:
-        print(json.dumps({"experiments": [asdict(each) for each in reports], "torn_lines": reader.torn}, indent=2))
+        found = {"experiments": [each.as_json() for each in reports], "torn_lines": activity.logs.torn, "notes": notes}
+        print(json.dumps(found, indent=2))
         return 0
     console = stdout()
     for place, report in enumerate(reports):
         if place:
             console.out()
         _print_report(console, report)
-    if reader.torn:
-        console.out(f"\nTorn or unreadable lines, skipped: {reader.torn:,}.")
+    for note in notes:
+        console.out(f"\n{printable(note)}")
     return 0
 
 
+def _why_none(activity: Activity) -> str:
+    if activity.ubi.events or activity.ubi.texts:
+        return ". UBI does not say which arm served a search, so give the experiment's log as well"
+    return f" (lines that are something else: {activity.logs.torn:,})" if activity.logs.torn else ""
+
+
+def _check_goal(goal: str | None, reports: Sequence["ExperimentReport"]) -> None:
+    names = {"click", *(name for report in reports for arm in report.arms.values() for name in arm["events"])}
+    if goal and goal not in names:
+        raise EsfusionError(f"--goal: no arm has an event {goal!r}; {choices(goal, sorted(names))}")
+
+
+def _notes(activity: Activity, strays: Sequence[UbiEvent], args: argparse.Namespace) -> Iterator[str]:
+    """Yields what was wrong with the files, or missing from them."""
+    if activity.logs.torn:
+        yield f"Torn or unreadable lines, skipped: {activity.logs.torn:,}."
+    events = activity.ubi.events
+    yield from activity.ubi.notes
+    if strays:
+        yield (
+            f"UBI events that followed no search in these logs, left out: {len(strays):,} of {len(events):,}. "
+            "An event needs the search's id as its query_id, or else an ISO 8601 timestamp and the search's key as "
+            "its user_id, client_id or session_id."
+        )
+    purchases = [event for event in events if event.action == "purchase"]
+    if purchases and all(event.value is None for event in purchases):
+        yield f"No UBI purchase has a value in {args.value_field}. Name the field that has it with --value-field."
+
+
 def _print_report(console: Console, report: "ExperimentReport") -> None:
-    heading = report.experiment
-    if report.first and report.last:
-        span = f"{report.first[:16]} to {report.last[:16]}".replace("T", " ")
-        heading += f": {report.type}, {span} UTC"
-    console.out(printable(heading), style="bold")
-    if report.arms:
-        keys = [key for key in _COLUMNS if key in next(iter(report.arms.values()))]
-        rows = [["Arm", *(_COLUMNS[key][0] for key in keys)]]
-        for name, arm in report.arms.items():
-            rows.append([name, *("-" if arm[key] is None else _COLUMNS[key][1](arm[key]) for key in keys)])
+    from esfusion.experiments.report.tables import details, most_different, tables, title
+
+    console.out(printable(title(report)), style="bold")
+    for _, rows in tables(report):
         print_rows(console, rows)
-    for line in (*_details(report), *report.notes):
+    lines = list(details(report))
+    if searches := most_different(report):
+        lines += ["The searches that differ most, by rank-biased overlap:", *map(" ".join, searches)]
+    for line in (*lines, *report.notes):
         console.out(printable(line))
-    console.out(printable(report.verdict), style="bold")
-
-
-def _details(report: "ExperimentReport") -> Iterator[str]:
-    found = report.comparison
-    if "overlap" in found:
-        alike = f"Overlap {found['overlap']:.3f}, rank-biased overlap {found['rank_biased_overlap']:.3f}"
-        yield f"{alike}; {found['identical']:,} of {found['compared']:,} pages are identical."
-        if found["most_different"]:
-            yield "The searches that differ most, by rank-biased overlap:"
-        for search in found["most_different"]:
-            yield f"{search['rank_biased_overlap']:.3f} {search['search_id']} {(search['query'] or '')[:80]}"
-    for each in found.get("differences", ()):
-        change = f"{_COLUMNS[each['metric']][0].lower()} {_estimate(each, '+.3f')}"
-        yield f"{each['arm']} against {next(iter(report.arms))}: {change}, corrected p {each['p']:.2g}"
-    if "tied_votes" in found:
-        yield f"Searches without a click: {found['searches_without_click']:,}. Tied votes: {found['tied_votes']:,}."
+    console.out(printable(report.sentences[0]), style="bold")
+    for sentence in report.sentences[1:]:
+        console.out(printable(sentence))

@@ -9,6 +9,7 @@ import pytest
 
 from esfusion.config.experiment import read_experiment
 from esfusion.errors import EsfusionError
+from esfusion.experiments.feedback import read_feedback
 from esfusion.experiments.log import (
     ArmRun,
     ExperimentLog,
@@ -16,7 +17,6 @@ from esfusion.experiments.log import (
     click_record,
     experiment_of,
     new_search_id,
-    read_feedback,
     search_record,
 )
 
@@ -190,6 +190,12 @@ def test_feedback_finds_its_experiment():
         ({"search_id": SEARCH, "id": 7}, "feedback.id: must be text"),
         ({"search_id": SEARCH, "id": "é" * 257}, "feedback.id: must be at most 512 bytes"),
         ({"search_id": SEARCH, "id": "7", "indx": "docs"}, "did you mean index"),
+        ({"search_id": SEARCH, "id": "7", "value": 5}, "feedback.value: a click has none; name the `event`"),
+        ({"search_id": SEARCH, "event": "purchase", "value": "5,90"}, "feedback.value: must be a finite number"),
+        ({"search_id": SEARCH, "event": "purchase", "value": float("nan")}, "feedback.value: must be a finite number"),
+        ({"search_id": SEARCH, "event": " "}, "feedback.event: must be text"),
+        ({"search_id": SEARCH, "event": "e" * 101}, "feedback.event: must be at most 100 bytes"),
+        ({"event": "purchase"}, "needs the `search_id`"),
         ({"search_id": "trial", "id": "7"}, "not the id of a search"),
     ],
 )

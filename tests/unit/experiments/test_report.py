@@ -7,50 +7,11 @@ from scipy import stats
 
 from benchmarks.experiments import traffic, winners
 from esfusion.cli import main
-from esfusion.config.experiment import read_experiment
-from esfusion.experiments.log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
+from esfusion.experiments.log import ArmRun, ExperimentLog, click_record
 from esfusion.experiments.report import summarize
+from tests.unit.experiments.records import drafted, experiment, hits, report_of, searched, shadowed, split, users
 
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "experiment-log-v1.jsonl"  # never to be rewritten
-
-
-def experiment(kind, arms="ab", **settings):
-    return read_experiment("trial", {"type": kind, "index": "*", "arms": [*arms], "log": "x", **settings}, arms, ())
-
-
-def hits(ids):
-    return tuple(("docs", id) for id in ids)
-
-
-def searched(trial, clicks, **fields):
-    search = search_record(trial, new_search_id("trial"), **fields)
-    return [search, *(click_record(search.search_id, id) for id in clicks)]
-
-
-def split(arm, key, clicks="", *, start=0, arms="ab", **settings):
-    runs = [ArmRun(arm, 5, 3, hits("xyz"))]
-    return searched(experiment("split", arms, **settings), clicks, answered=arm, arms=runs, key=key, start=start)
-
-
-def users(arm, count, clicking, clicks="x", **settings):
-    return [r for n in range(count) for r in split(arm, f"{arm}{n}", clicks if n < clicking else "", **settings)]
-
-
-def drafted(clicks, key=None, seed=None):
-    """A page with p for neither team, x for a and y for b."""
-    runs = [ArmRun("a", 5, 2, hits("px")), ArmRun("b", 5, 2, hits("py"))]
-    shown = zip(hits("pxy"), (None, 0, 1), strict=True)
-    return searched(experiment("interleave"), clicks, answered=None, arms=runs, key=key, seed=seed, shown=shown)
-
-
-def shadowed(second, ms=1, error=None, query=None):
-    runs = [ArmRun("a", ms, 2, hits("xy")), ArmRun("b", 2 * ms, 2, hits(second), error)]
-    return searched(experiment("shadow", log_query_text=True), "", answered="a", arms=runs, query=query)
-
-
-def report_of(*parts):
-    (report,) = summarize([record for part in parts for record in part])
-    return report
 
 
 def test_a_shadow_reports_likeness_latency_and_errors_but_no_winner():
@@ -59,7 +20,7 @@ def test_a_shadow_reports_likeness_latency_and_errors_but_no_winner():
     assert report.comparison["overlap"] == 38 / 40
     assert report.comparison["rank_biased_overlap"] == pytest.approx((37 + 0.9) / 40)
     assert [each["rank_biased_overlap"] for each in report.comparison["most_different"]] == pytest.approx([0, 0.9])
-    assert report.arms["a"] == {"searches": 41, "p50_ms": 21, "p95_ms": 39, "errors": {}}
+    assert [report.arms["a"][key] for key in ("searches", "p50_ms", "p95_ms", "errors")] == [41, 21, 39, {}]
     assert (report.arms["b"]["errors"], report.oddities) == ({"timeout": 1}, {"searches_with_errors": 1})
     assert "cannot tell which ranks better" in report.verdict
 
@@ -90,6 +51,56 @@ def test_reciprocal_rank_takes_the_highest_click_and_counts_earlier_pages():
 
 def test_an_arm_that_nobody_clicks_on_loses():
     assert report_of(users("a", 100, 80), users("b", 100, 0)).winner == "a"
+
+
+@pytest.mark.parametrize(
+    ("clicking", "winner", "start", "end"),
+    [
+        ((40, 50), "a", "a beats b (click-through +0.400", "and a beats c (click-through +0.350"),
+        ((40, 120), None, "a beats b (click-through +0.400", "c cannot be told from a."),
+        ((40, 180), "c", "c beats a (click-through +0.300", "and a beats b"),
+    ],
+)
+def test_the_headline_names_whoever_wins_first(clicking, winner, start, end):
+    report = report_of(*(users(arm, 200, n, arms="abc") for arm, n in zip("abc", (120, *clicking), strict=True)))
+    assert report.winner == winner
+    assert report.verdict.startswith(f"Over 600 keys, {start}")
+    assert end in report.verdict
+
+
+def answered_alone(clicks, start=0):
+    """An interleaving in which b failed, as format 1 first wrote it: it does not say who answered."""
+    runs = [ArmRun("a", 5, 2, hits("px")), ArmRun("b", 5, error="timeout")]
+    return searched(experiment("interleave"), clicks, answered=None, arms=runs, start=start)
+
+
+def test_an_arm_that_mostly_fails_does_not_win_an_interleaving_and_the_others_clicks_are_not_strays():
+    report = report_of(*map(drafted, "y" * 70), *map(answered_alone, "x" * 129), answered_alone("px", start=1))
+    assert report.winner is None
+    assert report.sentences[0] == "No winner, because b failed 65% of its searches (130 of 200, timeout)."
+    assert report.oddities == {"searches_with_errors": 130, "clicks_after_errors": 130, "clicks_not_shown": 1}
+
+
+@pytest.mark.parametrize("failing", "ab")
+@pytest.mark.parametrize("run", [{"error": "timeout"}, {"degraded": "embedder"}])
+def test_a_split_with_a_failing_arm_has_no_winner(failing, run):
+    more = [split(failing, f"{failing}{n}", run=run, page="") for n in range(100)]
+    report = report_of(users("a", 100, 20), users("b", 100, 90), *more)
+    assert report.winner is None
+    assert report.verdict.startswith(f"No winner, because {failing} failed 50% of its searches (100 of 200, ")
+
+
+def test_a_shadow_that_mostly_fails_says_so_first():
+    report = report_of(*(shadowed("xy") for _ in range(35)), *(shadowed("", error="timeout") for _ in range(65)))
+    assert report.sentences[0] == "b failed 65% of its searches (65 of 100, timeout)."
+
+
+def test_a_few_failures_or_one_robots_are_told_and_leave_the_winner():
+    report = report_of(*map(drafted, "y" * 99), answered_alone(""))
+    assert (report.winner, report.sentences[1]) == ("b", "b failed 1% of its searches (1 of 100, timeout).")
+    robot = (split("b", "robot", run={"error": "parsing_exception"}, page="") for _ in range(100))
+    report = report_of(users("a", 100, 20), users("b", 100, 90), *robot)
+    assert (report.winner, "b failed 50%" in report.verdict) == ("b", True)
 
 
 def test_metrics_that_disagree_name_no_winner():

@@ -1,0 +1,160 @@
+"""Which arm of a split does best by its users."""
+
+from collections import Counter, defaultdict
+
+from esfusion.errors import needs_extra
+from esfusion.experiments.log import LoggedSearch
+from esfusion.experiments.report.measures import KeyCounts, Measure, event_measures, label, search_measures
+from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, Tally, found_nothing, listed
+from esfusion.experiments.visits import Visit
+from esfusion.stats.paired import ALPHA, shown_p
+from esfusion.stats.unpaired import welch
+from esfusion.wire import Json
+
+with needs_extra("compare"):
+    from scipy import stats
+
+MISMATCH_ALPHA = 0.001  # strict, since a mismatch withholds the verdict
+
+
+class SplitTally(Tally):
+    """Compares the arms as they were served, so a failed search counts as what its user got."""
+
+    def __init__(self, search: LoggedSearch, odd: Counter[str], goal: str | None) -> None:
+        super().__init__(search, odd, goal)
+        self.keys = {profile: defaultdict[str, KeyCounts](KeyCounts) for profile in self.profiles}
+
+    def count(self, visit: Visit) -> None:
+        search = visit.search
+        if not (search.key_hash and search.answered):
+            self.odd["searches_without_key"] += 1
+            return
+        self.keys[search.answered][search.key_hash].add(visit)
+        for run in search.arms:
+            self.arms[run.profile].add_page(found_nothing(search, run))
+        for event, _ in visit.events:
+            self.arms[search.answered].add_event(event)
+
+    def failure_share(self, profile: str) -> float:
+        """Returns the mean of the keys' shares, so that one robot's bad requests cannot spoil its arm."""
+        keys = self.keys[profile].values()
+        return sum(key.failures / key.searches for key in keys) / max(1, len(keys))
+
+    def conclude(self, report: ExperimentReport) -> list[str]:
+        measures = self._measure(report)
+        sizes = [len(self.keys[arm]) for arm in self.profiles]
+        if mismatch := self._mismatch(sizes, report):
+            return [mismatch]
+        found = report.comparison["differences"] = self._test([each for each in measures if each.can_be_tested])
+        if deciding := [each for each in found if each["decides"]]:
+            verdict = self._verdict(deciding, sum(sizes), report)
+            verdict += [
+                f"Too few keys had a {each.event} to test that: it needs about {ENOUGH} in each arm, not {each.due}."
+                for each in measures
+                if each.metric == "conversion" and each.event in self.goals and not each.can_be_tested
+            ]
+        else:
+            goal = self.goals[0]
+            due = max((each.due for each in measures if each.event == goal), default=0)
+            verdict = [f"Too little data: a verdict needs about {ENOUGH} keys with a {goal} in each arm, not {due}."]
+        besides = [each for each in found if not each["decides"] and each["p"] < ALPHA]
+        for arm in dict.fromkeys(each["arm"] for each in besides):
+            verdict.append(f"Apart from the goal, {arm} differs from {self.profiles[0]} ({_figures(besides, arm)}).")
+        return verdict
+
+    def _measure(self, report: ExperimentReport) -> list[Measure]:
+        """Returns the measures, and adds each arm's estimates of them to the report."""
+        keys = {arm: list(own.values()) for arm, own in self.keys.items()}
+        measures = list(search_measures(keys))
+        for arm, figures in report.arms.items():
+            figures["keys"] = len(keys[arm])
+            figures |= {each.metric: each.estimate(arm) for each in measures if each.event == CLICK}
+        for event in self.event_names():
+            for each in event_measures(keys, event, self.has_value(event)):
+                measures.append(each)
+                for arm, figures in report.arms.items():
+                    figures["events"][event][each.metric] = each.estimate(arm)
+                if each.metric == "value_per_key":
+                    report.notes.append(f"In {label(each.metric, event)}, a key counts for at most {each.cap:,.2f}.")
+        return measures
+
+    def _mismatch(self, sizes: list[int], report: ExperimentReport) -> str | None:
+        due = [sum(sizes) * share / sum(self.shares) for share in self.shares]
+        p = float(stats.chisquare(sizes, due).pvalue) if min(due) >= 5 else None  # the test's usual condition
+        report.comparison = {"shares": self.shares, "sample_ratio_p": p, "differences": []}
+        if p is None or p >= MISMATCH_ALPHA:
+            return None
+        got, wanted = (" / ".join(f"{count:,.0f}" for count in counts) for counts in (sizes, due))
+        return (
+            f"No verdict, because of a sample-ratio mismatch: the arms have {got} keys where about {wanted} were due "
+            f"({shown_p(p)}), so look for a missing log or for searches that one arm loses."
+        )
+
+    def _test(self, measures: list[Measure]) -> list[Json]:
+        """Tests each arm against the control. The measures that decide share one error rate, and the rest another."""
+        control, *others = self.profiles
+        families = Counter(each.event in self.goals for each in measures)
+        found = []
+        for arm in others:
+            for each in measures:
+                decides = each.event in self.goals
+                groups, tests = (each.figures[control], each.figures[arm]), families[decides] * len(others)
+                about = {"arm": arm, "metric": each.metric, "event": each.event, "decides": decides}
+                found.append(about | welch(*groups, tests, is_skewed=each.event != CLICK))
+        return found
+
+    def _verdict(self, deciding: list[Json], keys: int, report: ExperimentReport) -> list[str]:
+        control, *others = self.profiles
+        clear = [each for each in deciding if each["p"] < ALPHA]
+        if not clear:
+            return [
+                f"No winner over {keys:,} keys: no arm differs from {control} by more than chance explains, "
+                f"and {_still_possible(deciding)} remains possible."
+            ]
+        up, down = ({each["arm"] for each in clear if sign * each["mean"] > 0} for sign in (1, -1))
+        better, mixed, worse = ([arm for arm in others if arm in group] for group in (up - down, up & down, down - up))
+        if len(better) == 1:
+            report.winner = better[0]
+        elif worse == others:
+            report.winner = control
+        claims = [f"{arm} beats {control} ({_figures(clear, arm)})" for arm in better]
+        claims += [f"{control} beats {arm} ({_figures(clear, arm, sign=-1)})" for arm in worse]
+        claims += [f"{arm} is mixed against {control} ({_figures(clear, arm)})" for arm in mixed]
+        verdict = [f"Over {keys:,} keys, {listed(claims)}."]
+        if alike := [arm for arm in others if arm not in up | down]:
+            verdict.append(f"{listed(alike)} cannot be told from {control}.")
+        # More clicks must not pass for more sales.
+        if open_ := [each for each in deciding if each["event"] != CLICK and each["arm"] in up and each not in clear]:
+            verdict.append(f"Chance leaves room for {_still_possible(open_)}.")
+        return verdict
+
+
+def change(metric: str, amount: float) -> str:
+    """Words a difference in a metric. An event's rate can be very low."""
+    return f"{amount:+,.{4 if metric == 'conversion' else 3}f}"
+
+
+def _figures(differences: list[Json], arm: str, sign: int = 1) -> str:
+    """Words one of an arm's differences for each kind of event, or two if they disagree."""
+    chosen: dict[tuple[str, bool], Json] = {}
+    for each in differences:
+        kind = each["event"], each["mean"] > 0
+        # Value says more than a rate, and click-through more than reciprocal rank, which follows it.
+        if each["arm"] == arm and (kind not in chosen or each["metric"] == "value_per_key"):
+            chosen[kind] = each
+    return "; ".join(
+        f"{label(each['metric'], each['event'])} {change(each['metric'], sign * each['mean'])}, {shown_p(each['p'])}"
+        for each in chosen.values()
+    )
+
+
+def _still_possible(differences: list[Json]) -> str:
+    """Words the range of changes that the data cannot rule out, over all arms."""
+    ends = defaultdict[tuple[str, str], list[float]](list)
+    for each in differences:
+        if each["metric"] != "reciprocal_rank":  # which means little to a reader
+            ends[each["metric"], each["event"]] += [each["low"], each["high"]]
+    return "a change " + listed(
+        f"in {label(metric, event)} from {change(metric, min(own))} to {change(metric, max(own))}"
+        for (metric, event), own in ends.items()
+    )

@@ -1,0 +1,217 @@
+"""What every type of experiment counts, and how an arm's failures change its verdict."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+
+from esfusion.errors import needs_extra
+from esfusion.experiments.log import ArmRun, Event, LoggedSearch
+from esfusion.experiments.visits import Visit
+from esfusion.wire import Json
+
+with needs_extra("compare"):
+    import numpy as np
+
+ENOUGH = 30  # independent units; with fewer there is no verdict
+CLICK, PURCHASE = "click", "purchase"
+NOTABLE = 0.01  # a share of searches that is worth a sentence in the verdict
+# There is no winner if an arm fails in more than this share of searches, or in this much more than another.
+MOST_FAILURES, WIDEST_FAILURE_GAP = 0.1, 0.02
+
+
+@dataclass
+class ExperimentReport:
+    experiment: str
+    type: str | None  # None if the logs hold only its clicks
+    sentences: list[str] = field(default_factory=list)  # of the verdict, the finding first
+    winner: str | None = None
+    is_spoiled: bool = False  # by failures
+    searches: int = 0
+    first: str | None = None
+    last: str | None = None
+    arms: dict[str, Json] = field(default_factory=dict)  # the control first
+    comparison: Json = field(default_factory=dict)
+    oddities: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        return " ".join(self.sentences)
+
+    def as_json(self) -> Json:
+        fields = {key: value for key, value in asdict(self).items() if key != "sentences"}
+        return fields | {"verdict": self.verdict}
+
+
+def found_nothing(search: LoggedSearch, run: ArmRun) -> bool | None:
+    """Tells whether a first page was empty. A later page, or an error, says nothing of that."""
+    return None if search.start or run.error else not run.hits
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+class ArmCounts:
+    def __init__(self) -> None:
+        self.times = array("d")
+        self.errors, self.degraded, self.forwarded = Counter[str](), Counter[str](), Counter[str]()  # by cause
+        self.first_pages = self.no_results = 0
+        self.events = Counter[str]()
+        self.values = defaultdict[str, float](float)
+
+    @property
+    def searches(self) -> int:
+        return len(self.times) + self.errors.total()
+
+    @property
+    def failures(self) -> Counter[str]:
+        return self.errors + self.degraded
+
+    def add_run(self, run: ArmRun) -> None:
+        if not run.error:
+            self.times.append(run.ms)
+        for causes, cause in (self.errors, run.error), (self.degraded, run.degraded), (self.forwarded, run.forwarded):
+            if cause:
+                causes[cause] += 1
+
+    def add_page(self, is_empty: bool | None) -> None:
+        if is_empty is not None:
+            self.first_pages += 1
+            self.no_results += is_empty
+
+    def add_event(self, event: Event) -> None:
+        self.events[event.event] += 1
+        if event.value is not None:
+            self.values[event.event] += event.value
+
+    def share_of(self, causes: Counter[str]) -> float:
+        return causes.total() / max(1, self.searches)
+
+    def described(self, causes: Counter[str]) -> str:
+        cause = causes.most_common(1)[0][0]
+        return (
+            f"{self.share_of(causes):.0%} of its searches ({causes.total():,} of {self.searches:,}, "
+            f"{'mostly ' if len(causes) > 1 else ''}{cause})"
+        )
+
+
+class Tally(ABC):
+    """Counts the searches of one experiment under one setup."""
+
+    def __init__(self, search: LoggedSearch, odd: Counter[str], goal: str | None) -> None:
+        self.profiles, self.shares, self.odd = search.profiles, search.shares, odd
+        self.goals = (goal,) if goal else (CLICK, PURCHASE)
+        self.arms = defaultdict[str, ArmCounts](ArmCounts)
+        self._head = (search.experiment, search.type)
+        self._searches, self._first, self._last = 0, search.time, search.time
+
+    def add(self, visit: Visit) -> None:
+        search = visit.search
+        self._searches += 1
+        self._first, self._last = min(self._first, search.time), max(self._last, search.time)
+        for run in search.arms:
+            self.arms[run.profile].add_run(run)
+        self.count(visit)
+
+    def report(self) -> ExperimentReport:
+        report = ExperimentReport(*self._head, searches=self._searches, first=self._first, last=self._last)
+        for profile in self.profiles:
+            arm = self.arms[profile]
+            report.arms[profile] = self._figures(arm)
+            if arm.failures:
+                kinds = ", ".join(f"{count:,} {kind}" for kind, count in arm.failures.most_common(3))
+                report.notes.append(
+                    f"{profile} failed in {arm.failures.total():,} of {arm.searches:,} searches: {kinds}."
+                )
+        report.sentences = [*self._with_failures(self.conclude(report), report), *self._not_applied()]
+        return report
+
+    @abstractmethod
+    def count(self, visit: Visit) -> None: ...
+
+    @abstractmethod
+    def conclude(self, report: ExperimentReport) -> list[str]:
+        """Adds its figures to the report, and returns the sentences of the verdict."""
+
+    def failure_share(self, profile: str) -> float:
+        return self.arms[profile].share_of(self.arms[profile].failures)
+
+    def instead_of(self, verdict: list[str], failures: str) -> list[str]:
+        """Returns the verdict for an experiment that failures have spoiled."""
+        return [f"No winner, because {failures}.", "Mend that, and run the experiment again under a new name."]
+
+    def event_names(self) -> list[str]:
+        """Returns the events that any arm had, the goals first."""
+        names = {name for arm in self.arms.values() for name in arm.events}
+        return sorted(names, key=lambda name: (name not in self.goals, name))
+
+    def has_value(self, event: str) -> bool:
+        return any(event in arm.values for arm in self.arms.values())
+
+    def _figures(self, arm: ArmCounts) -> Json:
+        p50, p95 = np.percentile(arm.times, (50, 95), method="inverted_cdf").tolist() if arm.times else (None, None)
+        return {
+            "searches": arm.searches,
+            "p50_ms": p50,
+            "p95_ms": p95,
+            "errors": dict(arm.errors),
+            "degraded": dict(arm.degraded),
+            "forwarded": dict(arm.forwarded),
+            "no_results": arm.no_results,
+            "no_result_share": arm.no_results / arm.first_pages if arm.first_pages else None,
+            "events": {
+                name: {"count": arm.events[name], "value": arm.values.get(name, 0.0) if self.has_value(name) else None}
+                for name in self.event_names()
+            },
+        }
+
+    def _with_failures(self, verdict: list[str], report: ExperimentReport) -> list[str]:
+        failed = [
+            f"{profile} failed {arm.described(arm.failures)}"
+            for profile in self.profiles
+            if (arm := self.arms[profile]).share_of(arm.failures) >= NOTABLE
+        ]
+        if not failed:
+            return verdict
+        shares = [self.failure_share(profile) for profile in self.profiles]
+        if max(shares) <= MOST_FAILURES and max(shares) - min(shares) <= WIDEST_FAILURE_GAP:
+            return [*verdict, f"{listed(failed)}."]
+        report.winner, report.is_spoiled = None, True
+        return self.instead_of(verdict, listed(failed))
+
+    def _not_applied(self) -> list[str]:
+        return [
+            f"{profile} could not be applied to {arm.described(arm.forwarded)}, so the cluster answered those alone."
+            for profile in self.profiles
+            if (arm := self.arms[profile]).share_of(arm.forwarded) >= NOTABLE
+        ]
+
+
+class PairedTally(Tally):
+    """Both arms run each search, so one in which either failed leaves nothing to compare."""
+
+    def count(self, visit: Visit) -> None:
+        search = visit.search
+        if {run.profile for run in search.arms if not run.failure} != set(self.profiles):
+            self.odd["searches_with_errors"] += 1
+            self.odd["clicks_after_errors"] += len(visit.clicked)
+            self.odd["events_after_errors"] += len(visit.events)
+            return
+        for run in search.arms:
+            self.arms[run.profile].add_page(found_nothing(search, run))
+        self.compare(visit)
+
+    @abstractmethod
+    def compare(self, visit: Visit) -> None: ...
+
+    def about_no_results(self, report: ExperimentReport) -> list[str]:
+        """Returns a sentence if one arm finds nothing more often. They had the same searches, so it needs no test."""
+        control, other = self.profiles[:2]
+        theirs, ours = (report.arms[profile]["no_result_share"] for profile in (control, other))
+        if self.arms[control].first_pages < ENOUGH or abs(ours - theirs) < NOTABLE:
+            return []
+        return [f"{other} finds nothing in {ours:.1%} of searches, and {control} in {theirs:.1%}."]

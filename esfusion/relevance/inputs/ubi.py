@@ -1,0 +1,198 @@
+"""Reads exports of the indices `ubi_events` and `ubi_queries`, in the User Behavior Insights (UBI) format."""
+
+import gzip
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from esfusion.corpus.files import bad_line, format_of, open_text
+from esfusion.corpus.records import TABLES, WORKBOOKS, read_records
+from esfusion.experiments.feedback import event_name
+from esfusion.experiments.log import MAX_VALUE
+from esfusion.experiments.ubi import UbiEvent
+from esfusion.relevance.inputs.judgments import tidy
+from esfusion.wire import Json
+
+VALUE_FIELD = "event_attributes.value"  # the format has no field of its own for it
+_OBJECT_ID, _INTERNAL_ID = "event_attributes.object.object_id", "event_attributes.object.internal_id"
+_ORDINAL = "event_attributes.position.ordinal"
+_KEYS = ("user_id", "client_id", "session_id")
+_HIT_IDS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")  # newest first
+_FIELDS = ("action_name", "query_id", "user_query", "timestamp", _OBJECT_ID, _INTERNAL_ID, _ORDINAL, *_KEYS, *_HIT_IDS)
+_HEAD_BYTES = 65536
+
+
+@dataclass
+class UbiExport:
+    events: list[UbiEvent] = field(default_factory=list)  # other than impressions
+    impressions: list[UbiEvent] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)  # by query id
+    pages: dict[str, list[str]] = field(default_factory=dict)  # object ids, by query id
+    notes: list[str] = field(default_factory=list)
+
+
+def is_ubi(path: Path) -> bool:
+    """Tells an export from an experiment's log by its first lines. The log's reader reports a file it cannot read."""
+    if not path.is_file():
+        return False
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        text = head.decode(json.detect_encoding(head), "ignore").lower()
+        names_a_field = "action_name" in text or "user_query" in text
+        return format_of(path) in WORKBOOKS or (
+            names_a_field and not re.search(r'"record": ?"(search|click|event)"', text)
+        )
+    return False
+
+
+def read_ubi(paths: Sequence[Path], value_field: str = VALUE_FIELD) -> UbiExport:
+    """Reads events and queries, which may share a file."""
+    export = UbiExport()
+    for path in paths:
+        skipped = Counter[str]()
+        for line, values in _documents(path, value_field, export.notes):
+            query_id, text = _text(values, "query_id"), tidy(_text(values, "user_query"))
+            if query_id and text:
+                export.texts[query_id] = text
+            if _text(values, "action_name"):
+                written = _text(values, value_field)
+                event = _event(values, _number(written or ""))
+                if written and event.value is None:
+                    if event.action == "purchase":
+                        problem = f"{value_field} is {written[:40]!r}. Write it as a plain number, such as 1299.5"
+                        raise bad_line(path, line, f"{problem}, or name another field with --value-field")
+                    # Another event may well use the field for something else, such as a filter's colour.
+                    skipped[f"Values of {event.action} in {path} that are not plain numbers"] += 1
+                (export.impressions if event.action == "impression" else export.events).append(event)
+            elif not query_id:
+                skipped[f"Records in {path} with no action_name and no query_id"] += 1
+            elif page := _hit_ids(values):
+                export.pages[query_id] = page
+        export.notes += [f"{what}, skipped: {count:,}." for what, count in skipped.items()]
+    return export
+
+
+def _event(values: Json, value: float | None) -> UbiEvent:
+    action, ordinal = event_name(_text(values, "action_name") or ""), _text(values, _ORDINAL) or ""
+    object_id, internal_id = _text(values, _OBJECT_ID), _text(values, _INTERNAL_ID)
+    # Trackers name their own actions, such as click_through and item_click. One on no object is not on a hit.
+    if "click" in re.split(r"[\W_]+", action) and (object_id or internal_id):
+        action = "click"
+    elif action == "click":
+        action = "click elsewhere"
+    return UbiEvent(
+        action,
+        _text(values, "query_id"),
+        keys=tuple(key for name in _KEYS if (key := _text(values, name))),
+        timestamp=_text(values, "timestamp") or "",
+        object_id=object_id,
+        internal_id=internal_id,
+        ordinal=int(ordinal) if ordinal.isdecimal() else None,
+        value=value,
+    )
+
+
+def _number(text: str) -> float | None:
+    with suppress(ValueError):
+        if abs(value := float(text)) <= MAX_VALUE:
+            return value
+    return None
+
+
+def _hit_ids(values: Json) -> list[str]:
+    given: Any = next((found for name in _HIT_IDS if (found := _field(values, name))), [])
+    if not isinstance(given, list):  # a table's cell, with or without JSON's brackets
+        return [id for part in str(given).strip("[]").split(",") if (id := part.strip(" \"'")) not in ("", "-")]
+    return [str(id) for id in given]
+
+
+def _field(values: Any, name: str) -> Any:
+    """Returns the value at a dotted path, whether its objects are nested or flattened."""
+    if not isinstance(values, dict):
+        return None
+    if name in values:
+        return values[name]
+    return next(
+        (
+            found
+            for dot in re.finditer(r"\.", name)
+            if (found := _field(values.get(name[: dot.start()]), name[dot.end() :])) is not None
+        ),
+        None,
+    )
+
+
+def _text(values: Json, name: str) -> str | None:
+    value = _field(values, name)
+    if isinstance(value, list) and len(value) == 1:  # as a hit's `fields` have it
+        value = value[0]
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a column of numbers with gaps
+        value = int(value)
+    text = "" if value is None else str(value).strip()
+    return None if text in ("", "-") else text  # a dashboard writes a dash for no value
+
+
+def _documents(path: Path, value_field: str, notes: list[str]) -> Iterator[tuple[int, Json]]:
+    """Yields each document with its line, from a table or from any nesting of lists, responses and hits."""
+    if format_of(path) in TABLES and not _starts_as_json(path):
+        names = (*_FIELDS, value_field)
+        for line, row in read_records(path, (*names, *(f"_source.{name}" for name in names))):
+            yield line, {name.removeprefix("_source."): cell for name, cell in row.items()}
+        return
+    count = matched = 0
+    for line, value in _json_values(path):
+        total = _field(value, "hits.total.value") or _field(value, "hits.total")
+        matched = max(matched, total if isinstance(total, int) else 0)
+        for document in _unwrapped(value):
+            count += 1
+            yield line, document
+    if matched > count:
+        notes.append(f"{path} holds only {count:,} of the {matched:,} hits that its search matched.")
+
+
+def _starts_as_json(path: Path) -> bool:
+    if format_of(path) in WORKBOOKS:
+        return False
+    with open_text(path) as file:
+        return file.read(1000).lstrip().startswith(("{", "["))
+
+
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields the JSON values that follow one another in a file. They are streamed while each has one line."""
+    with open_text(path) as file:
+        for line, text in enumerate(file, start=1):
+            try:
+                value = orjson.loads(text) if text.strip() else []
+            except orjson.JSONDecodeError:
+                yield from _values_in(path, line, text + file.read())
+                return
+            yield line, value
+
+
+def _values_in(path: Path, first_line: int, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, printed = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # files that were joined each have their mark
+    line, start, end = first_line, 0, 0
+    while found := printed.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise bad_line(path, first_line + error.lineno - 1, f"not JSON ({error.msg})") from error
+        yield line, value
+
+
+def _unwrapped(value: Any) -> Iterator[Json]:
+    items = value if isinstance(value, list) else _field(value, "hits.hits")
+    if isinstance(items, list):
+        for item in items:
+            yield from _unwrapped(item)
+    elif isinstance(value, dict) and not value.keys() <= {"index", "create"}:  # a _bulk action says nothing
+        yield value.get("_source") or value.get("fields") or value
