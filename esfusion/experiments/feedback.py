@@ -1,5 +1,6 @@
 """Reads what an application tells of its users: a click, or a named event with a value."""
 
+import unicodedata
 from typing import Any
 
 from esfusion import checks
@@ -14,7 +15,7 @@ _MAX_BYTES = {"search_id": 100, "id": 512, "index": 255, "event": 100, "event_id
 
 def event_name(text: str) -> str:
     """Returns the one spelling under which an event is counted."""
-    return text.strip().lower()
+    return unicodedata.normalize("NFC", text).strip().lower()
 
 
 def read_feedback(body: Any) -> Click | Event:

@@ -46,7 +46,7 @@ def is_ubi(path: Path) -> bool:
     with suppress(OSError, EOFError, zlib.error), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         text = head.decode(json.detect_encoding(head), "ignore").lower()
-        names_a_field = "action_name" in text or "user_query" in text
+        names_a_field = bool(re.search("action[_ ]name|user[_ ]query", text))
         return format_of(path) in WORKBOOKS or (
             names_a_field and not re.search(r'"record": ?"(search|click|event)"', text)
         )
@@ -81,7 +81,7 @@ def read_ubi(paths: Sequence[Path], value_field: str = VALUE_FIELD) -> UbiExport
 
 
 def _event(values: Json, value: float | None) -> UbiEvent:
-    action, ordinal = event_name(_text(values, "action_name") or ""), _text(values, _ORDINAL) or ""
+    action, ordinal = event_name(_text(values, "action_name") or ""), _number(_text(values, _ORDINAL) or "")
     object_id, internal_id = _text(values, _OBJECT_ID), _text(values, _INTERNAL_ID)
     # Trackers name their own actions, such as click_through and item_click. One on no object is not on a hit.
     if "click" in re.split(r"[\W_]+", action) and (object_id or internal_id):
@@ -95,7 +95,7 @@ def _event(values: Json, value: float | None) -> UbiEvent:
         timestamp=_text(values, "timestamp") or "",
         object_id=object_id,
         internal_id=internal_id,
-        ordinal=int(ordinal) if ordinal.isdecimal() else None,
+        ordinal=int(ordinal) if ordinal is not None and ordinal >= 0 else None,
         value=value,
     )
 

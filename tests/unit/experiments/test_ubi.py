@@ -68,6 +68,7 @@ FORMS = {
     "bulk.ndjson": lambda each: lines(line for one in each for line in ({"index": {"_index": "u"}}, one)).encode(),
     "flattened.jsonl": lambda each: lines(map(flat, each)).encode(),
     "table.csv": lambda each: table(each).encode(),
+    "titled.csv": lambda each: table(each).replace("action_name", "Action Name").encode(),
     "dashboard.csv": lambda each: table(each, "_source.", "-").encode("utf-8-sig"),
 }
 
