@@ -14,7 +14,12 @@ from tests.engines import start_engine
 
 _ADDRESS = pytest.StashKey[str]()
 # These go to one worker as a whole, since all their files use something that is slow to make.
-_TOGETHER = {"tests/security/": "a secured engine", "tests/docs/": "the demo", "tests/live/test_demo.py": "the demo"}
+_TOGETHER = {
+    "tests/security/": "a secured engine",
+    "tests/playground/": "a proxy",
+    "tests/docs/": "the demo",
+    "tests/live/test_demo.py": "the demo",
+}
 # These are handed out last. Their files are short, so the workers end at nearly the same time.
 _LAST = ("tests/contract/", "tests/unit/")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         if root is None:
             return Config()
         _prepare(root, (), lines, {})
-        return read_config(loader.construct_document(root), Path(path).parent)
+        return replace(read_config(loader.construct_document(root), Path(path).parent), file=Path(path).absolute())
     except OSError as error:
         raise EsfusionError(f"cannot read {path}: {error.strerror}") from error
     except SettingError as error:

@@ -33,7 +33,6 @@ class Engine(ABC):
     newest: ClassVar[Version]  # the newest version that esfusion knows
     assumed_version: ClassVar[Version]  # for writing searches to a cluster that does not tell its own
     native_fusion: ClassVar[NativeFusion]
-    python_module: ClassVar[str]  # of the official client, whose class has the engine's name
     steady_preference: ClassVar[str]  # a `preference` that sends every search to the same copy of each shard
     has_search_pipelines: ClassVar[bool]
     has_knn_section: ClassVar[bool]  # a top-level `knn`, whose scores it adds to those of `query`

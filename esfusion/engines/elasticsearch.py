@@ -27,7 +27,6 @@ class Elasticsearch(Engine):
         why_missing="this Elasticsearch has no `rrf` retriever, or no licence for it",
         needs_licence=True,
     )
-    python_module = "elasticsearch"
     steady_preference = "esfusion-verify"  # any fixed text will do
     has_search_pipelines = False
     has_knn_section = True

@@ -27,7 +27,6 @@ class OpenSearch(Engine):
         why_missing="this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query",
         needs_licence=False,
     )
-    python_module = "opensearchpy"
     steady_preference = "_primary"
     has_search_pipelines = True
     has_knn_section = False

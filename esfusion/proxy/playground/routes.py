@@ -1,4 +1,4 @@
-"""The playground's URLs: the page's files, and the two calls that it makes."""
+"""The playground's URLs: the page's files, and the calls that it makes."""
 
 from importlib.resources import files
 
@@ -6,14 +6,15 @@ from esfusion.config import Config
 from esfusion.errors import EsfusionError
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange
-from esfusion.proxy.playground.rankings import rankings
+from esfusion.proxy.playground.calls import CALLS, Visit
+from esfusion.proxy.playground.forms import MOST_BYTES, read_form
 from esfusion.proxy.playground.visitor import Visitor
 from esfusion.routing import Fuser
-from esfusion.wire import Json, Plan, Refused, Reply, loads
+from esfusion.wire import Json, Refused, Reply
 
 PATH = "/_esfusion/ui"
-MAX_BYTES = 2**16
-_FILES = {PATH: "page.html"} | {f"{PATH}/{name}": name for name in ("page.css", "page.js", "columns.js", "marks.js")}
+_PAGE = files(__package__) / "page"
+_FILES = {PATH if file.name == "page.html" else f"{PATH}/{file.name}": file.name for file in _PAGE.iterdir()}
 _TYPES = {"html": b"text/html", "css": b"text/css", "js": b"text/javascript"}
 _HEADERS = [
     (
@@ -35,42 +36,39 @@ async def playground(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
     if not is_on(fuser.config):
         reason = "the playground is off; `playground: true` in the proxy's config turns it on"
         raise EsfusionError(reason, status=404, kind="resource_not_found_exception")
-    route, visitor = (exchange.method, exchange.path), Visitor(fuser, exchange.headers)
     if exchange.method == "GET" and (name := _FILES.get(exchange.path)):
         await exchange.start(200, [*_HEADERS, (b"content-type", _TYPES[name.partition(".")[2]] + b"; charset=utf-8")])
-        return await exchange.write((files(__package__) / name).read_bytes(), more=False)
-    if route == ("GET", f"{PATH}/"):
+        return await exchange.write((_PAGE / name).read_bytes(), more=False)
+    if (exchange.method, exchange.path) == ("GET", f"{PATH}/"):
         return await exchange.reply(Reply(308, ""), [(b"location", b"../ui")])
-    if route == ("GET", f"{PATH}/setup"):
-        plan = visitor.setup()
-    elif route == ("POST", f"{PATH}/search"):
-        exchange.require_json()
-        proxy = exchange.headers.get("origin") or f"{exchange.scheme}://{exchange.headers.get('host')}"
-        plan = rankings(visitor, await _body(exchange), proxy)
-    else:
-        raise EsfusionError("the playground has no such route", status=404, kind="resource_not_found_exception")
     # The page is the proxy's own, and a cluster with CORS rules would refuse it as a stranger.
     exchange.passed_on = [pair for pair in exchange.passed_on if pair[0] != "origin"]
-    reply = await driver.run(_answered(plan))
+    try:
+        reply = Reply(200, await _answer(exchange, Visitor(fuser, exchange.headers), driver))
+    except Refused as refusal:
+        reply = _in_our_words(refusal.reply)
     return await exchange.reply(reply, [*_HEADERS, *driver.challenges])
 
 
-async def _body(exchange: Exchange) -> object:
-    data, whole = await exchange.hold(MAX_BYTES)
+async def _answer(exchange: Exchange, visitor: Visitor, driver: Driver) -> Json:
+    """Answers one of the page's calls. All but `setup` name an index, which the visitor must be allowed to search."""
+    name = exchange.path.removeprefix(f"{PATH}/")
+    if (exchange.method, name) == ("GET", "setup"):
+        return await driver.run(visitor.setup())
+    if exchange.method != "POST" or name not in CALLS:
+        raise EsfusionError("the playground has no such route", status=404, kind="resource_not_found_exception")
+    exchange.require_json()
+    data, whole = await exchange.hold(MOST_BYTES)
     if not whole:
-        raise EsfusionError(f"a playground search may be at most {MAX_BYTES // 2**10} KiB", status=413)
-    try:
-        return loads(data)
-    except (ValueError, RecursionError) as error:
-        raise EsfusionError(f"the request body is not valid JSON: {error}") from None
+        raise EsfusionError(f"the playground takes at most {MOST_BYTES // 2**20} MiB at once", status=413)
+    kind, answer = CALLS[name]
+    form = read_form(data, kind)
+    call = await driver.run(visitor.admit(form.index))
+    proxy = exchange.headers.get("origin") or f"{exchange.scheme}://{exchange.headers.get('host')}"
+    return await answer(Visit(call, driver, proxy), form)
 
 
-def _answered(plan: Plan[Json]) -> Plan[Reply]:
-    try:
-        return Reply(200, (yield from plan))
-    except Refused as refusal:
-        status, cause = refusal.reply.status, refusal.reply.cause
-        reason = (
-            f"the cluster wants a user name and a password: {cause['reason']}" if status == 401 else cause["reason"]
-        )
-        return Reply(status, EsfusionError(reason, status=status, kind=cause["type"]).body())
+def _in_our_words(refusal: Reply) -> Reply:
+    status, cause = refusal.status, refusal.cause
+    reason = f"the cluster wants a user name and a password: {cause['reason']}" if status == 401 else cause["reason"]
+    return Reply(status, EsfusionError(reason, status=status, kind=cause["type"]).body())

@@ -1,50 +1,142 @@
-"""The playground's current setting, as text to paste into a config file, a shell or a program."""
+"""How to use a setting outside the playground: steps, each with the text to paste into a file, a shell or a program."""
 
 import json
 import pprint
 import shlex
-from urllib.parse import quote
+from itertools import count
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import yaml
 
+from esfusion.config import Config
 from esfusion.config.file import without_variables
-from esfusion.config.settings import IndexRule
-from esfusion.engines.dialect import Engine
+from esfusion.proxy.playground.setting import Setting
+from esfusion.routing.call import Call
 from esfusion.wire import JSON, Json
 
-_PROFILE = "playground"
+_LOGIN = "Set ESFUSION_USER and ESFUSION_PASSWORD first."
+_PROGRAM = """\
+import json, urllib.request{imports}
+
+body = {body}
+headers = {{"Content-Type": "application/json"}}{login}
+request = urllib.request.Request({url!r}, json.dumps(body).encode(), headers)
+with urllib.request.urlopen(request) as answer:
+    response = json.load(answer)
+for hit in response["hits"]["hits"]:
+    print(hit["_id"], hit["_score"])"""
+_PROGRAMS_LOGIN = """
+login = f"{os.environ['ESFUSION_USER']}:{os.environ['ESFUSION_PASSWORD']}"
+headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()"""
 
 
-def snippets(proxy: str, index: str, rule: IndexRule, query: Json, fusion: Json, engine: Engine) -> Json:
-    body = {"query": query, "fusion": fusion}
-    url = f"{proxy}/{quote(index, safe=',*')}/_search?pretty"
-    module, client = engine.python_module, engine.name
-    literal = pprint.pformat(body, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("body = "))
+class Step(NamedTuple):
+    instruction: str
+    code: str = ""
+
+
+def snippets(proxy: str, setting: Setting, text: str) -> dict[str, list[Step]]:
+    """Returns the steps for each format. `proxy` is the URL at which the visitor reaches it."""
+    call, body = setting.call, {"query": setting.query(text), "fusion": setting.fusion}
+    url, logs_in = f"{proxy}/{call.target}/_search", "authorization" in call.headers
+    user = ' --user "$ESFUSION_USER:$ESFUSION_PASSWORD"' if logs_in else ""
+    address, data = shlex.quote(f"{url}?pretty"), shlex.quote(json.dumps(body))
+    curl = f"curl {address}{user} \\\n  -H 'Content-Type: {JSON}' \\\n  -d {data}"
+    program = _PROGRAM.format(
+        imports=", base64, os" if logs_in else "",
+        body=pprint.pformat(body, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("body = ")),
+        login=_PROGRAMS_LOGIN if logs_in else "",
+        url=url,
+    )
+    instruction = "This sends the search to the proxy." + (f" {_LOGIN}" if logs_in else "")
     return {
-        "yaml": _yaml(index, rule, fusion),
-        "curl": f"curl {shlex.quote(url)} \\\n  -H 'Content-Type: {JSON}' \\\n  -d {shlex.quote(json.dumps(body))}",
-        "python": (
-            f"from {module} import {client}\n\nclient = {client}({proxy!r})  # the proxy\nbody = {literal}\n"
-            f"response = client.search(index={index!r}, body=body)"
+        "yaml": steps_to_serve(call, setting.fusion, "playground"),
+        "curl": [Step(instruction, curl)],
+        "python": [Step(instruction, program)],
+    }
+
+
+def steps_to_serve(call: Call, fusion: Json, stem: str) -> list[Step]:
+    """Returns the edits after which the proxy serves these settings on the index, under a name that starts with `stem`.
+
+    The rule is edited in place. Another rule for the index would be ignored, or would drop what this one says.
+    """
+    config, rule, index = call.config, call.rule, unquote(call.target)
+    assert rule
+    if fusion.keys() == {"profile"}:
+        name, profiles = fusion["profile"], {}
+    else:
+        names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+        name = next(name for name in names if name not in config.profiles)
+        profiles = {name: fusion}
+
+    experiment = [Step("An experiment covers this index. Its arms take the searches until you end it.")]
+    last = experiment if call.experiment else []
+    if name == (rule.profile or "auto"):
+        return [Step(f"The rule for {index} already serves {name}, so the config needs no change."), *last]
+    if not config.file:
+        return _new_config(call, name, profiles)
+    steps, file = [], _file(config)
+    if profiles and "profiles" in config.stated:
+        steps.append(
+            Step(f"In {file}, add this under `profiles:`, indented as the other profiles are.", _yaml(profiles))
+        )
+    elif profiles:
+        steps.append(Step(f"Add this to the end of {file}.", _yaml({"profiles": profiles})))
+    edit = f"replace `profile: {rule.profile}` with this" if rule.profile else "add this beside `index:`"
+    wider = "" if rule.patterns == (index,) else " It then applies to every index that the rule covers."
+    where = f"In rule {config.rules.index(rule) + 1} under `rules:`{'' if profiles else f' in {file}'}"
+    steps.append(Step(f"{where}, {edit}.{wider}", _yaml({"profile": name}, flow=False)))
+    return [*steps, Step("Restart the proxy, or send it SIGHUP."), *last]
+
+
+def _new_config(call: Call, name: str, profiles: Json) -> list[Step]:
+    """Returns a whole config, for the demo's proxy, which has no file to edit."""
+    text = call.text_rule
+    assert text
+    rule = {"index": unquote(call.target), "text_fields": list(text.fields), "vector_field": text.vector_field}
+    whole = {
+        "embedders": {text.embedder.name: {"model": text.embedder.model}},
+        "profiles": profiles,
+        "rules": [rule | {"embedder": text.embedder.name, "profile": name}],
+    }
+    command = ["esfusion", "serve", "--config", "config.yaml", *_cluster(call.config), "--port", "0"]
+    return [
+        Step("Save this as config.yaml.", _yaml(whole)),
+        Step("Start a second proxy with it, which prints its address.", shlex.join(command)),
+    ]
+
+
+def commands(call: Call, top: int) -> list[Step]:
+    """Returns the commands that read the page's export."""
+    config = call.config
+    options = ["judgments.jsonl", "--index", unquote(call.target), "--cutoff", str(top), *_cluster(config)]
+    options += ["--config", _file(config)] if config.file else []
+    login = f" {_LOGIN}" if "authorization" in call.headers else ""
+    return [
+        Step(
+            f"Run this in the folder of the export to compare rankings.{login}",
+            shlex.join(["esfusion", "compare", *options, "--profiles", "lexical,auto", "--html", "report.html"]),
         ),
-    }
+        Step(
+            "This writes a config with a tuned profile.",
+            shlex.join(["esfusion", "tune", *options, "--out", "tuned.yaml"]),
+        ),
+    ]
 
 
-def _yaml(index: str, rule: IndexRule, fusion: Json) -> str:
-    assert rule.text
-    text, name = rule.text, _PROFILE
-    if fusion.get("profile") == name:  # a profile cannot start from itself
-        name += "-2"
-    known_as = [each for each in text.model_ids if each not in (text.embedder.name, text.embedder.model)]
-    settings = {
-        "index": index,
-        "text_fields": list(text.fields),
-        "vector_field": text.vector_field,
-        "embedder": text.embedder.name,
-        "model_ids": known_as,
-        "pipeline": rule.pipeline,
-        "profile": name,
-    }
-    document = {"profiles": {name: fusion}, "rules": [{key: value for key, value in settings.items() if value}]}
-    written = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    return "# Add to config.yaml. The first rule that covers an index applies.\n" + without_variables(written).rstrip()
+# A visitor from another machine has no use for this one's paths and addresses, and is not told them.
+
+
+def _file(config: Config) -> str:
+    return str(config.file) if config.on_loopback else "config.yaml"
+
+
+def _cluster(config: Config) -> list[str]:
+    return ["--url", ",".join(config.upstream)] if config.on_loopback else []
+
+
+def _yaml(settings: Json, flow: bool | None = None) -> str:
+    written = yaml.safe_dump(settings, sort_keys=False, default_flow_style=flow, allow_unicode=True, width=100)
+    return without_variables(written).rstrip()

@@ -1,13 +1,9 @@
-// Draws the rankings that the server sent. Text only ever enters the page as text nodes.
+// Draws the rankings that the server sent.
+
+import { button, element, written } from "./dom.js";
 
 const LEGS = ["lexical", "vector"];
 const TITLES = { lexical: "Lexical", vector: "Vector", fused: "Fused", native: "Native" };
-
-export function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -52,35 +48,43 @@ function breakdown(answer, key) {
   const row = (className, name, ...cells) => element("tr", className, element("th", "", name), ...cells.map((cell) => element("td", "", cell)));
   const fused = placeOf(answer, "fused", key);
   const rows = LEGS.map((list, at) => {
-    const leg = fused?.legs[at] ?? placeOf(answer, list, key);
-    return row(list, TITLES[list], leg?.rank ?? "–", number(leg?.score), number(leg?.contribution));
+    const place = placeOf(answer, list, key), leg = fused?.legs?.[at];
+    return row(list, TITLES[list], place?.rank ?? "–", number(leg?.score ?? place?.score), number(leg?.contribution));
   });
   if (Math.abs(fused?.adjustment) >= 5e-5) rows.push(row("", "Adjustment", "", "", number(fused.adjustment)));
   return element("table", "", row("", "", "Rank", "Raw score", "Contribution"), ...rows, row("fused", "Fused", fused?.rank ?? "–", "", number(fused?.score)));
 }
 
+// Ranks are always those of the columns. Fusion's own differ once a floor, a cascade or `dedup_by` has changed a leg's list.
 function hitRow(answer, list, hit, rank) {
-  const { id, title, text } = answer.documents[hit.key];
-  const fused = placeOf(answer, "fused", hit.key)?.rank;
-  const chips = list === "fused" ? LEGS.map((leg, at) => chip(leg, hit.legs[at]?.rank, hit.legs[at]?.rank, rank)) : [chip("fused", fused, rank, fused)];
-  const summary = element("summary", "", element("span", "rank", rank), Object.assign(element("span", "name", title || id), { title: title || id }), element("span", "score soft", number(hit.score)),
-    element("span", "line", element("span", "text soft", text), ...chips));
-  const more = element("div", "more", breakdown(answer, hit.key), element("p", "", text), element("p", "soft", `${id} in ${JSON.parse(hit.key)[0]}`));
-  const mark = Object.assign(element("button", "mark"), { type: "button", value: id, title: "Relevant (R)", ariaLabel: `Relevant: ${title || id}` });
+  const { index, id, title, text } = answer.documents[hit.key], name = title || id;
+  const rankIn = (other) => placeOf(answer, other, hit.key)?.rank, fused = rankIn("fused");
+  const chips = list === "fused" ? LEGS.map((leg) => chip(leg, rankIn(leg), rankIn(leg), rank)) : [chip("fused", fused, rank, fused)];
+  const summary = element("summary", "", element("span", "rank", rank), Object.assign(written("span", "name", name), { title: name }), element("span", "score soft", number(hit.score)),
+    element("span", "line", written("span", "text soft", text), ...chips));
+  summary.tabIndex = rank === 1 ? 0 : -1;
+  const more = element("div", "more", breakdown(answer, hit.key), written("p", "", text), element("p", "soft", `${id} in ${index}`));
+  const mark = button("mark", "", { tabIndex: -1, title: "Relevant (R)", ariaLabel: `Relevant: ${name}` });
   const row = element("li", fused <= answer.page ? "hit" : "hit dropped", element("details", "", summary, more), mark);
   row.dataset.key = hit.key;
   return row;
 }
 
+// What a leg weighed for this query, and why.
+function weight(leg) {
+  return leg?.weight == null ? "" : element("p", "weight soft", element("b", "", `Weight ${Number(leg.weight.toFixed(2))}`), leg.why ? `. ${leg.why}` : "");
+}
+
 export function columns(answer) {
   const notes = { lexical: answer.fields.join(", "), vector: answer.vector_field, fused: answer.setting.name, native: answer.stand_in ? "compat stands in" : "the cluster’s own fusion" };
   return Object.entries(answer.lists).map(([list, hits]) => {
-    const top = element("div", "top", element("h2", "", TITLES[list], " ", element("span", "soft", notes[list])));
+    const top = element("div", "top", element("h2", "", TITLES[list], " ", element("span", "soft", notes[list]))), problem = answer.problems[list];
     if (list === "native" && answer.stand_in) {
       top.append(Object.assign(element("p", "soft", "This cluster cannot fuse the search by itself, so this is what its engine’s fusion would give."), { title: answer.stand_in }));
-    } else {
-      top.append(...(hits.length ? plot(list, hits, answer.page) : [element("p", "soft", "No hits.")]));
+    } else if (hits.length) {
+      top.append(...plot(list, hits, answer.page));
     }
+    top.append(problem ? element("p", "problem", problem) : hits.length ? "" : element("p", "soft", "No hits."), weight(answer.legs[list]));
     const rows = hits.slice(0, answer.page).map((hit, at) => hitRow(answer, list, hit, at + 1));
     const column = element("section", `column ${list}`, top, element("ol", "", ...rows), element("p", "beyond soft"));
     column.dataset.list = list;

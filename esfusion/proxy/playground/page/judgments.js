@@ -1,0 +1,99 @@
+// What the browser keeps for each target, which is the index, alias or pattern that was searched: a list of queries, and
+// judgments. Each judgment has an entry of its own, so that two tabs never write over each other's.
+
+const GRADE = "esfusion grade ", QUERIES = "esfusion queries ", OLD_STARS = "esfusion marks ";
+const MOST_QUERIES = 500;
+
+const listeners = [];
+let cache = null; // target, then query, to its judgments
+
+// As the readers of `compare` do, so that queries which look alike are one.
+export const tidy = (text) => text.normalize("NFC").trim().split(/\s+/).join(" ");
+
+const entryOf = (target, { query, index, id }) => GRADE + JSON.stringify([target, query, index, id]);
+const entries = (prefix) => Object.keys(localStorage).filter((name) => name.startsWith(prefix)).sort();
+
+function changed() {
+  cache = null;
+  for (const listener of listeners) listener();
+}
+
+export const onChange = (listener) => listeners.push(listener);
+addEventListener("storage", changed);
+
+// esfusion 0.1.0 kept a list of pairs of a query and an id. They become grades of 1 that name no index.
+function takeOverOldStars() {
+  for (const name of entries(OLD_STARS)) {
+    for (const [query, id] of JSON.parse(localStorage.getItem(name))) {
+      const entry = entryOf(name.slice(OLD_STARS.length), { query: tidy(query), index: null, id });
+      if (!localStorage.getItem(entry)) localStorage.setItem(entry, JSON.stringify({ grade: 1 }));
+    }
+    localStorage.removeItem(name);
+  }
+}
+
+function read() {
+  if (cache) return cache;
+  takeOverOldStars();
+  cache = new Map();
+  for (const name of entries(GRADE)) {
+    const [target, query, index, id] = JSON.parse(name.slice(GRADE.length));
+    const byQuery = cache.get(target) ?? cache.set(target, new Map()).get(target);
+    (byQuery.get(query) ?? byQuery.set(query, []).get(query)).push({ query, index, id, ...JSON.parse(localStorage.getItem(name)) });
+  }
+  return cache;
+}
+
+export const targets = () => [...read().keys()];
+export const byQuery = (target) => read().get(target) ?? new Map();
+export const all = (target) => [...byQuery(target).values()].flat();
+export const of = (target, query) => byQuery(target).get(tidy(query)) ?? [];
+
+// Returns the judgments that are about a hit of an answer, the one that names its index first. Where the target has one
+// index, the id is enough, since an alias moves to a new index when its documents are loaded again.
+function about(answer, key) {
+  const { index, id } = answer.documents[key], sameId = of(answer.index, answer.query).filter((each) => each.id === id);
+  const isLoose = (each) => each.index === null || each.index === answer.index || answer.indices.length === 1;
+  return [...sameId.filter((each) => each.index === index), ...sameId.filter((each) => each.index !== index && isLoose(each))];
+}
+
+export const gradeOf = (answer, key) => about(answer, key)[0]?.grade;
+
+// Returns every grade of an answer's query, by the document's key.
+export function gradesOf(answer) {
+  const keys = Object.keys(answer.documents), used = new Set(keys.flatMap((key) => about(answer, key)));
+  const keyOf = ({ index, id }) => JSON.stringify([answer.indices.length === 1 ? answer.indices[0] : index, id]);
+  const others = of(answer.index, answer.query).filter((each) => !used.has(each));
+  return Object.fromEntries([...others.map((each) => [keyOf(each), each.grade]), ...keys.map((key) => [key, gradeOf(answer, key)])]);
+}
+
+// Stores judgments, and then removes those that they replace. If the storage is full, nothing is lost.
+export function store(target, judgments, replaced = []) {
+  try {
+    for (const each of judgments) localStorage.setItem(entryOf(target, each), JSON.stringify({ grade: each.grade, title: each.title }));
+    const kept = new Set(judgments.map((each) => entryOf(target, each)));
+    for (const each of replaced) if (!kept.has(entryOf(target, each))) localStorage.removeItem(entryOf(target, each));
+  } catch (error) {
+    throw new Error(`This browser cannot keep more judgments. Export them, and clear some. ${error.message}`);
+  } finally {
+    changed();
+  }
+}
+
+export const remove = (target, judgments) => store(target, [], judgments);
+
+// Gives hits of an answer a grade, or with null takes theirs away.
+export function grade(answer, keys, value) {
+  const judgment = ({ index, id, title }) => ({ query: tidy(answer.query), index, id, grade: value, title: title.replace(/(?<=^.{100}).+/su, "…") });
+  const judgments = value === null ? [] : keys.map((key) => judgment(answer.documents[key]));
+  store(answer.index, judgments, keys.flatMap((key) => about(answer, key)));
+}
+
+export const queries = (target) => JSON.parse(localStorage.getItem(QUERIES + target) ?? "[]");
+
+export function setQueries(target, texts) {
+  const distinct = [...new Set(texts.map(tidy))].filter(Boolean);
+  if (distinct.length > MOST_QUERIES) throw new Error(`The list would have ${distinct.length} queries, and may have ${MOST_QUERIES}.`);
+  localStorage.setItem(QUERIES + target, JSON.stringify(distinct));
+  changed();
+}

@@ -1,0 +1,258 @@
+"""From a list of queries to grades, a verdict, a tuned profile and files."""
+
+import asyncio
+import base64
+import csv
+import json
+import re
+import shlex
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import openpyxl
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from esfusion.cli import main
+from esfusion.config.file import load_config
+from esfusion.errors import EsfusionError
+from esfusion.proxy.playground import files
+from esfusion.proxy.playground.apart import run_apart
+from esfusion.proxy.playground.forms import Judged, Judgment
+from esfusion.proxy.playground.verdict import verdict
+from tests.entries import Failed, http
+from tests.playground.using import (
+    AWKWARD,
+    DOCS,
+    MARKUP,
+    UI,
+    copied,
+    downloaded,
+    exported,
+    follow,
+    grade,
+    searched,
+    start_grading,
+    titles,
+)
+
+on_one_engine = pytest.mark.usually_on("opensearch")
+# The embedder puts each near the last documents, which say vixen. Those are the ones that this visitor wants.
+QUERIES = [AWKWARD, *(f"fox {'ab' * n}" for n in range(1, 12))]
+WANTED = {"Title 29": 2, "Title 28": 2, "Title 27": 1, "Title 26": 1}
+
+
+def wanted(title):
+    return WANTED.get(title, 0)
+
+
+def choose(page, name, text):
+    page.set_input_files("#file", {"name": name, "mimeType": "text/plain", "buffer": text})
+
+
+@pytest.mark.usually_on("opensearch", "elasticsearch")
+def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
+    page, serve, process, index, tmp_path, monkeypatch, capsys
+):
+    proxy = serve({"profile": "secret-profile"})
+    page.goto(proxy + UI)
+    start_grading(page, QUERIES)
+    for done, query in enumerate(QUERIES):
+        expect(page.locator("#done")).to_have_text(f"{done} of 12 queries done")
+        grade(page, query, wanted)
+        if done == 1:
+            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: vector leads.*be chance"))
+    expect(page.locator("#headline")).to_contain_text("After 12 queries: vector leads, and it beats lexical by")
+    scores = {
+        row.locator("th").inner_text(): row.locator("td").first.inner_text()
+        for row in page.locator("#standings tbody tr").all()
+    }
+    assert scores.keys() == {"lexical", "vector", "engine fusion", "auto", "secret-profile"}
+
+    expect(page.locator("#tuned-steps li").first).to_be_visible()
+    follow(page, "#tuned-steps", process)
+    config = load_config(process.config_file)
+    assert titles(searched(proxy, index)) == titles(searched(proxy, index, config.rules[1].profile))
+    assert titles(searched(proxy, index)) != titles(searched(proxy, index, "secret-profile"))
+
+    # The commands run as they are printed, on the export as it is, and agree with the page.
+    page.click("#views [value=judgments]")
+    downloaded(page, "#export", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    compare, tune = (shlex.split(copied(page, page.locator("#commands li").nth(at)))[1:] for at in (0, 1))
+    assert main([*compare, "--json"]) == 0
+    compared = json.loads(capsys.readouterr().out)["profiles"]
+    assert {name: f"{each['nDCG@5']:.3f}" for name, each in compared.items()}.items() <= scores.items()
+    assert main(tune) == 0
+    assert load_config("tuned.yaml").profiles["tuned"]
+
+
+@on_one_engine
+def test_the_pool_holds_every_rankings_hits_once_and_in_none_of_their_orders(proxy, index):
+    pool = http(proxy, "POST", f"{UI}/pool", {"index": index, "query": "fox", "top": 10})
+    order, rankings = list(pool["documents"]), pool["rankings"]
+    assert sorted(order) == sorted({key for keys in rankings.values() for key in keys})
+    for name, fusion in {"lexical": "native", "auto": "auto"}.items():
+        assert [pool["documents"][key]["title"] for key in rankings[name]] == titles(searched(proxy, index, fusion))
+    assert all(keys != [key for key in order if key in keys] for keys in rankings.values())
+
+
+@on_one_engine
+def test_a_slip_is_mended_and_grading_goes_on_after_a_reload_or_an_outage(page, proxy, tap, tmp_path):
+    page.clock.install()
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.goto(proxy + UI)
+    start_grading(page, ["fox", "", " fox ", "?!", "vixen"])
+    expect(page.locator("#left-out")).to_contain_text("?!")
+    expect(page.locator("#pool h3", has_text=MARKUP)).to_have_count(1)
+    keys = grade(page, "fox", lambda title: 1)[:-1]
+    for _ in range(2):
+        page.keyboard.press("ArrowLeft")
+    page.keyboard.press("ArrowDown")
+    for key in ("0", "Backspace", "2"):
+        page.keyboard.press(key)
+    expect(page.locator("#pool [aria-pressed=true]")).to_have_text(["1", "2", *"1" * (len(keys) - 2)])
+    assert (page.locator("img, b, i").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 400)
+
+    tap.before = lambda seen: b"vixen" in seen.body and (503, {"error": "down"})
+    page.goto("about:blank")
+    page.goto(f"{proxy}{UI}#view=judge")
+    page.click("#next")
+    expect(page.locator("#no-pool")).to_contain_text("Trying again")
+    page.keyboard.press("1")
+    assert sorted(row["rating"] for row in exported(page, tmp_path)) == [*[1] * (len(keys) - 1), 2]
+    tap.before = None
+    page.clock.fast_forward(2000)
+    expect(page.locator("#no-pool")).to_be_hidden()
+    page.click("#rest")
+    expect(page.locator("#done")).to_have_text("3 of 3 queries done")
+    expect(page.locator("#tuned-verdict")).to_contain_text("too few")
+
+
+@on_one_engine
+def test_stars_of_the_first_release_are_kept_even_in_an_outage(page, proxy, index, tap, tmp_path):
+    page.goto(proxy + UI)
+    old = json.dumps([["fox", "d 29"], ["fox", "d 28"], ["café", "gone"]])
+    page.evaluate("([name, old]) => localStorage.setItem(name, old)", [f"esfusion marks {index}", old])
+    page.goto("about:blank")
+    tap.before = lambda seen: (503, {"error": "down"})
+    page.goto(f"{proxy}{UI}#view=judgments")
+    expect(page.locator("#listed summary")).to_have_text(["café 1 relevant of 1", "fox 2 relevant of 2"])
+    assert sorted([row["query"], row["doc_id"]] for row in exported(page, tmp_path)) == sorted(json.loads(old))
+
+    tap.before = None
+    page.goto("about:blank")
+    page.goto(f"{proxy}{UI}#q=fox")
+    stars = page.locator(".column.vector .mark[aria-pressed=true]")
+    expect(stars).to_have_count(2)
+    stars.first.click()
+    page.reload()
+    expect(stars).to_have_count(1)
+
+
+@on_one_engine
+def test_judgments_are_imported_listed_and_exported_and_stay_text(page, proxy, index, tmp_path):
+    rows = [[AWKWARD, index, "007", 3], [AWKWARD, index, DOCS[-1]["_id"], 0], ["fox", "other", "007", 1]]
+    rows.append(["fox", index, "007", 2])
+    with (table := tmp_path / "grades.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Query", "Index", "Doc ID", "Rating"], *rows])
+    page.goto(f"{proxy}{UI}#view=judgments")
+    expect(page.locator("#index")).to_have_value(index)
+    page.set_input_files("#file", table)
+    expect(page.locator("#notice")).to_have_text("Read 2 queries and 4 judgments from grades.csv.")
+    lines = downloaded(page, "#export", tmp_path).read_text().splitlines()
+    assert sorted(list(json.loads(line).values()) for line in lines) == sorted(rows)
+    assert not [cell for line in lines for cell in re.split("[,; ]", line) if cell.startswith(tuple("=+-@"))]
+
+    book = downloaded(page, "#workbook", tmp_path)
+    cells = list(openpyxl.load_workbook(book).active.iter_rows(min_row=2))
+    assert sorted([cell.value for cell in row] for row in cells) == sorted(rows)
+    assert {cell.data_type for row in cells for cell in row[:3]} == {"s"}
+    read = files.read_upload(tmp_path, book.name, book.read_bytes())["judgments"]
+    assert sorted([each.query, each.index, each.doc_id, each.rating] for each in read) == sorted(rows)
+
+    page.click("#listed summary:has(b:text-is('fox'))")
+    page.click("#listed tr:has-text('007 in other') button")
+    page.once("dialog", lambda dialog: dialog.accept())
+    choose(page, "new.jsonl", json.dumps({"query": "fox", "index": index, "doc_id": "007", "rating": 0}).encode())
+    expect(page.locator("#listed tr")).to_have_text([re.compile(f"007 in {index}Grade 0")])
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click("#forget")
+    expect(page.locator("#listed-count")).to_have_text("0 judgments for 0 queries")
+
+    choose(page, "bad.csv", b"query,doc_id,rating\nfox,1,good\n")
+    expect(page.locator("#problem")).to_contain_text("bad.csv, line 2: the grade 'good' is not a number")
+    assert len(page.problems) == 1
+    page.problems.clear()
+    page.click("#views [value=judge]")
+    expect(page.locator("#done")).to_have_text("0 of 2 queries done")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "problem"),
+    [
+        ("a.txt", b"\n", "a.txt holds no queries"),
+        ("a.txt.gz", b"x", "compressed"),
+        ("a.xlsx", b"x", "cannot read a.xlsx"),
+        ("a.txt", "".join(f"fox {n}x\n" for n in range(501)).encode(), "501 queries"),
+    ],
+    ids=["empty", "compressed", "broken", "long"],
+)
+def test_a_file_that_cannot_be_imported_is_refused_by_name(tmp_path, name, data, problem):
+    with pytest.raises(EsfusionError, match=problem):
+        files.read_upload(tmp_path, name, data)
+
+
+def test_a_workbook_is_refused_if_it_would_change_an_id():
+    with pytest.raises(EsfusionError, match="Export JSON Lines"):
+        files.workbook([Judgment("fox", " 1", 1)])
+
+
+@pytest.mark.parametrize(
+    ("count", "lexical", "auto", "headline"),
+    [
+        (8, "ba", "ab", "auto leads, and it beats lexical by 0.369 (p = 0.016)."),
+        (3, "ba", "ab", "auto leads, but a gain of 0.369 over lexical may be chance (p = 0.500)."),
+        (8, "ab", "ba", "lexical leads, and it beats auto and vector."),
+        (3, "ab", "ba", "lexical leads, but that may be chance."),
+        (8, "ab", "ab", "lexical and auto share the lead, and lexical beats vector."),
+        (8, "", "", "No ranking leads: they all score the same."),
+    ],
+)
+def test_the_headline_names_the_leader_and_how_sure_that_is(count, lexical, auto, headline):
+    query = {"query": "q", "rankings": {"lexical": [*lexical], "auto": [*auto], "vector": []}, "grades": {"a": 1}}
+    assert (
+        verdict(msgspec.convert({"index": "i", "top": 5, "queries": [query] * count}, Judged))["headline"] == headline
+    )
+
+
+@on_one_engine
+def test_one_call_can_ask_for_only_so_much(proxy, index):
+    query = {"query": "fox", "rankings": {}, "grades": {}}
+    for name, form, problem in [
+        ("pool", {"query": "fox", "top": 11}, "<= 10"),
+        ("tune", {"top": 5, "queries": [query] * 501}, "<= 500"),
+        ("verdict", {"top": 5, "queries": [query]}, "needs the same rankings"),
+        ("tune", {"top": 5, "queries": [query | {"grades": {"d 1": 1}}]}, "an index and an id"),
+        ("import", {"name": "a.txt", "data": base64.b64encode(bytes(2**21)).decode()}, "at most 2 MiB"),
+    ]:
+        with pytest.raises(Failed, match=problem):
+            http(proxy, "POST", f"{UI}/{name}", form | {"index": index})
+
+
+def test_slow_work_leaves_the_event_loop_free_and_is_ended_at_its_deadline():
+    async def ticks_until_it_ends():
+        work, ticks = asyncio.create_task(run_apart(0.3, time.sleep, 600)), 0
+        while not work.done():
+            await asyncio.sleep(0.01)
+            ticks += 1
+        with pytest.raises(EsfusionError, match=r"timeouts\.search"):
+            await work
+        return ticks
+
+    before = set(psutil.Process().children())
+    with ThreadPoolExecutor() as pool:  # the browser has this thread's loop
+        assert pool.submit(asyncio.run, ticks_until_it_ends()).result() > 2
+    assert set(psutil.Process().children()) <= before
