@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from esfusion.cli import main
 from tests.indices import match, rrf, summed
 from tests.proxies import until
 from tests.security.secured import ONE, PASSWORD, STRANGERS, basic
@@ -51,6 +52,17 @@ def test_only_those_who_may_search_an_experiments_index_can_send_it_feedback(pro
     log = folder / "trials.jsonl"
     until(lambda: log.exists() and log.read_text().count(search_id) > 1)
     assert "from-a-stranger" not in log.read_text()
+
+
+def test_only_the_purchases_of_those_who_may_search_reach_the_reports_page(proxy, folder, tmp_path):
+    found = proxy.call("POST", TRIAL, summed(), basic("reader") | {"x-esfusion-key": "u1"})
+    order = {"search_id": found.body["fusion"]["search_id"], "event": "purchase"}
+    assert all(proxy.call("POST", FEEDBACK, order | {"value": 9}, each).status >= 400 for each in STRANGERS.values())
+    assert proxy.call("POST", FEEDBACK, order | {"value": 1234.5}, basic("reader")).status == 200
+    log, page = folder / "trials.jsonl", tmp_path / "report.html"
+    until(lambda: log.exists() and "1234.5" in log.read_text())
+    assert main(["report", str(log), "--html", str(page)]) == 0
+    assert "<td>1</td><td>1,234.50</td>" in page.read_text()
 
 
 def test_the_playground_serves_only_those_who_may_search(proxy, stranger):
