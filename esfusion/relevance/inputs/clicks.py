@@ -13,6 +13,7 @@ from esfusion.experiments.visits import shown_on, visits
 from esfusion.relevance.inputs.activity import Activity
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.judgments import Judgments, tidy
+from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.ubi import UbiExport
 
@@ -69,7 +70,10 @@ def _pages(activity: Activity) -> Iterator[_Page]:
     clicks = [event for event in ubi.events if event.action == "click"]
     strays = activity.attach([click for click in clicks if click.query_id not in alone])
     for search, clicked, _ in visits(activity, defaultdict(Counter)):
-        ids = [id for _, id in shown_on(search)]
+        page = shown_on(search)
+        copies = Counter(id for _, id in page)
+        # An index is named only where it must be, since the one behind an alias changes.
+        ids = [name_of(index if copies[id] > 1 else None, id) for index, id in page]
         ranks = [(id, rank) for rank, id in enumerate(ids, start=search.start + 1)]
         yield _Page(tidy(search.query or ubi.texts.get(search.search_id)), ranks, [ids[place] for place in clicked])
     yield from _ubi_pages(ubi, alone, clicks)

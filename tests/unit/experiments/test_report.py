@@ -9,7 +9,19 @@ from benchmarks.experiments import traffic, winners
 from esfusion.cli import main
 from esfusion.experiments.log import ArmRun, ExperimentLog, click_record
 from esfusion.experiments.report import summarize
-from tests.unit.experiments.records import drafted, experiment, hits, report_of, searched, shadowed, split, users
+from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.naming import name_of
+from tests.unit.experiments.records import (
+    drafted,
+    experiment,
+    hits,
+    report_of,
+    searched,
+    shadowed,
+    split,
+    users,
+    write_log,
+)
 
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "experiment-log-v1.jsonl"  # never to be rewritten
 
@@ -151,6 +163,14 @@ def test_an_id_shown_from_two_indices_needs_its_index():
     search, vague = searched(experiment("split"), "x", answered="a", arms=runs, key="one")
     report = report_of([search, vague, click_record(search.search_id, "x", "new")])
     assert (report.arms["a"]["reciprocal_rank"]["mean"], report.oddities) == (0.5, {"ambiguous_clicks": 1})
+
+
+def test_clicks_give_each_indexs_document_its_own_grade(tmp_path):
+    runs = [ArmRun("a", 1, 3, (("old", "x"), ("new", "x"), ("new", "y")))]
+    (search,) = searched(experiment("split", log_query_text=True), "", answered="a", arms=runs, query="fox")
+    write_log(tmp_path / "log", [search, click_record(search.search_id, "x", "new")])
+    grades = {name_of("old", "x"): 0, name_of("new", "x"): 4, "y": 0}
+    assert judgments_from([tmp_path / "log"]).judgments == {"fox": grades}
 
 
 def test_the_command_reads_a_version_1_log(capsys):
