@@ -1,21 +1,20 @@
 """From a config to the report of an experiment, on an index that esfusion did not make."""
 
 import json
-import shutil
 import threading
 import time
 
 import pytest
 import urllib3
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks.experiments import traffic
 from esfusion.cli import main
 from esfusion.relevance.inputs.clicks import judgments_from
 from tests.embedders import CONFIG, RULE
-from tests.engines import unavailable
 from tests.entries import Failed, http
 from tests.indices import ids, match, rrf, summed
+from tests.playground.using import chromium
 from tests.unit.experiments.records import shadowed, shoppers, write_log
 
 MARKUP = '</script><img src=x onerror="document.title=1">'
@@ -65,10 +64,7 @@ def start(connect, engine, five, tmp_path, capsys):
 
 @pytest.fixture(scope="module")
 def open_page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        unavailable("needs chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+    with chromium() as browser:
 
         def open_page(path, width=1200):
             page, fetched = browser.new_page(viewport={"width": width, "height": 900}), []
