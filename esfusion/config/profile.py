@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from esfusion import checks
@@ -12,11 +12,12 @@ from esfusion.errors import SettingError, choices
 from esfusion.fusion.adaptive import QueryClass, read_classes
 from esfusion.fusion.fitted import Probability
 from esfusion.fusion.lists import RERANK_TOP
-from esfusion.fusion.rule import RULE_SETTINGS, Rule, read_rule
+from esfusion.fusion.rule import RULE_SETTINGS, Normalizer, Rule, read_rule
 
 MAX_DEPTH = 10_000  # the engines' own limit on a kNN search's k
 
 MAX_HEAD = 200  # the most documents that a stage may fetch whole
+_BEST, _WEIGHED_DEPTH = 20, 50  # the hits of each leg that `auto` weighs, and those that it fuses
 _MOST_FIELDS = 100  # each is looked for in each of those
 _MOST_GROUP_FIELDS = 10
 
@@ -29,6 +30,7 @@ SETTINGS = (
     "max_per",
     "complete",
     "refine",
+    "weigh",
     "rerank",
     "classes",
     "fitted",
@@ -71,6 +73,7 @@ class Profile:
     max_per: Mapping[str, int]  # the most hits for each value of a field
     complete: bool
     refine: int
+    weighs: bool  # refining sets each leg's weight for the query
     rerank: Rerank | None
     degrade: bool
     explain: bool
@@ -85,6 +88,13 @@ class Profile:
         """Whether its scores mean the same for every query, so that a `min_score` is written for them."""
         normalizers = self.rule.normalize if isinstance(self.rule.normalize, list) else [self.rule.normalize]
         return bool(self.probability) or any(each.name in ("calibrated", "quantile") for each in normalizers)
+
+    def for_own_legs(self) -> "Profile":
+        """Returns the profile for a request that brings its kNN legs, and so says by their `k` how many it wants.
+
+        Weighing then goes no deeper than the hits that it reads, unless `depth` is stated.
+        """
+        return replace(self, depth=max(self.refine, _BEST)) if self.weighs and "depth" not in self.stated else self
 
     @property
     def most_per_value(self) -> Mapping[str, int]:
@@ -113,18 +123,21 @@ def _build(
     if mode == "compat" and isinstance(rule.weights, Mapping):
         raise SettingError((*path, "weights"), "must be a list under compat")
     stored = _stored(stated, rule, path)
+    refine = checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD)
+    weigh = checks.flag(stated.get("weigh", False), (*path, "weigh"))
     vector_field, dedup_by, rerank = stated.get("vector_field"), stated.get("dedup_by"), stated.get("rerank")
     return Profile(
         name=name,
         mode=mode,
         stated=stated,
         rule=rule,
-        depth=checks.whole(stated.get("depth", 100), (*path, "depth"), 1, MAX_DEPTH),
+        depth=checks.whole(stated.get("depth", _WEIGHED_DEPTH if weigh else 100), (*path, "depth"), 1, MAX_DEPTH),
         vector_field=None if vector_field is None else checks.text(vector_field, (*path, "vector_field")),
         dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
         max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")),
         complete=complete,
-        refine=checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD),
+        refine=refine,
+        weighs=weigh and bool(refine) and _sums_shares(rule),
         rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
         classes=read_classes(stated.get("classes", False), (*path, "classes")),
         stored=stored,
@@ -134,6 +147,11 @@ def _build(
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),
         compat_version=_version(stated.get("compat_version"), (*path, "compat_version")),
     )
+
+
+def _sums_shares(rule: Rule) -> bool:
+    """Tells whether a rule is the one that weighing was fitted to. A profile that sets another turns weighing off."""
+    return rule.method == "combsum" and rule.normalize == Normalizer("excess")
 
 
 def _max_per(given: Any, path: checks.Path) -> dict[str, int]:
@@ -190,7 +208,7 @@ def _version(value: Any, path: checks.Path) -> tuple[int, int] | None:
 
 
 BUILT_IN = {
-    "auto": _build("auto", "own", {"method": "combsum", "normalize": "excess", "depth": 50, "refine": 20}),
+    "auto": _build("auto", "own", {"method": "combsum", "normalize": "excess", "refine": _BEST, "weigh": True}),
     **{method: _build(method, "own", {"method": method}) for method in ("rrf", "combsum", "combmnz")},
     "compat": _build("compat", "compat", {}),
     "native": _build("native", "native", {}),
@@ -219,7 +237,7 @@ def read_profile(
         return _build(str(stated["method"]), "own", stated, path, rerankers)
     else:
         base = otherwise
-    rescoring = stated.keys() & {*RULE_SETTINGS, "complete", "refine", "classes"}
+    rescoring = stated.keys() & {*RULE_SETTINGS, "complete", "refine", "weigh", "classes"}
     if base.rule.floor in ("auto", None) and stated.get("floor") in ("auto", "none"):
         rescoring.discard("floor")  # a found floor only leaves hits out
     if base.probability and stated.get("probability", True) and rescoring:

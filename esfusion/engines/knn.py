@@ -45,6 +45,16 @@ def vector_fields(query: Any) -> list[str]:
     return [name for name in (*names, *map(exact_vector_field, find(query, "script_score"))) if name]
 
 
+def query_vector(query: Any) -> list[float] | None:
+    """Returns the list of numbers that the query's first vector search looks for, if it has one."""
+    settings = [spec if is_elastic(spec) else clause(spec)[1] for spec in find(query, "knn")]
+    settings = settings or [
+        spec["script"].get("params") for spec in find(query, "script_score") if exact_vector_field(spec)
+    ]
+    given = (value for each in settings[:1] if isinstance(each, dict) for key, value in each.items() if key != "filter")
+    return next((value for value in given if isinstance(value, list)), None)
+
+
 def deepened(query: Json, depth: int) -> tuple[Json, int]:
     """Returns the query with `k` raised to the depth, and its largest `k`."""
     largest = depth

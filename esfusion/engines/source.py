@@ -1,7 +1,7 @@
 """Reads values from a hit's `_source`, which a driver may have left as bytes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -12,6 +12,7 @@ from esfusion.wildcards import matches
 from esfusion.wire import Json
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
+_OPENS_WITH_A_WORD = re.compile(rb'"\w')
 _SPECIAL = re.compile(r"[*.\\]")
 
 
@@ -67,6 +68,15 @@ def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     return [text for found in texts.values() for text in found]
 
 
+def has_text(source: Json, fields: Sequence[str]) -> bool:
+    """Tells whether any of these fields holds more than spaces."""
+    if any(
+        isinstance(value := source.get(name), Raw) and _OPENS_WITH_A_WORD.match(memoryview(value)) for name in fields
+    ):
+        return True
+    return any(map(str.strip, texts_in(source, fields)))
+
+
 def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
     """Returns the sources under a `_source` filter of plain top-level names.
 
@@ -81,3 +91,13 @@ def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
         return None
     kept = set(includes or present).difference(excludes)
     return [{name: value for name, value in source.items() if name in kept} for source in sources]
+
+
+def may_show(wanted: Any, fields: Collection[str]) -> bool:
+    """Tells whether a `_source` option may let any of these top-level fields through."""
+    if isinstance(wanted, bool):
+        return wanted
+    spec = wanted if isinstance(wanted, dict) else {"includes": wanted}
+    includes = [str(name) for name in as_list(spec.get("includes"))] or ["*"]
+    shown = (field for field in fields if field not in as_list(spec.get("excludes")))
+    return any(_SPECIAL.search(name) or name == field for field in shown for name in includes)

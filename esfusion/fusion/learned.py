@@ -46,7 +46,7 @@ def features(
         standard[name] = standardized(raw)
         columns |= {f"{name} raw": raw, f"{name} z": standard[name], f"{name} behind": raw.max() - raw}
         columns |= {f"{name} value": np.asarray(leg.values), f"{name} rank": np.asarray(leg.ranks, dtype=float)}
-    alike, near = likeness or (np.zeros((len(base), len(base))),) * 2
+    alike, near = likeness[:2] if likeness else (np.zeros((len(base), len(base))),) * 2
     for name, column in standard.items():
         trust = np.exp(column - column.max())
         columns[f"{name} of neighbours"] = near @ column

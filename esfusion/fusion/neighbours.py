@@ -20,6 +20,9 @@ FEEDBACK = 0.3  # in deviations of the scores, for each deviation of likeness to
 class Likeness(NamedTuple):
     alike: NDArray[np.float64]  # of each pair, and 0 for a document with itself
     near: NDArray[np.float64]  # each row shares 1 among a document's nearest
+    has_vector: NDArray[np.bool_]
+    units: NDArray[np.float32]  # each document's vector, of length 1
+    spread: float  # the deviation of the pairs' plain cosines
 
 
 def packed(vectors: Sequence[Sequence[float]]) -> bytes | None:
@@ -40,12 +43,12 @@ def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
     count = len(present)
     if count <= 2 * NEIGHBOURS or len(set(map(len, present))) > 1:
         return None
-    centred = _unit(np.frombuffer(b"".join(present), np.float32).reshape(count, -1))
-    centred = _unit(centred - centred.sum(axis=0) / count)
+    units = _unit(np.frombuffer(b"".join(present), np.float32).reshape(count, -1))
+    centred = _unit(units - units.sum(axis=0) / count)
     alike = (centred @ centred.T).astype(np.float64)
-    diagonal = alike.reshape(-1)[:: count + 1]
-    others = alike.reshape(-1)[1:].reshape(count - 1, count + 1)[:, :-1].reshape(-1)
-    if not (unit := _deviation(others)) > 1e-6:
+    diagonal, others = alike.reshape(-1)[:: count + 1], _pairs(alike)
+    unit, spread = _deviation(others), _deviation(_pairs((units @ units.T).astype(np.float64)))
+    if not (unit > 1e-6 and spread > 0):
         return None
     alike -= others.sum() / others.size
     alike /= unit
@@ -54,29 +57,53 @@ def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
     near = np.where(is_neighbour, np.exp(np.minimum(alike, 4.0)), 0.0)
     near /= near.sum(axis=1)[:, None]
     diagonal[:] = 0.0
+    has_vector = np.array(list(map(bool, vectors)))
     if count == len(vectors):
-        return Likeness(alike, near)
-    whole, has = np.zeros((2, len(vectors), len(vectors))), [place for place, each in enumerate(vectors) if each]
-    whole[np.ix_([0, 1], has, has)] = alike, near
-    return Likeness(*whole)
+        return Likeness(alike, near, has_vector, units, spread)
+    pairs, rows = np.zeros((2, len(vectors), len(vectors))), np.zeros((len(vectors), units.shape[1]), np.float32)
+    pairs[np.ix_(np.arange(2), has_vector, has_vector)], rows[has_vector] = (alike, near), units
+    return Likeness(pairs[0], pairs[1], has_vector, rows, spread)
 
 
 def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
-    """Returns what to add to each score. A document without a vector gets what is typical of the others."""
+    """Returns what to add to each score."""
     given = np.asarray(scores)
-    if not (spread := _deviation(given)):
-        return [0.0] * len(scores)
-    has_vector = likeness.near.any(axis=1)
-    # Pseudo-relevance feedback (Rocchio 1971): likeness to the others, the better ones counting for more.
-    trust = np.where(has_vector, np.exp((given - max(scores)) / spread), 0.0)
-    like_the_best = likeness.alike @ trust / (trust.sum() - trust)
-    # Score regularization (Diaz 2005), but upward only, so a best hit that stands alone is not dragged down.
-    behind = (likeness.near * np.maximum(given - given[:, None], 0.0)).sum(axis=1)
-    moves = LIFT * behind + FEEDBACK * spread * like_the_best
-    if not has_vector.all():
-        moves[~has_vector] = np.median(moves[has_vector])
-    result: list[float] = moves.tolist()
+    moves = LIFT * behind_neighbours(given, likeness) + FEEDBACK * like_the_best(given, likeness)
+    result: list[float] = for_all(moves, likeness).tolist()
     return result
+
+
+def for_all(moves: NDArray[np.float64], likeness: Likeness) -> NDArray[np.float64]:
+    """Returns the moves, with what is typical of the others for each document that has no vector."""
+    has_vector = likeness.has_vector
+    return moves if has_vector.all() else np.where(has_vector, moves, np.median(moves[has_vector]))
+
+
+def like_the_best(scores: NDArray[np.float64], likeness: Likeness) -> NDArray[np.float64]:
+    """Returns each document's likeness to the others, the better ones counting for more, on the scores' scale.
+
+    This is pseudo-relevance feedback (Rocchio 1971).
+    """
+    if not (spread := _deviation(scores)):
+        return np.zeros(len(scores))
+    trust = np.exp((scores - scores.max()) / spread) * likeness.has_vector
+    moves: NDArray[np.float64] = spread * (likeness.alike @ trust) / (trust.sum() - trust)
+    return moves
+
+
+def behind_neighbours(scores: NDArray[np.float64], likeness: Likeness) -> NDArray[np.float64]:
+    """Returns how far each document's score is behind those of its nearest.
+
+    This is score regularization (Diaz 2005), but upward only, so a best hit that stands alone is not dragged down.
+    """
+    behind: NDArray[np.float64] = (likeness.near * np.maximum(scores - scores[:, None], 0.0)).sum(axis=1)
+    return behind
+
+
+def _pairs(table: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns a square table's values without its diagonal."""
+    count = len(table)
+    return table.reshape(-1)[1:].reshape(count - 1, count + 1)[:, :-1].reshape(-1)
 
 
 def _deviation(values: NDArray[np.float64]) -> float:

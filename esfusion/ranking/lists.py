@@ -73,3 +73,9 @@ class Part:
     def explain(self, key: DocKey) -> Json:
         assert self.ranked.explain  # only the outermost fusion can be esfusion's own
         return self.completed.explanations.get(key) or self.ranked.explain(key)
+
+
+def as_others_rank(values: Ranking, parts: Sequence[Part], key: DocKey) -> float:
+    """Returns, for a document that a leg cannot see, the leg's value at the rank where the others put it."""
+    rank = max((other.rank_of.get(key, 0) for other in parts if other.weight), default=0)
+    return next(islice(values.values(), rank - 1, None), 0.0) if rank else 0.0

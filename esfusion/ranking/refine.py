@@ -1,4 +1,4 @@
-"""What `auto` adds: a second look at the best candidates, with their missing scores, their vectors and their text."""
+"""`refine`: a second look at the best candidates, with their vectors and their text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from esfusion.engines.documents import DocKey
 from esfusion.engines.source import texts_in, values_at
 from esfusion.fusion.ranking import Ranking, is_flat, on_top
 from esfusion.ranking.exact import exact_match
-from esfusion.ranking.lists import Completed, Part, Ranked
+from esfusion.ranking.lists import Completed, Part, Ranked, as_others_rank
 from esfusion.ranking.scoring import Missing
 from esfusion.ranking.traits import LegTraits, text_of
 from esfusion.syntax.words import Words
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _FROM_EACH_LEG = 5
 # Scores below a leg's list say less than those in it.
 _BELOW_THE_LIST = 0.5
+_LEAST_SCORE = 0.01  # of a weighed hit, which leaves room below it for the deeper ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,10 @@ def head_of(profile: Profile, fused: Ranked) -> Head | None:
     voting = _voting(fused)
     if not profile.refine or len([part for part in voting.values() if not is_flat(part.ranked.scores)]) < 2:
         return None
+    if profile.weighs:
+        return Head(
+            list(dict.fromkeys(key for part in voting.values() for key in islice(part.values, profile.refine))), {}
+        )
     each_legs_best = (islice(part.values, _FROM_EACH_LEG) for part in voting.values())
     best = dict.fromkeys(chain(islice(fused.scores, profile.refine), *each_legs_best))
     keys = [key for key in best if key in fused.scores]
@@ -57,27 +62,42 @@ def head_of(profile: Profile, fused: Ranked) -> Head | None:
 
 def refine(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence) -> Ranked:
     """Rescores the head, which stays ahead of the rest of the list."""
-    from esfusion.fusion.neighbours import changes, likeness_of  # NumPy is slow to import
+    from esfusion.fusion.neighbours import likeness_of  # NumPy is slow to import
+    from esfusion.ranking.weighing import weigh
+
+    vectors = evidence.vectors or {}
+    likeness = likeness_of([vectors.get(key) for key in head.keys])
+    if evidence.vectors is not None and not likeness:
+        fused = fused.noting(not_smoothed="too few of the best hits have vectors that the cluster can return")
+    if profile.weighs:
+        sources = {key: evidence.sources.get(key, {}) for key in head.keys}
+        scores, parts = weigh(fused.parts, legs, profile.refine, sources, vectors, likeness)
+        lowest = min(scores.values())
+        # A hit that is below the cut-off has had its say in the weights.
+        scores = {key: score - lowest + _LEAST_SCORE for key, score in scores.items() if key in fused.scores}
+    else:
+        scores, parts = _completed_and_smoothed(fused, legs, head, evidence, likeness)
+    if profile.rule.method == "learned":
+        scores = _learned(profile, scores, parts, legs, likeness, evidence.sources)
+    scores = _exact_match_first(scores, fused, legs, evidence.sources)
+    return replace(fused, scores=on_top(fused.scores, scores, keep_rest=not profile.weighs), parts=parts)
+
+
+def _completed_and_smoothed(
+    fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence, likeness: "Likeness | None"
+) -> tuple[dict[DocKey, float], list[Part]]:
+    """Returns the head's scores with the legs' missing scores added, and moved toward those of similar hits."""
+    from esfusion.fusion.neighbours import changes
 
     scores, parts = {key: fused.scores[key] for key in head.keys}, list(fused.parts)
     for place, found in evidence.completed.items():
         blank = _blank(head.missing[place], found, legs[place].words, evidence.sources)
         gains, parts[place] = _complete(head.missing[place], parts[place], fused.parts, found | Completed(unseen=blank))
         scores |= {key: scores[key] + gain for key, gain in gains.items()}
-
-    likeness = None
-    if evidence.vectors is not None:
-        likeness = likeness_of([evidence.vectors.get(key) for key in scores])
-        if likeness:
-            moves = changes(list(scores.values()), likeness)
-            scores = {key: score + move for (key, score), move in zip(scores.items(), moves, strict=True)}
-        else:
-            fused = fused.noting(not_smoothed="too few of the best hits have vectors that the cluster can return")
-
-    if profile.rule.method == "learned":
-        scores = _learned(profile, scores, parts, legs, likeness, evidence.sources)
-    scores = _exact_match_first(scores, fused, legs, evidence.sources)
-    return replace(fused, scores=on_top(fused.scores, scores, keep_rest=True), parts=parts)
+    if likeness:
+        moves = changes(list(scores.values()), likeness)
+        scores = {key: score + move for (key, score), move in zip(scores.items(), moves, strict=True)}
+    return scores, parts
 
 
 def _voting(fused: Ranked) -> dict[int, Part]:
@@ -102,16 +122,11 @@ def _complete(
     values = _extrapolated(part, found.scores)
     unmatched = min([0.0, *values.values()])
     gains = {
-        key: part.weight * (_as_others_rank(part, parts, key) if key in found.unseen else values.get(key, unmatched))
+        key: part.weight
+        * (as_others_rank(part.values, parts, key) if key in found.unseen else values.get(key, unmatched))
         for key in missed
     }
     return gains, replace(part, values={**part.values, **values}, completed=part.completed | found)
-
-
-def _as_others_rank(part: Part, parts: Sequence[Part], key: DocKey) -> float:
-    """Returns, for a document that a leg cannot see, what that leg gives at the rank where the others put it."""
-    rank = max((other.rank_of.get(key, 0) for other in parts if other.weight), default=0)
-    return next(islice(part.values.values(), rank - 1, None), 0.0) if rank else 0.0
 
 
 def _extrapolated(part: Part, scores: Ranking) -> dict[DocKey, float]:

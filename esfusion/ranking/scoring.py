@@ -54,8 +54,6 @@ def screen(
         _rule_for_query(profile, rule, leg, factor, returned_all=len(child.scores) < profile.depth)
         for rule, leg, factor, child in zip(rules, traits, factors, children, strict=True)
     ]
-    if profile.explain:
-        notes["weights"] = [rule.weight for rule in rules]
     legs = [
         ScreenedLeg(child, hits, rule, is_arbitrary=len(child.scores) >= profile.depth and is_flat(hits))
         for child, hits, rule in zip(children, screened(lists, profile.rule, rules, group_of), rules, strict=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from esfusion.engines.knn import vector_fields
+from esfusion.engines.knn import query_vector, vector_fields
 from esfusion.syntax.queries import clause, find, is_vector, joins
 from esfusion.syntax.tree import Compound, Leg, Node, nodes
 from esfusion.syntax.words import Words, words_of
@@ -16,6 +16,7 @@ class LegTraits(NamedTuple):
     id: str  # the kind and what it searches, such as "knn:embedding", which is the same wherever the leg stands
     words: Words | None
     is_sorted: bool
+    vector: Sequence[float] | None = None  # a kNN leg's query vector, unless the cluster makes it
 
 
 def names_in(root: Node) -> dict[Node, str]:
@@ -53,7 +54,8 @@ def traits_of(children: Sequence[Node]) -> list[LegTraits]:
             name = f"lexical:{clause(child.query)[0]}"  # which is what fitted files call such a leg
         seen[name] += 1
         is_sorted = isinstance(child, Leg) and "sort" in child.options
-        traits.append(LegTraits(kind, name if seen[name] == 1 else f"{name}#{seen[name]}", words, is_sorted))
+        vector = query_vector(child.query) if kind == "knn" and isinstance(child, Leg) else None
+        traits.append(LegTraits(kind, name if seen[name] == 1 else f"{name}#{seen[name]}", words, is_sorted, vector))
     return traits
 
 

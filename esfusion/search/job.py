@@ -101,6 +101,7 @@ def make_job(target: Target, search: HybridSearch, profile: Profile, found: Foun
     if pipeline.run_by_cluster and not target.engine.has_search_pipelines:
         raise Unsupported(pipeline.run_by_cluster[0], "only OpenSearch can run this processor of the search pipeline")
 
+    profile = profile if search.added_leg else profile.for_own_legs()
     check_depth(search, profile, target.limits)
     search = _validated(search, profile, target.engine)
     if profile.mode == "own":
@@ -165,7 +166,9 @@ def _with_fusion_of_one(stage: Compound) -> Compound:
 def _keeping_scores(profile: Profile) -> Profile:
     """Returns the profile for a single leg, whose order and scores stay its own."""
     plain = read_profile({"method": "combsum", "normalize": "none", "weights": [1]}, BUILT_IN, profile, ())
-    return replace(profile, rule=plain.rule, complete=False, refine=0, classes=None, stored=None, probability=None)
+    return replace(
+        profile, rule=plain.rule, complete=False, refine=0, weighs=False, classes=None, stored=None, probability=None
+    )
 
 
 def _expanded(target: Target, search: HybridSearch) -> Plan[Node]:

@@ -12,7 +12,7 @@ from esfusion.search.job import Job
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
 from esfusion.search.retrieval.completion import complete
-from esfusion.search.retrieval.details import fetch_details
+from esfusion.search.retrieval.details import Details, fetch_details
 from esfusion.search.retrieval.own_legs import Fusion, Retrieved, outermost_fusion, retrieve_legs
 from esfusion.search.session import Session
 from esfusion.syntax.tree import Leg
@@ -33,7 +33,7 @@ def record_job(job: Job, documents: Documents, vectors: QueryVectors | None) -> 
         new = [key for key in keys if key not in documents.sources] if documents.wanted else []
         for start in range(0, len(new), _AT_ONCE):
             head = Head(new[start : start + _AT_ONCE], {})
-            _, evidence = yield from fetch_details(session, legs.candidates, legs.children, head)
+            _, evidence = yield from fetch_details(session, legs.candidates, legs.children, head, Details())
             documents.keep(evidence, fusion.traits)
         lists = [Ranked(ranked.name, ranked.scores, None) for ranked in legs.lists]
         return Recording(documents, fusion.traits, lists, fusion.stated_weights, completed.by_place, _far(fusion, legs))

@@ -151,7 +151,7 @@ def test_the_setting(client, shop):
     assert [found(floor) for floor in ("auto", {"knn": "auto"}, {"lexical": 3}, [3, "auto"])] == [0] * 4
     assert [found(floor) for floor in ("none", {"knn": "none"}, {"knn:vec": 0.1}, [3, None], 0.1)] == [50] * 5
     own_legs = {"query": match("xqzvw"), "knn": knn(meanings(["xqzvw"])[0]), "fusion": "auto"}
-    assert total(entry.search(shop, own_legs)) == 50
+    assert total(entry.search(shop, own_legs)) == 20
     assert "a number, auto or none" in str(entry.refusal(shop, text("coat", floor="off")))
     assert "is for vector, but the legs are" in str(entry.refusal(shop, text("coat", floor={"vector": 1})))
 

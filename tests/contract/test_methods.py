@@ -267,7 +267,7 @@ def test_auto_explains_itself_with_three_legs_one_of_them_sparse(entry, many):
     }
     response = entry.search(many, body)
     assert [leg["name"] for leg in response["fusion"]["legs"]] == ["lexical", "knn", "lexical_2"]
-    assert completed(response, 1)
+    assert all(leg["weight"] > 0 and leg["why"] for leg in response["fusion"]["legs"])
     assert scores(response) == sorted(scores(response), reverse=True)
     for hit in hits(response):
         parts = sum(leg["contribution"] or 0 for leg in hit["_fusion"]["legs"]) + hit["_fusion"]["adjustment"]

@@ -55,7 +55,7 @@ def test_every_plan_gives_the_same_answer(engine, make_index, monkeypatch, shard
         assert quick == careful, body
 
 
-@pytest.mark.parametrize("body", [hybrid(), summed(fusion="rrf")], ids=["hybrid", "rrf"])
+@pytest.mark.parametrize("body", [hybrid(fusion="combsum"), summed(fusion="rrf")], ids=["hybrid", "rrf"])
 def test_a_deep_search_of_one_shard_takes_two_trips_and_reads_no_stored_field_for_its_legs(
     tapped, tap, engine, make_index, body
 ):

@@ -34,7 +34,10 @@ def test_the_scripted_cluster_agrees_with_a_real_one(connect, engine, five, fusi
 @pytest.mark.parametrize(
     ("body", "trips"),
     [
-        (summed(fusion="auto"), 2),
+        (summed(fusion="auto"), 1),
+        (summed(fusion={"profile": "auto", "depth": 40}), 1),
+        (summed(fusion="auto", **{"from": 32}), 2),
+        (summed(fusion={"profile": "auto", "weigh": False}), 2),
         (summed(fusion="rrf"), 2),
         (summed(fusion={"method": "rrf", "depth": 12}), 1),
         (summed(fusion={"method": "combsum", "complete": True, "depth": 30}), 3),
@@ -97,7 +100,7 @@ def before_second_trip(cluster, change):
 
 
 @pytest.mark.parametrize("known", [ScriptedCluster, warm], ids=["by id", "by sequence number"])
-@pytest.mark.parametrize("fusion", ["auto", "rrf"])
+@pytest.mark.parametrize("fusion", [{"profile": "auto", "weigh": False}, "rrf"])
 @pytest.mark.parametrize("change", ["deleted", "rewritten"])
 def test_a_change_between_trips_gives_the_answer_of_the_new_index(known, fusion, change):
     cluster = known(FIVE)

@@ -42,7 +42,8 @@ def cut_off(session: Session, candidates: Candidates, leg: Leg, ranked: Ranked) 
     candidates = replace(candidates, legs=[cut if each is result else each for each in candidates.legs])
     outside = ranked.scores.keys() - candidates.hits.keys()
     hits = min(len(near), session.job.profile.depth)
-    return candidates, replace(ranked, outside=outside).noting(hits=hits, **notes)
+    far = {key: result.hits[key] for key in outside}
+    return candidates.with_hits(far), replace(ranked, outside=outside).noting(hits=hits, **notes)
 
 
 def _near(session: Session, candidates: Candidates, result: LegResult, floor: float) -> Plan[set[DocKey]]:

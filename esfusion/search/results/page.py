@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from esfusion.engines.documents import BySequence, DocKey
-from esfusion.engines.source import narrowed
+from esfusion.engines.source import may_show, narrowed
 from esfusion.fusion.float32 import above, f32
 from esfusion.search import consistency
 from esfusion.search.job import EVERY_SEARCH, Job
@@ -155,14 +155,16 @@ def _page_in_hand(
     is_plain = asked <= _NEUTRAL and not (spec.collapses or job.annotates_hits or job.pipeline.on_hits)
     if not is_plain or session.attempt.is_last:
         return None
-    return in_hand(job, details, spec.keys)
+    return _in_hand(job, details, spec.keys)
 
 
-def in_hand(job: Job, details: Details, keys: Sequence[DocKey]) -> dict[DocKey, Json] | None:
+def _in_hand(job: Job, details: Details, keys: Sequence[DocKey]) -> dict[DocKey, Json] | None:
     """Returns fetched documents under the caller's `_source`, or None if only the cluster can apply that."""
     if any(key not in details.documents for key in keys):
         return None
     hits, wanted = {key: dict(details.documents[key]) for key in keys}, job.body.get("_source", True)
+    if hits and details.left_out and may_show(wanted, details.left_out):
+        return None
     if wanted is True or details.sources_are_filtered or not hits:
         return hits
     if wanted is False:
@@ -171,11 +173,6 @@ def in_hand(job: Job, details: Details, keys: Sequence[DocKey]) -> dict[DocKey, 
     if sources is None or any("_source" not in hit for hit in hits.values()):
         return None
     return {key: hit | {"_source": source} for (key, hit), source in zip(hits.items(), sources, strict=True)}
-
-
-def search_paged_by_cluster(job: Job, candidates: Candidates, spec: PageSpec) -> SubSearch:
-    """Returns the one search of a last trip in which the cluster picks the page."""
-    return _searches(job, False, candidates, spec, _showing(job, candidates, spec), (), None)["further"]
 
 
 def _searches(

@@ -58,6 +58,11 @@ def _hit(job: Job, naming: Naming, ranked: Ranked, key: DocKey, hit: Json) -> Js
 
 
 def _explained(job: Job, ranked: Ranked, page: Page) -> Json:
-    legs = [{"name": part.ranked.name, "hits": len(part.ranked.scores)} | part.ranked.notes for part in ranked.parts]
+    legs = [
+        {"name": part.ranked.name, "hits": len(part.ranked.scores), "weight": part.weight} | part.ranked.notes
+        for part in ranked.parts
+    ]
     notes = {"profile": job.profile.name, "legs": legs, "fused": len(ranked.scores)} | ranked.notes
+    if job.profile.mode == "own":
+        notes["weights"] = [part.weight for part in ranked.parts]
     return notes | {"matched": page.total["value"]} if page.total else notes

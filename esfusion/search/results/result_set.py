@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.engines.documents import DocKey
@@ -16,13 +15,6 @@ from esfusion.syntax.queries import all_of, any_of, without_inner_hits
 from esfusion.wire import Json, Plan
 
 
-class Unrefined(NamedTuple):
-    """Two scores of a list from before its head was refined. The scores below the head are scaled by these alone."""
-
-    best: float
-    best_of_rest: float
-
-
 @dataclass(frozen=True, slots=True)
 class ResultSet:
     candidates: Candidates
@@ -30,7 +22,6 @@ class ResultSet:
     listed: Mapping[DocKey, float]  # in order: the fused list, and at 0 the other documents that are known by name
     is_closed: bool  # no lexical matches follow those
     rescoring: Sequence[LegSpec] = ()  # a cascade's other legs. They add no documents, only names and highlights
-    unrefined: Unrefined | None = None  # if refining was the last thing to change the scores
 
     @property
     def open_legs(self) -> list[LegResult]:
@@ -89,7 +80,7 @@ def _lexical_matches(session: Session, candidates: Candidates) -> Plan[Mapping[D
         return {key: hit for leg in legs for key, hit in leg.hits.items()}
     query = any_of(without_inner_hits([candidates.matches_of(job, leg) for leg in legs]))
     body = {"query": query, "size": MAX_DEPTH, "track_total_hits": False, **candidates.naming.asks}
-    body["docvalue_fields"] = list(dict.fromkeys([*body.get("docvalue_fields", ()), *group_fields(job)]))
+    body["docvalue_fields"] = group_fields(job)
     return scored_hits(candidates.naming, (yield from session.search(SubSearch(body | job.inherit(*EVERY_SEARCH)))))
 
 

@@ -14,7 +14,6 @@ from esfusion.wire import Json, dumps
 _LEAST_SHARE = 0.01
 _NARROWEST = 1.001  # a range of text scores that still leaves room for an order
 _RANGE_OF_TIES = 1.1  # for scores that are all equal, where no threshold depends on them
-_MOST_FOR_REST = 0.9  # of that range, for the hits below a refined head
 _NEARLY_ZERO = 1e-12
 _NEGLIGIBLE = 1e-20
 
@@ -60,19 +59,15 @@ def scale_for(job: Job, results: ResultSet) -> Scale:
         return Scale((_NEARLY_ZERO, top), (_NEARLY_ZERO, top), _NEGLIGIBLE)
     lexical = [leg.ranked().scores.values() for leg in results.candidates.working if not leg.spec.is_vector]
     last, best = (sum(pick(scores, default=0.0) for scores in lexical) for pick in (min, max))
-    unrefined = results.unrefined
     if not has_text_scale(job):
-        low = max(unrefined.best if unrefined else top, _NEARLY_ZERO) * _LEAST_SHARE
+        low = top * _LEAST_SHARE
         return Scale((low, max(top, 2 * low)), (low, max(top, 2 * low)), 0.999 * low / max(last, low))
     low, high = (above(max(last, best * _LEAST_SHARE)), best) if best else (0.5, 1.0)
     if _may_start_at_zero(job, results):
         low = high * _LEAST_SHARE
     elif high < low * _NARROWEST:
         high = low * (_NARROWEST if "min_score" in job.body else _RANGE_OF_TIES)
-    if not (unrefined and unrefined.best_of_rest > 0):
-        return Scale((0.0, top), (low, high), 1.0)
-    rest, share = unrefined.best_of_rest, min(unrefined.best_of_rest / unrefined.best, _MOST_FOR_REST)
-    return Scale((0.0, rest, max(top, above(rest))), (low, low + (high - low) * share, high), 1.0)
+    return Scale((0.0, top), (low, high), 1.0)
 
 
 def _may_start_at_zero(job: Job, results: ResultSet) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from esfusion.engines.documents import DocKey
 from esfusion.search.job import Job
-from esfusion.search.results.page import Page, PageSpec, aggs_read_scores, fetch_page, paged
+from esfusion.search.results.page import PageSpec, aggs_read_scores, fetch_page, paged
 from esfusion.search.results.response import render
 from esfusion.search.results.result_set import ResultSet
 from esfusion.search.results.scale import has_text_scale, scale_for
@@ -48,10 +48,10 @@ def cluster_applies_min_score(job: Job) -> bool:
     return bool(search.boosts and not search.boosts_of_leg)
 
 
-def show(session: Session, results: ResultSet, details: Details, page: Page | None = None) -> Plan[Json]:
-    """Returns the response. Unless the page is given, a last trip fetches whatever the details lack."""
+def show(session: Session, results: ResultSet, details: Details) -> Plan[Json]:
+    """Returns the response, after a last trip for whatever the details lack."""
     job, candidates = session.job, results.candidates
-    page = page or (yield from fetch_page(session, candidates, details, _page_spec(job, results)))
+    page = yield from fetch_page(session, candidates, details, _page_spec(job, results))
     if not _shows_fused_scores(job):
         return render(session, candidates.naming, results.ranked, page, page.max_score, show=None)
     is_narrowed = "post_filter" in job.body and not job.search.start
@@ -67,12 +67,12 @@ def _page_spec(job: Job, results: ResultSet) -> PageSpec:
     if _is_plain_page(job, results):
         return paged(job, _base_spec(job, results), list(results.listed), job.search.size())
     if not depends_on_order(job):
-        return callers_request(job, results, None, 1.0)
+        return _callers_request(job, results, None, 1.0)
     scale = scale_for(job, results)
-    return callers_request(job, results, scale.apply(results.listed), scale.others_boost)
+    return _callers_request(job, results, scale.apply(results.listed), scale.others_boost)
 
 
-def boosted(job: Job, candidates: Candidates, fused: Json) -> Json:
+def _boosted(job: Job, candidates: Candidates, fused: Json) -> Json:
     """Returns the caller's query with this clause in the text's place."""
     search = job.search
     if not search.boosts:
@@ -81,11 +81,11 @@ def boosted(job: Job, candidates: Candidates, fused: Json) -> Json:
     return search.boosts.around(fused, exempt=any_of(neighbours) if search.boosts_of_leg else None)
 
 
-def callers_request(
+def _callers_request(
     job: Job, results: ResultSet, scores: Mapping[DocKey, float] | None, others_boost: float
 ) -> PageSpec:
     """Returns the last trip in which the cluster runs the caller's request on these scores."""
-    query = boosted(job, results.candidates, results.fused_clause(job, scores, others_boost))
+    query = _boosted(job, results.candidates, results.fused_clause(job, scores, others_boost))
     body = job.inherit("from", "sort", "search_after", "rescore", "track_scores") | {"size": job.search.size()}
     if cluster_applies_min_score(job):
         body |= job.inherit("min_score")

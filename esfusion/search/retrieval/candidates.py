@@ -3,12 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 
 from esfusion.engines.documents import DocKey, Naming
 from esfusion.engines.restrictions import any_leg_allows
 from esfusion.errors import EsfusionError
 from esfusion.ranking.lists import ANOTHER_COPY, Ranked
-from esfusion.search.consistency import check_shards, hits_by_key
+from esfusion.search.consistency import Stale, check_shards, hits_by_key
 from esfusion.search.health import as_search_error
 from esfusion.search.job import Job
 from esfusion.search.report import leg_report
@@ -41,7 +42,7 @@ class Candidates:
 
     naming: Naming
     legs: Sequence[LegResult]
-    later_hits: Mapping[DocKey, Json] = field(default_factory=dict)  # matches from beyond the legs' depth
+    later_hits: Mapping[DocKey, Json] = field(default_factory=dict)  # beyond the legs' depth, or below a cut-off
 
     @cached_property
     def hits(self) -> Mapping[DocKey, Json]:
@@ -118,22 +119,32 @@ def retrieve(
     session: Session, specs: Sequence[LegSpec], naming: Naming, as_error: Callable[[Failures], Reply] | None = None
 ) -> Plan[Candidates]:
     """Runs the legs in one round trip. `as_error` words the error if some of them fail."""
-    searches = [spec.to_search(session.job, naming) for spec in specs]
-    replies = yield from session.send(searches, fail_apart=session.health.may_degrade)
-    legs = []
-    failures = [(spec, reply) for spec, reply in zip(specs, replies, strict=True) if not reply.ok]
-    for spec, reply in zip(specs, replies, strict=True):
-        if reply.ok:
-            response = session.health.accept(reply, spec.name)
-            check_shards(session, response["_shards"]["total"])
-            legs.append(LegResult(spec, scored_hits(naming, response), response["hits"].get("total")))
-        else:
-            legs.append(LegResult(spec, failed=True))
-    session.report.note_legs(
-        [leg_report(leg.spec.is_vector, [reply], leg.hits.keys()) for leg, reply in zip(legs, replies, strict=True)]
-    )
+    searches = [spec.to_searches(session.job, naming) for spec in specs]
+    sent = iter((yield from session.send(list(chain(*searches)), fail_apart=session.health.may_degrade)))
+    legs, failures, reports = [], [], []
+    for spec, asked in zip(specs, searches, strict=True):
+        replies = list(islice(sent, len(asked)))
+        if failed := [reply for reply in replies if not reply.ok]:
+            failures.append((spec, failed[0]))
+        legs.append(LegResult(spec, failed=True) if failed else _result(session, spec, naming, replies))
+        reports.append(leg_report(spec.is_vector, failed or replies, legs[-1].hits.keys()))
+    session.report.note_legs(reports)
     fail_legs(session, failures, len(specs), as_error)
     return Candidates(naming, legs)
+
+
+def _result(session: Session, spec: LegSpec, naming: Naming, replies: Sequence[Reply]) -> LegResult:
+    first, *others = (session.health.accept(reply, spec.name) for reply in replies)
+    check_shards(session, first["_shards"]["total"])
+    hits = scored_hits(naming, first)
+    for response in others:
+        rest = scored_hits(naming, response)
+        lowest = min((hit["_score"] or 0.0 for hit in hits.values()), default=0.0)
+        outranks = not spec.sort and any((hit["_score"] or 0.0) > lowest for hit in rest.values())
+        if outranks or not hits.keys().isdisjoint(rest):  # the index was refreshed between the two searches
+            raise Stale
+        hits |= rest
+    return LegResult(spec, hits, first["hits"].get("total"))
 
 
 def fail_legs(

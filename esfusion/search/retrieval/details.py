@@ -1,6 +1,6 @@
-"""The second trip: whole documents for the stages that read them, with their vectors and their missing scores."""
+"""Whole documents and their vectors, for the stages that read them. What the legs did not bring takes a trip."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from esfusion.engines import knn
@@ -15,8 +15,9 @@ from esfusion.search import totals
 from esfusion.search.consistency import WrongNames, hits_by_key, names_hold, restart_if_possible
 from esfusion.search.job import Job
 from esfusion.search.retrieval import completion
+from esfusion.search.retrieval.bulky import known_bulky, source_without, without_bulky
 from esfusion.search.retrieval.candidates import Candidates
-from esfusion.search.retrieval.completion import Child
+from esfusion.search.retrieval.completion import Child, Completions
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session, SubSearch
 from esfusion.syntax.queries import ABOVE_ALL, joins
@@ -35,7 +36,7 @@ class Details:
     total: Json | None = None
     names_checked: bool = False  # each candidate's name was seen to pick out one document
     not_completed: Mapping[str, str] = field(default_factory=dict)
-    replies_along: Sequence[Reply] = ()  # to the searches that went along with the trip
+    left_out: Set[str] = frozenset()  # top-level fields that the documents lack, for their size
 
     def source_of(self, key: DocKey) -> Json:
         """Returns a document's source, whose values may still be bytes."""
@@ -47,56 +48,70 @@ def fetch_documents(
     session: Session, candidates: Candidates, details: Details, keys: Sequence[DocKey]
 ) -> Plan[Details]:
     """Returns the details with these documents in them, fetching those that are not."""
+    if details.left_out:
+        details = replace(details, documents={}, left_out=frozenset())
     unread = [key for key in keys if key not in details.documents]
     if not unread:
         return details
-    (reply,) = yield from session.send([_documents_search(session.job, candidates, unread)])
+    (reply,) = yield from session.send([_documents_search(session.job, candidates, unread, ())])
     return _with_documents(session, candidates, details, unread, reply)
 
 
-def fetch_details(
-    session: Session, candidates: Candidates, children: Sequence[Child], head: Head, along: Sequence[SubSearch] = ()
-) -> Plan[tuple[Details, Evidence]]:
-    """Fetches all that refining needs in one round trip, which also settles the total if a leg has counted.
+def bulky_fields(job: Job, children: Sequence[Child]) -> Set[str]:
+    """Returns the fields that this search ranks without."""
+    leg = _vector_leg(children)
+    return known_bulky(job, _field_of(leg) if leg else "") if job.profile.weighs else frozenset()
 
-    `along` are further searches to send with it.
-    """
+
+def fetch_details(
+    session: Session, candidates: Candidates, children: Sequence[Child], head: Head, details: Details
+) -> Plan[tuple[Details, Evidence]]:
+    """Returns all that refining needs, after one round trip for whatever the details lack."""
+    job, leg, answers = session.job, _vector_leg(children), Completions({}, {})
+    doc_values: list[Reply] = []
+    if head.missing or any(key not in details.documents for key in head.keys):
+        expects_none = leg and job.target.facts.get(_NOT_IN_SOURCE, _field_of(leg))
+        along = _doc_values_search(job, candidates, leg, head.keys) if leg and expects_none else []
+        details, answers, doc_values = yield from _second_trip(session, candidates, children, head, along)
+    sources: Mapping[DocKey, Json] = {key: details.source_of(key) for key in head.keys}
+    vectors = (yield from _vectors(session, candidates, leg, sources, doc_values)) if leg else None
+    completed = {place: found for place, found in answers.by_place.items() if place in head.missing}
+    return details, Evidence(without_bulky(job, sources) if job.profile.weighs else sources, completed, vectors)
+
+
+def _second_trip(
+    session: Session, candidates: Candidates, children: Sequence[Child], head: Head, along: Sequence[SubSearch]
+) -> Plan[tuple[Details, Completions, list[Reply]]]:
+    """Fetches the head's documents and missing scores, which also settles the total if a leg has counted."""
     job, counter, missing = session.job, totals.counting_leg(candidates), dict(head.missing)
-    counter_place = next((place for place, child in enumerate(children) if counter and child.spec is counter.spec), -1)
+    legs = [child.spec and child.spec.leg for child in children]
+    counter_place = legs.index(counter.spec.leg) if counter else -1
     if counter and counter.total and counter.total["value"] > len(counter.hits):
         missing[counter_place] = list(dict.fromkeys([*missing.get(counter_place, ()), *totals.uncounted(candidates)]))
     questions = completion.ask(session, candidates, children, missing, tell_unseen=True)
-    vector_leg = _vector_leg(children)
-    expects_none = vector_leg and job.target.facts.get(_NOT_IN_SOURCE, _field_of(vector_leg))
-    doc_values = _doc_values_search(job, candidates, vector_leg, head.keys) if vector_leg and expects_none else []
+    left_out = bulky_fields(job, children)
 
-    searches = [_documents_search(job, candidates, head.keys), *questions.searches, *doc_values]
-    replies = yield from session.send([*searches, *along], fail_apart=True)
-    (documents, *replies), further = replies[: len(searches)], replies[len(searches) :]
-    details = _with_documents(session, candidates, Details(replies_along=further), head.keys, documents)
+    searches = [_documents_search(job, candidates, head.keys, left_out), *questions.searches, *along]
+    documents, *replies = yield from session.send(searches, fail_apart=True)
+    details = _with_documents(session, candidates, Details(left_out=left_out), head.keys, documents)
     answers = completion.read_answers(session, candidates, questions, replies[: len(questions.searches)])
 
-    details = replace(details, not_completed=answers.skipped)
+    skipped = {name: why for name, why in answers.skipped.items() if head.missing}
+    details = replace(details, not_completed=skipped)
     if counter and counter.spec.name not in answers.skipped:
         matched = answers.by_place[counter_place].scores if counter_place in answers.by_place else {}
         details = replace(details, total=totals.total_from_legs(job, candidates, matched))
-    vectors = None
-    if vector_leg:
-        lacking = [found.unseen for place, found in answers.by_place.items() if children[place].spec is vector_leg]
-        having = [key for key in head.keys if not any(key in unseen for unseen in lacking)]
-        vectors = yield from _vectors(
-            session, candidates, vector_leg, details, having, replies[len(questions.searches) :]
-        )
-    completed = {place: found for place, found in answers.by_place.items() if place in head.missing}
-    return details, Evidence({key: details.source_of(key) for key in head.keys}, completed, vectors)
+    return details, answers, replies[len(questions.searches) :]
 
 
-def _documents_search(job: Job, candidates: Candidates, keys: Collection[DocKey]) -> SubSearch:
+def _documents_search(
+    job: Job, candidates: Candidates, keys: Collection[DocKey], left_out: Collection[str]
+) -> SubSearch:
     """Returns the search for these documents, which also counts what all the candidates' names pick out."""
     wanted = {"constant_score": {"filter": candidates.naming.select(keys), "boost": ABOVE_ALL}}
     query = {"bool": {"should": wanted, "filter": candidates.pick(candidates.hits)}}
-    # Unfiltered, a source is copied out as it is stored. Filtering would make the cluster parse it and write it anew.
     body = {"query": query, "size": len(keys), "track_total_hits": True}
+    body |= {"_source": source_without(left_out)} if left_out else {}
     body |= candidates.naming.asks_stamps | job.inherit(*_SAME_VIEW)
     return SubSearch(body, sources_for="esfusion")
 
@@ -134,14 +149,16 @@ def _doc_values_search(job: Job, candidates: Candidates, leg: LegSpec, keys: Col
 
 
 def _vectors(
-    session: Session, candidates: Candidates, leg: LegSpec, details: Details, keys: Sequence[DocKey], sent: list[Reply]
+    session: Session, candidates: Candidates, leg: LegSpec, sources: Mapping[DocKey, Json], sent: list[Reply]
 ) -> Plan[dict[DocKey, bytes | None]]:
     """Returns these documents' vectors. `sent` has the reply from doc values, if that was asked for in advance."""
     from esfusion.fusion.neighbours import packed  # NumPy is slow to import
 
-    job, name = session.job, _field_of(leg)
-    vectors = {key: vectors_at(details.source_of(key), name) for key in keys}
-    if not all(vectors.values()):
+    job, name, keys, result = session.job, _field_of(leg), list(sources), candidates.of(leg.leg)
+    vectors = {key: vectors_at(source, name) for key, source in sources.items()}
+    # What the leg found has a vector for sure. If it found none of these, any of them may.
+    having = [key for key in keys if result and key in result.hits]
+    if not all(vectors[key] for key in having) or not any(vectors.values()):
         job.target.facts.put(_NOT_IN_SOURCE, True, name)
         replies = sent or (yield from session.send(_doc_values_search(job, candidates, leg, keys)))
         for reply in replies:

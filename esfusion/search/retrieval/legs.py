@@ -1,6 +1,6 @@
 """Turns a leg of the request into a search for this cluster."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +49,25 @@ class LegSpec:
     counts_up_to: bool | int = False
     inherits: Sequence[str] = ("pit",)  # parts of the caller's body
     group_fields: Sequence[str] = ()  # whose values each hit must tell
-    fetches_documents: bool = False
+    fetches: int = 0  # how many of its best hits it brings whole
+    source: Any = None  # the `_source` option for those
+
+    def to_searches(self, job: Job, naming: Naming) -> list[SubSearch]:
+        """Returns the search for the hits that the leg fetches, and the one for those that it only names."""
+        if not self.fetches:
+            return [self.to_search(job, naming)]
+        source = {} if self.source is None else {"_source": self.source}
+        whole = self._search(job, {"size": self.fetches, **source, **naming.asks_stamps})._replace(
+            sources_for="esfusion"
+        )
+        rest = {"from": self.fetches, "size": self.size - self.fetches, "track_total_hits": False, **naming.asks}
+        return [whole, self._search(job, rest)] if self.size > self.fetches else [whole]
 
     def to_search(self, job: Job, naming: Naming) -> SubSearch:
-        """Returns the search for the leg's candidates."""
+        """Returns the search for the names and scores of all the leg's hits."""
+        return self._search(job, naming.asks)
+
+    def _search(self, job: Job, asks: Mapping[str, Any]) -> SubSearch:
         body: Json = {"size": self.size, "track_total_hits": self.counts_up_to}
         if self.section:
             body |= {"knn": self.section, "min_score": self.min_score}
@@ -62,18 +77,18 @@ class LegSpec:
                 without_inner_hits(self.query) if job.annotates_hits else self.query, self.min_score
             )
         body |= job.inherit(*self.inherits, "explain")
-        body |= job.inherit("_source") | naming.asks_stamps if self.fetches_documents else naming.asks
+        body |= asks
         body |= {"post_filter": self.post_filter, "rescore": self.rescore}
         if self.sort:
             body |= {"sort": self.sort, "track_scores": True}
         if self.collapse_on is not None:
             body["collapse"] = {"field": self.collapse_on}
         if self.group_fields:
-            body["docvalue_fields"] = list(dict.fromkeys([*body.get("docvalue_fields", ()), *self.group_fields]))
+            body["docvalue_fields"] = list(self.group_fields)
         # Elasticsearch refuses a `search_type` beside a `knn` section.
         params = {"search_type": None} if self.section else {}
         stated = {key: value for key, value in body.items() if value is not None}
-        return SubSearch(stated, params, "esfusion" if self.fetches_documents else None)
+        return SubSearch(stated, params)
 
 
 def group_fields(job: Job) -> list[str]:

@@ -1,22 +1,30 @@
-"""A shallow search reads so few documents that its legs can fetch them, which saves the last trip."""
+"""Has the legs bring their best documents and count the matches, so that a first page needs no other trip."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from itertools import islice
 
+from esfusion.engines.documents import BY_ID
+from esfusion.responses import with_source_opened
 from esfusion.search import totals
+from esfusion.search.consistency import Stale
+from esfusion.search.retrieval.bulky import source_without
 from esfusion.search.retrieval.candidates import Candidates, Failures, retrieve
 from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session
+from esfusion.syntax.queries import at_least, without_inner_hits
 from esfusion.syntax.tree import Leg
-from esfusion.wire import Plan, Reply
+from esfusion.wire import Json, Plan, Refused, Reply
 
 _MOST_DOCUMENTS = 24  # beyond this, reading those that miss the page costs more than a trip
 _PLAIN = frozenset({"from", "size", "_source", "track_total_hits", "timeout", "stats", "pit"})
 _MATCHED = "esfusion:matched"
+_OF_THE_LEG = ("sort", "matched_queries", "fields", "_explanation")  # parts of a hit that say nothing of its document
 
 
 def fits_one_trip(session: Session, legs: Sequence[LegSpec]) -> bool:
+    """Tells whether a search is so shallow that its legs may as well fetch all their hits for the caller."""
     job = session.job
     is_flat = all(isinstance(child, Leg) for child in job.search.root.children)
     is_shallow = job.search.size() > 0 and sum(leg.size for leg in legs) <= _MOST_DOCUMENTS
@@ -30,18 +38,61 @@ def fits_one_trip(session: Session, legs: Sequence[LegSpec]) -> bool:
 def retrieve_with_documents(
     session: Session, legs: Sequence[LegSpec], as_error: Callable[[Failures], Reply] | None = None
 ) -> Plan[tuple[Candidates, Details]]:
-    """Runs the legs so that they also fetch their documents and count the matches."""
-    legs = [replace(leg, fetches_documents=True) for leg in totals.with_counting(session.job, legs)]
-    if counter := next((leg for leg in legs if leg.counts_up_to is not False), None):
-        # This filter lets every hit pass, and marks those that the counting leg matches.
-        marks = {"bool": {"should": [{"match_all": {}}, {"bool": {"filter": counter.query, "_name": _MATCHED}}]}}
-        legs = [leg if leg is counter else replace(leg, post_filter=marks) for leg in legs]
-    candidates = yield from retrieve(session, legs, session.attempt.by_id, as_error)
+    """Runs the legs of a shallow search so that they fetch all their hits, as the caller wants them."""
+    job = session.job
+    legs = [replace(leg, fetches=leg.size, source=job.body.get("_source")) for leg in totals.with_counting(job, legs)]
+    candidates, details = yield from _retrieve(session, legs, as_error)
+    return candidates, replace(details, sources_are_filtered=True)
 
-    marked = [key for key, hit in candidates.hits.items() if "matched_queries" in hit]
-    documents = {
-        key: {name: value for name, value in hit.items() if name not in ("sort", "matched_queries")}
-        for key, hit in candidates.hits.items()
+
+def retrieve_with_best(
+    session: Session, legs: Sequence[LegSpec], left_out: Set[str]
+) -> Plan[tuple[Candidates, Details]]:
+    """Runs the legs so that each fetches the hits that weighing reads, without these fields."""
+    best, source = session.job.profile.refine, source_without(left_out)
+    legs = [replace(leg, fetches=min(best, leg.size), source=source) for leg in legs]
+    candidates, details = yield from _retrieve(session, legs)
+    return candidates, replace(details, left_out=left_out)
+
+
+def total_of(session: Session, candidates: Candidates) -> Json | None:
+    """Returns the total, if one leg has counted its matches and the others have marked those among their hits."""
+    counter = totals.counting_leg(candidates)
+    if not counter or not all(leg is counter or leg.spec.post_filter for leg in candidates.legs):
+        return None
+    marked = {
+        key for leg in candidates.legs for key, hit in leg.hits.items() if _MATCHED in hit.get("matched_queries", ())
     }
-    total = totals.total_from_legs(session.job, candidates, marked)
-    return candidates, Details(documents, sources_are_filtered=True, total=total)
+    return totals.total_from_legs(session.job, candidates, marked)
+
+
+def _retrieve(
+    session: Session, legs: Sequence[LegSpec], as_error: Callable[[Failures], Reply] | None = None
+) -> Plan[tuple[Candidates, Details]]:
+    attempt = session.attempt
+    naming = attempt.by_id if all(leg.fetches == leg.size for leg in legs) else attempt.naming
+    try:
+        candidates = yield from retrieve(session, _marking(legs), naming, as_error)
+    except Refused:
+        if not session.health.may_degrade:
+            raise
+        # The counting leg's query may have failed the others, which can answer without it.
+        candidates = yield from retrieve(session, legs, naming, as_error)
+    documents = {
+        key: with_source_opened({name: value for name, value in hit.items() if name not in _OF_THE_LEG})
+        for leg in candidates.legs
+        for key, hit in islice(leg.hits.items(), leg.spec.fetches)
+    }
+    if not naming.is_id and len(BY_ID.by_key(list(documents.values()))) < len(documents):
+        raise Stale  # one was written between two legs' searches, and has two sequence numbers
+    return candidates, Details(documents, total=total_of(session, candidates))
+
+
+def _marking(legs: Sequence[LegSpec]) -> Sequence[LegSpec]:
+    """Returns the legs with a filter that lets every hit pass, and marks those that the counting leg matches."""
+    counter = next((leg for leg in legs if leg.counts_up_to is not False), None)
+    if not counter:
+        return legs
+    counted = at_least(without_inner_hits(counter.query), counter.min_score)
+    marks = {"bool": {"should": [{"match_all": {}}, {"bool": {"filter": counted, "_name": _MATCHED}}]}}
+    return [leg if leg is counter else replace(leg, post_filter=marks) for leg in legs]

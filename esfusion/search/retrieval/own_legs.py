@@ -12,9 +12,9 @@ from esfusion.search.cutoff.cut import cut_off
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.retrieval.candidates import Candidates, retrieve
 from esfusion.search.retrieval.completion import Child
-from esfusion.search.retrieval.details import Details
+from esfusion.search.retrieval.details import Details, bulky_fields
 from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
-from esfusion.search.retrieval.one_trip import fits_one_trip, retrieve_with_documents
+from esfusion.search.retrieval.one_trip import fits_one_trip, retrieve_with_best, retrieve_with_documents, total_of
 from esfusion.search.retrieval.pins import prepare_pins
 from esfusion.search.retrieval.retrievers import Evaluator, prepare_below
 from esfusion.search.session import Session
@@ -60,7 +60,7 @@ def outermost_fusion(job: Job) -> Fusion:
     return Fusion(node, stages, names, traits, rules, stated)
 
 
-def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan[Retrieved]:
+def retrieve_legs(session: Session, fusion: Fusion, will_refine: bool = False, by_id: bool = False) -> Plan[Retrieved]:
     """Runs the legs, and returns a list for each child of the fusion. With `by_id`, keys hold the documents' ids."""
     job, profile = session.job, session.job.profile
     specs = yield from _prepare(session, fusion)
@@ -76,7 +76,9 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
     ruled = enumerate(zip(fusion.node.children, fusion.rules, strict=True))
     to_cut = {place: leg for place, (leg, rule) in ruled if isinstance(leg, Leg) and leg.added_for and rule.finds_floor}
     needs_second_look = is_cascade or profile.complete or profile.refine or profile.rerank or to_cut
-    if not (needs_second_look or by_id) and fits_one_trip(session, specs):
+    if will_refine and profile.weighs and is_flat and not session.attempt.is_last:
+        candidates, details = yield from retrieve_with_best(session, specs, bulky_fields(job, children))
+    elif not (needs_second_look or by_id) and fits_one_trip(session, specs):
         candidates, details = yield from retrieve_with_documents(session, specs)
     else:
         naming = session.attempt.by_id if by_id else session.attempt.naming
@@ -87,6 +89,7 @@ def retrieve_legs(session: Session, fusion: Fusion, by_id: bool = False) -> Plan
         lists.append((yield from evaluator.evaluate(child)))
     for place, leg in to_cut.items():
         candidates, lists[place] = yield from cut_off(session, candidates, leg, lists[place])
+        details = replace(details, total=total_of(session, candidates))
     return Retrieved(candidates, children, lists, details)
 
 
