@@ -79,7 +79,7 @@ def refine(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], head: Hea
         scores, parts = _completed_and_smoothed(fused, legs, head, evidence, likeness)
     if profile.rule.method == "learned":
         scores = _learned(profile, scores, parts, legs, likeness, evidence.sources)
-    scores = _exact_match_first(scores, fused, legs, evidence.sources)
+    scores = _exact_match_first(profile, scores, fused, legs, evidence.sources)
     return replace(fused, scores=on_top(fused.scores, scores, keep_rest=not profile.weighs), parts=parts)
 
 
@@ -140,13 +140,18 @@ def _extrapolated(part: Part, scores: Ranking) -> dict[DocKey, float]:
 
 
 def _exact_match_first(
-    scores: dict[DocKey, float], fused: Ranked, legs: Sequence[LegTraits], sources: Mapping[DocKey, Json]
+    profile: Profile,
+    scores: dict[DocKey, float],
+    fused: Ranked,
+    legs: Sequence[LegTraits],
+    sources: Mapping[DocKey, Json],
 ) -> dict[DocKey, float]:
     lexical = [(part, words) for place, part in _voting(fused).items() if (words := legs[place].words)]
     if not lexical:
         return scores
     part, words = lexical[0]
-    exact = exact_match(words, {key: sources.get(key, {}) for key in part.ranked.scores if key in scores})
+    hits = islice(part.ranked.scores, profile.refine if profile.weighs else None)
+    exact = exact_match(words, {key: sources.get(key, {}) for key in hits if key in scores})
     if exact is None:
         return scores
     return {exact: max(scores.values())} | {key: score for key, score in scores.items() if key != exact}

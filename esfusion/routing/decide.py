@@ -173,6 +173,6 @@ def _unsupported_feature(search: HybridSearch, profile: Profile) -> Unsupported 
     kind = search.root.kind
     fusion = "own" if profile.mode == "own" else f"compat {kind if kind in ('hybrid', 'sum') else 'retriever'}"
     for feature in _UNSUPPORTED[fusion]:
-        if feature in search.body or feature in search.params:
+        if any(stated.get(feature) not in (None, {}, 0, "0") for stated in (search.body, search.params)):
             return Unsupported(feature)
     return None

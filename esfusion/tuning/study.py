@@ -23,6 +23,7 @@ from esfusion.ranking.traits import text_of
 from esfusion.relevance.inputs.naming import grade_of, judged_names
 from esfusion.stats.metrics import ndcg
 from esfusion.stats.paired import difference
+from esfusion.tuning.one_weight import FACTORS, Weight, fit_weight
 from esfusion.tuning.record import DEPTH, Key, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 
@@ -33,7 +34,7 @@ AUTO: Json = {"profile": "auto"}
 LEARNED: Json = {"method": "learned", "normalize": "excess", "depth": DEPTH, "refine": 50}
 # With the auto of a later release these would no longer mean what was measured, so they are spelled out.
 _AUTO_SETTINGS = dict(BUILT_IN["auto"].stated)
-_FACTORS = (0.0, 0.25, 0.5, 0.75, 1.33, 2.0, 4.0)  # on one leg's weight
+_GRID_FACTORS = (0.0, 0.25, 0.5, 2.0, 4.0)  # on one leg's weight
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,13 @@ class Study:
         return judged_names(islice(ranking, self.cutoff), self.grades[place])
 
     def score(self, choice: Choice, places: Places) -> Scores:
-        """Returns each query's nDCG. Settings without a file are scored once, on every query."""
+        """Returns each query's nDCG. Settings without a file are scored once on each."""
         if choice.fitted:
             return self._replay(choice.profile(), places)
-        if (key := dumps(choice.settings)) not in self._scores:
-            self._scores[key] = self._replay(choice.profile(), np.arange(len(self.recordings)))
-        return self._scores[key][places]
+        scores = self._scores.setdefault(dumps(choice.settings), np.full(len(self.recordings), np.nan))
+        if len(unscored := places[np.isnan(scores[places])]):
+            scores[unscored] = self._replay(choice.profile(), unscored)
+        return scores[places]
 
     def _replay(self, profile: Profile, places: Places) -> Scores:
         return np.array([ndcg(self.served(profile, at), self.grades[at], self.cutoff) for at in places])
@@ -91,7 +93,7 @@ class Study:
             if all(number_at(source, name) is None for source in sources.values()):
                 raise EsfusionError(f"no hit has a number in its `_source` at {name}")
 
-    def a_leg_agrees(self, places: Places) -> bool:
+    def a_leg_agrees(self, places: Places, level: float) -> bool:
         """Tells whether some leg has more of what is relevant in its first ten hits than in its others.
 
         If none has, the judgments are not about these queries, and a fit would learn to turn the legs over.
@@ -102,7 +104,7 @@ class Study:
                 [max(grade_of(key, self.grades[at]), 0) for key in each] for at, each in zip(places, lists, strict=True)
             ]
             first, others = ([fmean(each[part] or [0]) for each in grades] for part in (slice(10), slice(10, None)))
-            if (found := difference(others, first)).mean > 0 and found.p < 0.01:
+            if (found := difference(others, first)).mean > 0 and found.p <= level:
                 return True
         return False
 
@@ -110,7 +112,16 @@ class Study:
         """Returns `auto` with one leg's weight changed."""
         first = self.recordings[0]
         stated = dict(zip(leg_ids(first), first.stated_weights or [1.0] * len(first.legs), strict=True))
-        return _AUTO_SETTINGS | {"weights": stated | {leg: round(stated[leg] * factor, 3)}}
+        return _AUTO_SETTINGS | {"weights": stated | {leg: float(f"{stated[leg] * factor:.3g}")}}
+
+    def fit_one_weight(self, places: Places) -> tuple[str, Weight]:
+        """Returns the leg whose weight promises most from a change, and that change."""
+        legs = leg_ids(self.recordings[0])
+        fits = {
+            leg: fit_weight(np.array([self.score(Choice(self.weighted(leg, each)), places) for each in FACTORS]).T)
+            for leg in (legs if len(legs) > 2 else legs[:1])
+        }
+        return max(fits.items(), key=lambda fit: fit[1].gain)
 
     def grid(self) -> list[Json]:
         """Returns the settings to try.
@@ -122,14 +133,14 @@ class Study:
         grid = [
             self.weighted(leg, factor)
             for leg in legs
-            for factor in _FACTORS
+            for factor in _GRID_FACTORS
             if len(legs) > 2 or leg == legs[0] or not factor
         ]
         grid += [
-            _AUTO_SETTINGS | {"depth": depth, "refine": refine}
-            for depth, refine in ((20, 0), (20, 20), (50, 0), (100, 0), (100, 30), (100, 50))
+            _AUTO_SETTINGS | {"depth": depth, "refine": refine, "weigh": False}
+            for depth, refine in ((20, 0), (20, 20), (50, 0), (50, 20), (100, 0), (100, 30), (100, 50))
         ]
-        grid += [_AUTO_SETTINGS | {"normalize": "zscore"}]
+        grid += [_AUTO_SETTINGS | {"normalize": "zscore", "depth": 50, "weigh": False}]
         textbook: list[Json] = [
             {"method": "rrf", "k": 10},
             {"method": "rrf", "k": 60},

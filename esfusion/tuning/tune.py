@@ -6,15 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from esfusion.stats.paired import Difference, difference, interval
+from esfusion.tuning.one_weight import Weight
 from esfusion.tuning.record import Progress
-from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Scores, Study
+from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Study
 from esfusion.wire import Json
 
 FOLDS = 5
-FEWEST = 30  # queries, for anything to be fitted
+_ONE_WEIGHT = "one weight"
+FEWEST = 10  # queries, for one weight to be fitted
+FEWEST_FOR_SETTINGS = 30
 FEWEST_FOR_A_MODEL = 60
 # A fit replaces a simpler one only if its held-out gain is at least this, and significant.
 LEAST_GAIN = 0.003
+_LEAST_CHANGE = 1.2  # of one weight, up or down, that is worth a profile of its own
 
 
 @dataclass(frozen=True)
@@ -51,49 +55,37 @@ def tune(
 ) -> Outcome:
     """Chooses a profile by cross-validation. `allowed` says whether settings are within the latency budget."""
     grid = [settings for settings in study.grid() if allowed(settings)]
-    baseline, name = AUTO, "auto"
-    if not allowed(AUTO):
-        # The settings most like auto, and not the best on these queries, which would be a fit of its own.
-        baseline = max(
-            grid,
-            key=lambda each: (
-                "weights" not in each,
-                each.get("normalize") == "excess",
-                each.get("refine", 0),
-                each["depth"],
-            ),
-        )
-        name = "auto cut down to the budget"
+    baseline, name = (AUTO, "auto") if allowed(AUTO) else (_most_like_auto(grid), "auto cut down to the budget")
     folds, count = folds_of(places, seed), len(places)
     order = np.concatenate([held_out for _, held_out in folds])
     best, best_scores = Choice(baseline), study.score(Choice(baseline), order)
     attempts = [Attempt(name, interval(best_scores.tolist()))]
-    if count < FEWEST:
-        return Outcome(
-            best, name, attempts, f"Keeping {name}: {count} judged queries are too few to tune on. It takes {FEWEST}."
-        )
-
-    if not study.a_leg_agrees(places):
-        why = "no leg ranks the relevant documents first. Do the judgments belong to these queries and this index?"
+    if why := _why_not_to_fit(study, places, FEWEST if baseline is AUTO else FEWEST_FOR_SETTINGS):
         return Outcome(best, name, attempts, f"Keeping {name}: {why}")
 
-    steps, done = len(grid) + 3 * FOLDS, 0
+    grid = grid if count >= FEWEST_FOR_SETTINGS else []
+    steps, done = len(grid) + 4 * FOLDS, 0
     for done, settings in enumerate(grid, start=1):
         study.score(Choice(settings), places)
         progress(done, steps)
+
+    def one_weight(fitting: Places) -> Choice:
+        leg, weight = study.fit_one_weight(fitting)
+        return Choice(study.weighted(leg, weight.factor) if _is_a_change(weight) else AUTO)
 
     def constant(fitting: Places) -> Choice:
         return study.fit_settings(fitting, allowed, baseline)
 
     def adaptive(fitting: Places) -> Choice:
-        return study.fit_weighting(fitting, constant(fitting) if attempts[1].kept else Choice(baseline))
+        return study.fit_weighting(fitting, ways[name](fitting) if name in ways else Choice(baseline))
 
-    ways: dict[str, Callable[[Places], Choice]] = {"fixed settings": constant}
+    ways: dict[str, Callable[[Places], Choice]] = {_ONE_WEIGHT: one_weight} if baseline is AUTO else {}
+    ways |= {"fixed settings": constant} if grid else {}
     if count >= FEWEST_FOR_A_MODEL:
         ways["weights for each query"] = adaptive
         if allowed(LEARNED):
             ways["learned"] = lambda fitting: study.fit_trees(fitting, seed) or Choice(baseline)
-    constant_scores: Scores = best_scores
+    to_beat = 0.0  # by weights for each query: the best that any fixed ones did
     for way, fit in ways.items():
         held_out = []
         for fitting, rest in folds:
@@ -101,20 +93,57 @@ def tune(
             progress(done := done + 1, steps)
         scores = np.concatenate(held_out)
         gain = difference(best_scores.tolist(), scores.tolist())
-        constant_scores = scores if fit is constant else constant_scores
-        kept = (
-            gain.significant
-            and gain.mean >= LEAST_GAIN
-            and (fit is not adaptive or scores.mean() > constant_scores.mean())
-        )
+        if fit is one_weight:  # it is shrunk toward auto, and so needs no test
+            kept = one_weight(places).settings != AUTO
+        else:
+            kept = gain.significant and gain.mean >= LEAST_GAIN and (fit is not adaptive or scores.mean() > to_beat)
+        to_beat = max(to_beat, scores.mean())
         attempts.append(Attempt(way, interval(scores.tolist()), name, gain, kept))
         if kept:
             best, best_scores, name = fit(places), scores, way
     progress(steps, steps)
-    if name == attempts[0].name:
-        return Outcome(best, name, attempts, f"Keeping {name}: nothing that was fitted beats it on held-out queries.")
     gain = difference(study.score(Choice(baseline), order).tolist(), best_scores.tolist())
-    verdict = f"Using {name}: nDCG@{study.cutoff} {gain.mean:+.4f} over {attempts[0].name} on held-out queries"
-    return Outcome(
-        best, name, attempts, f"{verdict} (95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {count:,})."
+    return Outcome(best, name, attempts, _verdict(study, places, name, attempts, gain))
+
+
+def _most_like_auto(grid: list[Json]) -> Json:
+    """Returns the settings most like auto, and not the best on these queries, which would be a fit of its own."""
+
+    def likeness(settings: Json) -> tuple[bool, bool, int, int]:
+        is_excess = settings.get("normalize") == "excess"
+        return "weights" not in settings, is_excess, settings.get("refine", 0), settings["depth"]
+
+    return max(grid, key=likeness)
+
+
+def _why_not_to_fit(study: Study, places: Places, fewest: int) -> str | None:
+    if len(places) < fewest:
+        return f"{len(places)} judged queries are too few to tune on. It takes {fewest}."
+    # So few queries cannot show much for sure, and move the weight only a little.
+    if not study.a_leg_agrees(places, level=0.01 if len(places) >= FEWEST_FOR_SETTINGS else 0.2):
+        return "no leg ranks the relevant documents first. Do the judgments belong to these queries and this index?"
+    return None
+
+
+def _is_a_change(weight: Weight) -> bool:
+    return max(weight.factor, 1 / weight.factor) >= _LEAST_CHANGE
+
+
+def _verdict(study: Study, places: Places, name: str, attempts: list[Attempt], gain: Difference) -> str:
+    baseline = attempts[0].name
+    if name == baseline and len(places) < FEWEST_FOR_SETTINGS:
+        return f"Keeping auto: these {len(places)} queries give no reason to weigh its legs otherwise."
+    if name == baseline:
+        return f"Keeping {name}: nothing that was fitted beats it on held-out queries."
+    measured = (
+        f"nDCG@{study.cutoff} {gain.mean:+.4f} over {baseline} on held-out queries "
+        f"(95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {len(places):,})."
+    )
+    if name != _ONE_WEIGHT:
+        return f"Using {name}: {measured}"
+    leg, weight = study.fit_one_weight(places)
+    direction, chance = "more" if weight.factor > 1 else "less", min(weight.certainty, 0.99)
+    return (
+        f"Using one weight: {leg} counts {weight.factor:.2f} times as much as under auto. "
+        f"It is {chance:.0%} likely that it should count {direction}. That gave {measured}"
     )

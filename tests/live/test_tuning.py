@@ -94,10 +94,10 @@ def body(query, **more):
 
 
 @ON_ONE_ENGINE
-def test_shuffled_judgments_or_ten_queries_keep_auto(command, tmp_path):
+def test_shuffled_judgments_or_nine_queries_keep_auto(command, tmp_path):
     assert "Keeping auto: no leg ranks the relevant documents first" in command("tune", shuffle=True)
     assert tuned(tmp_path) == {"profile": "auto"}
-    assert "Keeping auto: 10 judged queries are too few" in command("tune", queries=collection()[1][:10])
+    assert "Keeping auto: 9 judged queries are too few" in command("tune", queries=collection()[1][:9])
     assert tuned(tmp_path) == {"profile": "auto"}
 
 
@@ -105,12 +105,16 @@ def test_shuffled_judgments_or_ten_queries_keep_auto(command, tmp_path):
 def test_a_leg_of_noise_is_turned_down_wherever_it_stands(command, engine, index, tmp_path):
     rng = random.Random(2)
     noisy = [query | {"text": " ".join(f"w{rng.randrange(240)}" for _ in range(6))} for query in collection()[1][:50]]
-    assert "Using fixed settings" in command("tune", queries=noisy)
-    assert tuned(tmp_path)["weights"] == {"lexical:text": 0, "knn:vec": 1}
+    printed = command("tune", queries=noisy[:20])
+    assert "Using one weight: lexical:text counts 0." in printed
+    assert "likely that it should count less" in printed
+    few = tuned(tmp_path)["weights"]["lexical:text"]
+    assert "Using" in command("tune", queries=noisy)
+    assert tuned(tmp_path)["weights"]["lexical:text"] <= few < tuned(tmp_path)["weights"]["knn:vec"] == 1
     cluster, query = Cluster(engine.url, tmp_path / "out.yaml"), noisy[0]
-    alone = ids(cluster.search(index, {"query": knn_query(query["vector"], 100)}))
+    as_auto = ids(cluster.search(index, body(query, fusion="auto")))
     swapped = {"query": {"hybrid": {"queries": [knn_query(query["vector"], 100), match(query["text"])]}}}
-    assert ids(cluster.search(index, body(query))) == ids(cluster.search(index, swapped)) == alone
+    assert ids(cluster.search(index, body(query))) == ids(cluster.search(index, swapped)) != as_auto
 
 
 @pytest.mark.usually_on("opensearch")
@@ -143,7 +147,9 @@ def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(comman
     for choice in others:
         profile = choice.profile()
         for place, query in enumerate(queries[:8]):
-            assert ids(recorder.cluster.run(recorder.prepared(query).fused(profile))) == study.served(profile, place)
+            assert ids(recorder.cluster.run(recorder.prepared(query).fused(profile))) == study.served(profile, place), (
+                choice.settings
+            )
 
 
 @ON_ONE_ENGINE
