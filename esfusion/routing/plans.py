@@ -77,7 +77,9 @@ class Prepared:
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""
-        job = yield from self._job(replace(BUILT_IN["combsum"], depth=depth))
+        # The recording only marks the hits beyond the cut-off, since a profile may have none.
+        uncut = read_profile({"floor": "none"}, BUILT_IN, BUILT_IN["combsum"], ())
+        job = yield from self._job(replace(uncut, depth=depth))
         return (yield from record_job(job, documents, self.vectors))
 
     def shows_fused_list(self) -> Plan[bool]:

@@ -8,6 +8,7 @@ from esfusion.ranking.lists import Ranked
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.ranking.refine import Head
 from esfusion.search.consistency import run_consistently
+from esfusion.search.cutoff.cut import cut_off
 from esfusion.search.job import Job
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
@@ -36,7 +37,8 @@ def record_job(job: Job, documents: Documents, vectors: QueryVectors | None) -> 
             _, evidence = yield from fetch_details(session, legs.candidates, legs.children, head, Details())
             documents.keep(evidence, fusion.traits)
         lists = [Ranked(ranked.name, ranked.scores, None) for ranked in legs.lists]
-        return Recording(documents, fusion.traits, lists, fusion.stated_weights, completed.by_place, _far(fusion, legs))
+        far = yield from _far(session, fusion, legs)
+        return Recording(documents, fusion.traits, lists, fusion.stated_weights, completed.by_place, far)
 
     recording, session = yield from run_consistently(job, record, vectors, Report(job.profile.name))
     if session.health.is_partial:  # a list that lacks a shard would pass for a poor ranking
@@ -44,10 +46,12 @@ def record_job(job: Job, documents: Documents, vectors: QueryVectors | None) -> 
     return recording
 
 
-def _far(fusion: Fusion, legs: Retrieved) -> dict[int, set[DocKey]]:
+def _far(session: Session, fusion: Fusion, legs: Retrieved) -> Plan[dict[int, set[DocKey]]]:
     """Returns the hits that are beyond the cut-off, by the place of the added leg."""
-    return {
-        place: legs.lists[place].scores.keys() - result.hits.keys()
-        for place, leg in enumerate(fusion.node.children)
-        if isinstance(leg, Leg) and leg.added_for and (result := legs.candidates.of(leg))
-    }
+    far = {}
+    for place, leg in enumerate(fusion.node.children):
+        if isinstance(leg, Leg) and leg.added_for:
+            candidates, ranked = yield from cut_off(session, legs.candidates, leg, legs.lists[place])
+            near = candidates.of(leg)
+            far[place] = set(ranked.scores).difference(near.hits if near else ())
+    return far
