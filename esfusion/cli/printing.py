@@ -92,6 +92,8 @@ def print_fused_text(rankings: Rankings) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
+    from esfusion.stats.paired import p_in_table  # it loads SciPy
+
     console, arms = stdout(), comparison.arms
     labels, cutoff = comparison.labels, comparison.metric.partition("@")[2]
     rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]
@@ -105,7 +107,7 @@ def print_comparison(comparison: "Comparison") -> None:
         rows = [[f"Against {comparison.baseline}", comparison.metric, "95% interval", "won/tied/lost", "corrected p"]]
         for name, arm in arms.items():
             if d := arm.difference:
-                p = "<0.001" if d.p < 0.001 else f"{d.p:.3f}"
+                p = p_in_table(d.p)
                 rows.append(
                     [name, f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}", f"{d.wins}/{d.ties}/{d.losses}", p]
                 )

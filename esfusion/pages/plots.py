@@ -146,10 +146,11 @@ def _stroke(tone: Tone, x1: str, y1: float, x2: str, y2: float) -> Markup:
 
 
 def _labels(wanted: Sequence[tuple[float, float, str]]) -> Iterator[Markup]:
-    """Puts each (y, share of the width, text) beside its point, towards the middle, and below any label above it."""
+    """Puts each (y, share of the width, text) beside its point, towards the middle, and on a line of its own."""
     lowest = -math.inf
-    for y, share, text in sorted(wanted):
-        lowest = max(y + 4, lowest + _LINE)
+    for done, (y, share, text) in enumerate(sorted(wanted), start=1):
+        room = _HEIGHT - _LINE * (len(wanted) - done)  # which leaves the later ones above the axis
+        lowest = min(max(y + 4, lowest + _LINE), room)
         side = {"dx": 9} if share <= 0.5 else {"dx": -9, "text_anchor": "end"}
         shown = _short(text, _LONGEST_LABEL)
         yield tag("text", shown, tag("title", text), class_="name", x=f"{share:.2%}", y=lowest, **side)

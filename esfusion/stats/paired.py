@@ -71,3 +71,7 @@ def corrected(differences: Mapping[str, Difference]) -> dict[str, Difference]:
 
 def shown_p(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def p_in_table(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"

@@ -9,7 +9,7 @@ import yaml
 from esfusion.pages.markup import Markup, bullets, heading, side_by_side, table, tag
 from esfusion.pages.page import write_page
 from esfusion.pages.plots import Estimate, Plot, intervals
-from esfusion.stats.paired import Difference, difference, interval, shown_p
+from esfusion.stats.paired import Difference, difference, interval, p_in_table, shown_p
 from esfusion.tuning.tune import Attempt, Outcome
 from esfusion.wire import Json
 
@@ -29,7 +29,7 @@ class Report:
         rows = [["Cross-validated", self.metric, "95% interval", "Against", "Gain", "p", "Kept"]]
         for each in self.attempts:
             (mean, low, high), gain = each.score, each.gain
-            versus = [each.against or "", f"{gain.mean:+.4f}", f"{gain.p:.3f}"] if gain else ["", "", ""]
+            versus = [each.against or "", f"{gain.mean:+.4f}", p_in_table(gain.p)] if gain else ["", "", ""]
             kept = ("yes" if each.kept else "no") if gain else ""
             rows.append([each.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus, kept])
         return rows

@@ -225,22 +225,33 @@ def test_fields_inside_objects_are_recorded_as_they_are_served(engine, make_inde
     assert (served[0], served) == ("d7-3", study.served(Choice({"profile": "auto"}).profile(), 0))
 
 
-LEGS = [{"standard": {"query": match("{{query}}")}}, {"standard": {"query": {"match": {"absent": "{{query}}"}}}}]
-RESCORE = {"query": {"rescore_query": match("w1")}}
+LEGS = [{"standard": {"query": match("{{query}}")}}, {"knn": knn([0.5] * DIMS, 100)}]
+RESCORE = {"window_size": 100, "query": {"rescore_query": match("w1"), "rescore_query_weight": 10}}
 
 
 @ON_ONE_ENGINE
 @pytest.mark.parametrize(
-    ("retriever", "words"),
+    "retriever",
     [
-        ({"rrf": {"retrievers": LEGS, "min_score": 0.1}}, "take [min_score] out"),
-        ({"rescorer": {"retriever": {"rrf": {"retrievers": LEGS}}, "rescore": RESCORE}}, "take [rescorer] out"),
-        ({"rrf": {"retrievers": LEGS}}, "lexical:absent finds nothing"),
+        {"rrf": {"retrievers": LEGS, "min_score": 0.9}},
+        {"rescorer": {"retriever": {"rrf": {"retrievers": LEGS}}, "rescore": RESCORE}},
     ],
 )
-def test_a_template_whose_fit_would_not_hold_is_refused(command, tmp_path, retriever, words):
-    (tmp_path / "t.json").write_text(json.dumps({"retriever": retriever}))
-    assert words in command("calibrate", "--template", tmp_path / "t.json", status=2)
+def test_what_applies_after_fusion_is_scored_by_live_searches(engine, index, retriever):
+    cluster, query = Cluster(engine.url), Query("q", "w3 w4")
+    recorder, auto = Recorder(cluster, index, Searches(None, {"retriever": retriever})), Choice({"profile": "auto"})
+    assert not recorder.shows_fused_list([query])
+    recordings = recorder.record([query], Documents(), lambda *_: None)
+    replayed, live = (Study(recordings, [{}], live=each) for each in (None, recorder.live([query])))
+    served = ids(cluster.search(index, recorder.body(query) | {"fusion": "auto"}))
+    assert replayed.served(auto.profile(), 0) != live.served(auto.profile(), 0) == served
+
+
+@ON_ONE_ENGINE
+def test_a_leg_that_finds_nothing_cannot_be_calibrated(command, tmp_path):
+    legs = [LEGS[0], {"standard": {"query": {"match": {"absent": "{{query}}"}}}}]
+    (tmp_path / "t.json").write_text(json.dumps({"retriever": {"rrf": {"retrievers": legs}}}))
+    assert "lexical:absent finds nothing" in command("calibrate", "--template", tmp_path / "t.json", status=2)
 
 
 def by_topic(texts):

@@ -40,8 +40,8 @@ def meaning(texts):
 
 
 def mostly_down(texts):
-    """Fails on 26 of the 40 queries."""
-    if texts[0] in QUERIES[14:]:
+    """Fails on 13 of the first 20 queries."""
+    if texts[0] in QUERIES[:13]:
         raise RuntimeError("the model is down")
     return meaning(texts)
 

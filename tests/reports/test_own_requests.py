@@ -77,7 +77,7 @@ def test_on_a_text_rule_the_default_is_lexical_against_what_the_rule_serves(shop
     judgments = shop.judgments(queries=QUERIES[:12])
     result = shop.compare(judgments)
     assert (list(result["profiles"]), list(result["legs"])) == (["lexical", "auto"], ["knn alone"])
-    assert result["profiles"]["lexical"]["nDCG@10"] == 0 < result["profiles"]["auto"]["difference"]["low"]
+    assert result["headline"] == "auto is better than lexical"
 
     config = yaml.safe_load(shop.config().read_text())
     config["rules"][0]["profile"] = "rrf"

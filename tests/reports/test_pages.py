@@ -121,8 +121,10 @@ class Pages:
 
     @pytest.mark.parametrize("judged", [True, False])
     def test_a_failing_profile_is_the_headline_and_its_failures_are_no_differences(self, compare, page, shop, judged):
-        queries = QUERIES[7:27]
-        data = shop.judgments(queries=queries) if judged else shop.save(".txt", "\n".join(queries))
+        queries = QUERIES[:20]
+        data = (
+            shop.judgments(f"{shop.name}-old", (1,) * 6, queries) if judged else shop.save(".txt", "\n".join(queries))
+        )
         # With no say for the vectors, the two rank alike wherever both answer.
         config = shop.config("mostly_down", profiles={"words": {"method": "rrf", "weights": [1, 0]}})
         result = compare(data, "--profiles", "lexical,words", "--cutoff", 3, config=config)
@@ -131,6 +133,9 @@ class Pages:
         expect(page.locator("#tally")).to_contain_text("0 worse. Left out" if judged else "0 differ. Left out")
         expect(page.locator("#list button", has_text="failed")).to_have_count(13)
         assert result["most_different"] == []
+        if judged:
+            words, lexical = (result["profiles"][name] for name in ("words", "lexical"))
+            assert (words["difference"]["mean"], words["nDCG@3"] < lexical["nDCG@3"] / 2) == (0, True)
 
     def test_when_the_baseline_wins_the_headline_names_it(self, compare, shop):
         config = shop.config(profiles={name: {"method": "rrf", "weights": each} for name, each in WEIGHTS.items()})

@@ -18,6 +18,7 @@ from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.relevance.inputs.searches import Hit
+from esfusion.stats.paired import p_in_table
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
 SNIPPET = 400  # characters of a hit's text
@@ -141,7 +142,7 @@ def _test_cells(arm: Summary, otherwise: str) -> list[object]:
         return [otherwise, "", "", ""]
     gain, p = (
         tag("b", text, class_="good" if d.mean > 0 else "bad") if d.significant else text
-        for text in (f"{d.mean:+.4f}", "<0.001" if d.p < 0.001 else f"{d.p:.3f}")
+        for text in (f"{d.mean:+.4f}", p_in_table(d.p))
     )
     return [gain, f"{d.low:+.3f} to {d.high:+.3f}", f"{d.wins} / {d.ties} / {d.losses}", p]
 

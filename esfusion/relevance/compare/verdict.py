@@ -57,12 +57,10 @@ class Comparison:
     @property
     def rival(self) -> str:
         """The arm that the verdict is about: the best one, or without judgments the most different."""
+        arms = self._on_trial
         if not self.judged:
-            return min(self._on_trial, key=lambda name: self.arms[name].means[self.metric])
-        # A leg that beats every profile is the news, and otherwise the profiles are.
-        best = max(arm.means[self.metric] for arm in self.profiles.values())
-        leading = [name for name, leg in self.legs.items() if leg.means[self.metric] > best and _sign(leg) > 0]
-        return self._best([*self._on_trial, *leading])
+            return min(arms, key=lambda name: arms[name].means[self.metric])
+        return max(arms, key=lambda name: (_sign(arms[name]) > 0, arms[name].means[self.metric]))
 
     @property
     def headline(self) -> str:
@@ -93,9 +91,6 @@ class Comparison:
         said = {"verdict": self.verdict, "headline": self.headline, "baseline": self.baseline, "rival": self.rival}
         return said | asdict(self) | parts
 
-    def _best(self, names: Sequence[str]) -> str:
-        return max(names, key=lambda name: (_sign(self.arms[name]) > 0, self.arms[name].means[self.metric]))
-
     def _finding(self) -> tuple[str, str]:
         """Returns the headline and its figures."""
         name, baseline = self.rival, self.baseline
@@ -118,8 +113,10 @@ class Comparison:
 
     def _remarks(self) -> Iterator[str]:
         headline, rival = self.headline, self.rival
-        if self.judged and (best := self._best(list(self._on_trial))) != rival and self.arms[best].difference:
-            yield f"The best profile, {best}, has {self._figures(best)}."
+        best = max(arm.means[self.metric] for arm in self.profiles.values())
+        for name, leg in self.legs.items():
+            if name != rival and leg.means[self.metric] > best and _sign(leg) > 0:
+                yield f"{name} scores higher than every profile, so try weights that favour it."
         if self._losers() and _sign(self.arms[rival]) >= 0:
             yield f"{self.baseline} beats {_listed(self._losers())}."
         for name, arm in (self.profiles | {rival: self.arms[rival]}).items():

@@ -26,9 +26,10 @@ def test_a_point_lies_where_the_axes_say():
     assert places == [("25.00%", plot.height), ("100.00%", 0)]
 
 
-def test_labels_of_equal_points_do_not_cover_each_other():
+def test_labels_of_equal_points_cover_neither_each_other_nor_the_axis():
     plot = scatter("", "", "", [Point(0, 0, "a"), Point(0, 0, "b")], [Line([(0, 0)], "c")])
-    assert len({each.get("y") for each in parsed(plot).iter("text") if each.get("class") == "name"}) == 3
+    lines = [float(each.get("y")) for each in parsed(plot).iter("text") if each.get("class") == "name"]
+    assert lines == [plot.height - 30, plot.height - 15, plot.height]
 
 
 def test_an_interval_without_an_end_reaches_the_edge():
