@@ -17,6 +17,7 @@ _ADDRESS = pytest.StashKey[str]()
 _TOGETHER = {
     "tests/security/": "a secured engine",
     "tests/playground/": "a proxy",
+    "tests/reports/": "a shop",
     "tests/docs/": "the demo",
     "tests/live/test_demo.py": "the demo",
 }

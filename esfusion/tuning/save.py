@@ -5,7 +5,9 @@ import json
 import os
 import stat
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,11 +15,13 @@ import yaml
 from ruamel.yaml.error import YAMLError as EditingError
 
 from esfusion.config.file import load_config
+from esfusion.config.fitted_on import fitted_on
 from esfusion.config.settings import KEYS
 from esfusion.errors import EsfusionError
 from esfusion.tuning.derive import Origin, derived_text
 from esfusion.tuning.editing import with_profile
 from esfusion.tuning.study import Choice
+from esfusion.tuning.tune import Outcome
 from esfusion.wire import Json
 
 
@@ -27,6 +31,13 @@ def check_writable(out: Path, name: str) -> None:
         raise EsfusionError(f"cannot write {out}: its folder does not exist, or is not writable")
     if out.exists():
         _edited(out, name, {})
+
+
+def chosen(outcome: Outcome, texts: Iterable[str]) -> Choice:
+    """Returns the outcome's choice. If it was fitted on these queries, it remembers them for `compare`."""
+    if outcome.name == outcome.attempts[0].name:  # which needs no judgments
+        return outcome.choice
+    return replace(outcome.choice, settings=outcome.choice.settings | {"fitted_on": fitted_on(texts)})
 
 
 def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:

@@ -128,6 +128,11 @@ def test_a_judgment_counts_only_in_its_index(shop, tmp_path):
     share, notes = recall("test-rebuilt-since")
     assert (share, "matched by their ids alone" in notes) == (1, True)
 
+    both = shop.save(".csv", f"query,index,doc_id,rating\n{NAMES[0]},{shop.name}-old,0-0,1\n{NAMES[0]},test-gone,0-1,1")
+    result = shop.compare(both)
+    assert result["profiles"]["lexical"]["Recall@10"] == 0.5
+    assert "No search can find what is judged in 'test-gone'" in result["diagnoses"][0]
+
 
 @ON_ONE_ENGINE
 def test_recorded_legs_have_the_cut_off_that_is_served(shop):

@@ -1,12 +1,11 @@
 """The pages of `compare` and `tune`, in a real browser. tests/security runs them on a secured cluster too."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.engines import unavailable
+from tests.playground.using import chromium
 from tests.reports.shop import ARABIC, NAMES, QUERIES
 
 FEW = QUERIES[:12]
@@ -31,9 +30,7 @@ class Pages:
     @pytest.fixture(scope="class")
     @classmethod
     def browser(cls):
-        if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-            unavailable("needs chromium on PATH")
-        with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        with chromium() as browser:
             yield browser.new_context()
 
     @pytest.fixture

@@ -2,14 +2,12 @@
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from esfusion.cli.arguments import positive
 from esfusion.cli.fitting import Recorded, default_config_to_out, origin_of, record
 from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
-from esfusion.config.fitted_on import fitted_on
 from esfusion.errors import EsfusionError, needs_extra
 from esfusion.pages.page import check_page_path
 from esfusion.pages.plots import svg_file
@@ -39,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.tuning.latency import median_times, shape_of
         from esfusion.tuning.plots import tuning_plots
         from esfusion.tuning.report import Report
-        from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
+        from esfusion.tuning.save import check_writable, chosen, save, serving_advice, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
 
@@ -66,9 +64,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = tune(study, everyone, abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress)
         plots = tuning_plots(study, outcome, times)
 
-    choice = outcome.choice
-    if outcome.name != outcome.attempts[0].name:  # which is kept without looking at the judgments
-        choice = replace(choice, settings=choice.settings | {"fitted_on": fitted_on(each.text for each in queries)})
+    choice = chosen(outcome, (query.text for query in queries))
     settings = save(args.out, "tuned", choice, origin)
     plot = args.out.with_name(f"{args.out.stem}.tuned.svg")
     write_atomically(plot, svg_file(plots))

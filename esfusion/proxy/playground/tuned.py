@@ -12,6 +12,7 @@ from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.routing.call import Call
 from esfusion.tuning.record import DEPTH
+from esfusion.tuning.save import chosen
 from esfusion.tuning.study import Study
 from esfusion.tuning.tune import tune
 from esfusion.wire import Json, Plan, loads, together
@@ -37,7 +38,7 @@ def fit(recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff:
     outcome = tune(Study(recordings, grades, cutoff), np.arange(len(recordings)))
     if outcome.choice.fitted:
         raise EsfusionError("the best profile needs a fitted file. Export the judgments, and run esfusion tune")
-    return outcome.choice.settings, outcome.verdict
+    return chosen(outcome, (each.query for each in queries)).settings, outcome.verdict
 
 
 def _name(key: str) -> str:

@@ -31,6 +31,8 @@ def for_searched_indices(dataset: Dataset, cluster: Cluster, target: str) -> Dat
         renamed = dict.fromkeys(named)
         why = f"{target} covers no index that the judgments name, such as {min(named)!r}"
         notes = [*notes, f"Documents are matched by their ids alone, since {why}."]
+    elif elsewhere := named - renamed.keys():
+        notes = [*notes, f"No search can find what is judged in {min(elsewhere)!r}, since {target} does not cover it."]
 
     judgments: Judgments = {query: {} for query in dataset.judgments}
     for query, grades in dataset.judgments.items():
