@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from esfusion.clients.cluster import Cluster
 from esfusion.drive import drive
 from esfusion.errors import EsfusionError
+from esfusion.relevance.inputs.searches import Hit, Searches
 from esfusion.relevance.native import NativeSearcher
 from esfusion.responses import gap_in
 from esfusion.routing import reasons
@@ -20,10 +21,10 @@ _CUT_OFF_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class Answer:
     """What became of one search. One that was degraded or partial has failed, since it is not the profile's ranking."""
 
-    hits: list[Json] = field(default_factory=list)
+    hits: list[Hit] = field(default_factory=list)
     milliseconds: float = 0.0
     error: str | None = None
     forwarded: str | None = None  # why the cluster answered it unfused
@@ -32,12 +33,12 @@ class Served:
 class Server:
     """Serves the searches of one index, apart from any experiment on it."""
 
-    def __init__(self, cluster: Cluster, index: str) -> None:
-        self.cluster, self.index = cluster, index
+    def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
+        self.cluster, self.index, self._searches = cluster, index, searches
         self.native = NativeSearcher(cluster, index)
         self._call = replace(cluster.fuser.call(index), config=replace(cluster.config, experiments={}))
 
-    def serve(self, body: Json, profile: str) -> Served:
+    def serve(self, body: Json, profile: str) -> Answer:
         """Runs a text search as if its rule had this profile, and a hybrid search as if it asked for it."""
         raw = dumps(body | {"fusion": profile} if syntax_of(body, {}) else body)
         give_up = time.monotonic() + _CUT_OFF_SECONDS
@@ -51,7 +52,7 @@ class Server:
                 raise EsfusionError(f"could not measure the cut-off of {self.index}. esfusion doctor may say why")
             time.sleep(0.2)
 
-    def timed(self, send: Callable[[], Reply]) -> Served:
+    def timed(self, send: Callable[[], Reply]) -> Answer:
         """Runs a search that is no profile's, such as a leg alone."""
         started = time.perf_counter()
         return self._read(send(), started)
@@ -71,18 +72,22 @@ class Server:
         reply = self.native.search(loads(answer.body))
         return replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})
 
-    def _read(self, reply: Reply, started: float) -> Served:
+    def _read(self, reply: Reply, started: float) -> Answer:
         milliseconds = (time.perf_counter() - started) * 1000
         if not reply.ok:
-            return Served(error=reply.cause["reason"])
+            return Answer(error=reply.cause["reason"])
         response, (kind, reason) = loads(dumps(reply.body)), _outcome(reply)  # sources may have been left as bytes
         if gap := gap_in(response, self.index):
-            return Served(error=gap)
+            return Answer(error=gap)
         if kind == "degraded":
             causes = [cause["reason"] for cause in response.get("fusion", {}).get("errors", {}).values()]
-            return Served(error=": ".join([f"it was degraded, since {reasons.DEGRADED[reason]}", *causes[:1]]))
+            return Answer(error=": ".join([f"it was degraded, since {reasons.DEGRADED[reason]}", *causes[:1]]))
         why = reasons.FORWARDED[reason] if kind == "forwarded" and reason != "native" else None
-        return Served(response["hits"]["hits"], milliseconds, forwarded=why)
+        # Without its pipeline, OpenSearch's `hybrid` query returns a document once for each leg.
+        hits: dict[tuple[str, str], Hit] = {}
+        for hit in map(self._searches.hit, response["hits"]["hits"]):
+            hits.setdefault((hit.index_name, hit.id), hit)
+        return Answer(list(hits.values()), milliseconds, forwarded=why)
 
 
 def _outcome(reply: Reply) -> tuple[str, str]:

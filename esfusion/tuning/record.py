@@ -32,7 +32,7 @@ class Recorder:
 
     def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
         self.cluster, self.index, self.searches = cluster, index, searches
-        self._server = Server(cluster, index)
+        self._server = Server(cluster, index, searches)
 
     def body(self, query: Query) -> Json:
         return self.searches.body(query)
@@ -48,7 +48,7 @@ class Recorder:
         served = self._server.serve(self.body(query) | {"_source": False}, profile)
         if served.error:
             raise EsfusionError(f"the search for {query.text!r} failed under {profile}: {served.error}")
-        return _keys(served.hits), served.forwarded
+        return [(hit.index_name, hit.id) for hit in served.hits], served.forwarded
 
     def without_forwarded(self, dataset: Dataset, progress: Progress) -> Dataset:
         """Leaves out the text searches that gain no kNN leg, since no profile changes those."""
@@ -78,7 +78,7 @@ class Recorder:
             response = self.cluster.run(bare[place].fused(profile))
             if gap := gap_in(response, self.index):
                 raise EsfusionError(gap)
-            return _keys(response["hits"]["hits"])
+            return [(hit["_index"], hit["_id"]) for hit in response["hits"]["hits"]]
 
         return serve
 
@@ -93,10 +93,6 @@ class Recorder:
         if not any(child.scores for recording in recordings for child in recording.children):
             raise EsfusionError(f"no query finds anything in {self.index}")
         return recordings
-
-
-def _keys(hits: Sequence[Json]) -> list[Key]:
-    return [(hit["_index"], hit["_id"]) for hit in hits]
 
 
 def leg_ids(recording: Recording) -> list[str]:

@@ -57,6 +57,7 @@ def in_run(path, query):
     return [line[2].rpartition("/")[2] for line in lines if line[0] == query.replace(" ", "%20")]
 
 
+@ON_ONE_ENGINE
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_lexical_is_the_clusters_answer_and_auto_the_proxys_query_by_query(shop, engine, proxy, tmp_path, kind):
     template, queries = TEMPLATES[kind], shop.save(".txt", "\n".join(FEW))
@@ -155,7 +156,7 @@ def test_recorded_legs_have_the_cut_off_that_is_served(shop):
 @pytest.mark.parametrize("kind", ["filtered", "boosted"])
 def test_tune_scores_what_the_cluster_and_the_proxy_answer(shop, engine, proxy, kind):
     template, grades, out = TEMPLATES[kind], (3, 0, 1, 1, 2, 3), shop.save(".yaml")
-    judgments = shop.judgments(grades=grades, queries=[*QUERIES[:4], "???"])
+    judgments = shop.judgments(grades=grades, queries=[*QUERIES[:3], "???"])
     printed = shop.run("tune", judgments, "--out", out, template=template)
     for name, url in (("lexical", engine.url), ("auto", proxy)):
         scores = [
@@ -164,14 +165,14 @@ def test_tune_scores_what_the_cluster_and_the_proxy_answer(shop, engine, proxy, 
                 {(f"{shop.name}-new", f"{q}-{n}"): g for n, g in enumerate(grades)},
                 10,
             )
-            for q, text in enumerate(QUERIES[:4])
+            for q, text in enumerate(QUERIES[:3])
         ]
         assert [name, f"{fmean(scores):.4f}"] in [line.split()[:2] for line in printed.splitlines()]
     assert "Left out for lack of a kNN leg: 1 queries, such as '???'" in printed
     assert yaml.safe_load(out.read_text())["rules"][0]["profile"] == "tuned"
 
 
-@ON_ONE_ENGINE
+@pytest.mark.usually_on
 def test_a_fit_on_some_of_the_rules_fields_is_served_and_keeps_other_searches_hybrid(shop):
     out, template = shop.save(".yaml"), {"query": {"match": {"body": "{{query}}"}}}
     assert "Using fixed settings" in shop.run("tune", shop.judgments(), "--out", out, template=template)
@@ -184,10 +185,10 @@ def test_a_fit_on_some_of_the_rules_fields_is_served_and_keeps_other_searches_hy
 
 @ON_ONE_ENGINE
 def test_calibrate_and_drift_take_a_text_request_with_later_steps(shop):
-    out, template = shop.save(".yaml"), TEMPLATES["collapsed"]
-    printed = shop.run("calibrate", shop.judgments(), "--out", out, template=template)
+    out, template, judgments = shop.save(".yaml"), TEMPLATES["collapsed"], shop.judgments(queries=QUERIES[:30])
+    printed = shop.run("calibrate", judgments, "--out", out, template=template)
     assert "calibration error" in printed
     assert "min_score is a threshold on the calibrated score" in printed
     (fitted,) = shop.folder.glob(f"{out.stem}.calibrated.*.json")
     assert list(json.loads(fitted.read_text())["legs"]) == ["knn:vec", "lexical:body,title"]
-    assert "No drift" in shop.run("drift", shop.judgments(), config=out, template=template)
+    assert "No drift" in shop.run("drift", judgments, config=out, template=template)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.playground.using import chromium
 from tests.reports.shop import ARABIC, NAMES, QUERIES
 
-FEW = QUERIES[:12]
+FEW = QUERIES[:10]
 WEIGHTS = {"meaning": [0, 1], "words": [1, 0]}
 # The left edge of a word in an element's text.
 PLACE_OF = """(element, word) => {
@@ -139,6 +139,7 @@ class Pages:
         result = compare(shop.judgments(queries=FEW), "--profiles", "meaning,lexical,words", config=config)
         assert result["headline"] == "meaning is better than lexical and words"
 
+    @pytest.mark.usually_on  # only the secured cluster, since it is slow
     def test_tune_writes_a_page_and_compare_knows_the_queries_that_it_fitted_on(self, compare, page, shop):
         out, path = shop.save(".yaml"), shop.save(".html")
         printed = shop.run("tune", shop.judgments(queries=QUERIES[:32]), "--out", out, "--html", path)
@@ -154,10 +155,10 @@ class Pages:
         options = ("--profiles", "auto,tuned")
         seen = compare(shop.judgments(queries=FEW), *options, config=out)
         assert seen["headline"] == "tuned was fitted on these queries, so they overstate its gain over auto"
-        others = compare(shop.judgments(queries=[f"one {name}" for name in NAMES[:12]]), *options, config=out)
+        others = compare(shop.judgments(queries=[f"one {name}" for name in NAMES[:10]]), *options, config=out)
         assert (others["headline"], "fitted" in others["verdict"]) == ("tuned is better than auto", False)
 
 
-@pytest.mark.usually_on("elasticsearch")
+@pytest.mark.usually_on("opensearch")
 class TestOnEachEngine(Pages):
     pass

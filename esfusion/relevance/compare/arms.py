@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from esfusion.clients.cluster import Cluster
@@ -14,20 +14,12 @@ from esfusion.ranking.traits import names_in, traits_of
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
 from esfusion.relevance.native import NoNativeFusion
-from esfusion.relevance.serving import Served, Server
+from esfusion.relevance.serving import Answer, Server
 from esfusion.routing.plans import Prepared, reply_of
 from esfusion.syntax.tree import BY_SCORE, Leg, as_list, legs_of
 from esfusion.wire import Json, Refused
 
 _MOST_EXAMPLES = 20  # queries that are tried, to learn which legs the request has
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    hits: list[Hit] = field(default_factory=list)
-    milliseconds: float = 0.0
-    error: str | None = None
-    forwarded: str | None = None  # why the cluster answered it unfused
 
 
 class Arms:
@@ -40,7 +32,7 @@ class Arms:
         known = cluster.config.profiles
         self.profiles = {name: read_profile(name, known, BUILT_IN["auto"], ("--profiles",)) for name in profiles}
         self.embedding_ms: dict[str, float] = {}  # of each text search's query
-        self._server, self._engine = Server(cluster, index), cluster.engine
+        self._server, self._engine = Server(cluster, index, searches), cluster.engine
         self.native = self._server.native
 
         example, prepared = self._example(queries)
@@ -87,18 +79,18 @@ class Arms:
     def answer(self, name: str, query: Query) -> Answer:
         """Times one search. Building the request, embedding its text and reading its hits are outside the time."""
         try:
-            return self._read(self._profile(name, query) if name in self.profiles else self._leg(name, query, {}))
+            return self._profile(name, query) if name in self.profiles else self._leg(name, query, {})
         except Refused as refusal:  # by the embedder, say
             return Answer(error=refusal.reply.cause["reason"])
 
     def candidates(self, name: str, query: Query, depth: int) -> list[Hit]:
         """Returns a leg's ranking down to a depth, without the documents."""
         try:
-            return self._read(self._leg(name, query, {"size": depth, "_source": False})).hits
+            return self._leg(name, query, {"size": depth, "_source": False}).hits
         except Refused:
             return []
 
-    def _profile(self, name: str, query: Query) -> Served:
+    def _profile(self, name: str, query: Query) -> Answer:
         body, mode = self.searches.body(query), self.profiles[name].mode
         is_text, is_default = self.searches.is_text(query), self.searches.is_default(query)
         if mode == "lexical":
@@ -115,10 +107,10 @@ class Arms:
                 body = prepared.native_body()
         return self._as_it_is(body) if mode == "native" else self._server.serve(body, name)
 
-    def _leg(self, name: str, query: Query, changes: Json) -> Served:
+    def _leg(self, name: str, query: Query, changes: Json) -> Answer:
         place, prepared = self.legs.index(name), self._prepare(query, changes=changes)
         if not prepared:  # the text is its only leg
-            return Served() if place else self._as_it_is(self.searches.body(query) | changes)
+            return Answer() if place else self._as_it_is(self.searches.body(query) | changes)
         legs = legs_of(prepared.search.root)
         if len(legs) != len(self.legs):
             raise EsfusionError(f"the requests must have the same legs, but have {len(self.legs)} and {len(legs)}")
@@ -140,15 +132,8 @@ class Arms:
         self.embedding_ms.setdefault(query.id, (time.perf_counter() - started) * 1000)
         return prepared
 
-    def _as_it_is(self, body: Json) -> Served:
+    def _as_it_is(self, body: Json) -> Answer:
         return self._server.timed(partial(self.native.search, body))
-
-    def _read(self, served: Served) -> Answer:
-        # Without its pipeline, OpenSearch's `hybrid` query returns a document once for each leg.
-        hits: dict[tuple[str, str], Hit] = {}
-        for hit in map(self.searches.hit, served.hits):
-            hits.setdefault((hit.index_name, hit.id), hit)
-        return Answer(list(hits.values()), served.milliseconds, served.error, served.forwarded)
 
 
 def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:

@@ -12,12 +12,13 @@ from typing import TypeAlias
 
 from esfusion.config.fitted_on import share_fitted_on
 from esfusion.errors import EsfusionError
-from esfusion.relevance.compare.arms import Answer, Arms
+from esfusion.relevance.compare.arms import Arms
 from esfusion.relevance.compare.diagnoses import Diagnoses
 from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.naming import judged_names, name_of
 from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.serving import Answer
 from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
 from esfusion.stats.paired import corrected, difference, interval
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from statistics import median
 
-from esfusion.relevance.compare.arms import Answer, Arms
+from esfusion.relevance.compare.arms import Arms
 from esfusion.relevance.inputs.judgments import Judgments
 from esfusion.relevance.inputs.naming import grade_of, index_and_id, judged_names, name_of, readable
 from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.serving import Answer
 
 OFTEN = 0.1  # of the queries
 _DEEP_SAMPLE = 200  # queries

@@ -3,11 +3,11 @@ import random
 import ir_measures
 import pytest
 
-from esfusion.relevance.compare.arms import Answer
 from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.runs import run_files, trec_id
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Hit
+from esfusion.relevance.serving import Answer
 from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
 
 IDS = [*map(str, range(20)), "a b", "a%20b", "a\tb", "a\u00a0b", '"quoted" é', "line\nbreak"]
