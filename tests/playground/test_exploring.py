@@ -190,6 +190,15 @@ def test_rank_chips_agree_with_the_columns(page, serve):
 
 
 @on_one_engine
+def test_each_leg_shows_its_weight_and_under_auto_why(page, proxy, index):
+    page.goto(f"{proxy}{UI}#q=fox")
+    legs = searched(proxy, index, {"profile": "auto", "explain": True})["fusion"]["legs"]
+    expect(page.locator(".weight")).to_have_text([f"Weight {round(leg['weight'], 2):g}. {leg['why']}" for leg in legs])
+    page.select_option("#method", "profile:secret-profile")
+    expect(page.locator(".weight")).to_have_text(["Weight 2", "Weight 1"])
+
+
+@on_one_engine
 def test_back_goes_to_the_previous_search_and_not_to_each_letter(page, proxy):
     page.goto(proxy + UI)
     for text in ("fo", "fox", "vix", "vixen"):

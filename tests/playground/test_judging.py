@@ -153,6 +153,19 @@ def test_stars_of_the_first_release_are_kept_even_in_an_outage(page, proxy, inde
 
 
 @on_one_engine
+def test_grades_follow_an_alias_to_its_new_index(page, serve, engine, make_index, tmp_path):
+    old, new = (make_index(engine, DOCS[:1], properties={"title": {"type": "text"}}) for _ in range(2))
+    http(engine.url, "PUT", f"/{old}/_alias/{(alias := f'{old}-alias')}")
+    page.goto(f"{serve({'index': alias})}{UI}#q=fox")
+    page.locator(".mark").first.click()
+    moves = [{"remove": {"index": old, "alias": alias}}, {"add": {"index": new, "alias": alias}}]
+    http(engine.url, "POST", "/_aliases", {"actions": moves})
+    page.reload()
+    expect(page.locator(".mark").first).to_have_attribute("aria-pressed", "true")
+    assert exported(page, tmp_path) == [{"query": "fox", "index": new, "doc_id": "d 0", "rating": 1}]
+
+
+@on_one_engine
 def test_judgments_are_imported_listed_and_exported_and_stay_text(page, proxy, index, tmp_path):
     rows = [[AWKWARD, index, "007", 3], [AWKWARD, index, DOCS[-1]["_id"], 0], ["fox", "other", "007", 1]]
     rows.append(["fox", index, "007", 2])

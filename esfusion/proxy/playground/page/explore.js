@@ -40,6 +40,7 @@ async function search() {
     error = new Error("Name the index to search.");
   }
   if (turn < shown || view() !== "explore") return;
+  if (got) judgments.followAlias(got);
   [shown, answer] = [turn, got];
   const isLatest = turn === asked && !due;
   if (isLatest) showWaiting(false);

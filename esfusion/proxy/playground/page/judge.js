@@ -41,6 +41,7 @@ async function load() {
   isLoading = true;
   for (let query; (query = nextToLoad()); ) {
     const into = pools, pool = await call("pool", { ...asked, query }).catch((error) => ({ error }));
+    if (!pool.error) judgments.followAlias(pool);
     into.set(query, pool);
     draw();
     if (pool.error?.mayPass) await pause(RETRY_MS);

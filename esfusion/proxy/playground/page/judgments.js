@@ -49,12 +49,10 @@ export const byQuery = (target) => read().get(target) ?? new Map();
 export const all = (target) => [...byQuery(target).values()].flat();
 export const of = (target, query) => byQuery(target).get(tidy(query)) ?? [];
 
-// Returns the judgments that are about a hit of an answer, the one that names its index first. Where the target has one
-// index, the id is enough, since an alias moves to a new index when its documents are loaded again.
+// Returns the judgments that are about a hit of an answer: the one that names its index, then any that name none or the alias.
 function about(answer, key) {
   const { index, id } = answer.documents[key], sameId = of(answer.index, answer.query).filter((each) => each.id === id);
-  const isLoose = (each) => each.index === null || each.index === answer.index || answer.indices.length === 1;
-  return [...sameId.filter((each) => each.index === index), ...sameId.filter((each) => each.index !== index && isLoose(each))];
+  return [...new Set([index, answer.index, null])].flatMap((name) => sameId.filter((each) => each.index === name));
 }
 
 export const gradeOf = (answer, key) => about(answer, key)[0]?.grade;
@@ -62,7 +60,7 @@ export const gradeOf = (answer, key) => about(answer, key)[0]?.grade;
 // Returns every grade of an answer's query, by the document's key.
 export function gradesOf(answer) {
   const keys = Object.keys(answer.documents), used = new Set(keys.flatMap((key) => about(answer, key)));
-  const keyOf = ({ index, id }) => JSON.stringify([answer.indices.length === 1 ? answer.indices[0] : index, id]);
+  const keyOf = ({ index, id }) => JSON.stringify([index === answer.index ? null : index, id]);
   const others = of(answer.index, answer.query).filter((each) => !used.has(each));
   return Object.fromEntries([...others.map((each) => [keyOf(each), each.grade]), ...keys.map((key) => [key, gradeOf(answer, key)])]);
 }
@@ -81,6 +79,13 @@ export function store(target, judgments, replaced = []) {
 }
 
 export const remove = (target, judgments) => store(target, [], judgments);
+
+// An alias moves to a new index when its documents are loaded again, and the judgments move with it.
+export function followAlias({ index: target, indices }) {
+  const named = all(target).filter((each) => each.index !== null), before = new Set(named.map((each) => each.index));
+  const hasMoved = !/[*,]/.test(target) && indices.length === 1 && before.size === 1 && !before.has(indices[0]) && indices[0] !== target;
+  if (hasMoved) store(target, named.map((each) => ({ ...each, index: indices[0] })), named);
+}
 
 // Gives hits of an answer a grade, or with null takes theirs away.
 export function grade(answer, keys, value) {
