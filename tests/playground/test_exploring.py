@@ -193,7 +193,11 @@ def test_rank_chips_agree_with_the_columns(page, serve):
 def test_each_leg_shows_its_weight_and_under_auto_why(page, proxy, index):
     page.goto(f"{proxy}{UI}#q=fox")
     legs = searched(proxy, index, {"profile": "auto", "explain": True})["fusion"]["legs"]
-    expect(page.locator(".weight")).to_have_text([f"Weight {round(leg['weight'], 2):g}. {leg['why']}" for leg in legs])
+    expect(page.locator(".weight")).to_have_text([f"Weight {round(leg['weight'], 2):g}: {leg['why']}." for leg in legs])
+    page.fill("#query", "XK-4711")
+    expect(page.locator(".column.fused .top")).to_contain_text("The query is a code")
+    page.fill("#query", "fox")
+    page.press("#query", "Enter")
     page.select_option("#method", "profile:secret-profile")
     expect(page.locator(".weight")).to_have_text(["Weight 2", "Weight 1"])
 

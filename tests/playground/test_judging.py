@@ -71,10 +71,13 @@ def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
     }
     assert scores.keys() == {"lexical", "vector", "engine fusion", "auto", "secret-profile"}
 
-    expect(page.locator("#tuned-steps li").first).to_be_visible()
+    expect(page.locator("#tuned-steps li")).to_have_count(3)
     follow(page, "#tuned-steps", process)
     config = load_config(process.config_file)
-    assert titles(searched(proxy, index)) == titles(searched(proxy, index, config.rules[1].profile))
+    assert config.rules[1].profile == "tuned"
+    weights = config.profiles["tuned"].stated["weights"]
+    assert weights["knn:vec"] > weights["lexical:text,title"]
+    assert titles(searched(proxy, index)) == titles(searched(proxy, index, dict(config.profiles["tuned"].stated)))
     assert titles(searched(proxy, index)) != titles(searched(proxy, index, "secret-profile"))
 
     # The commands run as they are printed, on the export as it is, and agree with the page.

@@ -87,7 +87,7 @@ def steps_to_serve(call: Call, fusion: Json, stem: str) -> list[Step]:
     edit = f"replace `profile: {rule.profile}` with this" if rule.profile else "add this beside `index:`"
     wider = "" if rule.patterns == (index,) else " It then applies to every index that the rule covers."
     where = f"In rule {config.rules.index(rule) + 1} under `rules:`{'' if profiles else f' in {file}'}"
-    steps.append(Step(f"{where}, {edit}.{wider}", _yaml({"profile": name}, flow=False)))
+    steps.append(Step(f"{where}, {edit}.{wider}", _yaml({"profile": name})))
     return [*steps, Step("Restart the proxy, or send it SIGHUP."), *last]
 
 
@@ -137,6 +137,6 @@ def _cluster(config: Config) -> list[str]:
     return ["--url", ",".join(config.upstream)] if config.on_loopback else []
 
 
-def _yaml(settings: Json, flow: bool | None = None) -> str:
-    written = yaml.safe_dump(settings, sort_keys=False, default_flow_style=flow, allow_unicode=True, width=100)
+def _yaml(settings: Json) -> str:
+    written = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     return without_variables(written).rstrip()

@@ -72,7 +72,13 @@ function hitRow(answer, list, hit, rank) {
 
 // What a leg weighed for this query, and why.
 function weight(leg) {
-  return leg?.weight == null ? "" : element("p", "weight soft", element("b", "", `Weight ${Number(leg.weight.toFixed(2))}`), leg.why ? `. ${leg.why}` : "");
+  return leg?.weight == null ? "" : element("p", "weight soft", element("strong", "", `Weight ${Number(leg.weight.toFixed(2))}`), leg.why ? `: ${leg.why}.` : "");
+}
+
+// Why a vector hit may be missing from the fused list.
+function cutOff(leg) {
+  if (leg?.floor_note === "code") return element("p", "soft", "The query is a code, so a vector hit needs a lexical match too.");
+  return leg?.floor ? element("p", "soft", `Below the cut-off of ${number(leg.floor)}, a vector hit needs a lexical match too.`) : "";
 }
 
 export function columns(answer) {
@@ -85,6 +91,7 @@ export function columns(answer) {
       top.append(...plot(list, hits, answer.page));
     }
     top.append(problem ? element("p", "problem", problem) : hits.length ? "" : element("p", "soft", "No hits."), weight(answer.legs[list]));
+    if (list === "fused") top.append(cutOff(answer.legs.vector));
     const rows = hits.slice(0, answer.page).map((hit, at) => hitRow(answer, list, hit, at + 1));
     const column = element("section", `column ${list}`, top, element("ol", "", ...rows), element("p", "beyond soft"));
     column.dataset.list = list;
