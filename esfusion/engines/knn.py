@@ -40,8 +40,7 @@ def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
 
 def vector_fields(query: Any) -> list[str]:
     """Returns the field of each vector search in the query."""
-    specs = [spec for kind in VECTOR_QUERIES for spec in find(query, kind)]
-    names = [spec["field"] if is_elastic(spec) else clause(spec)[0] for spec in specs]
+    names = [spec["field"] if is_elastic(spec) else clause(spec)[0] for spec in find(query, *VECTOR_QUERIES)]
     return [name for name in (*names, *map(exact_vector_field, find(query, "script_score"))) if name]
 
 

@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import orjson
 from msgspec import Raw
 
 from esfusion.syntax.tree import as_list
 from esfusion.wildcards import matches
-from esfusion.wire import Json
+from esfusion.wire import Json, loads
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
 _OPENS_WITH_A_WORD = re.compile(rb'"\w')
@@ -23,7 +22,7 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
     """
     if isinstance(value, Raw):
         try:
-            value = orjson.loads(memoryview(value))  # the quickest at numbers
+            value = loads(value)
         except ValueError:  # one beyond a float's range, which is no text or vector
             return
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):

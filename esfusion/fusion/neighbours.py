@@ -44,10 +44,13 @@ def likeness_of(vectors: Sequence[bytes | None]) -> Likeness | None:
     if count <= 2 * NEIGHBOURS or len(set(map(len, present))) > 1:
         return None
     units = _unit(np.frombuffer(b"".join(present), np.float32).reshape(count, -1))
-    centred = _unit(units - units.sum(axis=0) / count)
-    alike = (centred @ centred.T).astype(np.float64)
+    centre = units.sum(axis=0) / count
+    centred = units - centre
+    products = _products(centred, centred)
+    toward_centre, lengths = _products(centred, centre[None, :]), np.maximum(np.sqrt(products.diagonal()), 1e-6)
+    alike = products / (lengths * lengths[:, None])
     diagonal, others = alike.reshape(-1)[:: count + 1], _pairs(alike)
-    unit, spread = _deviation(others), _deviation(_pairs((units @ units.T).astype(np.float64)))
+    unit, spread = _deviation(others), _deviation(_pairs(products + toward_centre + toward_centre.T))
     if not (unit > 1e-6 and spread > 0):
         return None
     alike -= others.sum() / others.size
@@ -98,6 +101,22 @@ def behind_neighbours(scores: NDArray[np.float64], likeness: Likeness) -> NDArra
     """
     behind: NDArray[np.float64] = (likeness.near * np.maximum(scores - scores[:, None], 0.0)).sum(axis=1)
     return behind
+
+
+def cosines_to(query: Sequence[float], likeness: Likeness) -> NDArray[np.float64] | None:
+    """Returns each document's cosine to a vector, or None if that is not of their kind."""
+    direction = np.frombuffer(packed([query]) or b"", np.float32)
+    if len(direction) != likeness.units.shape[1]:
+        return None
+    return _products(likeness.units, _unit(direction[None, :]))[:, 0]
+
+
+def _products(rows: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Returns each row's dot product with each of the others.
+
+    It is done pair by pair. BLAS would share a matrix product among threads, and wait for them on a busy machine.
+    """
+    return np.matmul(rows[:, None, None, :], others[None, :, :, None])[:, :, 0, 0].astype(np.float64)
 
 
 def _pairs(table: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esfusion.fusion.neighbours import Likeness, behind_neighbours, for_all, like_the_best, packed
+from esfusion.fusion.neighbours import Likeness, behind_neighbours, cosines_to, for_all, like_the_best
 
 Column = NDArray[np.float64]  # a number for each of the best hits
 
@@ -95,12 +95,8 @@ def _cosines(
     likeness: Likeness, query: Sequence[float] | None, found: NDArray[np.bool_], values: Column
 ) -> Column | None:
     """Returns each hit's cosine to the query, unless the leg ranks by something else, such as a hit's best passage."""
-    given = packed([query]) if query else None
-    direction = np.frombuffer(given or b"", np.float32)
-    if len(direction) != likeness.units.shape[1]:
+    cosines = cosines_to(query, likeness) if query else None
+    if cosines is None:
         return None
-    if not 0 < (length := math.sqrt(direction @ direction)) < math.inf:
-        return None
-    cosines: Column = (likeness.units @ direction).astype(np.float64) / length
     ours, theirs = (each - each.sum() / each.size for each in (cosines[found], values[found]))
     return cosines if ours @ theirs > _AGREES * math.sqrt((ours @ ours) * (theirs @ theirs)) else None

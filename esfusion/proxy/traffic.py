@@ -31,7 +31,8 @@ class Traffic:
         """Loads all that the config names, so what is wrong with it shows here and no request waits for it."""
         config.check_lending()
         import_plugins(config.plugins)
-        importlib.import_module("esfusion.fusion.neighbours")
+        for module in ("esfusion.ranking.weighing", "esfusion.engines.stored_vectors"):
+            importlib.import_module(module)
         if (config.rerankers or config.embedders) and not config.forward_only:
             models().preload([*config.rerankers.values(), *config.embedders.values()])
         self.config = config

@@ -48,11 +48,13 @@ def rewrite(query: Queries, change: Callable[[str, Json], Json | None]) -> Queri
     return cast(Queries, change(kind, spec) or {kind: spec})
 
 
-def find(query: Any, wanted: str) -> list[Json]:
-    """The settings of every clause of one type."""
-    found: list[Json] = []
-    rewrite(query, lambda kind, spec: found.append(spec) if kind == wanted else None)
-    return found
+def find(query: Any, *wanted: str) -> list[Json]:
+    """Returns the settings of every clause of these types, innermost first."""
+    if isinstance(query, list):
+        return [spec for each in query for spec in find(each, *wanted)]
+    kind, spec = clause(query)
+    found = find([spec[key] for key in _INNER[kind] if key in spec], *wanted) if kind in _INNER else []
+    return [*found, spec] if kind in wanted else found
 
 
 def is_vector(query: Any) -> bool:
@@ -115,7 +117,7 @@ def without_clauses_on(query: Json, fields: Collection[str]) -> Json:
 
 def joins(query: Any) -> bool:
     """Tells whether a query searches other documents than those that it returns."""
-    return bool(find(query, "has_child") or find(query, "has_parent"))
+    return bool(find(query, "has_child", "has_parent"))
 
 
 def all_of(*queries: Any) -> Json:

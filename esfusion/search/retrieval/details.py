@@ -8,7 +8,6 @@ from esfusion.engines.doc_values import asking_for_vectors, vectors_in
 from esfusion.engines.documents import DocKey
 from esfusion.engines.memory import LONG, Fact
 from esfusion.engines.quirks import Quirk
-from esfusion.engines.source import vectors_at
 from esfusion.ranking.refine import Evidence, Head
 from esfusion.responses import with_source_opened
 from esfusion.search import totals
@@ -152,10 +151,11 @@ def _vectors(
     session: Session, candidates: Candidates, leg: LegSpec, sources: Mapping[DocKey, Json], sent: list[Reply]
 ) -> Plan[dict[DocKey, bytes | None]]:
     """Returns these documents' vectors. `sent` has the reply from doc values, if that was asked for in advance."""
-    from esfusion.fusion.neighbours import packed  # NumPy is slow to import
+    from esfusion.engines.stored_vectors import packed_vectors  # NumPy is slow to import
+    from esfusion.fusion.neighbours import packed
 
     job, name, keys, result = session.job, _field_of(leg), list(sources), candidates.of(leg.leg)
-    vectors = {key: vectors_at(source, name) for key, source in sources.items()}
+    vectors = packed_vectors(sources, name)
     # What the leg found has a vector for sure. If it found none of these, any of them may.
     having = [key for key in keys if result and key in result.hits]
     if not all(vectors[key] for key in having) or not any(vectors.values()):
@@ -164,7 +164,7 @@ def _vectors(
         for reply in replies:
             if reply.ok:
                 hits = hits_by_key(candidates.naming, session.health.accept(reply))
-                vectors |= {key: vectors_in(hit, name) for key, hit in hits.items()}
+                vectors |= {key: packed(found) for key, hit in hits.items() if (found := vectors_in(hit, name))}
             elif reply.status != 400 and "unsupported_operation" not in str(reply.body):
                 session.health.fail_part_of_leg(leg.name, reply)
-    return {key: packed(found) for key, found in vectors.items() if found}
+    return vectors
