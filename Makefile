@@ -29,7 +29,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/dev-installed
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.storefront $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("esfusion needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -27,7 +27,6 @@ class Case:
     engine: str = "opensearch"
     corpus: Generated | None = None  # else the given collection
     shards: int = 1
-    copy_of_id: bool = True  # which `esfusion load` adds on several shards
     size: int = 10
     depth: int = 100
     callers: int = 1

@@ -1,19 +1,16 @@
 """Measures nDCG@10 of each way to fuse, live, on BEIR folders that have their vectors."""
 
 import argparse
-import itertools
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 from benchmarks.common import judged_queries, print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
-from esfusion.fusion import neighbours
 from esfusion.local.engine import run_engine
 from esfusion.relevance.inputs.queries import Query
 from esfusion.stats.metrics import ndcg
@@ -25,6 +22,7 @@ HEADLINE: dict[str, Any] = {"Lexical leg": None, "Vector leg": None, ELASTICSEAR
 OTHERS: dict[str, Any] = {
     "OpenSearch's default: min-max mean, depth 10": 10,
     "The same at depth 100": 100,
+    "`auto` with `weigh: false`": {"profile": "auto", "weigh": False, "depth": 50},
     "`combsum`": "combsum",
     "`combmnz`": "combmnz",
     **{
@@ -39,8 +37,6 @@ OTHERS: dict[str, Any] = {
         "depth": 20,
     },
 }
-# What `auto` could have been: its normalizer, how many hits it refines, and its two constants.
-CHOICES = list(itertools.product(("excess", "zscore"), (16, 20), (0.0, 0.5), (0.0, 0.3)))
 
 
 def request(row: str, fusion: Any, fields: IndexFields, query: Query) -> dict[str, Any]:
@@ -60,12 +56,10 @@ def request(row: str, fusion: Any, fields: IndexFields, query: Query) -> dict[st
     return {"query": match, "knn": knn, "fusion": fusion}
 
 
-def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool) -> dict[Any, float]:
-    judged = judged_queries(folder)
-    with ExitStack() as stack:
-        index = f"benchmark-quality-{folder.name.lower()}"
-        load(cluster, index, folder, replace=True)
-        stack.callback(delete_index, cluster, index)
+def measure(cluster: Cluster, folder: Path, rows: dict[str, Any]) -> dict[str, float]:
+    judged, index = judged_queries(folder), f"benchmark-quality-{folder.name.lower()}"
+    load(cluster, index, folder, replace=True)
+    try:
         fields = read_fields(cluster, index)
 
         def score(row: str, fusion: Any) -> float:
@@ -75,11 +69,9 @@ def measure(cluster: Cluster, folder: Path, rows: dict[str, Any], choices: bool)
                 gains.append(ndcg([hit["_id"] for hit in response["hits"]["hits"]], grades, 10))
             return fmean(gains)
 
-        scores: dict[Any, float] = {row: score(row, fusion) for row, fusion in rows.items()}
-        for choice in CHOICES if choices else ():
-            with patch.multiple(neighbours, LIFT=choice[2], FEEDBACK=choice[3]):
-                scores[choice] = score("", {"profile": "auto", "normalize": choice[0], "refine": choice[1]})
-    return scores
+        return {row: score(row, fusion) for row, fusion in rows.items()}
+    finally:
+        delete_index(cluster, index)
 
 
 def main() -> None:
@@ -87,23 +79,18 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path, help="BEIR folders")
     parser.add_argument("--url", help="an OpenSearch (default: start a local one)")
     parser.add_argument("--all", action="store_true", help="every method and normalizer")
-    parser.add_argument("--leave-one-out", action="store_true", help="choose auto's settings on the other collections")
     args = parser.parse_args()
     rows = HEADLINE | (OTHERS if args.all else {})
     with ExitStack() as stack:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
-        results = {folder.name: measure(cluster, folder, rows, args.leave_one_out) for folder in args.folders}
+        results = {folder.name: measure(cluster, folder, rows) for folder in args.folders}
 
     table = {row: [scores[row] for scores in results.values()] for row in rows}
-    for name in results if args.leave_one_out else ():
-        pick = max(CHOICES, key=lambda choice: sum(each[choice] for other, each in results.items() if other != name))
-        table.setdefault("`auto`, its settings chosen on the other collections", []).append(results[name][pick])
-        print(f"Chosen without {name}: {pick}")
+    table["The better leg"] = list(map(max, table["Lexical leg"], table["Vector leg"]))
     cells = [[row, *(f"{score:.4f}"[1:] for score in (*scores, fmean(scores)))] for row, scores in table.items()]
+    gains = [auto - leg for auto, leg in zip(table["`auto`"], table["The better leg"], strict=True)]
+    cells.append(["`auto` less the better leg", *(f"{gain:+.4f}" for gain in (*gains, fmean(gains)))])
     print_table(["Method", *results, "Mean"], cells)
-    better_leg = fmean(max(scores["Lexical leg"], scores["Vector leg"]) for scores in results.values())
-    auto, theirs = (fmean(scores[row] for scores in results.values()) - better_leg for row in ("`auto`", ELASTICSEARCH))
-    print(f"Gain over the better leg: auto {auto:.4f}, Elasticsearch's default {theirs:.4f}, ratio {auto / theirs:.2f}")
 
 
 if __name__ == "__main__":

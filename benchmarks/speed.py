@@ -13,7 +13,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from benchmarks.contenders import IN_TURN, NATIVE, Case, Query, Search, contende
 from benchmarks.corpora import Generated
 from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus import load as loading
+from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.local.engine import run_engine
 from esfusion.relevance.inputs.dataset import beir_queries
@@ -32,7 +31,6 @@ SMALL = Generated()
 CASES = [
     Case("1 shard", everyone=True),
     Case("3 shards", shards=3),
-    Case("3 shards, no copy of the id", shards=3, copy_of_id=False),
     Case("Elasticsearch", "elasticsearch"),
     Case("Elasticsearch, 3 shards", "elasticsearch", shards=3),
     Case("OpenSearch 3.5", "opensearch-3"),
@@ -217,11 +215,10 @@ def main() -> None:
             cluster, folder = Cluster(urls[case.engine]), scratch / case.corpus.name if case.corpus else args.data
             if case.corpus and not folder.exists():
                 case.corpus.write(scratch)
-            index = f"benchmark-{folder.name.lower()}-{case.shards}-{case.copy_of_id:d}"
+            index = f"benchmark-{folder.name.lower()}-{case.shards}"
             if (case.engine, index) not in made and not (args.keep and describe(cluster, index)):
                 started = time.perf_counter()
-                with patch.object(loading, "ID_COPY", loading.ID_COPY if case.copy_of_id else "title"):  # a name in use
-                    count = loading.load(cluster, index, folder, shards=case.shards, replace=True).documents
+                count = load(cluster, index, folder, shards=case.shards, replace=True).documents
                 print(f"load: {count / (time.perf_counter() - started):,.0f} documents a second into {index}\n")
                 made.add((case.engine, index))
                 if not args.keep:

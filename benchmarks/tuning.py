@@ -19,7 +19,8 @@ from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import AUTO, Choice, Study
 from esfusion.tuning.tune import folds_of, tune
 
-SIZES = (30, 60, 90, 120, 180, 240)
+SIZES = (30, 60, 120, 240)
+FEW, DRAWS = 20, 50
 
 
 def study_of(cluster: Cluster, folder: Path) -> Study:
@@ -31,6 +32,26 @@ def study_of(cluster: Cluster, folder: Path) -> Study:
     finally:
         delete_index(cluster, index)
     return Study(recordings, [grades for _, grades in judged])
+
+
+def better_leg(study: Study) -> float:
+    everyone = np.arange(len(study.recordings))
+    alone = [Choice({"method": "rrf", "weights": weights}) for weights in ([1, 0], [0, 1])]
+    return max(float(study.score(choice, everyone).mean()) for choice in alone)
+
+
+def from_few(study: Study) -> tuple[float, float]:
+    """Tunes on a few queries, many times over.
+
+    Returns the mean by which that beats, on the other queries, the best of `auto` and the legs, and the worst draw.
+    """
+    everyone, rng, gains = np.arange(len(study.recordings)), np.random.default_rng(0), []
+    rivals = [Choice(AUTO), *(Choice({"method": "rrf", "weights": weights}) for weights in ([1, 0], [0, 1]))]
+    best = max(rivals, key=lambda choice: study.score(choice, everyone).mean())
+    for _ in range(DRAWS):
+        judged, rest = np.split(rng.permutation(everyone), [FEW])
+        gains.append(float((study.score(tune(study, np.sort(judged)).choice, rest) - study.score(best, rest)).mean()))
+    return fmean(gains), min(gains)
 
 
 def held_out(study: Study, most: int | None = None) -> tuple[float, list[str]]:
@@ -48,10 +69,15 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path, help="BEIR folders with vectors")
     parser.add_argument("--url", help="an OpenSearch (default: start a local one)")
     parser.add_argument("--curve", action="store_true", help="also tune on fewer queries")
+    parser.add_argument("--few", action="store_true", help=f"only tune on {FEW} queries, drawn {DRAWS} times")
     args = parser.parse_args()
     with ExitStack() as stack:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
         studies = {folder.name: study_of(cluster, folder) for folder in args.folders}
+    if args.few:
+        rows = [[name, *(f"{gain:+.4f}" for gain in from_few(each))] for name, each in studies.items()]
+        print_table(["Collection", "Against the best of `auto` and the legs", "The worst draw"], rows)
+        return
     auto = {name: each.score(Choice(AUTO), np.arange(len(each.recordings))).mean() for name, each in studies.items()}
     tuned = {name: held_out(each) for name, each in studies.items()}
     rows = [[name, f"{auto[name]:.4f}", f"{score:.4f}", ", ".join(chosen)] for name, (score, chosen) in tuned.items()]

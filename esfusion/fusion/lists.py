@@ -1,7 +1,7 @@
 """`fuse`: the fusion core for plain Python lists and dicts."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import Any, TypeVar, cast
@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from esfusion import checks
 from esfusion.errors import SettingError
 from esfusion.fusion.normalize import NEEDS
-from esfusion.fusion.ranking import Listed, Ranking, apply_rule, on_top, screened
+from esfusion.fusion.ranking import Listed, Ranking, apply_rule, by_falling_score, on_top, screened
 from esfusion.fusion.rule import RULE_SETTINGS, LegRule, leg_rules, read_rule
 
 Id = TypeVar("Id", bound=Hashable)
@@ -58,10 +58,10 @@ def _ranking(leg: Any, rule: LegRule, path: checks.Path) -> Ranking:
         raise SettingError(("normalize",), f"{rule.normalizer.name} needs `{'` and `'.join(lacking)}`")
     try:
         if isinstance(leg, Mapping):
-            return _by_score(leg.items(), path)
+            return _by_score(list(leg), list(leg.values()), path)
         hits = list(leg)
         if hits and isinstance(hits[0], tuple) and len(hits[0]) == 2 and isinstance(hits[0][1], float):
-            return _by_score(hits, path)  # what `fuse` itself returns
+            return _by_score([key for key, _ in hits], [score for _, score in hits], path)  # what `fuse` itself returns
         ranking = Listed(dict.fromkeys(hits, 0.0))
     except TypeError as error:
         raise SettingError(path, f"ids must be hashable and scores must be numbers: {error}") from error
@@ -70,13 +70,11 @@ def _ranking(leg: Any, rule: LegRule, path: checks.Path) -> Ranking:
     return ranking
 
 
-def _by_score(hits: Iterable[tuple[Hashable, float]], path: checks.Path) -> Ranking:
-    best_first = sorted(hits, key=itemgetter(1), reverse=True)
-    keys, scores = map(itemgetter(0), best_first), list(map(itemgetter(1), best_first))
+def _by_score(keys: Sequence[Hashable], scores: Sequence[float], path: checks.Path) -> Ranking:
     if not all(map(math.isfinite, scores)):
-        key, score = next(hit for hit in best_first if not math.isfinite(hit[1]))
+        key, score = next(hit for hit in zip(keys, scores, strict=True) if not math.isfinite(hit[1]))
         raise SettingError(path, f"the score of {checks.shown(key)} is {score}; scores must be finite")
-    ranking = dict(zip(keys, map(float, scores), strict=True))
-    if len(ranking) < len(scores):  # a repeated id keeps its best score
-        ranking.update((key, float(score)) for key, score in reversed(best_first))
+    ranking = by_falling_score(keys, list(map(float, scores)))
+    if len(ranking) < len(keys):  # a repeated id keeps its best score
+        ranking.update(sorted(zip(keys, map(float, scores), strict=True), key=itemgetter(1)))
     return ranking

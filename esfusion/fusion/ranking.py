@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain, groupby, repeat
-from operator import itemgetter, sub
+from operator import sub
 from typing import Any, NamedTuple
 
 from esfusion.fusion.combine import COMBINERS
@@ -27,6 +27,15 @@ def is_flat(ranking: Ranking) -> bool:
     """Tells whether a leg gave several hits one score, as a filter does. Their order then means nothing."""
     scores: Any = ranking.values()
     return len(scores) > 1 and not isinstance(ranking, Listed) and next(iter(scores)) == next(reversed(scores))
+
+
+def by_falling_score(keys: Sequence[Hashable], scores: Sequence[float]) -> dict[Hashable, float]:
+    """Returns a ranking, in which equal scores keep their order.
+
+    It sorts places and not pairs, since many new pairs set off the garbage collector again and again.
+    """
+    order = sorted(range(len(keys)), key=scores.__getitem__, reverse=True)
+    return dict(zip(map(keys.__getitem__, order), map(scores.__getitem__, order), strict=True))
 
 
 def _like(ranking: Ranking, hits: Iterable[tuple[Hashable, float]]) -> Ranking:
@@ -67,7 +76,7 @@ def screened(
 
 def with_completed(ranking: Ranking, scores: Ranking) -> Ranking:
     """Returns the ranking with further documents in their places."""
-    return dict(sorted(chain(ranking.items(), scores.items()), key=itemgetter(1), reverse=True)) if scores else ranking
+    return by_falling_score([*ranking, *scores], [*ranking.values(), *scores.values()]) if scores else ranking
 
 
 def ranks(ranking: Ranking, rule: Rule) -> Sequence[int]:
@@ -102,7 +111,8 @@ def apply_rule(rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule])
 
 def _by_best_rank(rankings: Sequence[Ranking], places: Sequence[Sequence[int]]) -> Iterable[Hashable]:
     """Returns each leg's documents in the order of their ranks, so one that several legs found comes again."""
-    return map(itemgetter(1), sorted(chain.from_iterable(map(zip, places, rankings)), key=itemgetter(0)))
+    keys, all_places = list(chain(*rankings)), list(chain(*places))
+    return map(keys.__getitem__, sorted(range(len(keys)), key=all_places.__getitem__))
 
 
 def _values(ranking: Ranking, places: Sequence[int], leg: LegRule, k: float) -> Ranking:
@@ -114,7 +124,7 @@ def _values(ranking: Ranking, places: Sequence[int], leg: LegRule, k: float) -> 
 
 def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, float]:
     """Sorts by falling total. Sums that differ only by rounding, such as a+b+c and c+b+a, are made equal."""
-    ranked = dict(sorted(zip(keys, totals, strict=True), key=itemgetter(1), reverse=True))
+    ranked = by_falling_score(keys, totals)
     falling = list(ranked.values())
     smallest_gap = min(filter(None, map(sub, falling, falling[1:])), default=math.inf)
     if smallest_gap > max(falling, default=0.0) * 1e-15:
@@ -124,7 +134,7 @@ def _best_first(keys: list[Hashable], totals: list[float]) -> dict[Hashable, flo
         if above - total > total * 1e-15:
             above = total
         ranked[key] = above
-    return dict(sorted(((key, ranked[key]) for key in keys), key=itemgetter(1), reverse=True))
+    return by_falling_score(keys, [ranked[key] for key in keys])
 
 
 def on_top(fused: Ranking, head: Ranking, keep_rest: bool = False) -> dict[Hashable, float]:
@@ -138,7 +148,7 @@ def on_top(fused: Ranking, head: Ranking, keep_rest: bool = False) -> dict[Hasha
     rest = {key: score for key, score in fused.items() if key not in head}
     next_best, lowest = max(rest.values(), default=0.0), min(head.values())
     floor = next_best if keep_rest else 0.0
-    best = dict(sorted(head.items(), key=itemgetter(1), reverse=True))
+    best = by_falling_score(list(head), list(head.values()))
     if lowest < floor:
         best, lowest = {key: floor + (score - lowest) for key, score in best.items()}, floor
     if next_best > lowest:

@@ -17,7 +17,10 @@ Column = NDArray[np.float64]  # a number for each of the best hits
 
 
 class Constants(NamedTuple):
-    """`python -m benchmarks.fitting` fits these, and checks them on collections that it leaves out."""
+    """Fitted to seven collections under three models. `python -m benchmarks.weighing` shows what each is worth.
+
+    Tuned profiles hold `weigh: true` and must rank as they were measured, so other values need another setting.
+    """
 
     drop: float = 3.7  # a lexical leg's log weight, for each share of its best score that its list falls by
     lead: float = 0.87  # a vector leg's log weight, for each log of its best hit's lead

@@ -115,7 +115,9 @@ def test_the_benchmarks_take_the_arguments_that_the_pages_give_them(monkeypatch)
         raise Parsed
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    lines = [re.sub(r'make benchmark ARGS="(.*)"', r"python -m benchmarks.speed \1", each.text) for each in EXAMPLES]
+    lines = [
+        re.sub(r'make benchmark ARGS="(.*)"', r"python -m benchmarks.storefront \1", each.text) for each in EXAMPLES
+    ]
     commands = [shlex.split(line, comments=True)[2:] for line in lines if line.startswith("python -m benchmarks.")]
     assert commands
     for words in commands:
