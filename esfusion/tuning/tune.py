@@ -93,8 +93,8 @@ def tune(
             progress(done := done + 1, steps)
         scores = np.concatenate(held_out)
         gain = difference(best_scores.tolist(), scores.tolist())
-        if fit is one_weight:  # it is shrunk toward auto, and so needs no test
-            kept = one_weight(places).settings != AUTO
+        if fit is one_weight:  # it is shrunk toward auto, and so need not be significant
+            kept = gain.mean > 0 and one_weight(places).settings != AUTO
         else:
             kept = gain.significant and gain.mean >= LEAST_GAIN and (fit is not adaptive or scores.mean() > to_beat)
         to_beat = max(to_beat, scores.mean())
@@ -132,7 +132,7 @@ def _is_a_change(weight: Weight) -> bool:
 def _verdict(study: Study, places: Places, name: str, attempts: list[Attempt], gain: Difference) -> str:
     baseline = attempts[0].name
     if name == baseline and len(places) < FEWEST_FOR_SETTINGS:
-        return f"Keeping auto: these {len(places)} queries give no reason to weigh its legs otherwise."
+        return f"Keeping auto: these {len(places)} queries show no gain from weighing its legs otherwise."
     if name == baseline:
         return f"Keeping {name}: nothing that was fitted beats it on held-out queries."
     measured = (

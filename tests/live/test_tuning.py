@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -287,3 +288,14 @@ def test_a_fit_follows_the_rule_and_serving_it_keeps_text_searches_hybrid(
         text_only = client.search(index=index, body={"query": match(query["text"])} | chosen)
         assert ids(text_only) == ids(client.search(index=index, body=body(query, fusion=profile)))
         assert ids(text_only) != ids(http(engine.url, "POST", f"/{index}/_search", {"query": match(query["text"])}))
+
+
+@ON_ONE_ENGINE
+def test_profiles_that_version_0_1_fitted_rank_as_they_did(engine, index):
+    folder = Path(__file__).parents[1] / "fixtures" / "fitted-v1"
+    cluster = Cluster(engine.url, folder / "config.yaml")
+    for profile, pages in json.loads((folder / "rankings.json").read_text()).items():
+        for query, page in zip(collection()[1], pages, strict=False):
+            response = cluster.search(index, body(query, fusion=profile))
+            assert ids(response) == list(page), profile
+            assert scores(response) == pytest.approx(list(page.values()), abs=1e-4)

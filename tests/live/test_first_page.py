@@ -1,0 +1,83 @@
+"""`auto` answers a first page in one round trip, and no later page or other plan disagrees with it."""
+
+import json
+import uuid
+
+import pytest
+
+from tests.embedders import CONFIG
+from tests.indices import COLOURS, hits, hybrid, ids, match, random_docs, summed, total
+
+VECTOR = (0.3, -0.2)
+SEARCHES = {
+    "own legs": summed("fox dog", VECTOR, fusion="auto"),
+    "a large k": hybrid("fox dog", VECTOR, k=60, fusion="auto"),
+    "a greater depth": summed("fox dog", VECTOR, fusion={"profile": "auto", "depth": 70}),
+    "only text": {"query": match("fox dog")},
+}
+
+
+@pytest.fixture
+def entry(connect, engine, tap):
+    return connect("sync", tap.url, engine.is_opensearch, config=CONFIG)
+
+
+def trips(tap):
+    return [seen for seen in tap.seen if seen.searches]
+
+
+@pytest.mark.parametrize("body", SEARCHES.values(), ids=SEARCHES)
+def test_a_first_page_and_its_total_take_one_trip_and_every_page_agrees(entry, tap, many, body):
+    whole = entry.search(many, body | {"size": 300})
+    assert total(whole) == len(set(ids(whole)))
+    tap.reset()
+    first = entry.search(many, body | {"_source": {"excludes": ["vec"]}})
+    assert len(trips(tap)) == 1
+    assert (ids(first), total(first)) == (ids(whole)[:10], total(whole))
+    assert all(hit["_source"].keys() == {"text", "colour", "product", "price"} for hit in hits(first))
+    pages = [hits(entry.search(many, body | {"from": start, "size": 25})) for start in range(0, 125, 25)]
+    assert [hit for page in pages for hit in page] == hits(whole)[:125]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"sort": ["price"]},
+        {"sort": ["_score", "price"]},
+        {"aggs": COLOURS, "post_filter": {"term": {"colour": "red"}}},
+        {"collapse": {"field": "product"}},
+        {"highlight": {"fields": {"text": {}}}},
+        {"query": {"function_score": {"query": match("fox dog"), "field_value_factor": {"field": "price"}}}},
+    ],
+    ids=["sorted", "tie-break", "faceted", "collapsed", "highlighted", "boosted"],
+)
+@pytest.mark.usually_on("opensearch")
+def test_any_other_view_takes_two_trips(entry, tap, many, more):
+    entry.search(many, SEARCHES["own legs"])
+    tap.reset()
+    assert len(hits(entry.search(many, SEARCHES["own legs"] | more))) == 10
+    assert len(trips(tap)) == 2
+
+
+def test_the_best_hits_and_their_scores_do_not_depend_on_the_depth(entry, many):
+    pages = [hits(entry.search(many, SEARCHES[name])) for name in ("own legs", "a large k", "a greater depth")]
+    for page in pages[1:]:
+        assert [hit["_id"] for hit in page] == [hit["_id"] for hit in pages[0]]
+        assert [hit["_score"] for hit in page] == pytest.approx([hit["_score"] for hit in pages[0]])
+
+
+@pytest.mark.parametrize("field", ["blob", "text"])
+def test_a_very_large_field_is_read_only_for_a_page_that_shows_it(entry, tap, engine, make_index, field):
+    docs = [doc | {field: doc.get(field, "") + " " * 60_000} for doc in random_docs(40)]
+    index = make_index(engine, docs, properties={"blob": {"type": "text", "index": False}})
+    headers, read = {"authorization": f"Basic {uuid.uuid4().hex}"}, []
+    body = SEARCHES["own legs"] | {"size": 2}
+    first = entry.search(index, body | {"_source": ["price"]}, headers=headers)
+    tap.reset()
+    tap.after = lambda seen, answer: read.append(len(json.dumps(answer)))
+    assert entry.search(index, body | {"_source": ["price"]}, headers=headers)["hits"] == first["hits"]
+    assert (len(trips(tap)), sum(read) < 30_000) == (1, True)
+    shown = entry.search(index, body, headers=headers)
+    assert ids(shown) == ids(first)
+    assert all(len(hit["_source"][field]) >= 60_000 for hit in hits(shown))
+    assert sum(read) < 4 * 60_000

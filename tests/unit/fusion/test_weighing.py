@@ -1,0 +1,88 @@
+"""`auto` trusts a leg as far as it knows something about the query."""
+
+import numpy as np
+import pytest
+
+from esfusion.config.profile import BUILT_IN
+from esfusion.fusion.neighbours import packed
+from esfusion.fusion.rule import leg_rules
+from esfusion.ranking.lists import Ranked
+from esfusion.ranking.refine import Evidence, head_of, refine
+from esfusion.ranking.scoring import fuse, screen
+from esfusion.ranking.traits import traits_of
+from esfusion.syntax.tree import Leg
+from esfusion.tuning.one_weight import FACTORS, fit_weight
+
+AUTO, DOCUMENTS, DIMENSIONS, SEEDS = BUILT_IN["auto"], 500, 64, range(20)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def search(seed, words_know=False, model_knows=False):
+    """Returns lexical scores, documents' vectors and a query's vector. Only a leg that knows finds document 0."""
+    rng = np.random.default_rng(seed)
+    topics = rng.normal(size=(20, DIMENSIONS))
+    vectors = unit(topics[np.arange(DOCUMENTS) % 20] + 1.5 * rng.normal(size=(DOCUMENTS, DIMENSIONS)))
+    lexical = 5 + rng.exponential(0.5, DOCUMENTS)
+    lexical[0] = 25 if words_know else 5
+    return lexical, vectors, unit(vectors[0] * model_knows + 0.08 * rng.normal(size=DIMENSIONS))
+
+
+def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, tells_vector=True):
+    knn = {"knn": {"vec": {"vector": query.tolist()}}} if tells_vector else {"neural": {"vec": {"query_text": "a"}}}
+    traits = traits_of([Leg({"match": {"text": "a query of many words"}}), Leg(knn)])
+    lists = [
+        Ranked(name, {int(at): float(scores[at]) for at in np.argsort(-scores)[:50]}, None)
+        for name, scores in (("lexical", lexical), ("knn", score_of(vectors @ query)))
+    ]
+    fused = fuse(AUTO, "", screen(AUTO, lists, traits, leg_rules(AUTO.rule, ["lexical", "knn"], ())), {})
+    head = head_of(AUTO, fused)
+    return refine(AUTO, fused, traits, head, Evidence({}, {}, {key: packed([vectors[key]]) for key in head.keys}))
+
+
+def knn_share(result):
+    return result.parts[1].weight / sum(part.weight for part in result.parts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_leg_that_knows_outweighs_the_one_that_guesses(seed):
+    by_words, by_model = ranked(*search(seed, words_know=True)), ranked(*search(seed, model_knows=True))
+    assert next(iter(by_words.scores)) == next(iter(by_model.scores)) == 0
+    assert knn_share(by_words) < 0.5 < knn_share(by_model)
+    assert all(part.ranked.notes["why"] for part in by_words.parts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_boost_or_model_changes_the_order_by_its_scale_alone(seed):
+    lexical, vectors, query = search(seed, model_knows=True)
+    usual = ranked(lexical, vectors, query)
+
+    def crowded(rows):  # as e5's vectors are, whose cosines are all near 1
+        return unit(np.concatenate([rows, np.full((*rows.shape[:-1], 1), 3.0)], axis=-1))
+
+    other = ranked(40 * lexical, crowded(vectors), crowded(query), score_of=lambda cosines: 7 * cosines + 9)
+    assert list(other.scores)[:10] == list(usual.scores)[:10]
+    assert knn_share(other) == pytest.approx(knn_share(usual), abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:5])
+def test_a_leg_whose_vector_only_the_cluster_knows_is_weighed_by_its_hits(seed):
+    result = ranked(*search(seed, model_knows=True), tells_vector=False)
+    assert next(iter(result.scores)) == 0
+    assert list(result.scores.values()) == sorted(result.scores.values(), reverse=True)
+    assert result.parts[1].ranked.notes["why"].startswith("its hits are")
+
+
+def test_one_weight_moves_further_and_more_surely_with_more_queries():
+    rng, logs = np.random.default_rng(0), np.log(FACTORS)
+
+    def fits(count, slope):
+        slopes = rng.normal(slope, 0.04, (200, count, 1))
+        return np.mean([fit_weight(0.5 + each * logs - 0.007 * logs**2)[:2] for each in slopes], axis=0)
+
+    (few, unsure), (many, sure) = fits(10, -0.02), fits(200, -0.02)
+    assert np.exp(-0.02 / 0.014) < many < few < 1
+    assert 0.5 < unsure < 0.95 < sure
+    assert fit_weight(np.full((20, len(FACTORS)), 0.5)).factor == pytest.approx(1)
