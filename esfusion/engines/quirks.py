@@ -7,7 +7,6 @@ from esfusion.engines.memory import LONG, SHORT, Fact, Facts
 from esfusion.wire import Json, Reply
 
 REFUSES_PREFERENCE = Fact[bool]("refuses preference", LONG, of_target=False, is_hint=True)
-_FIELD_HAS = Fact[bool]("field has quirk", SHORT, is_hint=True)
 
 
 class Quirk(Enum):
@@ -18,9 +17,12 @@ class Quirk(Enum):
     SPARSE = "using a sparse model"  # a `semantic` field that matches by tokens, and takes no k
 
 
+_OF_FIELD = Fact[frozenset[Quirk]]("quirks of a field", SHORT, is_hint=True)
+
+
 def quirks_of(facts: Facts, query: Json) -> set[Quirk]:
     """Returns what is known to be refused by the vector fields that this query searches."""
-    return {quirk for name in vector_fields(query) for quirk in Quirk if facts.get(_FIELD_HAS, (name, quirk))}
+    return {quirk for name in vector_fields(query) for quirk in facts.get(_OF_FIELD, name) or ()}
 
 
 def learn_quirks(facts: Facts, query: Json | None, reply: Reply) -> bool:
@@ -28,8 +30,9 @@ def learn_quirks(facts: Facts, query: Json | None, reply: Reply) -> bool:
     failure = reply.body["_shards"].get("failures") if reply.ok else reply.body
     if not failure:
         return False
-    told = [(name, quirk) for quirk in Quirk if quirk.value in str(failure) for name in vector_fields(query)]
-    new = [about for about in told if not facts.get(_FIELD_HAS, about)]
-    for about in new:
-        facts.put(_FIELD_HAS, True, about)
+    told = frozenset(quirk for quirk in Quirk if quirk.value in str(failure))
+    known = {name: facts.get(_OF_FIELD, name) or frozenset() for name in vector_fields(query)}
+    new = {name: quirks | told for name, quirks in known.items() if not told <= quirks}
+    for name, quirks in new.items():
+        facts.put(_OF_FIELD, quirks, name)
     return bool(new)

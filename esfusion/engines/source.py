@@ -11,7 +11,6 @@ from esfusion.wildcards import matches
 from esfusion.wire import Json, loads
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
-_OPENS_WITH_A_WORD = re.compile(rb'"\w')
 _SPECIAL = re.compile(r"[*.\\]")
 
 
@@ -45,11 +44,15 @@ def vectors_at(source: Any, path: str) -> list[list[float]]:
 
 def text_keys(source: Json) -> list[str]:
     """Returns the top-level keys that hold one text."""
-    return [
-        key
-        for key, value in source.items()
-        if isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == ord('"'))
-    ]
+    return [key for key, value in source.items() if _is_text(value)]
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == ord('"'))
+
+
+def _parsed(text: str | Raw) -> str:
+    return text if isinstance(text, str) else loads(text)
 
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
@@ -57,6 +60,8 @@ def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     paths: list[str] = []
     for field in fields:
         paths += [key for key in source if matches(field, key)] if "*" in field else [field]
+    if all(_is_text(source.get(path)) for path in paths):  # as is usual
+        return [_parsed(source[path]) for path in dict.fromkeys(paths)]
     texts = {}
     for path in paths:
         if len(path) > _MOST_LEVELS:
@@ -65,15 +70,6 @@ def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
             path = path.rpartition(".")[0]
         texts[path] = [value for value in found if isinstance(value, str)]
     return [text for found in texts.values() for text in found]
-
-
-def has_text(source: Json, fields: Sequence[str]) -> bool:
-    """Tells whether any of these fields holds more than spaces."""
-    if any(
-        isinstance(value := source.get(name), Raw) and _OPENS_WITH_A_WORD.match(memoryview(value)) for name in fields
-    ):
-        return True
-    return any(map(str.strip, texts_in(source, fields)))
 
 
 def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:

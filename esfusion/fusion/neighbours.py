@@ -72,14 +72,13 @@ def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
     """Returns what to add to each score."""
     given = np.asarray(scores)
     moves = LIFT * behind_neighbours(given, likeness) + FEEDBACK * like_the_best(given, likeness)
-    result: list[float] = for_all(moves, likeness).tolist()
+    result: list[float] = for_all(moves, likeness.has_vector).tolist()
     return result
 
 
-def for_all(moves: NDArray[np.float64], likeness: Likeness) -> NDArray[np.float64]:
-    """Returns the moves, with what is typical of the others for each document that has no vector."""
-    has_vector = likeness.has_vector
-    return moves if has_vector.all() else np.where(has_vector, moves, np.median(moves[has_vector]))
+def for_all(moves: NDArray[np.float64], known: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Returns the moves, with what is typical of the others for each document of which too little is known."""
+    return moves if known.all() or not known.any() else np.where(known, moves, np.median(moves[known]))
 
 
 def like_the_best(scores: NDArray[np.float64], likeness: Likeness) -> NDArray[np.float64]:
@@ -116,7 +115,8 @@ def _products(rows: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray
 
     It is done pair by pair. BLAS would share a matrix product among threads, and wait for them on a busy machine.
     """
-    return np.matmul(rows[:, None, None, :], others[None, :, :, None])[:, :, 0, 0].astype(np.float64)
+    products = np.matmul(rows[:, None, None, :], others[None, :, :, None])
+    return np.asarray(products[:, :, 0, 0], np.float64)
 
 
 def _pairs(table: NDArray[np.float64]) -> NDArray[np.float64]:

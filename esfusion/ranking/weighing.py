@@ -1,19 +1,18 @@
 """`weigh`: scores the best hits anew, with each leg's weight set for this query."""
 
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 
 import numpy as np
 
 from esfusion.engines.documents import DocKey
-from esfusion.engines.source import has_text
+from esfusion.engines.source import texts_in
 from esfusion.fusion import weighing
 from esfusion.fusion.neighbours import Likeness
 from esfusion.fusion.ranking import is_flat
 from esfusion.fusion.weighing import Votes, lexical_votes, vector_votes
 from esfusion.ranking.lists import Part, as_others_rank
-from esfusion.ranking.traits import LegTraits
+from esfusion.ranking.traits import LegTraits, text_of
 from esfusion.wire import Json
 
 
@@ -36,23 +35,20 @@ def weigh(
             weighed.append(part)
             continue
         listed = _best_values(part, best)
-        unseen = _unseen(leg, listed.keys(), sources, vectors if leg is with_vectors else {})
-        known = listed | {key: as_others_rank(listed, parts, key) for key in unseen}
+        texts = [_text(source, leg.words.fields) if leg.words else "" for source in sources.values()]
+        sees = map(vectors.get, keys) if leg is with_vectors else texts
+        known = listed | {key: as_others_rank(listed, parts, key) for key in _unseen(keys, sees, listed.keys())}
         values = np.array([known.get(key, 0.0) for key in keys])
-        is_listed = np.array([key in listed for key in keys])
         if is_flat(part.ranked.scores) or leg.is_sorted or leg.kind not in ("lexical", "knn"):
             votes = Votes(1.0, "its scores do not tell how sure it is", values)
         elif leg.kind == "lexical":
-            votes = lexical_votes(values, is_listed, _drop(part, best), likeness, weighing.FITTED)
+            votes = lexical_votes(values, _drop(part, best), text_of([leg]), texts, likeness, weighing.FITTED)
         else:
-            votes = vector_votes(
-                values, is_listed, likeness if leg is with_vectors else None, leg.vector, weighing.FITTED
-            )
-        total += part.weight * (votes.weight * votes.values + votes.smoothing)
-        ranked = part.ranked.noting(why=votes.why)
-        weighed.append(
-            replace(part, ranked=ranked, weight=part.weight * votes.weight, values={**part.values, **listed})
-        )
+            is_listed, own = np.array([key in listed for key in keys]), likeness if leg is with_vectors else None
+            votes = vector_votes(values, is_listed, own, leg.vector, weighing.FITTED)
+        total += part.weight * (votes.weight * votes.values + votes.bonus)
+        ranked, weight = part.ranked.noting(why=votes.why), part.weight * votes.weight
+        weighed.append(Part(ranked, {**part.values, **listed}, weight, part.completed, part.ranks))
     return dict(zip(keys, total.tolist(), strict=True)), weighed
 
 
@@ -72,13 +68,11 @@ def _drop(part: Part, best: int) -> float:
     return 1 - max(scores[-1], 0.0) / scores[0] if len(scores) == best and scores[0] > 0 else 1.0
 
 
-def _unseen(
-    leg: LegTraits, listed: Set[DocKey], sources: Mapping[DocKey, Json], vectors: Mapping[DocKey, bytes | None]
-) -> list[DocKey]:
-    """Returns the documents that lack what a leg searches, if the leg's own hits show that sources would hold it."""
+def _text(source: Json, fields: Sequence[str]) -> str:
+    return " ".join(texts_in(source, fields)).strip()
 
-    def is_seen(key: DocKey) -> bool:
-        return has_text(sources[key], leg.words.fields) if leg.words else bool(vectors.get(key))
 
-    lacking = [key for key in sources if key not in listed and not is_seen(key)]
-    return lacking if lacking and all(is_seen(key) for key in listed if key in sources) else []
+def _unseen(keys: Sequence[DocKey], searched: Iterable[object], listed: Set[DocKey]) -> list[DocKey]:
+    """Returns the documents that lack what a leg searches, unless its own hits seem to: then sources do not hold it."""
+    lacking = [key for key, value in zip(keys, searched, strict=True) if not value]
+    return lacking if listed.isdisjoint(lacking) else []

@@ -6,7 +6,6 @@ tells that, so the total then costs no search.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from esfusion.engines.documents import DocKey
 from esfusion.search.job import Job
@@ -20,7 +19,7 @@ def with_counting(job: Job, legs: Sequence[LegSpec]) -> list[LegSpec]:
     open_ended = [leg for leg in legs if not leg.matches_only_its_hits]
     if len(open_ended) != 1 or open_ended[0].rescore or open_ended[0].collapse_on:
         return list(legs)
-    return [replace(leg, counts_up_to=job.counts_up_to) if leg in open_ended else leg for leg in legs]
+    return [leg.but(counts_up_to=job.counts_up_to) if leg in open_ended else leg for leg in legs]
 
 
 def counting_leg(candidates: Candidates) -> LegResult | None:

@@ -126,7 +126,7 @@ def test_every_reason_has_a_test_here():
     [
         ({}, summed(fusion="rrf", terminate_after=5), {}, "terminate_after"),
         ({}, summed(fusion="rrf"), {"format": "yaml"}, "format"),
-        ({}, rrf(ext={}), {}, "ext"),
+        ({}, rrf(ext={"rerank": {}}), {}, "ext"),
         ({}, hybrid(fusion="compat", search_pipeline=pipeline(), slice={"id": 0, "max": 2}), {}, "slice"),
         ({}, TEXT | {"fusion": "rrf", "min_score": 1}, {}, "min_score"),
         # OpenSearch has no `knn` section, so it could not answer this if it were forwarded.

@@ -37,7 +37,7 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     sort = [] if job.search.boosts else field_sort(job)
     specs = yield from _prepare(job, depth)
     if sort:  # a match that scores 0 would take the place of a hit
-        specs = [replace(spec, sort=[*sort, "_doc"], min_score=SMALLEST) for spec in specs]
+        specs = [spec.but(sort=[*sort, "_doc"], min_score=SMALLEST) for spec in specs]
     if "rescore" in job.body:
         candidates, pools = yield from _retrieve_rescored(session, specs, depth)
     else:
@@ -115,18 +115,18 @@ def _prepare(job: Job, depth: int) -> Plan[list[LegSpec]]:
     for leg in legs_of(job.search.root):
         spec = yield from prepare_leg(job, leg, names[leg], depth, prefilter=clause(leg.query)[0] in VECTOR_QUERIES)
         if job.version_of(OpenSearch) < (3, 0):  # a hybrid query had no inner hits yet
-            spec = replace(spec, query=without_inner_hits(spec.query))
+            spec = spec.but(query=without_inner_hits(spec.query))
         specs.append(spec)
     filters = [without_inner_hits(each) for each in (job.body.get("post_filter"), _raw_threshold(job, specs)) if each]
     common: Json = {"inherits": (*EVERY_SEARCH, "indices_boost"), "group_fields": group_fields(job)}
     common |= {"sort": ["_score", "_doc"], "post_filter": all_of(*filters) if filters else None}
-    return [replace(spec, **common) for spec in specs]
+    return [spec.but(**common) for spec in specs]
 
 
 def _retrieve_rescored(session: Session, specs: list[LegSpec], depth: int) -> Plan[tuple[Candidates, Pools]]:
     """Runs each leg twice: rescored, which cannot be sorted, and sorted, which tells its Lucene numbers."""
     stages = [_within(stage, depth) for stage in as_list(session.job.body["rescore"])]
-    rescored = [replace(spec, sort=(), rescore=stages) for spec in specs]
+    rescored = [spec.but(sort=(), rescore=stages) for spec in specs]
     candidates, pools = yield from retrieve_by_shard(session, [*rescored, *specs])
     count = len(specs)
     numbers = {hit.key: hit.doc for shard in pools for hits in shard[count:] for hit in hits}

@@ -21,6 +21,7 @@ _COUNTING = ("track_total_hits", "aggs", "suggest")
 _ORDERING = ("from", "size", "min_score", "sort", "search_after", "rescore", "indices_boost", "track_scores")
 # These leave a fetched document as it is.
 _NEUTRAL = frozenset({"pit", "timeout", "stats", "runtime_mappings", "derived", "_source"})
+_OF_A_LEG = frozenset({"sort", "matched_queries", "fields", "_explanation"})  # in a hit that a leg fetched
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _READS_SCORES = re.compile(rb'"top_hits"|\b_score\b|sampler"')
 _SPARES = 20
@@ -162,7 +163,8 @@ def _in_hand(job: Job, details: Details, keys: Sequence[DocKey]) -> dict[DocKey,
     """Returns fetched documents under the caller's `_source`, or None if only the cluster can apply that."""
     if any(key not in details.documents for key in keys):
         return None
-    hits, wanted = {key: dict(details.documents[key]) for key in keys}, job.body.get("_source", True)
+    hits = {key: {name: part for name, part in details.documents[key].items() if name not in _OF_A_LEG} for key in keys}
+    wanted = job.body.get("_source", True)
     if hits and details.left_out and may_show(wanted, details.left_out):
         return None
     if wanted is True or details.sources_are_filtered or not hits:

@@ -96,9 +96,10 @@ def _callers_request(
 
 def _base_spec(job: Job, results: ResultSet) -> PageSpec:
     candidates = results.candidates
-    highlighted = words_to_highlight([*(leg.spec for leg in candidates.working), *results.rescoring])
-    if job.search.boosts and "highlight" in job.body:
-        highlighted = without_inner_hits(job.search.boosts.around(highlighted))
+    highlighted: Json = {}
+    if "highlight" in job.body:
+        highlighted = words_to_highlight([*(leg.spec for leg in candidates.working), *results.rescoring])
+        highlighted = without_inner_hits(job.search.boosts.around(highlighted)) if job.search.boosts else highlighted
     within = candidates.naming.select(results.listed) if results.is_closed else None
     return PageSpec(results.annotations(job), highlighted, within=within)
 

@@ -6,7 +6,7 @@ unless a search has shown that the index has such fields.
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
+from itertools import islice
 
 from msgspec import Raw
 
@@ -16,13 +16,14 @@ from esfusion.search.job import Job
 from esfusion.wire import Json, dumps
 
 _BULKY = Fact[frozenset[str]]("bulky fields", 3600.0, is_hint=True)
-_MOST_BYTES = 50_000  # of a top-level field, on average over one search's documents
+_MOST_BYTES = 50_000  # of a top-level field, on average over a search's first documents
+_SAMPLE = 5
 
 
 def known_bulky(job: Job, vector_field: str) -> frozenset[str]:
     """Returns the fields to leave out. The one that holds the vectors is needed at any size."""
     known = job.target.facts.get(_BULKY) or frozenset()
-    return frozenset(name for name in known if not fnmatchcase(f"{vector_field}.", f"{name}.*"))
+    return frozenset(name for name in known if not f"{vector_field}.".startswith(f"{name}."))
 
 
 def source_without(fields: Collection[str]) -> Json | None:
@@ -32,12 +33,12 @@ def source_without(fields: Collection[str]) -> Json | None:
 
 def without_bulky(job: Job, sources: Mapping[DocKey, Json]) -> Mapping[DocKey, Json]:
     """Returns the sources as later searches will read them, and remembers which fields that leaves out."""
-    large = Counter[str]()
-    for source in sources.values():
-        for name, value in source.items():
-            if (size := len(value if isinstance(value, Raw | str) else dumps(value))) > _MOST_BYTES:
-                large[name] += size
-    bulky = {name for name, size in large.items() if size > _MOST_BYTES * len(sources) and "*" not in name}
+    sample, sizes = list(islice(sources.values(), _SAMPLE)), Counter[str]()
+    for source in sample:
+        sizes.update(
+            {name: len(value if isinstance(value, Raw | str) else dumps(value)) for name, value in source.items()}
+        )
+    bulky = {name for name, size in sizes.items() if size > _MOST_BYTES * len(sample) and "*" not in name}
     if not bulky:
         return sources
     job.target.facts.put(_BULKY, frozenset(bulky) | (job.target.facts.get(_BULKY) or frozenset()))

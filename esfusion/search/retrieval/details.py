@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from esfusion.engines import knn
 from esfusion.engines.doc_values import asking_for_vectors, vectors_in
 from esfusion.engines.documents import DocKey
 from esfusion.engines.memory import LONG, Fact
-from esfusion.engines.quirks import Quirk
 from esfusion.ranking.refine import Evidence, Head
 from esfusion.responses import with_source_opened
 from esfusion.search import totals
@@ -19,7 +17,7 @@ from esfusion.search.retrieval.candidates import Candidates
 from esfusion.search.retrieval.completion import Child, Completions
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.queries import ABOVE_ALL, joins
+from esfusion.syntax.queries import ABOVE_ALL
 from esfusion.wire import Json, Plan, Reply
 
 _NOT_IN_SOURCE = Fact[bool]("vectors are not in _source", LONG, is_hint=True)
@@ -131,12 +129,11 @@ def _with_documents(
 
 def _vector_leg(children: Sequence[Child]) -> LegSpec | None:
     """Returns the first leg that searches dense vectors."""
-    dense = (child.spec for child in children if child.spec and Quirk.SPARSE not in child.spec.quirks)
-    return next((spec for spec in dense if knn.vector_fields(spec.query) and not joins(spec.query)), None)
+    return next((child.spec for child in children if child.spec and child.spec.dense_field), None)
 
 
 def _field_of(leg: LegSpec) -> str:
-    return knn.vector_fields(leg.query)[0]
+    return leg.dense_field or ""
 
 
 def _doc_values_search(job: Job, candidates: Candidates, leg: LegSpec, keys: Collection[DocKey]) -> list[SubSearch]:

@@ -1,8 +1,9 @@
 """Turns a leg of the request into a search for this cluster."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+from msgspec import Struct, structs
 
 from esfusion.engines import knn
 from esfusion.engines.documents import Naming
@@ -28,8 +29,7 @@ from esfusion.wire import Json, Plan
 _NESTED_PATH = Fact[str | None]("nested path", UNTIL_REFRESH)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class LegSpec:
+class LegSpec(Struct, frozen=True, eq=False):
     """A leg as this cluster runs it."""
 
     leg: Leg
@@ -41,6 +41,7 @@ class LegSpec:
     is_vector: bool
     matches_only_its_hits: bool  # and not all that its query would match in another search
     quirks: Set[Quirk]
+    dense_field: str | None  # whose vectors its hits' own sources hold
     sort: Sequence[Any] = ()
     collapse_on: str | None = None
     min_score: float | None = None
@@ -51,6 +52,10 @@ class LegSpec:
     group_fields: Sequence[str] = ()  # whose values each hit must tell
     fetches: int = 0  # how many of its best hits it brings whole
     source: Any = None  # the `_source` option for those
+
+    def but(self, **changes: Any) -> Self:
+        """Returns a copy with these changes. A search makes many, and a dataclass takes ten times as long over each."""
+        return structs.replace(self, **changes)
 
     def to_searches(self, job: Job, naming: Naming) -> list[SubSearch]:
         """Returns the search for the hits that the leg fetches, and the one for those that it only names."""
@@ -146,6 +151,7 @@ def prepare_leg(
         is_vector=vector,
         matches_only_its_hits=leg.section or (deepen and vector) or bool(dense_fields),
         quirks=quirks,
+        dense_field=None if Quirk.SPARSE in quirks or joins(query) else next(iter(knn.vector_fields(query)), None),
         sort=as_list(leg.options.get("sort")),
         collapse_on=str(collapse.get("field")) if "collapse" in leg.options else None,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from esfusion.engines.documents import BY_ID
 from esfusion.responses import with_source_opened
@@ -20,7 +20,6 @@ from esfusion.wire import Json, Plan, Refused, Reply
 _MOST_DOCUMENTS = 24  # beyond this, reading those that miss the page costs more than a trip
 _PLAIN = frozenset({"from", "size", "_source", "track_total_hits", "timeout", "stats", "pit"})
 _MATCHED = "esfusion:matched"
-_OF_THE_LEG = ("sort", "matched_queries", "fields", "_explanation")  # parts of a hit that say nothing of its document
 
 
 def fits_one_trip(session: Session, legs: Sequence[LegSpec]) -> bool:
@@ -40,7 +39,7 @@ def retrieve_with_documents(
 ) -> Plan[tuple[Candidates, Details]]:
     """Runs the legs of a shallow search so that they fetch all their hits, as the caller wants them."""
     job = session.job
-    legs = [replace(leg, fetches=leg.size, source=job.body.get("_source")) for leg in totals.with_counting(job, legs)]
+    legs = [leg.but(fetches=leg.size, source=job.body.get("_source")) for leg in totals.with_counting(job, legs)]
     candidates, details = yield from _retrieve(session, legs, as_error)
     return candidates, replace(details, sources_are_filtered=True)
 
@@ -50,7 +49,7 @@ def retrieve_with_best(
 ) -> Plan[tuple[Candidates, Details]]:
     """Runs the legs so that each fetches the hits that weighing reads, without these fields."""
     best, source = session.job.profile.refine, source_without(left_out)
-    legs = [replace(leg, fetches=min(best, leg.size), source=source) for leg in legs]
+    legs = [leg.but(fetches=min(best, leg.size), source=source) for leg in legs]
     candidates, details = yield from _retrieve(session, legs)
     return candidates, replace(details, left_out=left_out)
 
@@ -78,11 +77,8 @@ def _retrieve(
             raise
         # The counting leg's query may have failed the others, which can answer without it.
         candidates = yield from retrieve(session, legs, naming, as_error)
-    documents = {
-        key: with_source_opened({name: value for name, value in hit.items() if name not in _OF_THE_LEG})
-        for leg in candidates.legs
-        for key, hit in islice(leg.hits.items(), leg.spec.fetches)
-    }
+    fetched = (islice(leg.hits.items(), leg.spec.fetches) for leg in candidates.legs)
+    documents = {key: with_source_opened(hit) for key, hit in chain.from_iterable(fetched)}
     if not naming.is_id and len(BY_ID.by_key(list(documents.values()))) < len(documents):
         raise Stale  # one was written between two legs' searches, and has two sequence numbers
     return candidates, Details(documents, total=total_of(session, candidates))
@@ -95,4 +91,4 @@ def _marking(legs: Sequence[LegSpec]) -> Sequence[LegSpec]:
         return legs
     counted = at_least(without_inner_hits(counter.query), counter.min_score)
     marks = {"bool": {"should": [{"match_all": {}}, {"bool": {"filter": counted, "_name": _MATCHED}}]}}
-    return [leg if leg is counter else replace(leg, post_filter=marks) for leg in legs]
+    return [leg if leg is counter else leg.but(post_filter=marks) for leg in legs]

@@ -105,9 +105,9 @@ def _prepare(session: Session, fusion: Fusion) -> Plan[list[LegSpec]]:
         spec = yield from prepare_leg(job, child, name, depth, deepen=True, prefilter=True)
         # With the floor on the cluster, what is below it is no match either.
         floor = max(child.min_score or 0, rule.floor or 0)
-        specs.append(replace(spec, min_score=floor if floor > 0 else None))
+        specs.append(spec.but(min_score=floor if floor > 0 else None))
     inherits = (*EVERY_SEARCH, "indices_boost")
-    return [replace(spec, inherits=inherits, group_fields=group_fields(job)) for spec in specs]
+    return [spec.but(inherits=inherits, group_fields=group_fields(job)) for spec in specs]
 
 
 def _children(fusion: Fusion, specs: Sequence[LegSpec], retriever: int | None) -> list[Child]:

@@ -21,9 +21,7 @@ def prepare_pins(job: Job, stages: Iterable[Compound], names: Mapping[Node, str]
     for stage in stages:
         if isinstance(stage.settings, Pins):
             spec = yield from prepare_leg(job, stage.settings.leg, names[stage], _MOST_HITS)
-            specs.append(
-                replace(spec, matches_only_its_hits=True, inherits=EVERY_SEARCH, group_fields=group_fields(job))
-            )
+            specs.append(spec.but(matches_only_its_hits=True, inherits=EVERY_SEARCH, group_fields=group_fields(job)))
     return specs
 
 

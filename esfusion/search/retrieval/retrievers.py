@@ -6,7 +6,7 @@ one, it goes in `syntax/stages.py` and in `stages.py`.
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from esfusion.engines.documents import DocKey
 from esfusion.errors import EsfusionError
@@ -34,11 +34,11 @@ def prepare_below(session: Session, node: Compound, names: Mapping[Node, str]) -
             continue
         leg = yield from prepare_leg(job, child, names[child], node.window or 0)
         if not (child.section and job.profile.mode == "compat"):  # Elasticsearch loses a `knn` child's threshold
-            leg = replace(leg, min_score=child.min_score)
+            leg = leg.but(min_score=child.min_score)
         if node.kind == "rescorer":
-            leg = replace(leg, rescore=node.rescore)
+            leg = leg.but(rescore=node.rescore)
         elif session.attempt.one_shard:  # Lucene's numbers then settle every tie, and cost nothing
-            leg = replace(leg, sort=[*(leg.sort or ["_score"]), "_doc"])
+            leg = leg.but(sort=[*(leg.sort or ["_score"]), "_doc"])
         legs.append(leg)
     return legs + (yield from prepare_pins(job, [node], names))
 

@@ -6,6 +6,7 @@ import pytest
 from esfusion.config.profile import BUILT_IN
 from esfusion.fusion.neighbours import packed
 from esfusion.fusion.rule import leg_rules
+from esfusion.fusion.wording import wording_in
 from esfusion.ranking.lists import Ranked
 from esfusion.ranking.refine import Evidence, head_of, refine
 from esfusion.ranking.scoring import fuse, screen
@@ -86,3 +87,12 @@ def test_one_weight_moves_further_and_more_surely_with_more_queries():
     assert np.exp(-0.02 / 0.014) < many < few < 1
     assert 0.5 < unsure < 0.95 < sure
     assert fit_weight(np.full((20, len(FACTORS)), 0.5)).factor == pytest.approx(1)
+
+
+def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
+    texts = ["def is_readonly(path)", "ФАЙЛЫ only read", "a readonly file", "nothing \ud83d", ""]
+    words, pairs = wording_in(texts, "Readonly file? файлы")
+    assert (words > 0).tolist() == [True, True, True, False, False]
+    assert words[2] > words[1] > words[0]  # a word that fewer hits hold counts for more
+    assert (pairs > 0).tolist() == [False, False, True, False, False]
+    assert not np.any(wording_in(texts, "?"))
