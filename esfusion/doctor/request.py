@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, unquote
 
 from esfusion.config import Config
 from esfusion.doctor.findings import Notes
@@ -64,9 +64,19 @@ def explain_request(config: Config, request: SavedRequest, notes: Notes) -> Plan
     elif outcome.kind == "degraded" and isinstance(answer, Reply):
         errors = answer.body.get("fusion", {}).get("errors", {}).values()
         notes.fail(f"{outcome}: {DEGRADED[str(outcome.reason)]}", " ".join(error["reason"] for error in errors))
+    elif outcome.reason == "no_text":
+        notes.warn(f"{outcome}: {FORWARDED['no_text']}", _advice_on_text_fields(fuser, request))
     else:
         detail = answer.detail if isinstance(answer, Forwarded) else None
         notes.warn(f"{outcome}: {FORWARDED[str(outcome.reason)]}", detail or "")
+
+
+def _advice_on_text_fields(fuser: Fuser, request: SavedRequest) -> str:
+    """Names the fields that the rule lists, since the usual cause is a search of a field that is not among them."""
+    index = unquote(request.endpoint[0])  # empty under a point in time, whose rule only the plan knows
+    rule = fuser.call(index).text_rule if index else None
+    listed = f"Those are: {', '.join(rule.fields)}. " if rule else ""
+    return f"{listed}If its text is in another field, even a sub-field or a catch-all field, add that to text_fields"
 
 
 def _describe(events: list[object]) -> str:

@@ -114,6 +114,7 @@ def test_requests_that_applications_have_sent(engine, data):
     [
         ({"query": match(), "sort": ["price"]}, 0, "fused, by the profile auto, of 4 from the lexical leg and 5 from"),
         ({"query": RED}, 0, "forwarded; reason=no_text: it ranks by no free text"),
+        ({"query": {"match": {"text.english": "fox"}}}, 0, "text_fields. Those are: text. If its text is in another"),
         ({"query": match(), "terminate_after": 1}, 0, "[terminate_after] is not supported"),
         ({"query": match("broken fox")}, 1, "degraded; reason=embedder"),
         ({"query": match(), "fusion": "rff"}, 1, "is refused with 400: fusion: unknown profile 'rff'"),
