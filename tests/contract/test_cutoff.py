@@ -242,6 +242,15 @@ def test_a_floor_comes_only_from_documents_that_its_caller_sees(client, engine, 
 
 
 @pytest.mark.usually_on("opensearch")
+def test_a_filtered_alias_has_its_own_floor_and_a_filter_in_the_query_does_not(client, engine, shop):
+    entry, alias, blue = client(), f"test-alias-{uuid.uuid4().hex[:8]}", {"term": {"colour": "blue"}}
+    http(engine.url, "PUT", f"/{shop}/_alias/{alias}", {"filter": blue})
+    filtered = text("coat") | {"query": {"bool": {"must": match("coat"), "filter": blue}}}
+    whole = leg(entry.search(shop, text("coat")))["floor"]
+    assert leg(entry.search(alias, text("coat")))["floor"] < whole == leg(entry.search(shop, filtered))["floor"]
+
+
+@pytest.mark.usually_on("opensearch")
 def test_it_follows_a_growing_index_and_a_moved_alias_and_never_lapses(client, engine, make_index, shop, tap):
     entry, alias = client(), f"test-alias-{uuid.uuid4().hex[:8]}"
     growing = make_index(engine, SHOP[:3], dims=DIMS, space="cosine")

@@ -246,13 +246,14 @@ def test_search_templates_show_the_same_set(entry, engine, five):
     assert (total(fused), total(plain), "error" in missing) == (5, 3, True)
 
 
-@pytest.mark.parametrize("endpoint", ["_delete_by_query", "_update_by_query"])
+@pytest.mark.parametrize("endpoint", ["_delete_by_query", "_update_by_query", "_reindex"])
 def test_nothing_that_changes_documents_is_widened(connect, way, engine, tap, five, endpoint):
+    path, body = f"/{five}/{endpoint}", {"query": match()}
+    if endpoint == "_reindex":
+        path, body = "/_reindex", {"source": {"index": five, **body}, "dest": {"index": f"{five}-copy"}}
     tap.before = lambda seen: (200, {})
-    connect(way, tap.url, engine.is_opensearch, CONFIG).request("POST", f"/{five}/{endpoint}", {"query": match()})
-    assert [(seen.path, b"fox" in seen.body, b"knn" in seen.body) for seen in tap.seen] == [
-        (f"/{five}/{endpoint}", True, False)
-    ]
+    connect(way, tap.url, engine.is_opensearch, CONFIG).request("POST", path, body)
+    assert [(seen.path, b"fox" in seen.body, b"knn" in seen.body) for seen in tap.seen] == [(path, True, False)]
 
 
 @pytest.mark.meaning

@@ -80,6 +80,24 @@ def test_any_other_search_is_forwarded_untouched(connect, way, engine, tap, five
     assert [seen.body for seen in tap.seen if "_field_caps" not in seen.path] == [json.dumps(body).encode()]
 
 
+@pytest.mark.parametrize("way", ["sync"])
+@pytest.mark.parametrize("field", ["text.words", "everything"])
+def test_a_sub_field_or_a_catch_all_field_gains_the_leg_only_if_it_is_listed(configured, engine, make_index, field):
+    text = {"type": "text", "copy_to": "everything", "fields": {"words": {"type": "text", "analyzer": "simple"}}}
+    index = make_index(engine, FIVE, shared="copied", properties={"text": text, "everything": {"type": "text"}})
+    listing, body = CONFIG | {"rules": [RULE | {"text_fields": ["text", field]}]}, {"query": {"match": {field: "fox"}}}
+    assert [total(configured(**config).search(index, body)) for config in (CONFIG, listing)] == [4, 5]
+
+
+@pytest.mark.parametrize("way", ["sync"])
+def test_a_boost_inside_one_of_several_required_texts_stays_in_the_lexical_leg(entry, five):
+    def boosted(query):  # lifts the hit that only its vector finds
+        return {"function_score": {"query": query, "functions": [{"filter": match("vixen"), "weight": 1000}]}}
+
+    inside, around = {"bool": {"must": [boosted(match()), match()]}}, boosted({"bool": {"must": [match(), match()]}})
+    assert [ids(entry.search(five, {"query": query})).index("5") for query in (inside, around)] == [4, 0]
+
+
 def random_query(rng, text, depth=0):
     def restriction():
         return rng.choice(

@@ -59,6 +59,17 @@ def test_any_other_view_takes_two_trips(entry, tap, many, more):
     assert len(trips(tap)) == 2
 
 
+@pytest.mark.usually_on("opensearch")
+def test_every_page_of_a_query_asks_for_the_same_shard_copies(entry, tap, many):
+    for more in ({}, {"from": 100}, {"sort": ["price"]}):
+        entry.search(many, SEARCHES["own legs"] | more)
+    asked = []
+    for seen in trips(tap):
+        in_one = seen.path.endswith("/_msearch")
+        asked += map(json.loads, seen.body.splitlines()[::2]) if in_one else [seen.params]
+    assert len({options["preference"] for options in asked}) == 1
+
+
 def test_the_best_hits_and_their_scores_do_not_depend_on_the_depth(entry, many):
     pages = [hits(entry.search(many, SEARCHES[name])) for name in ("own legs", "a large k", "a greater depth")]
     for page in pages[1:]:
