@@ -7,7 +7,7 @@ import yaml
 from esfusion.config.access import SigV4, Tls, UpstreamTls
 from esfusion.config.limits import Limits, Timeouts
 from esfusion.config.profile import SETTINGS
-from esfusion.config.settings import KEYS, Config, read_config
+from esfusion.config.settings import _TEXT_KEYS, KEYS, Config, read_config
 from esfusion.fusion import combine, normalize
 from esfusion.fusion.register import _BUILT_IN
 
@@ -19,6 +19,11 @@ SECTIONS = {"limits": Limits, "timeouts": Timeouts, "upstream_tls": UpstreamTls,
 def test_the_reference_lists_every_key_and_no_other():
     inner = [f"{name}.{each.name}" for name, section in SECTIONS.items() for each in fields(section)]
     assert sorted(key for key, _ in ROWS) == sorted([*KEYS, *inner, *SETTINGS])
+
+
+def test_the_reference_lists_every_key_of_a_rule():
+    listed = re.findall(r"^\| `rules\[\]\.(\w+)`", (DOCS / "configuration.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(["index", "profile", "pipeline", *_TEXT_KEYS])
 
 
 def test_the_references_defaults_are_the_real_ones():
