@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -28,6 +29,12 @@ __all__ = ["ENGINES", "EngineProcess", "run_engine", "start_engine"]
 HOST = "127.0.0.1"
 START_SECONDS = 300  # A start takes seconds on an idle machine. This allows for a crowded one.
 LOG_TAIL_LINES = 20
+_LACKS_LIBRARY = re.compile(r"UnsatisfiedLinkError: no opensearchknn_")
+_USE_LUCENE = (
+    "A vector field uses the faiss or nmslib engine, whose native libraries the local OpenSearch lacks. "
+    "faiss is also the default for a knn_vector field that names no engine. Start the engine again, and map the "
+    'field with "method": {"name": "hnsw", "engine": "lucene"}. If you keep its data with --data, use a new folder'
+)
 
 
 @dataclass
@@ -43,9 +50,17 @@ class EngineProcess:
         """Blocks while the engine runs, and raises if it stops."""
         raise self.failure(f"stopped with status {self.process.wait()}")
 
-    def failure(self, what: str) -> EsfusionError:
+    def lacked_a_library(self) -> bool:
+        return bool(_LACKS_LIBRARY.search(self._log_text()))
+
+    def _log_text(self) -> str:
         self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").splitlines()
+        return self.log.read().decode(errors="replace")
+
+    def failure(self, what: str) -> EsfusionError:
+        if self.lacked_a_library():
+            return EsfusionError(f"{self.recipe.title} {what}. {_USE_LUCENE}")
+        lines = self._log_text().splitlines()
         # Stack frames would push the cause out of view.
         tail = [line for line in lines if line.strip() and not line.startswith(("\tat ", "\t..."))]
         shown = "\n".join(f"  {line[:400]}" for line in tail[-LOG_TAIL_LINES:])
@@ -67,7 +82,12 @@ def run_engine(
     only place where it may read certificates and users.
     """
     with start_engine(name, port, data, settings, files) as engine:
-        yield engine.url
+        try:
+            yield engine.url
+        except Exception as error:  # The caller sees only a broken connection, and has no log to read.
+            if engine.lacked_a_library():
+                error.add_note(f"{engine.recipe.title} stopped. {_USE_LUCENE}")
+            raise
 
 
 @contextmanager

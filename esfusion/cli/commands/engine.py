@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> int:
             print(f"Data is kept in {args.data.absolute() / args.name}")
         else:
             print("Data is temporary and is deleted on exit. Use --data DIR to keep it")
-        if not recipe.is_opensearch:
+        if recipe.is_opensearch:
+            print('Map vectors with "engine": "lucene". A write to a faiss or nmslib field stops this engine')
+        else:
             print('This engine needs the 8.x Python client: pip install "elasticsearch>=8,<9"')
         print(f"Log: {engine.log.name}\nPress Ctrl-C to stop", flush=True)
         engine.wait()

@@ -136,6 +136,24 @@ def test_an_engine_that_dies_later_is_reported(stand_in):
             engine.wait()
 
 
+# As OpenSearch 2.19.1 logs it, on the first write to a `knn_vector` field that does not name `lucene`.
+NO_FAISS = "java.lang.UnsatisfiedLinkError: no opensearchknn_faiss_avx2 in java.library.path: /usr/lib"
+
+
+def test_an_engine_that_dies_for_lack_of_faiss_says_what_to_map(stand_in):
+    stand_in.script.write_text(stand_in.script.read_text() + f"echo '{NO_FAISS}'; exit 1\n")
+    with start_engine("elasticsearch") as engine:
+        os.kill(int(stand_in.wrote("child")[0]), signal.SIGKILL)
+        with pytest.raises(EsfusionError, match=r'status 1\. A vector field uses the faiss .*"engine": "lucene"'):
+            engine.wait()
+
+
+def test_a_caller_whose_connection_broke_is_told_of_faiss_too(stand_in):
+    stand_in.script.write_text(stand_in.script.read_text().replace("sleep", f"echo '{NO_FAISS}'; sleep"))
+    with pytest.raises(ConnectionError, match='"engine": "lucene"'), run_engine("elasticsearch"):
+        raise ConnectionError
+
+
 def test_a_busy_port_is_named(stand_in):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
