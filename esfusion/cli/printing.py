@@ -28,6 +28,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
 
 
+def say(text: str) -> None:
+    """Prints a warning or a remark to stderr."""
+    print(f"esfusion: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def count_of_documents(count: int) -> str:
+    return "1 document" if count == 1 else f"{count:,} documents"
+
+
 @contextmanager
 def progress_bar(label: str, *, time_left: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yields a function of (done, total). It draws a bar on a terminal, and logs each tenth elsewhere."""

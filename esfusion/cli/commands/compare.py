@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 from esfusion.cli.arguments import positive
-from esfusion.cli.printing import print_comparison, progress_bar
+from esfusion.cli.printing import print_comparison, progress_bar, say
 from esfusion.cli.queries import add_query_arguments, prepare, read_data
 from esfusion.config import Config
 from esfusion.errors import EsfusionError
@@ -79,5 +78,5 @@ def run(args: argparse.Namespace) -> int:
         print_comparison(comparison)
     failing = [] if args.fail_below is None else comparison.below(args.fail_below)
     if failing:
-        print(f"esfusion: {comparison.metric} is below {args.fail_below} for {', '.join(failing)}", file=sys.stderr)
+        say(f"{comparison.metric} is below {args.fail_below} for {', '.join(failing)}")
     return 1 if failing else 0

@@ -1,14 +1,13 @@
-"""esfusion embed"""
+"""`esfusion embed`."""
 
 import argparse
 import math
 import re
-import signal
-import sys
 from fnmatch import fnmatchcase
 
 from esfusion.cli.connection import add_connection_arguments, connect
-from esfusion.cli.printing import printable, progress_bar
+from esfusion.cli.printing import count_of_documents, progress_bar, say
+from esfusion.cli.stopping import stopping_cleanly
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.backfill import Backfill, Options, Tally, names_to_embed
 from esfusion.corpus.knn_copy import swap_in_copy
@@ -48,10 +47,9 @@ def run(args: argparse.Namespace) -> int:
         raise EsfusionError("--copy goes with neither --dry-run nor --slice. Make the copy with one command first")
     cluster = connect(args)
     options = Options(args.index, args.follow, args.dry_run, args.rate, args.slice)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with progress_bar("Embedding", time_left=True) as progress:
-            backfill = Backfill(cluster, options, _say, progress)
+        with stopping_cleanly(), progress_bar("Embedding", time_left=True) as progress:
+            backfill = Backfill(cluster, options, say, progress)
             if args.copy:
                 _copy_where_needed(cluster, args.index, backfill.layouts())
             backfill.run()
@@ -60,20 +58,12 @@ def run(args: argparse.Namespace) -> int:
             f"{error}. Run this again with --copy, to put a copy that has the setting in its place. "
             "Writes are refused for the few seconds that this takes, and the old index is kept"
         ) from None
-    except BaseException as error:
-        for note in getattr(error, "__notes__", ()):  # these say what state the cluster is left in
-            _say(note)
-        if not (args.follow and isinstance(error, KeyboardInterrupt)):
+    except KeyboardInterrupt:
+        if not args.follow:
             raise
-        print(f"Embedded {_documents(backfill.tally.embedded)}")
+        print(f"Embedded {count_of_documents(backfill.tally.embedded)}")
         return 0
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return _print_estimate(backfill.tally) if args.dry_run else _print_outcome(backfill.tally)
-
-
-def _say(text: str) -> None:
-    print(f"esfusion: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def _copy_where_needed(cluster: Cluster, index: str | None, layouts: list[Layout]) -> None:
@@ -95,23 +85,19 @@ def _copy_where_needed(cluster: Cluster, index: str | None, layouts: list[Layout
         print(f"Swapped in {new} for {name}. The old index is kept as {kept}, and {state}", flush=True)
 
 
-def _documents(count: int) -> str:
-    return "1 document" if count == 1 else f"{count:,} documents"
-
-
 def _print_estimate(tally: Tally) -> int:
-    print(f"Would embed {_documents(tally.due)} of {tally.examined:,}, with {tally.characters:,} characters")
+    print(f"Would embed {count_of_documents(tally.due)} of {tally.examined:,}, with {tally.characters:,} characters")
     if tally.unvouched:
-        print(f"That would replace the vectors of {_documents(tally.unvouched)}, which have no fingerprint")
+        print(f"That would replace the vectors of {count_of_documents(tally.unvouched)}, which have no fingerprint")
     return 0
 
 
 def _print_outcome(tally: Tally) -> int:
-    print(f"Embedded {_documents(tally.embedded)}, of {tally.examined:,} examined")
+    print(f"Embedded {count_of_documents(tally.embedded)}, of {tally.examined:,} examined")
     if tally.without_text:
-        print(f"No text in {_documents(tally.without_text)}")
+        print(f"No text in {count_of_documents(tally.without_text)}")
     if tally.refused:
-        print(f"No vector for {_documents(len(tally.refused))}, listed above")
+        print(f"No vector for {count_of_documents(len(tally.refused))}, listed above")
     if tally.unsettled:
-        print(f"No vector for {_documents(tally.unsettled)} that changed at each try. --follow keeps trying")
+        print(f"No vector for {count_of_documents(tally.unsettled)} that changed at each try. --follow keeps trying")
     return 1 if tally.refused or tally.unsettled else 0

@@ -1,12 +1,11 @@
-"""esfusion load"""
+"""`esfusion load`."""
 
 import argparse
-import signal
-import sys
 
 from esfusion.cli.arguments import add_index_arguments, positive
 from esfusion.cli.connection import connect
-from esfusion.cli.printing import printable, progress_bar
+from esfusion.cli.printing import count_of_documents, printable, progress_bar, say
+from esfusion.cli.stopping import stopping_cleanly
 from esfusion.corpus.documents import VECTOR_FIELD, Columns
 from esfusion.corpus.load import load
 
@@ -36,31 +35,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     cluster = connect(args)
     rule = cluster.config.text_rule_for(args.index)
-    # Stopping by either signal removes the unfinished index.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with progress_bar("Loading") as progress:
-            loaded = load(
-                cluster,
-                args.index,
-                args.data,
-                embedder=args.embedder or (rule.embedder.name if rule else None),
-                shards=args.shards,
-                replace=args.replace,
-                columns=Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field),
-                progress=progress,
-            )
-    except BaseException as error:
-        # These say what state the cluster is left in.
-        for note in getattr(error, "__notes__", ()):
-            print(f"esfusion: {note}", file=sys.stderr)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with stopping_cleanly(), progress_bar("Loading") as progress:
+        loaded = load(
+            cluster,
+            args.index,
+            args.data,
+            embedder=args.embedder or (rule.embedder.name if rule else None),
+            shards=args.shards,
+            replace=args.replace,
+            columns=Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field),
+            progress=progress,
+        )
 
     columns = loaded.columns
     searched = " + ".join(filter(None, (columns.title, *columns.text)))
-    print(f"Loaded {loaded.documents:,} document{'s' * (loaded.documents != 1)} into {args.index}")
+    print(f"Loaded {count_of_documents(loaded.documents)} into {args.index}")
     print(f"  ids       {printable(columns.id or 'numbered from 1, as the data has no id column')}")
     print(f"  text      {printable(searched)}, with the {loaded.analyzer} analyzer")
     if loaded.dimensions:
@@ -70,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
     if rule and rule.vector_field != loaded.vector_field:
         warnings.append(f"the vectors are in {VECTOR_FIELD}, so make that the `vector_field` of the index's rule")
     for warning in warnings:
-        print(f"esfusion: warning: {warning}", file=sys.stderr)
+        say(f"warning: {warning}")
     return 0

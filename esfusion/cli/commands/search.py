@@ -1,4 +1,4 @@
-"""esfusion search"""
+"""`esfusion search`."""
 
 import argparse
 
