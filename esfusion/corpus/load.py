@@ -1,6 +1,6 @@
 """Loads a corpus into a new index that is ready for hybrid search."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -43,6 +43,7 @@ def load(
     replace: bool = False,
     columns: Columns | None = None,
     meta: dict[str, Any] | None = None,
+    settings: Mapping[str, str] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Loaded:
     """Indexes a BEIR folder, JSON or a table. Either every document is loaded or nothing changes.
@@ -50,6 +51,7 @@ def load(
     Vectors that come with the data are used as they are, and `embedder` makes the rest. Its name goes into
     the mapping under `_meta.esfusion`, along with `meta`. With `replace`, an index of that name gives the new one
     its aliases, settings and mappings, and the name becomes an alias. `shards` is by default 1, or that index's.
+    `settings` are further index settings.
     """
     old = check_free(cluster, index, replace=replace)
     corpus = Corpus(Path(path), columns)
@@ -73,6 +75,7 @@ def load(
         shards=shards,
         engine=cluster.engine,
     )
+    definition["settings"] |= settings or {}
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
     rule = rule_to_follow(cluster, index, corpus, definition, embedder)
     if rule:

@@ -1,22 +1,23 @@
-"""The demo: an engine, an index of real text, and queries that one leg alone gets wrong."""
+"""The demo: an engine, an index of real text that gains its vectors, and searches that show what they add."""
 
 import socket
-import threading
+import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import Config, read_config
+from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.errors import EsfusionError
-from esfusion.local.demo_corpus import MODEL, docstrings, embedded_folder
+from esfusion.local.demo_corpus import cached_vectors, docstrings
 from esfusion.local.demo_judgments import JUDGMENTS
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
@@ -27,10 +28,15 @@ from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.relevance.native import NoNativeFusion
+from esfusion.wire import Json, dumps
 
 INDEX = "esfusion-demo"
+MODEL = "Xenova/all-MiniLM-L6-v2"
 PROFILE = "auto"
 PAGE = 10
+
+BY_MEANING = "folders"  # The docstrings say "directory".
+NONSENSE = "xqzvk wplrtj"
 
 # Queries and the docstring that answers each, model-labelled. They were picked to show how each leg fails.
 EXAMPLES = {
@@ -60,13 +66,53 @@ class Example:
         return [rank(self.rankings.lexical), rank(self.rankings.vector), rank(self.rankings.fused)]
 
 
+def settings() -> Json:
+    """Returns the config file that gives the index hybrid search."""
+    rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "minilm"}
+    return {"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]}
+
+
+def text_search(text: str, **more: Any) -> Json:
+    """Returns a search as an application sends it that knows nothing of vectors."""
+    return {"query": {"match": {"text": text}}, **more}
+
+
 @dataclass(frozen=True)
 class Demo:
-    url: str
-    documents: int
-    cluster: Cluster
-    fields: IndexFields
+    """The demo's index. Until `embed` has run, only `search_by_words` works."""
+
+    documents: list[dict[str, str]]
+    cluster: Cluster  # under the demo's rule
     embedder: Embedder
+
+    def search_by_words(self, body: Json) -> Json:
+        return self.search(body | {"fusion": "lexical"})
+
+    def embed(self, say: Callable[[str], None], progress: Callable[[int, int], None]) -> int:
+        """Runs `esfusion embed`, with the model's answers from the cache, and returns how many documents it wrote."""
+        texts = [f"{document['title']} {document['text']}" for document in self.documents]
+        known = dict(zip(texts, cached_vectors(texts, self.embedder, progress), strict=True))
+
+        def look_up(batch: list[str]) -> list[Any]:
+            return [known[text] if text in known else self.embedder.embed([text])[0] for text in batch]
+
+        (rule,) = self.cluster.config.rules
+        assert rule.text
+        # It keeps the model's name, so the fingerprints are those that the model itself would give.
+        rule = replace(rule, text=replace(rule.text, embedder=replace(rule.text.embedder, function=look_up)))
+        cluster = Cluster(config=replace(self.cluster.config, rules=(rule,)))
+        backfill = Backfill(cluster, Options(), say, lambda done, total: None)
+        backfill.run()
+        return backfill.tally.embedded
+
+    def search(self, body: Json) -> Json:
+        """Returns the `hits` object of the answer that the proxy would give."""
+        hits: Json = self.cluster.search(INDEX, body)["hits"]
+        return hits
+
+    @cached_property
+    def fields(self) -> IndexFields:
+        return read_fields(self.cluster, INDEX)
 
     def examples(self) -> Iterator[Example]:
         vectors = self.embedder.embed(list(EXAMPLES)).tolist()
@@ -84,34 +130,34 @@ class Demo:
             arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries)
         return compare(arms, Dataset(queries, JUDGMENTS))
 
-    def config(self, port: int) -> Config:
-        """A proxy that makes the index's text searches hybrid."""
-        fields = {"text_fields": list(self.fields.text), "vector_field": self.fields.vector}
-        rule = {"index": INDEX, **fields, "embedder": "minilm"}
-        config = read_config({"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]})
+    def proxy_config(self, port: int) -> Config:
+        """Returns the config of a proxy for the index. It lends its callers none of the user's credentials."""
         reached = self.cluster.config
-        return replace(config, upstream=reached.upstream, upstream_tls=reached.upstream_tls, port=port)
-
-    def request(self) -> dict[str, Any]:
-        """A search of text alone, whose answer the lexical leg misses."""
-        return {"query": self.fields.match(next(iter(EXAMPLES))), "size": 3, "_source": ["text"]}
+        return replace(read_config(settings()), upstream=reached.upstream, upstream_tls=reached.upstream_tls, port=port)
 
 
 @contextmanager
-def open_demo(cluster: Cluster | None, progress: Callable[[int, int], None]) -> Iterator[Demo]:
-    """Loads the demo's index into a cluster, or into a local engine that ends with the block."""
-    if cluster:
-        _index_is_ours(cluster)  # a wrong URL or a taken name shows before the slow part
-    documents = docstrings()
-    embedder = Embedder(MODEL)
+def open_demo(cluster: Cluster | None) -> Iterator[Demo]:
+    """Loads the docstrings, without vectors, into a cluster or into a local engine that ends with the block."""
+    is_left_over = cluster is not None and _index_is_ours(cluster)  # a wrong URL shows before the downloads
+    documents, embedder = docstrings(), Embedder(MODEL)
     with ExitStack() as stack:
-        with _embedding(documents, embedder, progress) as finish:
-            cluster = cluster or Cluster(stack.enter_context(run_engine("opensearch", port=free_port(9200))))
-            folder = finish()
-        if _index_is_ours(cluster):
+        cluster = cluster or Cluster(stack.enter_context(run_engine("opensearch", port=free_port(9200))))
+        if is_left_over:
             delete_index(cluster, INDEX)
-        load(cluster, INDEX, folder, embedder=embedder, meta={"demo": True})
-        yield Demo(cluster.url, len(documents), cluster, read_fields(cluster, INDEX), embedder)
+        _load_text(cluster, documents)
+        ours = read_config(settings())
+        config = replace(cluster.config, embedders=ours.embedders, rules=ours.rules)
+        yield Demo(documents, Cluster(config=config), embedder)
+
+
+def _load_text(cluster: Cluster, documents: list[dict[str, str]]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "docstrings.jsonl")
+        file.write_bytes(b"\n".join(map(dumps, documents)))
+        # `esfusion search` finds the model by its recorded name. Without the settings, `embed` would need --copy.
+        meta = {"demo": True, "embedder": MODEL}
+        load(cluster, INDEX, file, meta=meta, settings=cluster.engine.vector_settings)
 
 
 def free_port(preferred: int) -> int:
@@ -121,31 +167,6 @@ def free_port(preferred: int) -> int:
         listener = socket.create_server(("127.0.0.1", 0))
     with listener:
         return int(listener.getsockname()[1])
-
-
-@contextmanager
-def _embedding(
-    documents: list[dict[str, str]], embedder: Embedder, progress: Callable[[int, int], None]
-) -> Iterator[Callable[[], Path]]:
-    """Embeds while the block starts the engine, and yields a function that waits for the result."""
-    waiting, left = threading.Event(), threading.Event()
-
-    def step(done: int, total: int) -> None:
-        if left.is_set():
-            raise CancelledError
-        if waiting.is_set():  # until then the terminal shows the engine's downloads
-            progress(done, total)
-
-    def finish() -> Path:
-        waiting.set()
-        return future.result()
-
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(embedded_folder, documents, embedder, step)
-        try:
-            yield finish
-        finally:
-            left.set()
 
 
 def _index_is_ours(cluster: Cluster) -> bool:

@@ -7,18 +7,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import orjson
+import numpy as np
+from numpy.typing import NDArray
 
-from esfusion.errors import EsfusionError, needs_extra
+from esfusion.errors import EsfusionError
 from esfusion.local.install import cache_folder
+from esfusion.models.embedder import Embedder
 
-with needs_extra("demo"):
-    import numpy as np
-
-    from esfusion.models.embedder import Embedder
-
-MODEL = "Xenova/all-MiniLM-L6-v2"
-# Well-known modules, for about 2,000 docstrings: few enough to embed while the engine starts.
+# Well-known modules, for about 2,000 docstrings: few enough to embed while the user watches.
 MODULES = """
     argparse ast asyncio base64 bisect bz2 calendar cmd codecs collections colorsys concurrent configparser
     contextlib copy csv dataclasses difflib dis doctest email enum filecmp fileinput fnmatch fractions ftplib
@@ -29,6 +25,7 @@ MODULES = """
     warnings weakref webbrowser zipfile
 """
 SHORTEST, LONGEST = 40, 400  # characters
+_BATCH = 128
 
 
 def docstrings() -> list[dict[str, str]]:
@@ -56,28 +53,24 @@ def _documented(name: str, parent: ast.Module | ast.ClassDef) -> Iterator[tuple[
                 yield from _documented(f"{name}.{node.name}", node)
 
 
-def embedded_folder(documents: list[dict[str, str]], embedder: Embedder, progress: Callable[[int, int], None]) -> Path:
-    """The documents and their vectors as a BEIR folder, which is kept in the user's cache."""
-    corpus = b"".join(orjson.dumps(document) + b"\n" for document in documents)
-    digest = hashlib.sha256(embedder.name.encode() + corpus).hexdigest()[:16]
-    folder = cache_folder() / "demo" / digest
-    if all((folder / name).exists() for name in ("corpus.jsonl", "corpus.npy")):
-        return folder
+def cached_vectors(texts: list[str], embedder: Embedder, progress: Callable[[int, int], None]) -> NDArray[np.float32]:
+    """Returns the texts' vectors, and keeps them in the user's cache so that only the first demo waits for them."""
+    digest = hashlib.sha256("\0".join([embedder.name, *texts]).encode()).hexdigest()[:16]
+    file = cache_folder() / "demo" / f"{digest}.npy"
+    if file.exists():
+        return np.asarray(np.load(file), dtype=np.float32)
 
-    texts = [f"{document['title']} {document['text']}" for document in documents]
     vectors = np.empty((len(texts), embedder.dimensions), dtype=np.float32)
-    for start in range(0, len(texts), 128):
+    for start in range(0, len(texts), _BATCH):
         progress(start, len(texts))
-        vectors[start : start + 128] = embedder.embed(texts[start : start + 128])
+        vectors[start : start + _BATCH] = embedder.embed(texts[start : start + _BATCH])
     progress(len(texts), len(texts))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         # Moved into place when whole, so that an interrupted or simultaneous run never sees half a file.
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            Path(scratch, "corpus.jsonl").write_bytes(corpus)
-            np.save(Path(scratch, "corpus.npy"), vectors)
-            for name in ("corpus.jsonl", "corpus.npy"):
-                Path(scratch, name).replace(folder / name)
+        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+            np.save(Path(scratch, file.name), vectors)
+            Path(scratch, file.name).replace(file)
     except OSError as error:
-        raise EsfusionError(f"cannot keep the demo's vectors in {folder}: {error}") from error
-    return folder
+        raise EsfusionError(f"cannot keep the demo's vectors in {file.parent}: {error}") from error
+    return vectors

@@ -50,7 +50,7 @@ def _model_name(spec: EmbedderSpec) -> str:
         return spec.model or spec.url.partition("?")[0]
     if isinstance(spec.function, str):
         return spec.function
-    if spec.function:
+    if spec.function and not spec.model:
         function = getattr(spec.function, "func", spec.function)  # of a partial
         return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
     for name in _WEIGHTS:

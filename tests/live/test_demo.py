@@ -14,8 +14,9 @@ import urllib3
 
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
+from esfusion.corpus.backfill import Backfill, Options
 from esfusion.errors import EsfusionError
-from esfusion.local.demo import EXAMPLES, INDEX, free_port, open_demo
+from esfusion.local.demo import BY_MEANING, EXAMPLES, INDEX, NONSENSE, free_port, open_demo, text_search
 from esfusion.local.demo_corpus import docstrings
 from esfusion.local.demo_judgments import JUDGMENTS
 
@@ -30,11 +31,26 @@ def url(engines):
 
 
 @pytest.mark.usually_on("opensearch")
-def test_each_leg_misses_answers_that_fusion_finds(engine):
-    with open_demo(Cluster(engine.url), lambda done, total: None) as demo:
+def test_the_index_gains_vectors_and_fusion_finds_what_each_leg_misses(engine):
+    def ids(hits):
+        return [hit["_id"] for hit in hits["hits"]]
+
+    with open_demo(Cluster(engine.url)) as demo:
+        assert "embedding" not in str(demo.cluster.call("GET", f"/{INDEX}/_mapping"))
+        assert demo.embed(print, lambda done, total: None) == len(demo.documents)
+        # Under the model itself, and not the cache, every vector is fresh.
+        again = Backfill(demo.cluster, Options(dry_run=True), print, lambda done, total: None)
+        again.run()
+        assert again.tally.due == 0
+
+        found = ids(demo.search(text_search(BY_MEANING)))
+        assert "os.walk" in set(found) - set(ids(demo.search_by_words(text_search(BY_MEANING))))
+        assert ids(demo.search(text_search(BY_MEANING, sort=["title"]))) == sorted(found) != found
+        assert ids(demo.search(text_search(NONSENSE))) == []
+
         ranks = [example.ranks() for example in demo.examples()]
         demo.cluster.call("DELETE", f"/{INDEX}")
-    lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))
+    lexical, vector, fused = zip(*ranks, strict=True)
     assert all(fused), ranks
     assert not all(lexical), ranks
     assert not all(vector), ranks

@@ -1,21 +1,38 @@
-"""`esfusion demo`: shows what fusion adds to each leg, then serves the proxy."""
+"""`esfusion demo`: gives a text index hybrid search, shows what that adds, and then serves the proxy."""
 
 import argparse
 import json
 import os
 import shlex
 import shutil
-import signal
 import sys
+import textwrap
 import threading
 import webbrowser
-from contextlib import ExitStack
+from collections.abc import Callable
 from urllib.parse import urlencode
 
+import yaml
+
 from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
-from esfusion.cli.printing import print_comparison, print_top_ids, progress_bar
-from esfusion.local.demo import EXAMPLES, INDEX, PAGE, PROFILE, Demo, Example, free_port, open_demo
-from esfusion.local.demo_corpus import MODEL
+from esfusion.cli.printing import print_comparison, print_top_ids, printable, progress_bar, stdout
+from esfusion.cli.stopping import stopping_cleanly
+from esfusion.local.demo import (
+    BY_MEANING,
+    EXAMPLES,
+    INDEX,
+    MODEL,
+    NONSENSE,
+    PAGE,
+    PROFILE,
+    Demo,
+    Example,
+    free_port,
+    open_demo,
+    settings,
+    text_search,
+)
+from esfusion.wire import Json
 
 SHOWN = 3
 
@@ -26,18 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     cluster = connect(args) if names_a_cluster(args) else None
     print(f"Indexing docstrings of Python's standard library in {cluster.url if cluster else 'a local OpenSearch'}")
     print(f"The first run downloads {'' if cluster else 'the engine and '}{MODEL}", flush=True)
-    with ExitStack() as stack:
-        with progress_bar("Embedding") as progress:
-            demo = stack.enter_context(open_demo(cluster, progress))
-        print(f"Loaded {demo.documents:,} documents into {INDEX}")
-        examples = list(demo.examples())
-        for example in examples:
-            _print_example(example)
-        _print_summary(examples)
+    with stopping_cleanly(), open_demo(cluster) as demo:
+        _gain_vectors(demo)
+        _search_by_meaning(demo)
+        _show_each_leg(demo)
         _compare(demo)
         if cluster:
             print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
@@ -46,9 +58,47 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_example(example: Example) -> None:
-    print(f'\n"{example.query}" should find {example.wanted} (*)')
-    print_top_ids(example.rankings, PROFILE, count=SHOWN, wanted=example.wanted)
+def _heading(text: str) -> None:
+    stdout().out(f"\n{text}", style="bold")
+
+
+def _search(search: Callable[[Json], Json], body: Json) -> None:
+    """Prints a request, and its total and first hits."""
+    hits = search(body)
+    total, console = hits["total"]["value"], stdout()
+    console.out(f"  {json.dumps(body)}\n  {total} hit{'s' * (total != 1)}")
+    for hit in hits["hits"]:
+        line = f"    {hit['_id']:<22} {printable(hit['_source']['text'])}"
+        console.print(line, markup=False, emoji=False, no_wrap=True, overflow="ellipsis")
+
+
+def _gain_vectors(demo: Demo) -> None:
+    _heading(f"1. The index {INDEX} has {len(demo.documents):,} documents, with text and no vectors")
+    _search(demo.search_by_words, text_search(BY_MEANING))
+    _heading("2. This config and `esfusion embed` give it vectors")
+    config = yaml.safe_dump(settings(), default_flow_style=None, sort_keys=False)
+    print(textwrap.indent(config, "  "), end="", flush=True)
+    with progress_bar("Embedding") as progress:
+        embedded = demo.embed(lambda text: print(f"  {printable(text)}"), progress)
+    print(f"  Embedded {embedded:,} documents")
+
+
+def _search_by_meaning(demo: Demo) -> None:
+    _heading("3. The same search now finds by meaning")
+    _search(demo.search, text_search(BY_MEANING))
+    _heading("4. Sorted by name, it has the same results")
+    _search(demo.search, text_search(BY_MEANING, sort=["title"]))
+    _heading("5. Nonsense finds nothing, although every text has nearest neighbours")
+    _search(demo.search, text_search(NONSENSE))
+
+
+def _show_each_leg(demo: Demo) -> None:
+    _heading("6. Each leg misses answers that the other finds")
+    examples = list(demo.examples())
+    for example in examples:
+        print(f'\n"{example.query}" should find {example.wanted} (*)')
+        print_top_ids(example.rankings, PROFILE, count=SHOWN, wanted=example.wanted)
+    _print_summary(examples)
 
 
 def _print_summary(examples: list[Example]) -> None:
@@ -67,8 +117,8 @@ def _print_summary(examples: list[Example]) -> None:
 
 def _compare(demo: Demo) -> None:
     comparison = demo.comparison()
-    print(f"\nesfusion compare, on {comparison.queries} other queries. Their judgments are model-labelled,")
-    print("and were written before any ranking was seen.")
+    _heading(f"7. `esfusion compare` measures it on {comparison.queries} other queries")
+    print("Their judgments are model-labelled, and were written before any ranking was seen.")
     if comparison.baseline != "native":
         print("This cluster has no fusion of its own, so compat stands in for it.")
     print()
@@ -81,6 +131,7 @@ def _serve(demo: Demo) -> None:
 
     # Under `make demo` the command is in an environment that the user's shell has not activated.
     command = "esfusion" if shutil.which("esfusion") else shlex.quote(sys.argv[0])
+    request = text_search(next(iter(EXAMPLES)), size=3, _source=["text"])
 
     def listening(proxy: str) -> None:
         playground = f"{proxy}{PATH}#{urlencode({'q': next(iter(EXAMPLES))})}"
@@ -90,13 +141,13 @@ def _serve(demo: Demo) -> None:
             "Or try these in another terminal. The second sends only text, and the proxy adds the vector leg.\n\n"
             f'  {command} search "biggest n items" --url {proxy} --index {INDEX}\n\n'
             f"  curl '{proxy}/{INDEX}/_search?pretty' -H 'Content-Type: application/json' \\\n"
-            f"    -d {shlex.quote(json.dumps(demo.request()))}\n",
+            f"    -d {shlex.quote(json.dumps(request))}\n",
             flush=True,
         )
         if sys.stdout.isatty():
             _open(playground)
 
-    serve(demo.config(free_port(9201)), listening=listening)
+    serve(demo.proxy_config(free_port(9201)), listening=listening)
 
 
 def _open(url: str) -> None:
