@@ -19,7 +19,7 @@ from esfusion.errors import EsfusionError
 from esfusion.models.base import BATCH
 from esfusion.vectors import changes, rewrite
 from esfusion.vectors.changes import Head, Run, Shard, Stretch
-from esfusion.vectors.layout import Layout, describe, with_fields
+from esfusion.vectors.layout import Layout, NeedsKnn, describe, with_fields
 from esfusion.vectors.making import Maker, retry_after
 from esfusion.vectors.recipe import has_text
 from esfusion.vectors.rewrite import Outcome, Stored
@@ -160,7 +160,12 @@ class Backfill:
     def _check(self, layout: Layout) -> None:
         if why := layout.why_not_rewritable:
             raise EsfusionError(f"{layout.index} cannot be given vectors: {why}")
-        layout.check_fields()
+        try:
+            layout.check_fields()
+        except NeedsKnn as error:
+            if not self._options.dry_run:
+                raise
+            self._say(f"{error}. To embed it, you will need --copy")
         if self._options.dry_run or (layout.refuses_writes and layout.has_fields):  # it may need nothing
             return
         try:

@@ -293,6 +293,7 @@ def test_an_opensearch_index_without_knn_is_copied_only_when_asked(shop, is_alia
     shop.rule["index"] = shop.name
     status, printed = shop.command("embed")
     assert (status, "--copy" in printed) == (2, True)
+    assert "Would embed 4 documents" in shop.embed("--dry-run")
 
     kept = old if is_alias else f"{old}-before-knn"
     assert f"The old index is kept as {kept}" in shop.embed("--copy")
