@@ -16,7 +16,7 @@ def check_rules(config: Config, notes: Notes) -> None:
             about, first = notes.on(f"index {pattern}"), config.rule_for([pattern])
             assert first
             if first is rule:
-                if _adds_a_leg(rule) and not _fuses(config, rule):
+                if _adds_a_leg(rule) and not (_fuses(config, rule) or _is_rolling_out(config, pattern)):
                     problem = f"hybrid search is off, since the profile {rule.profile} adds no kNN leg to a text search"
                     about.fail(problem, "Choose another profile, or remove `text_fields`")
                 check_names(config, [pattern], notes)
@@ -48,3 +48,9 @@ def _fuses(config: Config, rule: IndexRule) -> bool:
 
 def _name(rule: IndexRule) -> str:
     return ",".join(rule.patterns)
+
+
+def _is_rolling_out(config: Config, pattern: str) -> bool:
+    """Tells whether an experiment tries a fusing profile on the index, while its rule keeps other users without one."""
+    arms = [arm for each in config.experiments.values() if each.covers([pattern]) for arm in each.arms]
+    return any(config.profiles[arm].mode == "own" for arm in arms)
