@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -148,3 +149,34 @@ def frameworks(reader):
     from tests.docs.frameworks import fill_notes
 
     fill_notes(reader)
+
+
+# The guides start from an empty engine.
+
+
+def existing_index(reader):
+    reader.use("opensearch")
+
+    @reader.around("/_esfusion/feedback")
+    def use_the_search_id_that_came():
+        search_id, ours = json.loads(reader.printed)["fusion"]["search_id"], reader.ours
+        with mock.patch.object(reader, "ours", lambda text: re.sub(r"try-auto\.\w+", search_id, ours(text))):
+            yield
+
+    @reader.around("esfusion report")
+    def flush_the_log():
+        reader.stop_proxy()
+        yield
+
+
+def rag(reader):
+    reader.use("opensearch")
+
+
+def rrf(reader):
+    reader.use("elasticsearch")
+
+    @reader.around("score-ranker-processor")
+    def change_engine():
+        reader.use("opensearch")
+        yield

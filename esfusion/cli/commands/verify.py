@@ -63,7 +63,7 @@ def _verify(args: argparse.Namespace) -> int:
             progress(len(checked), len(given))
     counts = Counter(verdict.kind for _, verdict in checked)
     known = "{}.{}".format(*engine.version) if engine.version else "of unknown version"
-    print(f"{len(checked)} requests, natively and through compat, on {engine.name} {known}")
+    print(f"{len(checked)} request{'s' * (len(checked) != 1)}, natively and through compat, on {engine.name} {known}")
     for kind, label in _LABELS.items():
         if counts[kind] or kind == "same":
             print(f"{counts[kind]:>7}  {label}")
