@@ -4,7 +4,9 @@ import argparse
 import random
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -20,7 +22,7 @@ from esfusion.local.engine import run_engine
 from esfusion.relevance.inputs.queries import Query
 from esfusion.stats.metrics import ndcg
 
-INDEX = "benchmark-text"
+INDEX, CALLERS = "benchmark-text", 16
 PLAIN, GIVEN, EMBEDDED, CACHED = (
     "`match`, to the cluster",
     "`auto`, vector given",
@@ -33,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a BEIR folder with the model's vectors")
     parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2")
+    parser.add_argument("--quantized", action="store_true", help="embed queries with the model's 8-bit file")
     parser.add_argument("--url", help="an OpenSearch (default: start a local one)")
     args = parser.parse_args()
     with ExitStack() as stack:
@@ -40,10 +43,10 @@ def main() -> None:
         load(cluster, INDEX, args.folder, replace=True)
         stack.callback(delete_index, cluster, INDEX)
         rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "local"}
-        config = {"embedders": {"local": {"model": args.model}}, "rules": [rule]}
+        config = {"embedders": {"local": {"model": args.model, "quantized": args.quantized}}, "rules": [rule]}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         proxy = stack.enter_context(running_proxy("--upstream", cluster.url, folder=folder, config=config)).url
-        direct, proxied = opensearchpy.OpenSearch(cluster.url), opensearchpy.OpenSearch(proxy)
+        direct, proxied = opensearchpy.OpenSearch(cluster.url), opensearchpy.OpenSearch(proxy, pool_maxsize=CALLERS)
 
         def search(row: str, query: Query) -> tuple[list[str], float]:
             body: dict[str, Any] = {"query": {"match": {"text": query.text}}, "_source": ["title", "text"]}
@@ -62,6 +65,15 @@ def main() -> None:
             for row in (*rng.sample([PLAIN, GIVEN, EMBEDDED], 3), CACHED):
                 ids, ms = search(row, query)
                 results[row].append((ndcg(ids, grades, 10), ms))
+
+        def new_text(place: int) -> None:  # which the embedder's cache does not hold
+            query = judged[place % len(judged)][0]
+            search(EMBEDDED, replace(query, text=f"{query.text} {place}"))
+
+        with ThreadPoolExecutor(CALLERS) as callers:
+            started = time.perf_counter()
+            count = len(list(callers.map(new_text, range(2 * len(judged)))))
+        print(f"{CALLERS} callers get {count / (time.perf_counter() - started):.0f} text searches a second.\n")
     rows = [
         [row, f"{fmean(gain for gain, _ in each):.4f}", f"{median(ms for _, ms in each):.1f}"]
         for row, each in results.items()

@@ -11,6 +11,7 @@ from esfusion.wildcards import matches
 from esfusion.wire import Json, loads
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
+ONE_VECTOR = re.compile(rb"\[\s*[-\d]")  # how a list of numbers begins
 _SPECIAL = re.compile(r"[*.\\]")
 
 

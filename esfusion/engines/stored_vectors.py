@@ -1,6 +1,5 @@
 """Reads documents' vectors from their sources into arrays."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +8,9 @@ import simdjson
 from msgspec import Raw
 
 from esfusion.engines.documents import DocKey
-from esfusion.engines.source import vectors_at
+from esfusion.engines.source import ONE_VECTOR, vectors_at
 from esfusion.fusion.neighbours import packed
 from esfusion.wire import Json
-
-_ONE_VECTOR = re.compile(rb"\[\s*[-\d]")
 
 
 def packed_vectors(sources: Mapping[DocKey, Json], path: str) -> dict[DocKey, bytes | None]:
@@ -25,7 +22,7 @@ def packed_vectors(sources: Mapping[DocKey, Json], path: str) -> dict[DocKey, by
 
     def read(source: Json) -> bytes | None:
         value = source.get(path)
-        if not (isinstance(value, Raw) and _ONE_VECTOR.match(data := bytes(value))):
+        if not (isinstance(value, Raw) and ONE_VECTOR.match(data := bytes(value))):
             return packed(vectors) if (vectors := vectors_at(source, path)) else None
         try:
             return np.frombuffer(parser.parse(data).as_buffer(of_type="d")).astype(np.float32).tobytes()

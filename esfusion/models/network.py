@@ -20,10 +20,12 @@ with needs_extra("embed"):
 
 # Larger batches outgrow the processor's cache and run slower.
 BATCH_TOKENS = 512
+_SHORTEST_SHARE = 0.75  # of a batch's longest text
 # Far more than a token covers. Cutting a text by it saves tokenizing a whole book to read its first page.
 CHARACTERS_PER_TOKEN = 32
 ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 CHECKPOINT = "model.safetensors"
+QUANTIZED_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model_quint8_avx2.onnx")
 
 
 class ModelFiles:
@@ -73,9 +75,9 @@ class ModelFiles:
 
 
 class Network:
-    def __init__(self, files: ModelFiles) -> None:
-        self._files = files
-        self._session: onnxruntime.InferenceSession | None = _open_session(files)
+    def __init__(self, files: ModelFiles, quantized: bool = False) -> None:
+        self._files, self._quantized = files, quantized
+        self._session: onnxruntime.InferenceSession | None = _open_session(files, quantized)
         forks.in_child(self, Network._abandon_session)
 
     def _abandon_session(self) -> None:
@@ -92,7 +94,7 @@ class Network:
             ids[row, :end], types[row, :end], mask[row, :end] = text.ids, text.type_ids, 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
         if self._session is None:
-            self._session = _open_session(self._files)
+            self._session = _open_session(self._files, self._quantized)
         outputs = self._session.run(None, {i.name: inputs[i.name] for i in self._session.get_inputs()})
         return np.asarray(outputs[0], dtype=np.float32)
 
@@ -103,9 +105,10 @@ def batches(texts: Sequence[Encoding]) -> Iterator[list[int]]:
     rows = sorted(range(len(texts)), key=lambda row: -lengths[row])
     start = 0
     while start < len(rows):
-        end = start + max(1, BATCH_TOKENS // lengths[rows[start]])
-        yield rows[start:end]
-        start = end
+        longest = lengths[rows[start]]
+        fitting = rows[start : start + max(1, BATCH_TOKENS // longest)]
+        yield (batch := [row for row in fitting if lengths[row] >= _SHORTEST_SHARE * longest])
+        start += len(batch)
 
 
 @contextmanager
@@ -123,11 +126,12 @@ def loading(role: str, model: str, example: str) -> Iterator[None]:
         ) from error
 
 
-def _open_session(files: ModelFiles) -> onnxruntime.InferenceSession:
+def _open_session(files: ModelFiles, quantized: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Spinning threads would take the cores from an engine on the same machine.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(_graph(files), options, ["CPUExecutionProvider"])
+    graph = str(files.get(files.first_of(*QUANTIZED_FILES))) if quantized else _graph(files)
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 def _graph(files: ModelFiles) -> str | bytes:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from esfusion import forks
@@ -21,6 +22,7 @@ from esfusion.models.base import BATCH, Busy, Failure, TimeLeft
 from esfusion.wire import Embed, ModelStep, Reply, Rerank
 
 MAX_QUEUED = 1024  # searches, for each model: as many as a worker takes requests
+QUERIES_AT_ONCE = 16
 MAX_QUEUED_BEHIND = 1024  # steps that give way to searches
 # One run of a local model already uses every core.
 LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16
@@ -111,7 +113,8 @@ class Job(Future[list[Any]]):
     def __init__(self, step: ModelStep) -> None:
         super().__init__()
         self.step, self.spec = step, step.spec
-        self.is_for_a_search = isinstance(step, Rerank) or (isinstance(step, Embed) and step.role == "query")
+        self.embeds_a_query = isinstance(step, Embed) and step.role == "query"
+        self.is_for_a_search = self.embeds_a_query or isinstance(step, Rerank)
         self.retry_after: float | None = None  # the seconds that a busy service asked for
         self.allow(self.spec.timeout)
 
@@ -197,12 +200,31 @@ class _Queue:
             self.idle.set()
 
     def _work(self, job: Job) -> None:
+        jobs = [job]
         while True:
-            job.finish(self._run(job))
+            for each in self._embed_together(jobs) if len(jobs) > 1 else jobs:
+                each.finish(self._run(each))
             with self._lock:
                 if not self._jobs:
                     return self._release_thread()
-                job = self._jobs.popleft()
+                jobs = [self._jobs.popleft()]
+                # Only queries that had to wait anyway share a batch. A lane has one model, so they are all alike.
+                while jobs[0].embeds_a_query and self._jobs and len(jobs) < QUERIES_AT_ONCE:
+                    jobs.append(self._jobs.popleft())
+
+    def _embed_together(self, jobs: list[Job]) -> list[Job]:
+        """Embeds queries as one batch, and returns those that are left. One text's failure must not be the others'."""
+        live = [job for job in jobs if job.remaining() > 0]
+        if len(live) < 2:
+            return jobs
+        batch = Job(replace(live[0].step, texts=[text for job in live for text in job.step.texts]))
+        batch.allow(max(job.remaining() for job in live))
+        if isinstance(outcome := self._run(batch), EsfusionError):
+            return jobs
+        vectors = iter(outcome)
+        for job in live:
+            job.finish(list(islice(vectors, len(job.step.texts))))
+        return [job for job in jobs if job not in live]
 
 
 class _Lane:

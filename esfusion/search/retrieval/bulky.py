@@ -4,14 +4,13 @@ The cluster copies a whole source out as it is stored, but must parse one to fil
 unless a search has shown that the index has such fields.
 """
 
-from collections import Counter
-from collections.abc import Collection, Mapping
-from itertools import islice
+from collections.abc import Collection, Iterable
+from itertools import chain, islice
 
 from msgspec import Raw
 
-from esfusion.engines.documents import DocKey
 from esfusion.engines.memory import Fact
+from esfusion.engines.source import ONE_VECTOR
 from esfusion.search.job import Job
 from esfusion.wire import Json, dumps
 
@@ -20,10 +19,9 @@ _MOST_BYTES = 50_000  # of a top-level field, on average over a search's first d
 _SAMPLE = 5
 
 
-def known_bulky(job: Job, vector_field: str) -> frozenset[str]:
-    """Returns the fields to leave out. The one that holds the vectors is needed at any size."""
-    known = job.target.facts.get(_BULKY) or frozenset()
-    return frozenset(name for name in known if not f"{vector_field}.".startswith(f"{name}."))
+def known_bulky(job: Job) -> frozenset[str]:
+    """Returns the fields to leave out. Only weighing does without them, since fitted profiles were measured with them."""
+    return (job.profile.weighs and job.target.facts.get(_BULKY)) or frozenset()
 
 
 def source_without(fields: Collection[str]) -> Json | None:
@@ -31,15 +29,14 @@ def source_without(fields: Collection[str]) -> Json | None:
     return {"excludes": sorted(fields)} if fields else None
 
 
-def without_bulky(job: Job, sources: Mapping[DocKey, Json]) -> Mapping[DocKey, Json]:
-    """Returns the sources as later searches will read them, and remembers which fields that leaves out."""
-    sample, sizes = list(islice(sources.values(), _SAMPLE)), Counter[str]()
-    for source in sample:
-        sizes.update(
-            {name: len(value if isinstance(value, Raw | str) else dumps(value)) for name, value in source.items()}
-        )
-    bulky = {name for name, size in sizes.items() if size > _MOST_BYTES * len(sample) and "*" not in name}
-    if not bulky:
-        return sources
-    job.target.facts.put(_BULKY, frozenset(bulky) | (job.target.facts.get(_BULKY) or frozenset()))
-    return {key: {name: value for name, value in each.items() if name not in bulky} for key, each in sources.items()}
+def find_bulky(job: Job, sources: Iterable[Json]) -> frozenset[str]:
+    """Returns the very large fields of these sources, and remembers them. A single vector is needed at any size."""
+    sample, sizes = list(islice(sources, _SAMPLE if job.profile.weighs else 0)), dict[str, int]()
+    for name, value in chain.from_iterable(source.items() for source in sample):
+        written = value if isinstance(value, Raw) else dumps(value)
+        if len(written) > _MOST_BYTES and not (ONE_VECTOR.match(memoryview(written)) or "*" in name):
+            sizes[name] = sizes.get(name, 0) + len(written)
+    bulky = frozenset(name for name, size in sizes.items() if size > _MOST_BYTES * len(sample))
+    if bulky:
+        job.target.facts.put(_BULKY, bulky | known_bulky(job))
+    return bulky

@@ -1,5 +1,6 @@
 """The first trip: runs the legs, and holds what they found."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from esfusion.engines.documents import DocKey, Naming
 from esfusion.engines.restrictions import any_leg_allows
 from esfusion.errors import EsfusionError
 from esfusion.ranking.lists import ANOTHER_COPY, Ranked
-from esfusion.search.consistency import Stale, check_shards, hits_by_key
+from esfusion.search.consistency import check_shards, hits_by_key
 from esfusion.search.health import as_search_error
 from esfusion.search.job import Job
 from esfusion.search.report import leg_report
@@ -138,12 +139,10 @@ def _result(session: Session, spec: LegSpec, naming: Naming, replies: Sequence[R
     check_shards(session, first["_shards"]["total"])
     hits = scored_hits(naming, first)
     for response in others:
-        rest = scored_hits(naming, response)
-        lowest = min((hit["_score"] or 0.0 for hit in hits.values()), default=0.0)
-        outranks = not spec.sort and any((hit["_score"] or 0.0) > lowest for hit in rest.values())
-        if outranks or not hits.keys().isdisjoint(rest):  # the index was refreshed between the two searches
-            raise Stale
-        hits |= rest
+        # An approximate search can differ a little when it is run twice. The hits that were fetched stay ahead.
+        lowest = math.inf if spec.sort else min((hit["_score"] or 0.0 for hit in hits.values()), default=math.inf)
+        for key, hit in scored_hits(naming, response).items():
+            hits.setdefault(key, hit if (hit["_score"] or 0.0) <= lowest else hit | {"_score": lowest})
     return LegResult(spec, hits, first["hits"].get("total"))
 
 

@@ -12,7 +12,7 @@ from esfusion.search import totals
 from esfusion.search.consistency import WrongNames, hits_by_key, names_hold, restart_if_possible
 from esfusion.search.job import Job
 from esfusion.search.retrieval import completion
-from esfusion.search.retrieval.bulky import known_bulky, source_without, without_bulky
+from esfusion.search.retrieval.bulky import find_bulky, known_bulky, source_without
 from esfusion.search.retrieval.candidates import Candidates
 from esfusion.search.retrieval.completion import Child, Completions
 from esfusion.search.retrieval.legs import LegSpec
@@ -54,12 +54,6 @@ def fetch_documents(
     return _with_documents(session, candidates, details, unread, reply)
 
 
-def bulky_fields(job: Job, children: Sequence[Child]) -> Set[str]:
-    """Returns the fields that this search ranks without."""
-    leg = _vector_leg(children)
-    return known_bulky(job, _field_of(leg) if leg else "") if job.profile.weighs else frozenset()
-
-
 def fetch_details(
     session: Session, candidates: Candidates, children: Sequence[Child], head: Head, details: Details
 ) -> Plan[tuple[Details, Evidence]]:
@@ -70,10 +64,15 @@ def fetch_details(
         expects_none = leg and job.target.facts.get(_NOT_IN_SOURCE, _field_of(leg))
         along = _doc_values_search(job, candidates, leg, head.keys) if leg and expects_none else []
         details, answers, doc_values = yield from _second_trip(session, candidates, children, head, along)
-    sources: Mapping[DocKey, Json] = {key: details.source_of(key) for key in head.keys}
-    vectors = (yield from _vectors(session, candidates, leg, sources, doc_values)) if leg else None
+    sources = {key: details.source_of(key) for key in head.keys}
+    bulky = find_bulky(job, sources.values())
+    if bulky:  # so that this search ranks as the next will
+        sources = {key: {name: each[name] for name in each if name not in bulky} for key, each in sources.items()}
+    vectors: dict[DocKey, bytes | None] | None = {} if leg else None
+    if leg and _field_of(leg).partition(".")[0] not in {*bulky, *details.left_out}:
+        vectors = yield from _vectors(session, candidates, leg, sources, doc_values)
     completed = {place: found for place, found in answers.by_place.items() if place in head.missing}
-    return details, Evidence(without_bulky(job, sources) if job.profile.weighs else sources, completed, vectors)
+    return details, Evidence(sources, completed, vectors)
 
 
 def _second_trip(
@@ -86,7 +85,7 @@ def _second_trip(
     if counter and counter.total and counter.total["value"] > len(counter.hits):
         missing[counter_place] = list(dict.fromkeys([*missing.get(counter_place, ()), *totals.uncounted(candidates)]))
     questions = completion.ask(session, candidates, children, missing, tell_unseen=True)
-    left_out = bulky_fields(job, children)
+    left_out = known_bulky(job)
 
     searches = [_documents_search(job, candidates, head.keys, left_out), *questions.searches, *along]
     documents, *replies = yield from session.send(searches, fail_apart=True)

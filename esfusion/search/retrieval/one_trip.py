@@ -1,6 +1,6 @@
 """Has the legs bring their best documents and count the matches, so that a first page needs no other trip."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -8,7 +8,7 @@ from esfusion.engines.documents import BY_ID
 from esfusion.responses import with_source_opened
 from esfusion.search import totals
 from esfusion.search.consistency import Stale
-from esfusion.search.retrieval.bulky import source_without
+from esfusion.search.retrieval.bulky import known_bulky, source_without
 from esfusion.search.retrieval.candidates import Candidates, Failures, retrieve
 from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec
@@ -44,12 +44,10 @@ def retrieve_with_documents(
     return candidates, replace(details, sources_are_filtered=True)
 
 
-def retrieve_with_best(
-    session: Session, legs: Sequence[LegSpec], left_out: Set[str]
-) -> Plan[tuple[Candidates, Details]]:
-    """Runs the legs so that each fetches the hits that weighing reads, without these fields."""
-    best, source = session.job.profile.refine, source_without(left_out)
-    legs = [leg.but(fetches=min(best, leg.size), source=source) for leg in legs]
+def retrieve_with_best(session: Session, legs: Sequence[LegSpec]) -> Plan[tuple[Candidates, Details]]:
+    """Runs the legs so that each fetches the hits that weighing reads."""
+    best, left_out = session.job.profile.refine, known_bulky(session.job)
+    legs = [leg.but(fetches=min(best, leg.size), source=source_without(left_out)) for leg in legs]
     candidates, details = yield from _retrieve(session, legs)
     return candidates, replace(details, left_out=left_out)
 

@@ -12,7 +12,7 @@ from esfusion.search.cutoff.cut import cut_off
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.retrieval.candidates import Candidates, retrieve
 from esfusion.search.retrieval.completion import Child
-from esfusion.search.retrieval.details import Details, bulky_fields
+from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
 from esfusion.search.retrieval.one_trip import fits_one_trip, retrieve_with_best, retrieve_with_documents, total_of
 from esfusion.search.retrieval.pins import prepare_pins
@@ -77,7 +77,7 @@ def retrieve_legs(session: Session, fusion: Fusion, will_refine: bool = False, b
     to_cut = {place: leg for place, (leg, rule) in ruled if isinstance(leg, Leg) and leg.added_for and rule.finds_floor}
     needs_second_look = is_cascade or profile.complete or profile.refine or profile.rerank or to_cut
     if will_refine and profile.weighs and is_flat and not session.attempt.is_last:
-        candidates, details = yield from retrieve_with_best(session, specs, bulky_fields(job, children))
+        candidates, details = yield from retrieve_with_best(session, specs)
     elif not (needs_second_look or by_id) and fits_one_trip(session, specs):
         candidates, details = yield from retrieve_with_documents(session, specs)
     else:
