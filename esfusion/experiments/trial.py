@@ -44,6 +44,12 @@ def unit_of(search: HybridSearch) -> str:
     return dumps([[(leg.query, leg.filters) for leg in legs_of(search.root)], rest]).decode()
 
 
+def unmeasured(arm: Arm, profile: str) -> Plan[Reply]:
+    """Answers with one arm, and logs nothing."""
+    reply = yield from arm(profile, None)
+    return (yield from arm(None, None)) if _is_rejected(reply) else reply
+
+
 @dataclass(slots=True)
 class Trial:
     experiment: Experiment
@@ -60,8 +66,8 @@ class Trial:
         reply, profile = yield from method(search_id)
         if _is_denied(reply):
             return reply
-        if not reply.ok and reply.status < 500 and reply.status not in (404, 429):
-            return (yield from self.arm(None, None))  # an arm must not break a search that worked
+        if _is_rejected(reply):
+            return (yield from self.arm(None, None))
         block = {"experiment": experiment.name, "profile": profile, "search_id": search_id}
         if reply.ok:
             reply = replace(reply, body=reply.body | {"fusion": reply.body.get("fusion", {}) | block})
@@ -150,6 +156,11 @@ class Trial:
         if "collapse" in self.search.body:
             return dumps(hit.get("fields", {}).get(self.search.body["collapse"]["field"]))
         return hit["_index"], hit["_id"], hit.get("_routing")
+
+
+def _is_rejected(reply: Reply) -> bool:
+    """Tells whether an arm cannot take the search. It is then answered without one, since it may work that way."""
+    return not (reply.ok or _is_denied(reply)) and reply.status < 500 and reply.status not in (404, 429)
 
 
 def _is_denied(reply: Reply) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError
-from esfusion.experiments.trial import Trial, fits, unit_of
+from esfusion.experiments.trial import Trial, fits, unit_of, unmeasured
 from esfusion.routing.answer import answer, search_as_it_is
 from esfusion.routing.asked import read_request
 from esfusion.routing.call import Call, Forwarded, as_reply
@@ -30,10 +30,6 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
     key = call.headers.get(experiment.key_header) or None
     if not experiment.in_sample(key or unit_of(search)):
         return None
-    if not fits(search):
-        # A user who sorts what the arm has found, or gets its facets, must not lose those hits.
-        keeps_arm = experiment.type == "split" and found.syntax == "text"
-        return answer(_under(call, experiment.arm_for(key)), found) if key and keeps_arm else None
 
     def arm(name: str | None, best: int | None) -> Plan[Reply]:
         armed, request = _under(call, name), found
@@ -45,7 +41,13 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
         # A text search's native form is the one that it came in.
         return _arm(armed, request, natively=mode == "native" and found.syntax != "text" and not search.boosts)
 
-    return Trial(experiment, search, key, arm).run()
+    if fits(search):
+        return Trial(experiment, search, key, arm).run()
+    if not (key and experiment.type == "split"):
+        return None
+    # A user who sorts or counts what the arm has found, or gets its facets, must not lose those hits.
+    profile = experiment.arm_for(key)
+    return answer(_under(call, profile), found) if found.syntax == "text" else unmeasured(arm, profile)
 
 
 def _under(call: Call, profile: str | None) -> Call:

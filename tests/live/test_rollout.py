@@ -113,6 +113,29 @@ def test_only_the_sampled_keys_of_auto_get_its_hits_and_they_keep_them_when_they
     assert found == {None: 0, "lexical": 0, "auto": 5}
 
 
+@pytest.mark.usually_on("opensearch")
+@pytest.mark.parametrize("way", ["proxy", "sync"])
+@pytest.mark.parametrize(
+    ("arms", "body", "totals"),
+    [(("lexical", "auto"), {"query": match("renard")}, {0, 5}), (("shallow", "rrf"), summed("renard", k=1), {2, 5})],
+    ids=["text", "hybrid"],
+)
+def test_a_count_in_a_split_is_the_total_that_its_key_sees(start, five, way, arms, body, totals):
+    shop, seen = start("split", arms, way, profiles={"shallow": {"method": "rrf", "depth": 2}}), set()
+    for user in range(6):
+        total, key = shop.search(body, user)["hits"]["total"]["value"], {"X-Esfusion-Key": f"user-{user}"}
+        assert shop.entry.request("POST", f"/{five}/_count", body, headers=key)["count"] == total
+        seen.add(total)
+    assert seen == totals
+
+
+@pytest.mark.parametrize("engine", ["elasticsearch"], indirect=True)
+def test_a_count_that_its_arm_rejects_is_answered_as_if_there_were_no_experiment(start, five):
+    shop = start("split", ("rrf", "native"))  # this cluster has no `rrf` retriever
+    for user in range(6):
+        assert shop.entry.request("POST", f"/{five}/_count", rrf(), headers={"X-Esfusion-Key": f"{user}"})["count"] == 5
+
+
 @pytest.mark.usually_on("elasticsearch")
 @pytest.mark.parametrize("way", ["proxy", "sync"])
 def test_an_interleaving_of_lexical_against_auto_names_the_baseline_if_users_prefer_it(start, engine, five, way):
