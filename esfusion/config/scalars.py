@@ -16,8 +16,8 @@ from esfusion.errors import SettingError
 TAG = "tag:yaml.org,2002:"
 
 _SWITCHES = {
-    *("playground", "forward_only", "access_log", "verify", "log_query_text"),
-    *("complete", "explain", "probability", "stable_ties", "classes", "ignore_failure"),
+    *("playground", "forward_only", "access_log", "verify", "log_query_text", "embed_writes", "passages"),
+    *("complete", "explain", "probability", "stable_ties", "classes", "weigh", "ignore_failure"),
 }
 _TEXTS = {
     *("index", "profile", "pipeline", "embedder", "vector_field", "text_fields", "model_ids", "plugins"),

@@ -71,6 +71,10 @@ def test_a_password_of_digits_is_text(load):
 
 
 def test_a_switch_takes_words(load):
+    rule = "{index: a, embedder: e, vector_field: v, text_fields: t, embed_writes: yes, passages: off}"
+    text = load(f"embedders: {{e: {{model: m}}}}\nrules: [{rule}]").rules[0].text
+    assert (text.embed_writes, text.passages) == (True, None)
+    assert not load("profiles: {fixed: {profile: auto, weigh: off}}").profiles["fixed"].weighs
     config = load("playground: off\naccess_log: Yes\nforward_only: TRUE")
     assert (config.playground, config.access_log, config.forward_only) == (False, True, True)
 
