@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from urllib.parse import quote
 
 import msgspec
 
@@ -49,6 +50,11 @@ def dumps(value: Any) -> bytes:
 def for_url(text: str) -> str:
     """Replaces half of a surrogate pair, which a URL has no way to write."""
     return text.encode(errors="replace").decode()
+
+
+def target_of(index: str) -> str:
+    """Returns an index, an alias, a pattern or a list of them as it is written in a URL's path."""
+    return quote(index, safe=",*", errors="replace")
 
 
 def path_to(target: str, endpoint: str) -> str:

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from esfusion.corpus.legs import Hit, Rankings
+from esfusion.stats.wording import p_in_table
 
 if TYPE_CHECKING:
     from esfusion.relevance.compare.verdict import Comparison
@@ -101,8 +102,6 @@ def print_fused_text(rankings: Rankings) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    from esfusion.stats.paired import p_in_table  # it loads SciPy
-
     console, arms = stdout(), comparison.arms
     labels, cutoff = comparison.labels, comparison.metric.partition("@")[2]
     rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]

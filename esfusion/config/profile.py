@@ -47,6 +47,7 @@ _ALLOWED = {
     "lexical": (),
     "own": tuple(setting for setting in SETTINGS if setting not in ("profile", "compat_version")),
 }
+_NOT_FITTED = ("vector_field", "floor", "dedup_by", "max_per", "rerank", "on_leg_failure", "explain")
 
 
 Rerankers = Mapping[str, RerankerSpec]
@@ -95,6 +96,11 @@ class Profile:
         Weighing then goes no deeper than the hits that it reads, unless `depth` is stated.
         """
         return replace(self, depth=max(self.refine, _BEST)) if self.weighs and "depth" not in self.stated else self
+
+    @property
+    def not_fitted(self) -> dict[str, Any]:
+        """Those of its stated settings that neither `tune` nor `calibrate` chooses."""
+        return {key: self.stated[key] for key in _NOT_FITTED if key in self.stated}
 
     @property
     def most_per_value(self) -> Mapping[str, int]:

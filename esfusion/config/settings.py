@@ -45,6 +45,10 @@ class TextRule:
         """The field of a document that holds its vector, or its passages."""
         return self.vector_field.removesuffix(".vector") if self.passages else self.vector_field
 
+    def with_vectors(self, field: str | None) -> "TextRule":
+        """Returns the rule for the vectors that a profile's `vector_field` names, which are its own by default."""
+        return next((each for each in self.others if each.stored_field == field), self)
+
     def has_legs(self, ids: Collection[str]) -> bool:
         """Tells whether legs such as `lexical:text,title` and `knn:vec` are those of a search of all its fields."""
         about = {kind: names for kind, _, names in (leg.partition(":") for leg in ids)}
@@ -61,6 +65,11 @@ class IndexRule:
     profile: str | None = None
     pipeline: str | None = None
     text: TextRule | None = None
+
+    @property
+    def adds_a_leg(self) -> bool:
+        """Whether it has the `text_fields` that make text searches hybrid."""
+        return bool(self.text and self.text.fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +144,11 @@ class Config:
         """Returns the embedder and the fields of the rule that covers an index, or several with commas."""
         rule = self.rule_for(index.split(","))
         return rule.text if rule else None
+
+    def kept_by_a_fit(self, index: str) -> dict[str, Any]:
+        """Returns the settings of an index's profile that a fitted profile takes over."""
+        rule = self.rule_for(index.split(","))
+        return self.profiles[rule.profile].not_fitted if rule and rule.profile else {}
 
 
 def read_config(document: Any, folder: Path = Path()) -> Config:

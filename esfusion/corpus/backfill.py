@@ -84,10 +84,10 @@ def names_to_embed(config: Config, index: str | None) -> list[tuple[str, IndexRu
     """Returns each index, alias or pattern to work on, with its rule."""
     if index is not None:
         rule = config.rule_for(index.split(","))
-        if not (rule and rule.text and rule.text.fields):
+        if not (rule and rule.adds_a_leg):
             raise EsfusionError(f"the config has no rule for {index} with an `embedder` and `text_fields`")
         return [(name, rule) for name in index.split(",")]
-    names = [(name, rule) for rule in config.rules if rule.text and rule.text.fields for name in rule.patterns]
+    names = [(name, rule) for rule in config.rules if rule.adds_a_leg for name in rule.patterns]
     if not names:
         raise EsfusionError("the config has no rule with an `embedder`, a `vector_field` and `text_fields`")
     return names

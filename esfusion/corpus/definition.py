@@ -10,6 +10,7 @@ from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
 SHARDS = "index.number_of_shards"
+WRITE_BLOCK = "index.blocks.write"
 # One replica where there is a node for it, so a single node stays green.
 REPLICAS = {"index.auto_expand_replicas": "0-1"}
 # A longer string is still stored. It only cannot be filtered on.

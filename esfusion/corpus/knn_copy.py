@@ -7,11 +7,11 @@ and routing. Writes are refused meanwhile, so none that was acknowledged can be 
 from contextlib import suppress
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.corpus.definition import WRITE_BLOCK
 from esfusion.errors import EsfusionError
 from esfusion.vectors.layout import Layout
 from esfusion.wire import Json
 
-_WRITE_BLOCK = "index.blocks.write"
 _NOT_CLONED = ("index.number_of_replicas", "index.auto_expand_replicas")
 
 
@@ -24,13 +24,13 @@ def swap_in_copy(cluster: Cluster, layout: Layout, *, is_named_itself: bool) -> 
     if layout.is_in_data_stream:
         raise EsfusionError(f"{old} belongs to a data stream. Set `index.knn` in its template, and roll it over")
     new, kept = f"{old}-knn", f"{old}-before-knn" if is_named_itself else old
-    clones: dict[str, Json] = {new: {"index.knn": True, _WRITE_BLOCK: None}} | ({kept: {}} if is_named_itself else {})
+    clones: dict[str, Json] = {new: {"index.knn": True, WRITE_BLOCK: None}} | ({kept: {}} if is_named_itself else {})
     for name in clones:
         if cluster.answer("GET", index_path(name)).ok:
             reason = f"{name} exists already. If an unfinished copy left it, delete it"
-            raise EsfusionError(f"{reason}, and set {_WRITE_BLOCK} of {old} to null")
-    if definition["settings"].get(_WRITE_BLOCK) == "true":
-        raise EsfusionError(f"{old} refuses writes. To give it vectors, first set its {_WRITE_BLOCK} to null")
+            raise EsfusionError(f"{reason}, and set {WRITE_BLOCK} of {old} to null")
+    if definition["settings"].get(WRITE_BLOCK) == "true":
+        raise EsfusionError(f"{old} refuses writes. To give it vectors, first set its {WRITE_BLOCK} to null")
 
     cluster.call("POST", index_path(old, "_flush"))  # which keeps the pause short
     is_swapping = False
@@ -67,7 +67,7 @@ def _clone(cluster: Cluster, layout: Layout, name: str, settings: Json) -> None:
 
 def _undo(cluster: Cluster, old: str, clones: list[str], cause: BaseException) -> None:
     with suppress(EsfusionError):
-        cluster.call("PUT", index_path(old, "_settings"), {_WRITE_BLOCK: None})
+        cluster.call("PUT", index_path(old, "_settings"), {WRITE_BLOCK: None})
         cluster.call("DELETE", index_path(",".join(clones)), params={"ignore_unavailable": "true"})
         return cause.add_note(f"{old} is as it was.")
-    return cause.add_note(f"Set {_WRITE_BLOCK} of {old} to null, and delete {' and '.join(clones)}.")
+    return cause.add_note(f"Set {WRITE_BLOCK} of {old} to null, and delete {' and '.join(clones)}.")

@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
-from esfusion.corpus.definition import REPLICAS, chosen_settings
+from esfusion.corpus.definition import REPLICAS, WRITE_BLOCK, chosen_settings
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json
 
-_WRITE_BLOCK = "index.blocks.write"
 _REPLACEMENT = r"-\d{8}-\d{6}-[0-9a-f]{4}"  # what follows the name in an index that replaced another
 _BLOCKED_BY_LOAD = "blocks_writes_of"  # a key of `_meta.esfusion`, with the old index's uuid
 
@@ -62,7 +61,7 @@ class OldIndex:
 
     @property
     def is_blocked(self) -> bool:
-        return bool(self.description["settings"].get(_WRITE_BLOCK) == "true")
+        return bool(self.description["settings"].get(WRITE_BLOCK) == "true")
 
     def require_no_writes(self, cluster: Cluster) -> None:
         if _last_writes(cluster, self.name) != self.last_writes:
@@ -91,7 +90,7 @@ def check_free(cluster: Cluster, index: str, *, replace: bool) -> OldIndex | Non
             kind="resource_already_exists_exception",
         )
     for name, value in existing["settings"].items():
-        if name.startswith("index.blocks.") and name != _WRITE_BLOCK and value == "true":
+        if name.startswith("index.blocks.") and name != WRITE_BLOCK and value == "true":
             raise EsfusionError(f"{index} is protected by {name}. To replace it, set that to null first", status=409)
     return OldIndex(existing, _last_writes(cluster, existing["name"]))
 
@@ -113,7 +112,7 @@ def new_index(cluster: Cluster, index: str, definition: Json) -> Iterator[str]:
     try:
         _create(cluster, staging, definition)
         yield staging
-        cluster.call("PUT", index_path(staging, "_settings"), {_WRITE_BLOCK: True})
+        cluster.call("PUT", index_path(staging, "_settings"), {WRITE_BLOCK: True})
         # Asked again, because the name may have been taken during a long load.
         if describe(cluster, index):
             raise EsfusionError(f"the index {index} was made by someone else during the load", status=409)
@@ -122,7 +121,7 @@ def new_index(cluster: Cluster, index: str, definition: Json) -> Iterator[str]:
         raise
 
     try:
-        clone = {"settings": REPLICAS | {_WRITE_BLOCK: None}}
+        clone = {"settings": REPLICAS | {WRITE_BLOCK: None}}
         if not cluster.call("POST", index_path(staging, "_clone", index), clone)["shards_acknowledged"]:
             raise EsfusionError("its shards did not start in time", status=504)
     except BaseException as error:
@@ -150,7 +149,7 @@ def replacement(cluster: Cluster, index: str, definition: Json, old: OldIndex) -
         _create(cluster, new, definition)
         yield new
         if stays_blocked:
-            cluster.call("PUT", index_path(new, "_settings"), {_WRITE_BLOCK: True})
+            cluster.call("PUT", index_path(new, "_settings"), {WRITE_BLOCK: True})
         if not old.is_blocked:
             # This waits for the writes under way, so none can be accepted between the check and the swap.
             blocking = True
@@ -212,9 +211,9 @@ def _blocked_by_a_killed_load(cluster: Cluster, index: str, uuid: str) -> bool:
 
 def _unblock(cluster: Cluster, name: str, cause: BaseException) -> None:
     try:
-        cluster.call("PUT", index_path(name, "_settings"), {_WRITE_BLOCK: None})
+        cluster.call("PUT", index_path(name, "_settings"), {WRITE_BLOCK: None})
     except EsfusionError:
-        cause.add_note(f"If {name} refuses writes, set its {_WRITE_BLOCK} to null.")
+        cause.add_note(f"If {name} refuses writes, set its {WRITE_BLOCK} to null.")
 
 
 def _remove(cluster: Cluster, name: str, cause: BaseException) -> None:

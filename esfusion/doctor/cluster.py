@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
-from urllib.parse import quote
 
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
@@ -14,7 +13,7 @@ from esfusion.engines.mappings import read
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError
 from esfusion.syntax import read_search
-from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to
+from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
 
 _NOTHING: Json = {"query": {"match_none": {}}}
 
@@ -36,10 +35,6 @@ class Visit:
 class Found(NamedTuple):
     engine: Engine
     fuses: bool  # by itself
-
-
-def target_of(pattern: str) -> str:
-    return quote(pattern, safe=",*", errors="replace")
 
 
 def cluster_id() -> Plan[str]:

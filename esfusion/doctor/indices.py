@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
 from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
-from esfusion.doctor.cluster import Found, Visit, target_of
+from esfusion.doctor.cluster import Found, Visit
 from esfusion.doctor.cutoff import check_cutoff
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
@@ -23,7 +23,7 @@ from esfusion.ranking.traits import traits_of
 from esfusion.routing import Fuser
 from esfusion.routing.plans import reply_of, served
 from esfusion.syntax import read_search
-from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to
+from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to, target_of
 
 _DEFAULT_WINDOW = 10_000
 _TEXTS = (*TEXT_TYPES, "search_as_you_type")
@@ -104,8 +104,10 @@ class IndexCheck:
         window = min(map(int, windows), default=_DEFAULT_WINDOW) if isinstance(windows, list) else _DEFAULT_WINDOW
         for profile in chosen:
             notes = self.notes.on(f"profile {profile.name} on {self._pattern}")
-            if self._fits(notes, profile, field, window) and vector:
-                knn = {"field": field, "query_vector": vector, "k": 10}
+            knn = {"field": field, "query_vector": vector, "k": 10}
+            if rule and (other := rule.with_vectors(profile.vector_field)) is not rule:
+                knn |= {"field": other.vector_field, "query_vector": self._answers.get(other.embedder)}
+            if self._fits(notes, profile, str(knn["field"]), window) and knn["query_vector"]:
                 yield from self._search(notes, profile, _fitted_fields(profile, "lexical") or texts, knn)
 
     def _exists(self) -> Plan[bool]:
@@ -201,14 +203,15 @@ class IndexCheck:
                 if not (fnmatch.filter(self._types, name) or texts_in(self._sample, [name])):
                     problems[f"{name}, from `rerank.fields`, is no field"] = self._name_one(_TEXTS)
         if profile.stored:
+            rule = self._text_rule and self._text_rule.with_vectors(profile.vector_field)
             trees, vectors = profile.stored.fitted.trees, _fitted_fields(profile, "knn")
             names = [*_fitted_fields(profile, "lexical"), *vectors, *(trees.fields if trees else ())]
             absent = [name for name in names if not fnmatch.filter(self._types, name)]
-            if absent or (self._text_rule and vector_field not in vectors):
+            if absent or (rule and vector_field not in vectors):
                 lack = f"there is no {_some(absent)}" if absent else f"the rule's vectors are in {vector_field}"
                 problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, but {lack}"
                 problems[problem] = "Run `esfusion tune` or `calibrate` on this index"
-            elif (rule := self._text_rule) and rule.fields and not rule.has_legs(profile.stored.fitted.legs):
+            elif rule and rule.fields and not rule.has_legs(profile.stored.fitted.legs):
                 problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, so hybrid search is off for "
                 problem += f"a search of the rule's text_fields, {_some(rule.fields)}"
                 problems[problem] = "Fit it again with this config as --config, or list the fitted fields in the rule"

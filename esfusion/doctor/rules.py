@@ -16,11 +16,11 @@ def check_rules(config: Config, notes: Notes) -> None:
             about, first = notes.on(f"index {pattern}"), config.rule_for([pattern])
             assert first
             if first is rule:
-                if _adds_a_leg(rule) and not (_fuses(config, rule) or _is_rolling_out(config, pattern)):
+                if rule.adds_a_leg and not (_fuses(config, rule) or _is_rolling_out(config, pattern)):
                     problem = f"hybrid search is off, since the profile {rule.profile} adds no kNN leg to a text search"
                     about.fail(problem, "Choose another profile, or remove `text_fields`")
                 check_names(config, [pattern], notes)
-            elif (rule.text and not first.text) or (_adds_a_leg(rule) and not _adds_a_leg(first)):
+            elif (rule.text and not first.text) or (rule.adds_a_leg and not first.adds_a_leg):
                 about.fail(f"hybrid search is off, since an earlier rule covers it, the one for {_name(first)}", _MERGE)
             else:
                 about.warn("an earlier rule covers it, so its own never applies", "Move that up")
@@ -33,13 +33,9 @@ def check_names(config: Config, names: Iterable[str], notes: Notes) -> None:
         # A rule for `native` or `compat` is the way to make an exception.
         if not rules or rules[0].text or not _fuses(config, rules[0]):
             continue
-        if hidden := next((rule for rule in rules if _adds_a_leg(rule) and name not in rule.patterns), None):
+        if hidden := next((rule for rule in rules if rule.adds_a_leg and name not in rule.patterns), None):
             problem = f"hybrid search is off, since the rule for {_name(rules[0])} hides the one for {_name(hidden)}"
             notes.on(f"index {name}").fail(problem, f"{_MERGE}. To keep text searches lexical, leave out the last")
-
-
-def _adds_a_leg(rule: IndexRule) -> bool:
-    return bool(rule.text and rule.text.fields)
 
 
 def _fuses(config: Config, rule: IndexRule) -> bool:

@@ -37,7 +37,7 @@ class _Surveys:
 
 def _measure(fuser: Fuser, headers: dict[str, str]) -> Plan[None]:
     for rule in fuser.config.rules:
-        for pattern in rule.patterns if rule.text and rule.text.fields else ():
+        for pattern in rule.patterns if rule.adds_a_leg else ():
             assert rule.text
             with suppress(Refused):
                 engine = yield from engine_of(fuser.call(pattern, headers).facts)

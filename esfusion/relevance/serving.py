@@ -38,7 +38,7 @@ class Server:
         self.native = NativeSearcher(cluster, index)
         self._call = replace(cluster.fuser.call(index), config=replace(cluster.config, experiments={}))
 
-    def serve(self, body: Json, profile: str) -> Answer:
+    def serve(self, body: Json, profile: str | Json) -> Answer:
         """Runs a text search as if its rule had this profile, and a hybrid search as if it asked for it."""
         raw = dumps(body | {"fusion": profile} if syntax_of(body, {}) else body)
         give_up = time.monotonic() + _CUT_OFF_SECONDS
@@ -57,11 +57,11 @@ class Server:
         started = time.perf_counter()
         return self._read(send(), started)
 
-    def prepare(self, body: Json, profile: str = "auto") -> Prepared:
+    def prepare(self, body: Json, profile: str | Json = "auto") -> Prepared:
         """Returns a search with its legs and their vectors. Raises `Refused` if the embedder or the cluster fails."""
         return drive(prepare(self._under(profile), body), self.cluster.send)
 
-    def _under(self, profile: str) -> Call:
+    def _under(self, profile: str | Json) -> Call:
         return replace(self._call, client_choice=profile)
 
     def _answer(self, call: Call, raw: bytes) -> Reply:

@@ -81,7 +81,8 @@ def decide(asked: Asked, known: Known) -> Decision:
     if error := _obstacle(asked, profile, known):
         return after_failure(asked, known, error)
     if asked.syntax == "text" and not asked.own_choices and _was_fitted_for_other_legs(asked, profile):
-        return Fuse(asked.call.config.profiles["auto"])
+        config = asked.call.config
+        return Fuse(config.profile(profile.not_fitted, config.profiles["auto"]))
     return Fuse(profile)
 
 

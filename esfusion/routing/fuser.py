@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 from esfusion import tracing
 from esfusion.config import Config
@@ -19,7 +18,7 @@ from esfusion.routing.forward_only import unfused
 from esfusion.routing.msearch import plan_multi
 from esfusion.routing.single import plan_search
 from esfusion.search.report import Watcher
-from esfusion.wire import Plan, Reply
+from esfusion.wire import Plan, Reply, target_of
 
 _SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch|_count|_m?search/template|_async_search)/?")
 _CHANGES_AN_INDEX = re.compile(r"/_(search/pipeline|settings|alias|mapping|rollover)|^/?[^/_][^/]*/?(\?|$)")
@@ -77,7 +76,7 @@ class Fuser:
 
     def call(self, index: str, headers: Mapping[str, str] | None = None) -> Call:
         """Returns a search of this index by whoever has these lower-case headers, for the plans in `plans.py`."""
-        facts = self.memory.of(headers or {}, quote(index, safe=",*", errors="replace"))
+        facts = self.memory.of(headers or {}, target_of(index))
         return Call(self.config, facts, {}, headers or {})
 
     def plan(
@@ -97,7 +96,7 @@ class Fuser:
             forward = unfused(name, params, body)
             return answer_with(forward) if forward else None
         if not target and params.get("index"):
-            target = quote(params["index"], safe=",*", errors="replace")
+            target = target_of(params["index"])
         facts = self.memory.of(headers, target)
         call = Call(self.config, facts, params, headers, self.choice, watcher, self.serves_strangers)
         plan = _PLANNERS[name](call, body)

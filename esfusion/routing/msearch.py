@@ -5,14 +5,25 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import quote
 
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.routing.call import Call, Forwarded, Planned, answer_with, as_reply
 from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion
 from esfusion.search.session import PRESENTATION
 from esfusion.syntax.body import nests_deeper, parse_body
-from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, for_url, path_to, together
+from esfusion.wire import (
+    OUTCOME_HEADER,
+    Json,
+    Plan,
+    Refused,
+    Reply,
+    Request,
+    dumps,
+    for_url,
+    path_to,
+    target_of,
+    together,
+)
 
 _AT_ONCE = 8
 
@@ -63,7 +74,7 @@ def _item(call: Call, plan_item: Callable[[Call, bytes], Planned], line: bytes, 
     params.pop("index", None)  # already the target
     params |= {_snake_case(key): _text(value) for key, value in header.items() if value is not None}
     index = params.pop("index", None) or params.pop("indices", None)
-    target = quote(index, safe=",*", errors="replace") if index else call.target
+    target = target_of(index) if index else call.target
     call = replace(call, facts=replace(call.facts, target=target), params=params)
     line = dumps({key: value for key, value in header.items() if key != "fusion"})
     return _Item(line, body, call, plan_item(call, body))

@@ -11,7 +11,7 @@ from esfusion.routing.answer import answer
 from esfusion.routing.call import Call, Forwarded, Planned, answer_with
 from esfusion.routing.kept import may_be_kept, plan_kept
 from esfusion.routing.recognize import Recognized, recognize
-from esfusion.wire import Plan, Refused, Reply
+from esfusion.wire import Plan, Refused, Reply, target_of
 
 _PIT = Fact[tuple[list[str], IndexRule | None]]("indices and rule of a point in time", LONG, of_target=False)
 
@@ -60,7 +60,7 @@ def _look_up(call: Call, pit: object) -> Plan[tuple[list[str], IndexRule | None]
     for rule in call.config.rules if indices else ():
         if rule is by_name:
             break
-        patterns = quote(",".join(rule.patterns), safe=",*")
+        patterns = target_of(",".join(rule.patterns))
         try:
             behind = yield from index_names(patterns, {"ignore_unavailable": "true"})
         except Refused:  # another caller's indices

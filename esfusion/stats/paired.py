@@ -67,11 +67,3 @@ def corrected(differences: Mapping[str, Difference]) -> dict[str, Difference]:
         p = min(1.0, max(p, (len(found) - place) * found[name].p))
         found[name] = replace(found[name], p=p)
     return found
-
-
-def shown_p(p: float) -> str:
-    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
-
-
-def p_in_table(p: float) -> str:
-    return "<0.001" if p < 0.001 else f"{p:.3f}"

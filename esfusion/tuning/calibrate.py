@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -36,7 +37,11 @@ class Reliability:
 
 
 def calibrate(
-    recordings: Sequence[Recording], normalize: Json | str, grades: Sequence[Mapping[str, float]] | None, seed: int
+    recordings: Sequence[Recording],
+    normalize: Json | str,
+    grades: Sequence[Mapping[str, float]] | None,
+    seed: int,
+    floor: Any,
 ) -> tuple[Choice, Reliability | None]:
     if len(recordings) < FEWEST:
         raise EsfusionError(
@@ -57,7 +62,7 @@ def calibrate(
         return Choice(settings, statistics(everyone)), None
 
     def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
-        profile = choice.profile()
+        profile = choice.profile(floor)
         ranked = ((at, islice(recordings[at].ranking(profile).items(), count)) for at in places)
         return np.array([(score, grade_of(key, grades[at]) > 0) for at, best in ranked for key, score in best]).reshape(
             -1, 2

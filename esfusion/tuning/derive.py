@@ -10,6 +10,7 @@ import yaml
 
 from esfusion.config import Config
 from esfusion.config.file import load_config, without_variables
+from esfusion.config.settings import TextRule
 
 # The settings that hold a path. `*` stands for each key of an object.
 _PATHS = ("tls.*", "upstream_tls.ca", "upstream_tls.cert", "upstream_tls.key", "profiles.*.fitted", "experiments.*.log")
@@ -33,8 +34,14 @@ class Origin:
 
     @property
     def has_the_rules_legs(self) -> bool:
-        rule = self.config.text_rule_for(self.index)
+        rule = self.text_rule
         return not (rule and rule.fields) or rule.has_legs(self.legs)
+
+    @property
+    def text_rule(self) -> TextRule | None:
+        """The rule's text fields, and the vectors that its profile searches."""
+        rule = self.config.text_rule_for(self.index)
+        return rule and rule.with_vectors(self.config.kept_by_a_fit(self.index).get("vector_field"))
 
 
 def derived_text(origin: Origin, out: Path, profile: str) -> str:

@@ -39,7 +39,7 @@ def median_times(
     rng = random.Random(0)
     for done in range(1, _WARM_UP + _TIMED + 1):
         for shape in rng.sample(sorted(shapes), len(shapes)):
-            body = recorder.body(rng.choice(queries)) | {"fusion": shape.settings()}
+            body = recorder.body(rng.choice(queries)) | {"fusion": recorder.auto | shape.settings()}
             started = time.perf_counter()
             recorder.cluster.search(recorder.index, body)
             times[shape].append(time.perf_counter() - started)

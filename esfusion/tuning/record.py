@@ -33,28 +33,30 @@ class Recorder:
     def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
         self.cluster, self.index, self.searches = cluster, index, searches
         self._server = Server(cluster, index, searches)
+        self.kept = cluster.config.kept_by_a_fit(index)
+        self.auto = {"profile": "auto", "vector_field": self.kept.get("vector_field")}  # on the vectors in use
 
     def body(self, query: Query) -> Json:
         return self.searches.body(query)
 
     def prepared(self, query: Query) -> Prepared:
         try:
-            return self._server.prepare(self.body(query))
+            return self._server.prepare(self.body(query), self.auto)
         except Refused as refusal:
             raise EsfusionError(refusal.reply.cause["reason"]) from None
 
-    def hits(self, query: Query, profile: str) -> tuple[list[Key], str | None]:
+    def hits(self, query: Query, profile: str | Json) -> tuple[list[Key], str | None]:
         """Returns the hits that a profile serves, and the reason if it leaves the search unfused."""
         served = self._server.serve(self.body(query) | {"_source": False}, profile)
         if served.error:
-            raise EsfusionError(f"the search for {query.text!r} failed under {profile}: {served.error}")
+            raise EsfusionError(f"the search for {query.text!r} failed: {served.error}")
         return [(hit.index_name, hit.id) for hit in served.hits], served.forwarded
 
     def without_forwarded(self, dataset: Dataset, progress: Progress) -> Dataset:
         """Leaves out the text searches that gain no kNN leg, since no profile changes those."""
         kept, left_out = [], []
         for done, query in enumerate(dataset.queries, start=1):
-            if self.searches.is_text(query) and (why := self.hits(query, "auto")[1]):
+            if self.searches.is_text(query) and (why := self.hits(query, self.auto)[1]):
                 left_out.append(f"{query.text!r}, since {why}")
             else:
                 kept.append(query)

@@ -9,7 +9,8 @@ import yaml
 from esfusion.pages.markup import Markup, bullets, heading, side_by_side, table, tag
 from esfusion.pages.page import write_page
 from esfusion.pages.plots import Estimate, Plot, intervals
-from esfusion.stats.paired import Difference, difference, interval, p_in_table, shown_p
+from esfusion.stats.paired import Difference, difference, interval
+from esfusion.stats.wording import p_in_table, shown_p
 from esfusion.tuning.tune import Attempt, Outcome
 from esfusion.wire import Json
 

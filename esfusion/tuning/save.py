@@ -40,6 +40,14 @@ def chosen(outcome: Outcome, texts: Iterable[str]) -> Choice:
     return replace(outcome.choice, settings=outcome.choice.settings | {"fitted_on": fitted_on(texts)})
 
 
+def remarks_on(kept: Json) -> list[str]:
+    """Says which settings came from the rule's profile, and which of them the figures leave out."""
+    remarks = [f"It keeps {', '.join(kept)} from the rule's profile."] if kept else []
+    if later := [key for key in kept if key in ("dedup_by", "max_per", "rerank")]:
+        remarks.append(f"The figures are for the fused list, before {' and '.join(later)}.")
+    return remarks
+
+
 def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
     """Writes the profile, and returns its settings. A new file starts as the origin's config."""
     settings = dict(choice.settings)
@@ -63,7 +71,7 @@ def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
 
 def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
     """Returns what the user must still do for `out` to serve the profile on the index, with hybrid search on."""
-    rule = origin.config.text_rule_for(origin.index)
+    rule = origin.text_rule
     if rule and not origin.suits_the_rule:
         return [
             f"It was fitted for {' and '.join(origin.legs)}, but the rule for {origin.index} searches "

@@ -44,9 +44,14 @@ class Choice:
     settings: Json
     fitted: Fitted | None = None
 
-    def profile(self) -> Profile:
+    def profile(self, floor: Any = None) -> Profile:
+        """Returns the profile, with the cut-off that it will be served with."""
         stored = {"fitted": Stored(self.fitted)} if self.fitted else {}
-        return Config().profile(self.settings | stored, BUILT_IN["auto"])
+        return Config().profile(self.settings | stored | {"floor": floor}, BUILT_IN["auto"])
+
+    def keeping(self, settings: Json) -> "Choice":
+        """Returns the choice with these settings of the profile that it replaces."""
+        return Choice(self.settings | settings, self.fitted)
 
 
 class _Watcher:
@@ -68,6 +73,7 @@ class Study:
     cutoff: int = 10
     fields: Sequence[str] = ()
     live: Callable[[Profile, int], Sequence[Key]] | None = None  # serves the pages, if the recordings cannot
+    floor: Any = None  # that of the profile which is in use
     _scores: dict[bytes, Scores] = field(default_factory=dict)
     _examples: dict[int, Any] = field(default_factory=dict)
 
@@ -78,13 +84,14 @@ class Study:
     def score(self, choice: Choice, places: Places) -> Scores:
         """Returns each query's nDCG. Settings without a file are scored once on each."""
         if choice.fitted:
-            return self._replay(choice.profile(), places)
+            return self._replay(choice, places)
         scores = self._scores.setdefault(dumps(choice.settings), np.full(len(self.recordings), np.nan))
         if len(unscored := places[np.isnan(scores[places])]):
-            scores[unscored] = self._replay(choice.profile(), unscored)
+            scores[unscored] = self._replay(choice, unscored)
         return scores[places]
 
-    def _replay(self, profile: Profile, places: Places) -> Scores:
+    def _replay(self, choice: Choice, places: Places) -> Scores:
+        profile = choice.profile(self.floor)
         return np.array([ndcg(self.served(profile, at), self.grades[at], self.cutoff) for at in places])
 
     def __post_init__(self) -> None:
@@ -148,8 +155,8 @@ class Study:
         ]
         textbook += [{"method": "combsum", "normalize": name} for name in ("minmax", "zscore")]
         weights = [{}, *({"weights": self.weighted(leg, 2.0)["weights"]} for leg in legs)]
-        grid += [rule | {"depth": DEPTH} | each for rule in textbook for each in weights]
-        return grid + [rule | {"depth": 20} for rule in textbook[1:4:2]]
+        grid += [method | {"depth": DEPTH} | each for method in textbook for each in weights]
+        return grid + [method | {"depth": 20} for method in textbook[1:4:2]]
 
     def fit_settings(self, places: Places, allowed: Callable[[Json], bool], baseline: Json) -> Choice:
         """Returns the settings whose gain over the baseline is surest. Each gain counts less its standard error."""
@@ -194,7 +201,8 @@ class Study:
         from esfusion.tuning.trees import train
 
         legs = leg_scores([self.recordings[at] for at in places])
-        watching = Choice(LEARNED, Fitted(FORMAT_VERSION, legs, Trees([], [], [], 0, [], [], [], [], []))).profile()
+        no_trees = Trees([], [], [], 0, [], [], [], [], [])
+        watching = Choice(LEARNED, Fitted(FORMAT_VERSION, legs, no_trees)).profile(self.floor)
         for at in (at for at in places if at not in self._examples):
             watcher = vars(watching.stored)["forest"] = _Watcher(self.fields)
             self.recordings[at].ranking(watching)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote
 
 from esfusion.config.settings import TextRule
 from esfusion.engines.dialect import Engine
@@ -13,7 +12,7 @@ from esfusion.engines.mappings import parents_of
 from esfusion.errors import EsfusionError
 from esfusion.vectors.making import PLAIN_TEXT, dimensions_of
 from esfusion.vectors.recipe import SUFFIX, Recipe
-from esfusion.wire import Embed, Json, Plan, Request, ask, dumps, path_to
+from esfusion.wire import Embed, Json, Plan, Request, ask, dumps, path_to, target_of
 
 # In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
 # vectors are esfusion's alone, or shared with an application that had written some and so expects to see them.
@@ -28,7 +27,7 @@ class NeedsKnn(EsfusionError):
 
 
 def path_in(index: str, endpoint: str) -> str:
-    return path_to(quote(index, safe=",*", errors="replace"), endpoint).rstrip("/")
+    return path_to(target_of(index), endpoint).rstrip("/")
 
 
 def describe(engine: Engine | None, name: str) -> Plan[dict[str, Json]]:

@@ -290,6 +290,85 @@ def test_a_fit_follows_the_rule_and_serving_it_keeps_text_searches_hybrid(
         assert ids(text_only) != ids(http(engine.url, "POST", f"/{index}/_search", {"query": match(query["text"])}))
 
 
+KEPT = {
+    "vector_field": "vec",
+    "floor": {"lexical": 0.5, "knn": "none"},
+    "dedup_by": "pair",
+    "max_per": {"price": 3},
+    "rerank": {"with": "length", "top": 2},
+    "on_leg_failure": "degrade",
+}
+
+
+def by_chance(texts):
+    return [[random.Random(f"{text}{n}").gauss() for n in range(DIMS)] for text in texts]
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize("way", ["tune", "calibrate", "playground"])
+def test_a_fit_keeps_the_rules_other_settings_and_is_made_on_its_vectors(engine, make_index, tmp_path, capsys, way):
+    """The rule's own vectors are noise, and its profile searches the good ones."""
+    docs, queries = collection()
+    docs = [doc | {"noise": by_chance([doc["_id"]])[0], "pair": n // 2} for n, doc in enumerate(docs)]
+    more = {"properties": {"noise": vector_field(engine, DIMS)}, "dims": DIMS, "space": "cosine"}
+    index, texts = make_index(engine, docs, shared="two-models", **more), [query["text"] for query in queries]
+    rule = {"index": index, "text_fields": ["text"], "vector_field": "noise", "embedder": "by_chance"}
+    config = {
+        "upstream": engine.url,
+        "embedders": {name: {"function": f"{__name__}:{name}"} for name in ("by_topic", "by_chance")},
+        "rerankers": {"length": {"function": "tests.embedders:noting_reranker"}},
+        "profiles": {"mine": {"method": "rrf", **KEPT}},
+        "rules": [rule | {"profile": "mine", "also": [{"embedder": "by_topic", "vector_field": "vec"}]}],
+    }
+    given, out = tmp_path / "config.yaml", tmp_path / "out.yaml"
+    given.write_text(yaml.safe_dump(config))
+    # What is relevant is what only the good vectors can tell: each query's nearest documents.
+    nearest = {"method": "rrf", "weights": [0, 1], "vector_field": "vec", "floor": "none"}
+    cluster = Cluster(engine.url, given)
+    texts = texts[: 32 if way == "calibrate" else 12]
+    best = {text: ids(cluster.search(index, {"query": match(text), "fusion": nearest})) for text in texts}
+
+    if way == "playground":
+        grades = {text: {json.dumps([index, id]): 1 for id in best[text]} for text in texts}
+        judged = [{"query": text, "rankings": {}, "grades": grades[text]} for text in texts]
+        with running_proxy("--config", given) as proxy:
+            answer = http(proxy.url, "POST", "/_esfusion/ui/tune", {"index": index, "top": 10, "queries": judged})
+        config["profiles"] |= yaml.safe_load(answer["steps"][0][1])
+        out.write_text(yaml.safe_dump(config | {"rules": [config["rules"][0] | {"profile": "tuned"}]}))
+    else:
+        rows = [json.dumps({"query": text, "doc_id": id, "rating": 1}) for text in texts for id in best[text]]
+        (tmp_path / "j.jsonl").write_text("\n".join(rows))
+        assert main([*map(str, [way, tmp_path / "j.jsonl", "--index", index, "--config", given, "--out", out])]) == 0
+
+    served = load_config(out)
+    profile = served.profiles[served.rule_for([index]).profile]
+    assert (profile.name != "mine", {key: profile.stated.get(key) for key in KEPT}) == (True, KEPT)
+    if way == "calibrate":
+        assert list(profile.stored.fitted.legs) == ["knn:vec", "lexical:text"]
+    else:
+        assert profile.rule.weights["lexical:text"] < profile.rule.weights["knn:vec"]
+    # A fitted file does not suit a search of other fields, for which `auto` stands in.
+    others = [{"multi_match": {"query": texts[0], "fields": ["text", "colour"]}}] * (way == "calibrate")
+    for query in match(texts[0]), *others:
+        response = Cluster(engine.url, out).search(index, {"query": query})
+        assert len({hit["_source"]["pair"] for hit in hits(response)}) == len(hits(response)) == 10
+    if way == "calibrate":
+        capsys.readouterr()
+        main(["doctor", "--config", str(out)])
+        assert f"ok    profile calibrated on {index}: a fused search returns" in capsys.readouterr().out
+
+
+@ON_ONE_ENGINE
+def test_a_study_scores_with_the_cut_off_that_will_be_served(engine, index):
+    cluster, query = Cluster(engine.url), Query("q", "w3 w4", collection()[1][1]["vector"])
+    recorder = Recorder(cluster, index, Searches(read_fields(cluster, index)))
+    recordings, floor = recorder.record([query], Documents(), lambda *_: None), {"knn": 0.99}
+    served = ids(cluster.search(index, recorder.body(query) | {"fusion": {"profile": "auto", "floor": floor}}))
+    grades, auto = [{id: 10 - rank for rank, id in enumerate(served)}], Choice({"profile": "auto"})
+    without, cut = (Study(recordings, grades, floor=each).score(auto, np.arange(1))[0] for each in (None, floor))
+    assert without < cut == pytest.approx(1)
+
+
 @ON_ONE_ENGINE
 def test_profiles_that_version_0_1_fitted_rank_as_they_did(engine, index):
     folder = Path(__file__).parents[1] / "fixtures" / "fitted-v1"

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.plots import reliability_plot
-        from esfusion.tuning.save import check_writable, save, serving_advice, write_atomically
+        from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice, write_atomically
 
     dataset = read_data(args, "train")
     check_writable(args.out, "calibrated")
@@ -39,9 +39,10 @@ def run(args: argparse.Namespace) -> int:
     recorded = record(args, *prepare(args, dataset), Documents(wanted=False))
     recorder, dataset, recordings = recorded
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
-    choice, reliability = calibrate(recordings, _NORMALIZERS[args.quantile or "calibrated"], grades, abs(args.seed))
+    normalize = _NORMALIZERS[args.quantile or "calibrated"]
+    choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.kept.get("floor"))
     origin = origin_of(args, recorded)
-    settings = save(args.out, "calibrated", choice, origin)
+    settings = save(args.out, "calibrated", choice.keeping(recorder.kept), origin)
 
     assert choice.fitted
     legs = [
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         print("What is calibrated is the fused score. The request's boosts, sort or other later steps then act on it.")
     if "min_score" in recorder.body(dataset.queries[0]):
         print("Under this profile, the request's min_score is a threshold on the calibrated score. Choose it anew.")
-    for note in dataset.notes:
+    for note in [*dataset.notes, *remarks_on(recorder.kept)]:
         print(printable(note))
     print(f"Wrote profiles.calibrated to {args.out}: {json.dumps(settings)}")
     for line in serving_advice(args.out, "calibrated", origin):

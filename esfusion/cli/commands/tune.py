@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.tuning.latency import median_times, shape_of
         from esfusion.tuning.plots import tuning_plots
         from esfusion.tuning.report import Report
-        from esfusion.tuning.save import check_writable, chosen, save, serving_advice, write_atomically
+        from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
 
@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     (recorder, dataset, recordings), origin = recorded, origin_of(args, recorded)
     queries, everyone = dataset.queries, np.arange(len(recordings))
     live = None if recorder.shows_fused_list(queries) else recorder.live(queries)
-    study = Study(recordings, [dataset.judgments[query.id] for query in queries], args.cutoff, args.feature, live)
+    grades = [dataset.judgments[query.id] for query in queries]
+    study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.kept.get("floor"))
     lexical = _lexical_scores(recorded, args.cutoff) if origin.is_text else None
 
     with progress_bar("Timing") as progress:
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = tune(study, everyone, abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress)
         plots = tuning_plots(study, outcome, times)
 
-    choice = chosen(outcome, (query.text for query in queries))
+    choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.kept)
     settings = save(args.out, "tuned", choice, origin)
     plot = args.out.with_name(f"{args.out.stem}.tuned.svg")
     write_atomically(plot, svg_file(plots))
@@ -72,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     report = Report(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
     tuned_ms, auto_ms = times[shape_of(choice.settings)], times[shape_of(AUTO)]
     notes = [*dataset.notes, f"A search takes {tuned_ms:.1f} ms with it, and {auto_ms:.1f} ms with auto."]
+    notes += remarks_on(recorder.kept)
     advice = serving_advice(args.out, "tuned", origin)
     print_rows(stdout(), report.rows())
     for line in [*report.against_lexical(), outcome.verdict, *notes]:

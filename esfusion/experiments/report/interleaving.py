@@ -6,7 +6,8 @@ from esfusion.errors import needs_extra
 from esfusion.experiments.log import LoggedSearch
 from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, PairedTally
 from esfusion.experiments.visits import Visit
-from esfusion.stats.paired import ALPHA, shown_p
+from esfusion.stats.paired import ALPHA
+from esfusion.stats.wording import shown_p
 from esfusion.wire import Json
 
 with needs_extra("compare"):

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from esfusion.errors import needs_extra
 from esfusion.experiments.log import LoggedSearch
 from esfusion.experiments.report.measures import KeyCounts, Measure, event_measures, label, search_measures
-from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, Tally, found_nothing, listed
+from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, Tally, found_nothing
 from esfusion.experiments.visits import Visit
-from esfusion.stats.paired import ALPHA, shown_p
+from esfusion.stats.paired import ALPHA
 from esfusion.stats.unpaired import welch
+from esfusion.stats.wording import listed, shown_p
 from esfusion.wire import Json
 
 with needs_extra("compare"):

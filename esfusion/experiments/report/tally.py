@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 from esfusion.errors import needs_extra
 from esfusion.experiments.log import ArmRun, Event, LoggedSearch
 from esfusion.experiments.visits import Visit
+from esfusion.stats.wording import listed
 from esfusion.wire import Json
 
 with needs_extra("compare"):
@@ -48,11 +48,6 @@ class ExperimentReport:
 def found_nothing(search: LoggedSearch, run: ArmRun) -> bool | None:
     """Tells whether a first page was empty. A later page, or an error, says nothing of that."""
     return None if search.start or run.error else not run.hits
-
-
-def listed(words: Iterable[str]) -> str:
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 class ArmCounts:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.playground import files, forms, snippets
@@ -54,9 +55,10 @@ async def _verdict(visit: Visit, form: forms.Judged) -> Json:
 async def _tune(visit: Visit, form: forms.Judged) -> Json:
     tuned = await _imported("tuned")
     queries = form.queries[: tuned.MOST_QUERIES]
+    kept = visit.call.config.kept_by_a_fit(unquote(visit.call.target))
     async with _SLOW_WORK:
         recordings = await visit.driver.run(tuned.record(visit.call, queries))
-        settings, verdict = await run_apart(visit.seconds, tuned.fit, recordings, queries, form.top)
+        settings, verdict = await run_apart(visit.seconds, tuned.fit, recordings, queries, form.top, kept)
     if len(queries) < len(form.queries):
         verdict += f" That is from the first {len(queries)} queries, and esfusion tune takes them all."
     return {"verdict": verdict, "steps": snippets.steps_to_serve(visit.call, settings, "tuned")}

@@ -40,8 +40,7 @@ def _is_a_candidate(hit: Json) -> bool:
 
 
 def _controls(setting: Setting, text: str) -> Json:
-    profile, rule = setting.profile, setting.rule
-    rule = next((other for other in rule.others if other.stored_field == profile.vector_field), rule)
+    profile, rule = setting.profile, setting.rule.with_vectors(setting.profile.vector_field)
     # The legs' names need no vector, which the embedder may just have failed to make.
     traits = traits_of(read_text_search({"query": setting.query(text)}, {}, rule, lambda _: []).root.children)
     legs = leg_rules(profile.rule, [leg.kind for leg in traits], ("fusion",), None, [leg.id for leg in traits])

@@ -6,7 +6,7 @@ from esfusion.engines.mappings import index_names
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground.documents import documents, key_of
 from esfusion.proxy.playground.rankings import PAGE, hits_in, problem_in, rankings
-from esfusion.proxy.playground.setting import Setting, read_setting
+from esfusion.proxy.playground.setting import Setting
 from esfusion.routing.plans import reply_of
 from esfusion.wire import Json, Plan, dumps
 
@@ -19,8 +19,7 @@ def pool(setting: Setting, text: str, top: int) -> Plan[Json]:
         # As a rule's profile, `native` would mean the lexical search, so that name would mislead here.
         replies["engine fusion"] = native
     if setting.name != "auto":  # tuning starts from auto, so its hits need grades too
-        auto = read_setting(setting.call, {"profile": "auto"})
-        replies["auto"] = yield from reply_of(auto.fused(text, PAGE))
+        replies["auto"] = yield from reply_of(setting.as_auto().fused(text, PAGE))
     replies[f"profile {setting.name}" if setting.name in replies else setting.name] = fused
 
     for name, reply in replies.items():

@@ -31,6 +31,11 @@ class Setting:
     def name(self) -> str:
         return self.profile.name + (", adjusted" if len(self.fusion) > 1 and "profile" in self.fusion else "")
 
+    def as_auto(self) -> "Setting":
+        """Returns `auto` on the same vectors, which is where tuning starts."""
+        fusion = {"profile": "auto", "vector_field": self.profile.vector_field}
+        return Setting(self.call, fusion, self.call.config.profile(fusion, BUILT_IN["auto"]))
+
     def query(self, text: str) -> Json:
         """Returns the query that an application would send."""
         return {"multi_match": {"query": text, "fields": list(self.rule.fields)}}

@@ -12,7 +12,7 @@ from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.routing.call import Call
 from esfusion.tuning.record import DEPTH
-from esfusion.tuning.save import chosen
+from esfusion.tuning.save import chosen, remarks_on
 from esfusion.tuning.study import Study
 from esfusion.tuning.tune import tune
 from esfusion.wire import Json, Plan, loads, together
@@ -23,7 +23,7 @@ _AT_ONCE = 4
 
 
 def record(call: Call, queries: Sequence[JudgedQuery]) -> Plan[list[Recording]]:
-    setting, documents = read_setting(call, {"profile": "auto"}), Documents()
+    setting, documents = read_setting(call, {}).as_auto(), Documents()
 
     def one(text: str) -> Plan[Recording]:
         prepared = yield from setting.prepare(text, 10)
@@ -32,13 +32,14 @@ def record(call: Call, queries: Sequence[JudgedQuery]) -> Plan[list[Recording]]:
     return together([one(each.query) for each in queries], _AT_ONCE)
 
 
-def fit(recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff: int) -> tuple[Json, str]:
+def fit(recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff: int, kept: Json) -> tuple[Json, str]:
     """Returns the tuned settings, and a verdict that says how sure their gain is."""
     grades = [{_name(key): grade for key, grade in each.grades.items()} for each in queries]
-    outcome = tune(Study(recordings, grades, cutoff), np.arange(len(recordings)))
+    outcome = tune(Study(recordings, grades, cutoff, floor=kept.get("floor")), np.arange(len(recordings)))
     if outcome.choice.fitted:
         raise EsfusionError("the best profile needs a fitted file. Export the judgments, and run esfusion tune")
-    return chosen(outcome, (each.query for each in queries)).settings, outcome.verdict
+    choice = chosen(outcome, (each.query for each in queries)).keeping(kept)
+    return choice.settings, " ".join([outcome.verdict, *remarks_on(kept)])
 
 
 def _name(key: str) -> str:

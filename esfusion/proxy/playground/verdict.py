@@ -6,7 +6,8 @@ from dataclasses import asdict
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground.forms import Judged
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import Difference, against, difference, interval, shown_p
+from esfusion.stats.paired import Difference, against, difference, interval
+from esfusion.stats.wording import listed, shown_p
 from esfusion.wire import Json
 
 BASELINE = "lexical"
@@ -50,17 +51,13 @@ def _others_lead(leaders: list[str], gains: Mapping[str, Difference]) -> str:
 
 def _lexical_leads(leaders: list[str], gains: Mapping[str, Difference]) -> str:
     if beaten := [name for name, gain in gains.items() if gain.significant]:
-        return f"{_winning(leaders, BASELINE)} {_listed(beaten)}."
+        return f"{_winning(leaders, BASELINE)} {listed(beaten)}."
     return f"{_leading(leaders)}, but that may be chance."
 
 
 def _leading(leaders: list[str]) -> str:
-    return f"{leaders[0]} leads" if len(leaders) == 1 else f"{_listed(leaders)} share the lead"
+    return f"{leaders[0]} leads" if len(leaders) == 1 else f"{listed(leaders)} share the lead"
 
 
 def _winning(leaders: list[str], winner: str) -> str:
     return f"{_leading(leaders)}, and {'it' if len(leaders) == 1 else winner} beats"
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

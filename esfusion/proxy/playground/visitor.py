@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from urllib.parse import quote
 
-from esfusion.config.settings import IndexRule
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError
 from esfusion.fusion.combine import COMBINERS
@@ -12,7 +10,7 @@ from esfusion.fusion.normalize import NEEDS, NORMALIZERS
 from esfusion.routing import Fuser
 from esfusion.routing.call import Call
 from esfusion.search.query_vectors import NothingToSearch
-from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask
+from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, target_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +22,7 @@ class Visitor:
         """Returns the indices and settings to choose from."""
         config = self.fuser.config
         patterns = dict.fromkeys(pattern for rule in config.rules for pattern in rule.patterns)
-        offered = [pattern for pattern in patterns if _takes_text(config.rule_for([pattern]))]
+        offered = [pattern for pattern in patterns if (rule := config.rule_for([pattern])) and rule.adds_a_leg]
         replies = (yield [_probe(pattern) for pattern in offered]) if offered else []
         for reply in replies:
             if reply.status == 401 or reply.status >= 500:
@@ -54,14 +52,10 @@ class Visitor:
             raise NothingToSearch(reply)
         headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
         call = self.fuser.call(index, headers)
-        if not _takes_text(call.rule):
+        if not (call.rule and call.rule.adds_a_leg):
             raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
         return call
 
 
-def _takes_text(rule: IndexRule | None) -> bool:
-    return bool(rule and rule.text and rule.text.fields)
-
-
 def _probe(index: str) -> Request:
-    return probe_search(quote(index, safe=",*", errors="replace"), {})
+    return probe_search(target_of(index), {})

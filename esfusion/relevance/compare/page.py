@@ -18,7 +18,7 @@ from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.relevance.inputs.searches import Hit
-from esfusion.stats.paired import p_in_table
+from esfusion.stats.wording import p_in_table
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
 SNIPPET = 400  # characters of a hit's text

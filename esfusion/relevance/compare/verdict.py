@@ -1,9 +1,10 @@
 """What a comparison found, and the sentences that say so."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 
-from esfusion.stats.paired import Difference, shown_p
+from esfusion.stats.paired import Difference
+from esfusion.stats.wording import listed, shown_p
 from esfusion.wire import Json
 
 # A profile that fails on this share of the queries, or was fitted on it, has that in the headline.
@@ -96,7 +97,7 @@ class Comparison:
         name, baseline = self.rival, self.baseline
         rival = self.arms[name]
         if failing := [each for each, arm in self.profiles.items() if arm.failed >= _TELLING * self.queries]:
-            return _listed([self._failures(each) for each in failing]), self._where_both_answered(name)
+            return listed([self._failures(each) for each in failing]), self._where_both_answered(name)
         if not rival.compared:
             return self._failures(name), self._where_both_answered(name)
         if not self.judged:
@@ -106,7 +107,7 @@ class Comparison:
         if _sign(rival) > 0:
             winner, beaten, figures = name, baseline, self._figures(name)
         else:
-            winner, beaten, figures = baseline, _listed(self._losers()), f"{name} has {self._figures(name)}"
+            winner, beaten, figures = baseline, listed(self._losers()), f"{name} has {self._figures(name)}"
         if self.arms[winner].fitted_share >= _TELLING:
             return f"{self._fit(winner)}, so they overstate its gain over {beaten}", figures
         return f"{winner} is better than {beaten}", figures
@@ -118,7 +119,7 @@ class Comparison:
             if name != rival and leg.means[self.metric] > best and _sign(leg) > 0:
                 yield f"{name} scores higher than every profile, so try weights that favour it."
         if self._losers() and _sign(self.arms[rival]) >= 0:
-            yield f"{self.baseline} beats {_listed(self._losers())}."
+            yield f"{self.baseline} beats {listed(self._losers())}."
         for name, arm in (self.profiles | {rival: self.arms[rival]}).items():
             if arm.failed and self._failures(name) not in headline:
                 yield f"{self._failures(name)}."
@@ -165,7 +166,3 @@ def _sign(arm: Summary) -> int:
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,7 +1,6 @@
 """Matches the indices that judgments name with those that are searched."""
 
 from dataclasses import replace
-from urllib.parse import quote
 
 from esfusion.clients.cluster import Cluster
 from esfusion.engines.mappings import index_names
@@ -9,6 +8,7 @@ from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.judgments import Judgments
 from esfusion.relevance.inputs.naming import index_and_id, name_of
+from esfusion.wire import target_of
 
 _MOST_ALIASES = 20  # a spreadsheet's column `index` may just number its rows
 
@@ -45,7 +45,7 @@ def for_searched_indices(dataset: Dataset, cluster: Cluster, target: str) -> Dat
 
 def _behind(cluster: Cluster, name: str) -> set[str]:
     try:
-        return set(cluster.run(index_names(quote(name, safe=",*"), {})))
+        return set(cluster.run(index_names(target_of(name), {})))
     except EsfusionError as error:
         if error.status not in (400, 403, 404):
             raise

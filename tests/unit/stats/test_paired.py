@@ -44,3 +44,7 @@ def test_the_test_and_its_interval_are_scipys():
 @pytest.mark.parametrize("scores", [[0.0], [1.0], [0.0] * 9, [0.5] * 4])
 def test_no_gain_or_a_few_equal_gains_prove_nothing(scores):
     assert not difference([0.0] * len(scores), scores).significant
+
+
+def test_p_is_no_lower_than_a_sign_test_could_give():
+    assert difference([0.0] * 6, [0.5, 0.51] * 3).p == stats.binomtest(6, 6).pvalue
