@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test clients lint benchmark
+.PHONY: demo quick test clients node-client lint benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/esfusion demo $(ARGS)
@@ -21,6 +21,10 @@ clients: .venv/clients/oldest .venv/clients/newest
 	@echo "Installing the $* official clients into $@"
 	@rm -rf $@
 	@$(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conflicts --target $@ $(CLIENTS)
+
+# For the example in docs/proxy.md. `make test` does not ask for it, since it needs npm.
+node-client:
+	npm install --silent --no-audit --no-fund --prefix .venv/clients/node @elastic/elasticsearch@8
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

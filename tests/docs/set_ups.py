@@ -1,8 +1,11 @@
 """What each page takes for granted. A function has its page's name, and a page without one gets `usual`."""
 
 import json
+import os
 import random
 import re
+import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +17,7 @@ from esfusion.experiments.log import ArmRun, Click, click_record, event_record, 
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NORMALIZERS
 from tests.docs.pages import PAGES, examples
+from tests.engines import unavailable
 from tests.entries import http
 from tests.indices import FIVE, create_index, random_docs
 
@@ -45,6 +49,19 @@ def readme(reader):
 
 def clients(reader):
     usual(reader, "elasticsearch")
+
+
+def proxy(reader):
+    usual(reader)
+
+    @reader.around("node search.mjs")
+    def install_the_client():
+        modules = Path(os.environ.get("ESFUSION_TEST_CLIENTS") or Path(sys.prefix, "clients"), "node", "node_modules")
+        if not (shutil.which("node") and modules.exists()):
+            unavailable("no Node client: run make node-client")
+        Path("node_modules").symlink_to(modules)
+        Path("search.mjs").write_text(reader.ours(Path("search.mjs").read_text()))
+        yield
 
 
 text = comparing = with_help_index
