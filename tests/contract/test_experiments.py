@@ -144,7 +144,7 @@ def test_a_shadow_that_hangs_or_fails_is_bounded_and_never_delays_the_answer(sta
     running, release, waiting = start("shadow", arms=("words", "auto")), threading.Event(), []
 
     def hold_the_shadow(seen):
-        if any(search["size"] == 50 for search in seen.searches):
+        if any(search["size"] == 20 for search in seen.searches):  # the depth of auto
             waiting.append(seen)
             release.wait(20)
             return 500, {"error": {"type": "broken"}, "status": 500}
@@ -170,7 +170,7 @@ def test_closing_a_client_ends_its_shadow_searches_and_keeps_their_records(start
         monkeypatch.setattr("esfusion.background.CLOSE_SECONDS", 0.3)
 
     def hold_the_shadow(seen):
-        if any(search["size"] == 50 for search in seen.searches):
+        if any(search["size"] == 20 for search in seen.searches):  # the depth of auto
             release.wait(20 if hangs else 0.2)
 
     async def leave_block():
