@@ -50,7 +50,7 @@ def test_the_index_gains_vectors_and_fusion_finds_what_each_leg_misses(engine):
 
         ranks = [example.ranks() for example in demo.examples()]
         demo.cluster.call("DELETE", f"/{INDEX}")
-    lexical, vector, fused = zip(*ranks, strict=True)
+    lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))
     assert all(fused), ranks
     assert not all(lexical), ranks
     assert not all(vector), ranks
