@@ -20,7 +20,7 @@ _SAMPLE = 5
 
 
 def known_bulky(job: Job) -> frozenset[str]:
-    """Returns the fields to leave out. Only weighing does without them, since fitted profiles were measured with them."""
+    """Returns the fields to leave out. Only weighing does without them: fitted profiles were measured with them."""
     return (job.profile.weighs and job.target.facts.get(_BULKY)) or frozenset()
 
 
