@@ -46,7 +46,6 @@ class Pipeline:
     filters: tuple[Mapping[str, Any], ...] = ()
     on_queries: list[Any] = field(default_factory=list)
     on_hits: list[Any] = field(default_factory=list)
-    explains: bool = False  # it has `hybrid_score_explanation`
     others: tuple[str, ...] = ()  # processors that cannot be applied around a client-side fusion
     oversampling: tuple[Oversample, ...] = ()
     trimming: tuple[Collapse | Truncate, ...] = ()  # in order
@@ -67,7 +66,7 @@ def read_pipeline(
     if definition == {}:
         return _EMPTY
     checks.mapping(definition, path, (*_STAGES, "description", "version"))
-    fusion, explains = None, False
+    fusion = None
     filters, on_queries, on_hits, others, oversampling = [], [], [], [], []
     trimming: list[Collapse | Truncate] = []
     for kind, options, where in _processors(definition, path):
@@ -78,7 +77,7 @@ def read_pipeline(
         elif kind == "filter_query":
             filters.append(checks.mapping(options.get("query"), (*where, "query")))
         elif kind == "hybrid_score_explanation":
-            explains = True
+            pass  # `explain` gives its explanations with or without it
         elif kind == Oversample.name:
             oversampling.append(_oversample(options, where))
         elif kind in (Collapse.name, Truncate.name):
@@ -91,9 +90,7 @@ def read_pipeline(
                 trimming = [_renamed(earlier, options) for earlier in trimming]
         else:
             others.append(str(kind))
-    return Pipeline(
-        fusion, tuple(filters), on_queries, on_hits, explains, tuple(others), tuple(oversampling), tuple(trimming)
-    )
+    return Pipeline(fusion, tuple(filters), on_queries, on_hits, tuple(others), tuple(oversampling), tuple(trimming))
 
 
 def _processors(definition: Any, path: checks.Path) -> Iterator[tuple[str, Mapping[str, Any], checks.Path]]:
