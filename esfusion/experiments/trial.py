@@ -9,7 +9,7 @@ from pathlib import Path
 from esfusion.config.experiment import Experiment
 from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
-from esfusion.syntax.tree import HybridSearch, legs_of
+from esfusion.syntax.tree import BY_SCORE, HybridSearch, as_list, legs_of
 from esfusion.syntax.words import words_of
 from esfusion.wire import (
     OUTCOME_HEADER,
@@ -32,9 +32,13 @@ def log_at(path: Path) -> ExperimentLog:
     return ExperimentLog(path)
 
 
-def fits(search: HybridSearch) -> bool:
+def fits(search: HybridSearch, experiment: Experiment) -> bool:
     """Tells whether the response is a page of ranked hits with ids, which is what an experiment measures."""
     others = {"sort", "search_after", "scroll"} & {*search.body, *search.params}
+    # A sort by score only breaks the ranking's ties. An interleaved page cannot keep it, since it has new scores.
+    by_score = all(key in BY_SCORE for key in as_list(search.body.get("sort"))[:1])
+    if by_score and "sort" not in search.params and experiment.type != "interleave":
+        others.discard("sort")
     return not others and search.size() > 0 and "_none_" not in str(search.body.get("stored_fields"))
 
 

@@ -41,7 +41,7 @@ def plan_trial(call: Call, found: Recognized) -> Plan[Reply | Forwarded] | None:
         # A text search's native form is the one that it came in.
         return _arm(armed, request, natively=mode == "native" and found.syntax != "text" and not search.boosts)
 
-    if fits(search):
+    if fits(search, experiment):
         return Trial(experiment, search, key, arm).run()
     if not (key and experiment.type == "split"):
         return None

@@ -114,6 +114,21 @@ def test_only_the_sampled_keys_of_auto_get_its_hits_and_they_keep_them_when_they
 
 
 @pytest.mark.usually_on("opensearch")
+@pytest.mark.parametrize("kind", ["split", "shadow", "interleave"])
+def test_a_sort_by_score_is_measured_unless_pages_are_interleaved(start, kind):
+    shop = start(kind)
+    for sort in (["price", "_score"], [{"_score": "asc"}]):
+        assert "search_id" not in shop.search({"query": match(), "sort": sort}, 0).get("fusion", {})
+    for user, sort in enumerate((["_score", {"price": "asc"}], {"_score": "desc"})):
+        response = shop.search({"query": match(), "sort": sort}, user)
+        assert ("search_id" in response.get("fusion", {})) == (kind != "interleave")
+        assert all("sort" in hit for hit in response["hits"]["hits"]) or isinstance(sort, dict)
+    if kind == "split":
+        shop.records = 2
+        assert sum(arm["searches"] for arm in shop.report()["arms"].values()) == 2
+
+
+@pytest.mark.usually_on("opensearch")
 @pytest.mark.parametrize("way", ["proxy", "sync"])
 @pytest.mark.parametrize(
     ("arms", "body", "totals"),
