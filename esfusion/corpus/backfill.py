@@ -101,6 +101,7 @@ class Backfill:
         self._names = names_to_embed(cluster.config, options.index)
         self._positions: dict[tuple[Shard, str], _Position] = {}
         self._checked: set[tuple[str, str]] = set()  # each index's uuid, with the name that led to it
+        self._needing_copy: set[str] = set()  # the indices that a dry run has warned of
         self._batch_size, self._total = BATCH, 0
         self._next_batch_at = time.monotonic()
         self.tally = Tally()
@@ -165,7 +166,9 @@ class Backfill:
         except NeedsKnn as error:
             if not self._options.dry_run:
                 raise
-            self._say(f"{error}. To embed it, you will need --copy")
+            if layout.index not in self._needing_copy:
+                self._needing_copy.add(layout.index)
+                self._say(f"{error}. To embed it, you will need --copy")
         if self._options.dry_run or (layout.refuses_writes and layout.has_fields):  # it may need nothing
             return
         try:

@@ -293,7 +293,9 @@ def test_an_opensearch_index_without_knn_is_copied_only_when_asked(shop, is_alia
     shop.rule["index"] = shop.name
     status, printed = shop.command("embed")
     assert (status, "--copy" in printed) == (2, True)
-    assert "Would embed 4 documents" in shop.embed("--dry-run")
+    printed = shop.embed("--dry-run")
+    assert "Would embed 4 documents" in printed
+    assert (printed.count("you will need --copy"), "Embedding" in printed) == (1, False)
 
     kept = old if is_alias else f"{old}-before-knn"
     assert f"The old index is kept as {kept}" in shop.embed("--copy")

@@ -47,8 +47,9 @@ def run(args: argparse.Namespace) -> int:
         raise EsfusionError("--copy goes with neither --dry-run nor --slice. Make the copy with one command first")
     cluster = connect(args)
     options = Options(args.index, args.follow, args.dry_run, args.rate, args.slice)
+    activity = "Examining" if args.dry_run else "Embedding"
     try:
-        with stopping_cleanly(), progress_bar("Embedding", time_left=True) as progress:
+        with stopping_cleanly(), progress_bar(activity, time_left=True) as progress:
             backfill = Backfill(cluster, options, say, progress)
             if args.copy:
                 _copy_where_needed(cluster, args.index, backfill.layouts())

@@ -94,7 +94,8 @@ class Diagnoses:
             if self._counts["empty", name] >= OFTEN * self._queries:
                 yield (
                     f"{name} finds nothing for {share('empty', name)}, such as {self._examples['empty', name]!r}. "
-                    "There, the other legs decide. Check its fields, analyzer and filters."
+                    "In a fusion, the other legs decide those. If you expected hits, check its fields, analyzer and "
+                    "filters."
                 )
             if self._counts["constant", name] >= OFTEN * self._queries:
                 yield (
