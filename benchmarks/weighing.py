@@ -1,4 +1,4 @@
-"""Checks `auto`'s constants and the query classes' factors, on BEIR folders that have their vectors.
+"""Checks `auto`'s constants, on BEIR folders that have their vectors.
 
 Folders of one name are one collection under several models, and are left out together.
 """
@@ -16,10 +16,7 @@ from benchmarks.common import print_table
 from benchmarks.tuning import better_leg, study_of
 from esfusion.clients.cluster import Cluster
 from esfusion.fusion import weighing
-from esfusion.fusion.adaptive import CLASSES, classify
 from esfusion.local.engine import run_engine
-from esfusion.ranking.traits import text_of
-from esfusion.stats.paired import difference
 from esfusion.tuning.study import AUTO, Choice, Study
 
 TIMES = (0.0, 0.5, 1.5)  # each constant is tried at these multiples of its value
@@ -72,28 +69,6 @@ def check_constants(studies: Studies) -> None:
     print_table(["Collection", "Better leg", "`auto`", "With constants chosen on the others"], rows)
 
 
-def check_classes(studies: Studies) -> None:
-    """Prints what a factor on the lexical leg gains for the queries of each class."""
-    rows = []
-    for name in CLASSES:
-        members = {
-            folder: np.flatnonzero([classify(text_of(each.legs), CLASSES) == name for each in study.recordings])
-            for folder, study in studies.items()
-        }
-        for profile in ("auto", "rrf"):
-
-            def scores(
-                factor: float, profile: str = profile, members: Mapping[Path, np.ndarray] = members
-            ) -> list[float]:
-                choice = Choice({"profile": profile, "weights": {"lexical": factor, "knn": 1}})
-                return [score for folder, at in members.items() for score in studies[folder].score(choice, at)]
-
-            if base := scores(1):
-                gains = [difference(base, scores(factor)) for factor in (1.5, 3)]
-                rows.append([name, profile, len(base), *(f"{each.mean:+.3f}, p = {each.p:.2f}" for each in gains)])
-    print_table(["Class", "Profile", "Searches", "Lexical times 1.5", "Lexical times 3"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -105,7 +80,6 @@ def main() -> None:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
         studies = {folder.absolute(): study_of(cluster, folder) for folder in args.folders}
     check_constants(studies)
-    check_classes(studies)
 
 
 if __name__ == "__main__":

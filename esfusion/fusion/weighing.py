@@ -32,10 +32,12 @@ class Constants(NamedTuple):
     feedback: float = 1.3  # for likeness to a lexical leg's best hits
     words: float = 0.085  # for holding the query's words
     pairs: float = 0.042  # and its pairs of words
+    whole: float = 1.0  # for holding all its words, times the share of the lexical leg's hits that do
 
 
 FITTED = Constants()
 _USUAL_DROP = 0.55
+_ENOUGH_HELD = 0.45
 _LEAD_RANGE = (0.2, 5.0)
 _FURTHEST_BELOW = 0.3
 _AGREES = 0.9  # the least correlation of cosines with a leg's scores
@@ -51,18 +53,35 @@ class Votes(NamedTuple):
 
 
 def lexical_votes(
-    values: Column, drop: float, query: str, texts: Sequence[str], likeness: Likeness | None, by: Constants
+    values: Column,
+    listed: NDArray[np.bool_],
+    drop: float | None,
+    query: str,
+    texts: Sequence[str],
+    likeness: Likeness | None,
+    by: Constants,
 ) -> Votes:
-    """Returns the votes of a leg whose scores start at 0. `drop` is the share of its best score that its list falls by.
+    """Returns the votes of a leg whose scores start at 0.
 
-    Words that pick out a few documents give a steep list, and words that many documents hold give a flat one.
+    `drop` is the share of its best score that its list falls by, or None if it has few matches. Words that pick out a
+    few documents give a steep list, and words that many documents hold give a flat one.
     """
-    words, pairs = wording_in(texts, query)
-    bonus = for_all(by.words * words + by.pairs * pairs, np.array(list(map(bool, texts))))
+    wording = wording_in(texts, query)
+    # A brand or a category gives a flat list too. Its documents then belong ahead of those that merely seem near.
+    is_whole = (wording.share == 1) | (listed & (len(query.split()) == 1))
+    bonus = by.words * wording.words + by.pairs * wording.pairs + by.whole * is_whole * is_whole[listed].mean()
+    bonus = for_all(bonus, np.array(list(map(bool, texts))) | listed)
     if likeness:
         bonus = bonus + by.feedback * for_all(like_the_best(values, likeness), likeness.has_vector)
-    why = f"its scores fall by {drop:.0%} within its best hits, where {_USUAL_DROP:.0%} is usual"
-    return Votes(math.exp(by.drop * (drop - _USUAL_DROP)), why, values, bonus)
+    if drop is not None:
+        why = f"its scores fall by {drop:.0%} within its best hits, where {_USUAL_DROP:.0%} is usual"
+        return Votes(math.exp(by.drop * (drop - _USUAL_DROP)), why, values, bonus)
+    weight, held = math.exp(by.drop * (1 - _USUAL_DROP)), float(wording.share[listed].max())
+    if not 0 < held < _ENOUGH_HELD:  # with none of the words as typed, the analyzer knows something that this does not
+        return Votes(weight, "few documents match it", values, bonus)
+    trust = (held / _ENOUGH_HELD) ** 4  # a small catalogue has few matches even for "with"
+    why = f"few documents match it, and those hold at most {held:.0%} of the query"
+    return Votes(weight * trust, why, values, bonus * trust)
 
 
 def vector_votes(

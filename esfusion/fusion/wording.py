@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,20 +19,33 @@ _SHORTEST_WORD, _STEM, _AT_A_GAP = 4, 5, 4  # in letters
 _WORD = re.compile(r"\w+")
 
 
-def wording_in(texts: Sequence[str], query: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Returns a score for the query's words that each text holds, and one for its pairs of adjacent words."""
+class Wording(NamedTuple):
+    """Each has a value for each text."""
+
+    words: NDArray[np.float64]  # a score for the query's words that it holds
+    pairs: NDArray[np.float64]  # and one for its pairs of adjacent words
+    share: NDArray[np.float64]  # of the query's letters that are in those words. NaN if the text is too long to tell
+
+
+def wording_in(texts: Sequence[str], query: str) -> Wording:
+    """Compares each text with the query."""
     words = _WORD.findall(query[:_MOST_CHARACTERS].casefold())[:_MOST_WORDS]
+    if not words:
+        return Wording(*np.zeros((3, len(texts))))
     folded = [Str(text[:_MOST_CHARACTERS].casefold().encode(errors="replace")) for text in texts]
-    stems = dict.fromkeys(word[:_STEM] for word in words if len(word) >= _SHORTEST_WORD)
+    lengths = {word[:_STEM]: len(word) for word in words}
     pairs = [f"{first[-_AT_A_GAP:]} {second[:_AT_A_GAP]}" for first, second in pairwise(words)]
-    return _held(folded, list(stems)), _held(folded, pairs)
+    found = bytes([term in text for term in (*lengths, *pairs) for text in folded])
+    holds = np.frombuffer(found, np.uint8).reshape(-1, len(texts))
+    of_words, letters = holds[: len(lengths)], np.array(list(lengths.values()))
+    share = letters @ of_words / letters.sum()
+    share[(share < 1) & [len(text) > _MOST_CHARACTERS for text in texts]] = np.nan
+    return Wording(_by_rarity(of_words[letters >= _SHORTEST_WORD]), _by_rarity(holds[len(lengths) :]), share)
 
 
-def _held(texts: Sequence[Str], terms: Sequence[str]) -> NDArray[np.float64]:
-    """Scores each text by the terms in it. One that fewer of these texts hold counts for more."""
-    if not terms:
-        return np.zeros(len(texts))
-    holds = np.frombuffer(bytes([term in text for term in terms for text in texts]), np.uint8).reshape(len(terms), -1)
-    rarity = np.log((len(texts) + 1) / (holds.sum(axis=1) + 0.5))
-    scores: NDArray[np.float64] = rarity @ holds / math.sqrt(len(terms))
+def _by_rarity(holds: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """Scores each text, a column, by the terms in it. A term that fewer of the texts hold counts for more."""
+    terms, texts = holds.shape
+    rarity = np.log((texts + 1) / (holds.sum(axis=1) + 0.5))
+    scores: NDArray[np.float64] = rarity @ holds / math.sqrt(max(terms, 1))
     return scores

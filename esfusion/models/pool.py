@@ -113,8 +113,10 @@ class Job(Future[list[Any]]):
     def __init__(self, step: ModelStep) -> None:
         super().__init__()
         self.step, self.spec = step, step.spec
-        self.embeds_a_query = isinstance(step, Embed) and step.role == "query"
-        self.is_for_a_search = self.embeds_a_query or isinstance(step, Rerank)
+        is_query = isinstance(step, Embed) and step.role == "query"
+        self.is_for_a_search = is_query or isinstance(step, Rerank)
+        # A service or a function may hang on one text, and the others would time out with it.
+        self.may_share_a_batch = is_query and self.spec.is_local
         self.retry_after: float | None = None  # the seconds that a busy service asked for
         self.allow(self.spec.timeout)
 
@@ -209,7 +211,7 @@ class _Queue:
                     return self._release_thread()
                 jobs = [self._jobs.popleft()]
                 # Only queries that had to wait anyway share a batch. A lane has one model, so they are all alike.
-                while jobs[0].embeds_a_query and self._jobs and len(jobs) < QUERIES_AT_ONCE:
+                while jobs[0].may_share_a_batch and self._jobs and len(jobs) < QUERIES_AT_ONCE:
                     jobs.append(self._jobs.popleft())
 
     def _embed_together(self, jobs: list[Job]) -> list[Job]:

@@ -56,7 +56,7 @@ class Recording:
         rules = leg_rules(profile.rule, names, ("fusion",), self.stated_weights, ids)
         lists = screen(profile, self._cut_off(profile, rules), self.legs, rules)
         ranked = fuse(profile, "", lists, self._complete(lists.missing))
-        if head := head_of(profile, ranked):
+        if head := head_of(profile, ranked, self.legs):
             evidence = Evidence(self.documents.sources, self._complete(head.missing), self.documents.vectors)
             ranked = refine(profile, ranked, self.legs, head, evidence)
         return calibrate(profile, ranked).scores

@@ -43,10 +43,14 @@ class Evidence:
     vectors: Mapping[DocKey, bytes | None] | None  # None without a vector leg
 
 
-def head_of(profile: Profile, fused: Ranked) -> Head | None:
+def head_of(profile: Profile, fused: Ranked, legs: Sequence[LegTraits]) -> Head | None:
     """Returns the candidates to refine, or None if the fused order stands as it is."""
     voting = _voting(fused)
-    if not profile.refine or len([part for part in voting.values() if not is_flat(part.ranked.scores)]) < 2:
+    # A leg that gives every hit one score is a filter, unless weighing can tell its hits by their words.
+    ordering = [
+        at for at, part in voting.items() if not is_flat(part.ranked.scores) or (profile.weighs and legs[at].words)
+    ]
+    if not profile.refine or len(ordering) < 2:
         return None
     if profile.weighs:
         return Head(

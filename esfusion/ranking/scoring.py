@@ -54,9 +54,10 @@ def screen(
         _rule_for_query(profile, rule, leg, factor, returned_all=len(child.scores) < profile.depth)
         for rule, leg, factor, child in zip(rules, traits, factors, children, strict=True)
     ]
+    kept = screened(lists, profile.rule, rules, group_of)
     legs = [
-        ScreenedLeg(child, hits, rule, is_arbitrary=len(child.scores) >= profile.depth and is_flat(hits))
-        for child, hits, rule in zip(children, screened(lists, profile.rule, rules, group_of), rules, strict=True)
+        ScreenedLeg(child, hits, rule, _is_arbitrary(profile, child, hits, leg))
+        for child, hits, rule, leg in zip(children, kept, rules, traits, strict=True)
     ]
     return Screened(legs, _missing(profile, legs), notes)
 
@@ -81,6 +82,12 @@ def calibrate(profile: Profile, ranked: Ranked) -> Ranked:
     if not profile.probability:
         return ranked
     return replace(ranked, scores={key: profile.probability.at(score) for key, score in ranked.scores.items()})
+
+
+def _is_arbitrary(profile: Profile, child: Ranked, hits: Ranking, leg: LegTraits) -> bool:
+    if profile.weighs and leg.words and not profile.rule.stable_ties:  # weighing finds the other ties by their words
+        return False
+    return len(child.scores) >= profile.depth and is_flat(hits)
 
 
 def _to_depth(profile: Profile, child: Ranked, leg: LegTraits) -> Ranking:

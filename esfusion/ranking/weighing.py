@@ -39,12 +39,14 @@ def weigh(
         sees = map(vectors.get, keys) if leg is with_vectors else texts
         known = listed | {key: as_others_rank(listed, parts, key) for key in _unseen(keys, sees, listed.keys())}
         values = np.array([known.get(key, 0.0) for key in keys])
-        if is_flat(part.ranked.scores) or leg.is_sorted or leg.kind not in ("lexical", "knn"):
+        is_listed = np.array([key in listed for key in keys])
+        if leg.is_sorted or leg.kind not in ("lexical", "knn") or (is_flat(part.ranked.scores) and not leg.words):
             votes = Votes(1.0, "its scores do not tell how sure it is", values)
         elif leg.kind == "lexical":
-            votes = lexical_votes(values, _drop(part, best), text_of([leg]), texts, likeness, weighing.FITTED)
+            drop = _drop(part, best)
+            votes = lexical_votes(values, is_listed, drop, text_of([leg]), texts, likeness, weighing.FITTED)
         else:
-            is_listed, own = np.array([key in listed for key in keys]), likeness if leg is with_vectors else None
+            own = likeness if leg is with_vectors else None
             votes = vector_votes(values, is_listed, own, leg.vector, weighing.FITTED)
         total += part.weight * (votes.weight * votes.values + votes.bonus)
         ranked, weight = part.ranked.noting(why=votes.why), part.weight * votes.weight
@@ -56,16 +58,18 @@ def _best_values(part: Part, best: int) -> dict[DocKey, float]:
     """Returns the values of a leg's best hits, as its normalizer gives them if there are no others."""
     values = dict(islice(part.values.items(), best))
     last = min(values.values())
-    above = sum(values.values()) - last * len(values)
-    if len(values) < best or not above > 0:
+    above = sum(value - last for value in values.values())
+    if len(values) < best:
         return values
-    return {key: (value - last) / above for key, value in values.items()}
+    return {key: (value - last) / above if value > last else 0.0 for key, value in values.items()}
 
 
-def _drop(part: Part, best: int) -> float:
-    """Returns the share of its best score that a leg's list falls by. One that ends sooner falls to 0."""
+def _drop(part: Part, best: int) -> float | None:
+    """Returns the share of its best score that a leg's list falls by, or None if the list ends sooner."""
     scores = list(islice(part.ranked.scores.values(), best))
-    return 1 - max(scores[-1], 0.0) / scores[0] if len(scores) == best and scores[0] > 0 else 1.0
+    if len(scores) < best:
+        return None
+    return 1 - max(scores[-1], 0.0) / scores[0] if scores[0] > 0 else 0.0
 
 
 def _text(source: Json, fields: Sequence[str]) -> str:

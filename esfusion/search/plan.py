@@ -79,7 +79,7 @@ def _fuse(session: Session, fusion: Fusion, legs: Retrieved) -> Plan[Ranked]:
 
 def _refine(session: Session, fusion: Fusion, legs: Retrieved, fused: Ranked) -> Plan[tuple[Ranked, Details]]:
     """Takes a second look at the best candidates, after a trip for whatever the legs did not bring."""
-    head = head_of(session.job.profile, fused) if _order_matters(session.job, fusion) else None
+    head = head_of(session.job.profile, fused, fusion.traits) if _order_matters(session.job, fusion) else None
     if not head:
         return fused, legs.details
     details, evidence = yield from fetch_details(session, legs.candidates, legs.children, head, legs.details)

@@ -1,6 +1,7 @@
 """`auto` answers a first page in one round trip, and no later page or other plan disagrees with it."""
 
 import json
+import random
 import uuid
 
 import pytest
@@ -92,3 +93,52 @@ def test_a_very_large_field_is_read_only_for_a_page_that_shows_it(entry, tap, en
     assert ids(shown) == ids(first)
     assert all(len(hit["_source"][field]) >= 60_000 for hit in hits(shown))
     assert sum(read) < 4 * 60_000
+
+
+def test_one_large_document_changes_no_other_search(entry, engine, make_index):
+    large = {"_id": "large", "text": "handbook " + "x" * 300_000, "vec": [9, 9]}
+    index, headers = make_index(engine, [*random_docs(100), large]), {"authorization": f"Basic {uuid.uuid4().hex}"}
+    before = entry.search(index, SEARCHES["own legs"], headers=headers)
+    assert ids(entry.search(index, summed("handbook", (9, 9), fusion="auto"), headers=headers))[0] == "large"
+    assert entry.search(index, SEARCHES["own legs"], headers=headers)["hits"] == before["hits"]
+
+
+@pytest.fixture
+def catalogue(engine, make_index):
+    """The vectors know the kind of product, and not its brand."""
+    rng = random.Random(0)
+    kinds = {kind: [rng.gauss() for _ in range(32)] for kind in ("earbuds", "kettle", "lamp", "rope", "chair")}
+    brands = ["few"] * 19 + ["some"] * 20 + ["many"] * 45 + ["other"] * 60
+    titles = [
+        f"{brand} {list(kinds)[n % 5]}{' deluxe' * (brand == 'some' and n % 3)}" for n, brand in enumerate(brands)
+    ]
+    docs = [
+        {"_id": str(n), "text": title, "vec": [x + rng.gauss(0, 0.5) for x in kinds[title.split()[1]]]}
+        for n, title in enumerate([*titles, "other rope with reel"])
+    ]
+    return make_index(engine, docs, shared="brands", dims=32, space="cosine"), kinds
+
+
+@pytest.mark.parametrize("brand", ["few", "some", "many"])
+def test_a_brand_that_the_model_does_not_know_fills_the_page_in_one_trip(entry, tap, catalogue, brand):
+    body = summed(brand, [random.Random(n).gauss() for n in range(32)], fusion="auto")
+    entry.search(catalogue[0], body)
+    tap.reset()
+    assert {hit["_source"]["text"].split()[0] for hit in hits(entry.search(catalogue[0], body))} == {brand}
+    assert len(trips(tap)) == 1
+
+
+def test_a_match_of_only_a_small_word_does_not_beat_the_neighbours(entry, catalogue):
+    index, kinds = catalogue
+    response = entry.search(index, summed("earphones with microphone", kinds["earbuds"], size=5, fusion="auto"))
+    assert all("earbuds" in hit["_source"]["text"] for hit in hits(response))
+
+
+def test_the_total_under_a_lexical_floor_is_that_of_every_view(entry, engine, make_index):
+    index = make_index(engine, random_docs(300), shared="random3", shards=3)
+    best = hits(entry.search(index, {"query": match("fox dog"), "size": 60}))
+    body = summed("fox dog", VECTOR, fusion={"profile": "auto", "floor": {"lexical": best[-1]["_score"]}})
+    pages = [
+        entry.search(index, body | more, {"search_type": "dfs_query_then_fetch"}) for more in ({}, {"sort": "price"})
+    ]
+    assert total(pages[0]) == total(pages[1])

@@ -65,7 +65,7 @@ def fetch_details(
         along = _doc_values_search(job, candidates, leg, head.keys) if leg and expects_none else []
         details, answers, doc_values = yield from _second_trip(session, candidates, children, head, along)
     sources = {key: details.source_of(key) for key in head.keys}
-    bulky = find_bulky(job, sources.values())
+    bulky = find_bulky(job, [each.spec for each in candidates.legs], list(sources.values()))
     if bulky:  # so that this search ranks as the next will
         sources = {key: {name: each[name] for name in each if name not in bulky} for key, each in sources.items()}
     vectors: dict[DocKey, bytes | None] | None = {} if leg else None
@@ -85,7 +85,7 @@ def _second_trip(
     if counter and counter.total and counter.total["value"] > len(counter.hits):
         missing[counter_place] = list(dict.fromkeys([*missing.get(counter_place, ()), *totals.uncounted(candidates)]))
     questions = completion.ask(session, candidates, children, missing, tell_unseen=True)
-    left_out = known_bulky(job)
+    left_out = known_bulky(job, [each.spec for each in candidates.legs])
 
     searches = [_documents_search(job, candidates, head.keys, left_out), *questions.searches, *along]
     documents, *replies = yield from session.send(searches, fail_apart=True)

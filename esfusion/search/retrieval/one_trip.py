@@ -13,7 +13,7 @@ from esfusion.search.retrieval.candidates import Candidates, Failures, retrieve
 from esfusion.search.retrieval.details import Details
 from esfusion.search.retrieval.legs import LegSpec
 from esfusion.search.session import Session
-from esfusion.syntax.queries import at_least, without_inner_hits
+from esfusion.syntax.queries import without_inner_hits
 from esfusion.syntax.tree import Leg
 from esfusion.wire import Json, Plan, Refused, Reply
 
@@ -46,7 +46,7 @@ def retrieve_with_documents(
 
 def retrieve_with_best(session: Session, legs: Sequence[LegSpec]) -> Plan[tuple[Candidates, Details]]:
     """Runs the legs so that each fetches the hits that weighing reads."""
-    best, left_out = session.job.profile.refine, known_bulky(session.job)
+    best, left_out = session.job.profile.refine, known_bulky(session.job, legs)
     legs = [leg.but(fetches=min(best, leg.size), source=source_without(left_out)) for leg in legs]
     candidates, details = yield from _retrieve(session, legs)
     return candidates, replace(details, left_out=left_out)
@@ -85,8 +85,10 @@ def _retrieve(
 def _marking(legs: Sequence[LegSpec]) -> Sequence[LegSpec]:
     """Returns the legs with a filter that lets every hit pass, and marks those that the counting leg matches."""
     counter = next((leg for leg in legs if leg.counts_up_to is not False), None)
-    if not counter:
+    if (
+        not counter or counter.min_score is not None
+    ):  # marks are scored by one shard's statistics, and the leg may not be
         return legs
-    counted = at_least(without_inner_hits(counter.query), counter.min_score)
+    counted = without_inner_hits(counter.query)
     marks = {"bool": {"should": [{"match_all": {}}, {"bool": {"filter": counted, "_name": _MATCHED}}]}}
     return [leg if leg is counter else leg.but(post_filter=marks) for leg in legs]

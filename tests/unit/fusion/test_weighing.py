@@ -39,7 +39,7 @@ def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, 
         for name, scores in (("lexical", lexical), ("knn", score_of(vectors @ query)))
     ]
     fused = fuse(AUTO, "", screen(AUTO, lists, traits, leg_rules(AUTO.rule, ["lexical", "knn"], ())), {})
-    head = head_of(AUTO, fused)
+    head = head_of(AUTO, fused, traits)
     return refine(AUTO, fused, traits, head, Evidence({}, {}, {key: packed([vectors[key]]) for key in head.keys}))
 
 
@@ -91,7 +91,7 @@ def test_one_weight_moves_further_and_more_surely_with_more_queries():
 
 def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
     texts = ["def is_readonly(path)", "ФАЙЛЫ only read", "a readonly file", "nothing \ud83d", ""]
-    words, pairs = wording_in(texts, "Readonly file? файлы")
+    words, pairs, _ = wording_in(texts, "Readonly file? файлы")
     assert (words > 0).tolist() == [True, True, True, False, False]
     assert words[2] > words[1] > words[0]  # a word that fewer hits hold counts for more
     assert (pairs > 0).tolist() == [False, False, True, False, False]

@@ -172,22 +172,23 @@ def test_a_query_goes_ahead_of_work_that_no_search_waits_for(monkeypatch, role, 
 
 
 @pytest.mark.parametrize("refused", [None, "q5"])
-def test_queries_that_wait_share_a_batch_and_one_that_is_refused_fails_alone(refused):
+def test_queries_that_wait_share_a_batch_and_one_that_is_refused_fails_alone(monkeypatch, refused):
     started, release, calls = threading.Semaphore(0), threading.Event(), []
 
-    def embed(texts):
-        calls.append(texts)
+    def embed(step, time_left):
+        calls.append(texts := step.texts)
         started.release()
         release.wait()
         if refused in texts:
             raise ValueError
-        return [[int(text[1:])] for text in texts]
+        return [int(text[1:]) for text in texts]
 
-    models, spec = Models(), EmbedderSpec(function=embed, timeout=60)
-    jobs = [models.submit(Embed(spec, [f"q{n}"], "query")) for n in range(FUNCTION_THREADS + 10)]
-    assert all(started.acquire(timeout=30) for _ in range(FUNCTION_THREADS))
+    monkeypatch.setattr(pool, "_load", lambda spec: embed)
+    models, spec = Models(), EmbedderSpec(model="local", timeout=60)
+    jobs = [models.submit(Embed(spec, [f"q{n}"], "query")) for n in range(11)]
+    assert started.acquire(timeout=30)
     release.set()
     wait(jobs, 30)
     assert max(map(len, calls)) == 10
-    answers = [bytes(job.result()[0]) if job.reply().ok else None for job in jobs]
-    assert answers == [None if f"q{n}" == refused else b"[%d.0]" % n for n in range(len(jobs))]
+    answers = [job.result()[0] if job.reply().ok else None for job in jobs]
+    assert answers == [None if f"q{n}" == refused else n for n in range(len(jobs))]
