@@ -1,5 +1,6 @@
 """What esfusion itself costs: the proxy against a static upstream, `fuse`, and start-up."""
 
+import argparse
 import asyncio
 import random
 import re
@@ -10,20 +11,28 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import httptools
+import numpy as np
+import urllib3
 import uvloop
 
 import esfusion
 from benchmarks.common import print_table
-from benchmarks.proxy import running_proxy
+from benchmarks.proxy import in_checkout, running_proxy
+from benchmarks.storefront import Query, make_shop
 from esfusion.clients.cluster import Cluster
-from esfusion.wire import Reply, Request, dumps
+from esfusion.local.engine import run_engine
+from esfusion.relevance.inputs.dataset import beir_queries
+from esfusion.wire import dumps
 
+INDEX = "benchmark-overhead"
 GIGABYTE, CHUNK = 2**30, bytes(2**20)
 
 
@@ -32,6 +41,14 @@ def _request(path: str, body: bytes, method: str = "POST") -> bytes:
         f"{method} {path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
     )
     return head.encode() + body
+
+
+def _response(body: bytes, headers: bytes = b"") -> bytes:
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n%scontent-length: %d\r\n\r\n%s" % (
+        headers,
+        len(body),
+        body,
+    )
 
 
 class _Static(asyncio.Protocol):
@@ -59,9 +76,7 @@ class _Static(asyncio.Protocol):
             self.pouring = asyncio.ensure_future(self._pour())
             return
         answer, self.body = self.answers[self.body or self.url], b""
-        self.transport.write(
-            b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(answer), answer)
-        )
+        self.transport.write(_response(answer))
 
     async def _pour(self) -> None:
         self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % GIGABYTE)
@@ -125,76 +140,95 @@ def _megabytes(pid: int) -> str:
     return f"{int(kilobytes) / 1024:.0f}"
 
 
-def _record(cluster: Cluster, index: str, body: dict[str, Any], answers: dict[bytes, bytes]) -> list[bytes]:
-    """Keeps the cluster's answers to a search, and returns the calls that it makes once its facts are known."""
-    recorder, calls = Cluster(cluster.url), []
+@contextmanager
+def _recording(cluster: Cluster, answers: dict[bytes, bytes]) -> Iterator[tuple[str, list[bytes]]]:
+    """Yields the URL of a relay that keeps the cluster's answers, and a list that gets the requests it relays."""
+    calls: list[bytes] = []
 
-    def send(request: Request) -> Reply:
-        path = request.path + (f"?{urlencode(request.params)}" if request.params else "")
-        reply = cluster.send(request)
-        answers[request.body or path.encode()] = dumps(reply.body)
-        calls.append(_request(path, request.body or b"", request.method))
-        return reply
+    class Relay(BaseHTTPRequestHandler):
+        def relay(self) -> None:
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            headers = {"content-type": self.headers.get("content-type", "application/json")}
+            answer = urllib3.request(self.command, cluster.url + self.path, body=body or None, headers=headers).data
+            answers[body or self.path.encode()] = answer
+            calls.extend([_request(self.path, body)] if body else [])
+            self.wfile.write(_response(answer, b"connection: close\r\n"))
 
-    recorder.send = send  # type: ignore[method-assign]
-    for _ in range(2):
-        calls.clear()
-        recorder.search(index, body)
-    return calls
+        do_GET = do_POST = relay
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", calls
+        server.shutdown()
 
 
-def _proxy(cluster: Cluster, index: str, query: tuple[str, list[float]]) -> None:
-    match, knn = (
-        {"match": {"text": query[0]}},
-        {"field": "embedding", "query_vector": query[1], "k": 10, "num_candidates": 100},
-    )
+def _exchange(connection: socket.socket, requests: list[bytes]) -> None:
+    for request in requests:
+        connection.sendall(request)
+        _receive(connection)
+
+
+def _proxy(cluster: Cluster, index: str, query: Query, baseline: Path | None) -> None:
+    match = {"match": {"text": query[0]}}
+    knn = {"field": "embedding", "query_vector": query[1], "k": 10, "num_candidates": 100}
     bodies = {
         "forwarded": {"query": match},
         "`compat`, window 10": {"retriever": {"rrf": {"retrievers": [{"standard": {"query": match}}, {"knn": knn}]}}},
         "`rrf`": {"query": match, "knn": knn, "fusion": "rrf"},
         "`auto`": {"query": match, "knn": knn, "fusion": "auto"},
     }
+    path = f"/{index}/_search"
+    searches = {name: _request(path, dumps(body | {"_source": ["title", "text"]})) for name, body in bodies.items()}
+    versions = {"this": {}} | ({"baseline": in_checkout(baseline)} if baseline else {})
     answers: dict[bytes, bytes] = {}
-    bodies = {name: body | {"_source": ["title", "text"]} for name, body in bodies.items()}
-    calls = {name: _record(cluster, index, body, answers) for name, body in bodies.items()}
-    with _static(answers) as (upstream, loop), running_proxy("--upstream", upstream) as proxy:
+    calls: dict[tuple[str, str], list[bytes]] = {}
+    with _recording(cluster, answers) as (relay, relayed):
+        for version, options in versions.items():
+            with running_proxy("--upstream", relay, **options) as proxy, _connect(proxy.url) as through:
+                for name, search in list(searches.items()) * 2:  # the second time, it knows the index
+                    relayed.clear()
+                    _exchange(through, [search])
+                    calls[version, name] = list(relayed)
 
-        async def rate(request: bytes) -> float:
-            answered: list[int] = []
-            callers = [
-                await loop.create_connection(lambda: _Caller(request, answered), "127.0.0.1", urlsplit(proxy.url).port)
-                for _ in range(16)
-            ]
-            await asyncio.sleep(3)
-            for transport, _ in callers:
-                transport.abort()
-            assert set(answered) == {200}
-            return len(answered) / 3
-
-        def exchange(connection: socket.socket, requests: list[bytes]) -> None:
-            for request in requests:
-                connection.sendall(request)
-                _receive(connection)
-
+    with ExitStack() as stack:
+        upstream, loop = stack.enter_context(_static(answers))
+        proxies = {
+            key: stack.enter_context(running_proxy("--upstream", upstream, **more)) for key, more in versions.items()
+        }
+        direct, proxy = stack.enter_context(_connect(upstream)), proxies["this"]
+        through = {version: stack.enter_context(_connect(each.url)) for version, each in proxies.items()}
         rows = []
-        with _connect(upstream) as direct, _connect(proxy.url) as through:
-            for name, body in bodies.items():
-                whole = [_request(f"/{index}/_search", dumps(body))]
-                ms = _medians(
-                    {
-                        "direct": lambda n=name: exchange(direct, calls[n]),
-                        "proxy": lambda w=whole: exchange(through, w),
-                    },
-                    1000,
-                )
-                per_second = asyncio.run_coroutine_threadsafe(rate(whole[0]), loop).result()
-                rows.append([name, f"{ms['proxy'] - ms['direct']:.2f}", f"{per_second:,.0f}", _megabytes(proxy.pid)])
-            through.sendall(b"POST /_bulk HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % GIGABYTE)
-            for _ in range(GIGABYTE // len(CHUNK)):
-                through.sendall(CHUNK)
-            _receive(through)
-            rows.append(["1 GB up, then 1 GB down", "", "", _megabytes(proxy.pid)])
-    print_table(["Through one worker", "Added ms", "Searches a second", "Peak MB so far"], rows)
+        for name, search in searches.items():
+            timed: dict[str, Callable[[], object]] = {}
+            for version in versions:
+                timed[version] = partial(_exchange, through[version], [search])
+                timed[f"{version}, direct"] = partial(_exchange, direct, calls[version, name])
+            ms = _medians(timed, 600)
+            added = [ms[version] - ms[f"{version}, direct"] for version in versions]
+            per_second = asyncio.run_coroutine_threadsafe(_rate(proxy.url, search), loop).result()
+            against = f"{added[0] / added[1]:.2f}" if baseline else ""
+            rows.append([name, f"{added[0]:.2f}", against, f"{per_second:,.0f}", _megabytes(proxy.pid)])
+        bulk = stack.enter_context(_connect(proxy.url))
+        bulk.sendall(b"POST /_bulk HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % GIGABYTE)
+        for _ in range(GIGABYTE // len(CHUNK)):
+            bulk.sendall(CHUNK)
+        _receive(bulk)
+        rows.append(["1 GB up, then 1 GB down", "", "", "", _megabytes(proxy.pid)])
+    print_table(
+        ["Through one worker", "Added ms", "Ratio to the baseline", "Searches a second", "Peak MB so far"], rows
+    )
+
+
+async def _rate(url: str, request: bytes) -> float:
+    """Returns how many answers a second sixteen callers get."""
+    answered: list[int] = []
+    connect = partial(asyncio.get_running_loop().create_connection, lambda: _Caller(request, answered))
+    callers = [await connect("127.0.0.1", urlsplit(url).port) for _ in range(16)]
+    await asyncio.sleep(3)
+    for transport, _ in callers:
+        transport.abort()
+    assert set(answered) == {200}
+    return len(answered) / 3
 
 
 def _fuse() -> None:
@@ -224,7 +258,21 @@ def _start_up() -> None:
     print_table(["A whole process", "ms"], [[name, f"{each:.0f}"] for name, each in ms.items()])
 
 
-def report(cluster: Cluster, index: str, query: tuple[str, list[float]]) -> None:
-    _proxy(cluster, index, query)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a BEIR folder with vectors, such as SciFact")
+    parser.add_argument("--url", help="an OpenSearch; default: start one")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of another version, to time beside it")
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
+        stack.callback(cluster.call, "DELETE", f"/{INDEX}")
+        make_shop(cluster, INDEX, args.data, shards=1)
+        query = beir_queries(args.data)[0]
+        _proxy(cluster, INDEX, (query.text, np.asarray(query.vector, float).round(6).tolist()), args.baseline)
     _fuse()
     _start_up()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Starts `esfusion serve` as an operator does. Every test and benchmark that needs a proxy gets it here."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -19,6 +20,11 @@ from prometheus_client.parser import text_string_to_metric_families
 def serve_command(*arguments: object) -> list[str]:
     """Returns the command for a proxy on a free port."""
     return [sys.executable, "-m", "esfusion", "serve", "--port", "0", *map(str, arguments)]
+
+
+def in_checkout(folder: Path) -> dict[str, Any]:
+    """Returns the options with which `running_proxy` starts the version in another folder."""
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder.absolute())}}
 
 
 class Proxy(subprocess.Popen[str]):

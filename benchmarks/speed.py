@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import overhead
 from benchmarks.common import print_table, serving
 from benchmarks.contenders import IN_TURN, NATIVE, Case, Query, Search, contenders
 from benchmarks.corpora import Generated
@@ -196,9 +195,7 @@ def chart(results: dict[str, Result]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a BEIR folder with vectors, such as SciFact")
-    parser.add_argument(
-        "--case", action="append", choices=[*(case.name for case in CASES), "overhead"], help="default: all"
-    )
+    parser.add_argument("--case", action="append", choices=[case.name for case in CASES], help="default: all")
     parser.add_argument(
         "--url", action="append", default=[], metavar="ENGINE=URL", help="an engine that runs on this machine"
     )
@@ -247,9 +244,6 @@ def main() -> None:
             "In turn / `auto`",
         ]
         print_table([*heading, "In turn / `rrf`", "In turn, shallow / `compat`"], rows)
-        if not args.case or "overhead" in args.case:
-            cluster, index, stream = prepared(CASES[0])
-            overhead.report(cluster, index, next(stream))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ search excludes the vectors from `_source`. Contenders are shuffled within a run
 import argparse
 import http.client
 import itertools
-import os
 import random
 import tempfile
 import time
@@ -22,7 +21,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.corpora import Generated
-from benchmarks.proxy import running_proxy
+from benchmarks.proxy import in_checkout, running_proxy
 from esfusion import fuse
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.records import read_records
@@ -178,7 +177,7 @@ def main() -> None:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
         urls = {"cluster": cluster.url, "proxy": stack.enter_context(running_proxy("--upstream", cluster.url)).url}
         if args.baseline:
-            there = {"cwd": args.baseline, "env": os.environ | {"PYTHONPATH": str(args.baseline)}}
+            there = in_checkout(args.baseline)
             urls["baseline"] = stack.enter_context(running_proxy("--upstream", cluster.url, **there)).url
         cases = {"1 shard": (args.data, 1), "3 shards": (args.data, 3)}
         if args.large:

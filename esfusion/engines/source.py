@@ -52,17 +52,13 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == ord('"'))
 
 
-def _parsed(text: str | Raw) -> str:
-    return text if isinstance(text, str) else loads(text)
-
-
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     """Returns the text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
+    if len(fields) == 1 and _is_text(value := source.get(fields[0])):  # as is usual
+        return [value if isinstance(value, str) else loads(value)]
     paths: list[str] = []
     for field in fields:
         paths += [key for key in source if matches(field, key)] if "*" in field else [field]
-    if all(_is_text(source.get(path)) for path in paths):  # as is usual
-        return [_parsed(source[path]) for path in dict.fromkeys(paths)]
     texts = {}
     for path in paths:
         if len(path) > _MOST_LEVELS:

@@ -19,9 +19,10 @@ class QueryClass(NamedTuple):
 
 
 # Broder 2002. Whoever knows what they want names it, and names are the lexical leg's strength.
+# `python -m benchmarks.classes` measures the factors.
 CLASSES = {
     "navigational": QueryClass({"lexical": 3.0, "knn": 1.0}),
-    "transactional": QueryClass({"lexical": 1.5, "knn": 1.0}),
+    "transactional": QueryClass({"lexical": 1.0, "knn": 1.0}),
     "informational": QueryClass({"lexical": 1.0, "knn": 1.0}),
 }
 _ASKS = re.compile(r"^(how|what|why|when|where|who|which|is|are|can|does|do|should)\b|\?$")

@@ -73,7 +73,7 @@ def _drop(part: Part, best: int) -> float | None:
 
 
 def _text(source: Json, fields: Sequence[str]) -> str:
-    return " ".join(texts_in(source, fields)).strip()
+    return " ".join(texts_in(source, fields)).lstrip()
 
 
 def _unseen(keys: Sequence[DocKey], searched: Iterable[object], listed: Set[DocKey]) -> list[DocKey]:

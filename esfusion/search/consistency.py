@@ -39,7 +39,7 @@ def run_consistently(
 ) -> Plan[tuple[T, Session]]:
     """Runs attempts until one holds, and returns its result and its session."""
 
-    def attempt(job: Job, assumed: Attempt) -> Plan[tuple[T, Session]]:
+    def attempt(job: Job, assumed: Attempt) -> "Plan[tuple[T, Session]]":
         if job.scrolls:  # its later pages come from the cluster, and must not show what only esfusion asked for
             assumed = replace(assumed, naming=BY_ID_ALONE, by_id=BY_ID_ALONE)
         while True:

@@ -90,5 +90,5 @@ def _marking(legs: Sequence[LegSpec]) -> Sequence[LegSpec]:
     ):  # marks are scored by one shard's statistics, and the leg may not be
         return legs
     counted = without_inner_hits(counter.query)
-    marks = {"bool": {"should": [{"match_all": {}}, {"bool": {"filter": counted, "_name": _MATCHED}}]}}
+    marks = {"bool": {"filter": {"match_all": {}}, "should": {"bool": {"filter": counted, "_name": _MATCHED}}}}
     return [leg if leg is counter else leg.but(post_filter=marks) for leg in legs]
