@@ -58,15 +58,16 @@ def result_set(
     session: Session, candidates: Candidates, ranked: Ranked, ends: bool, rescoring: Sequence[LegSpec]
 ) -> Plan[ResultSet]:
     """Returns every lexical match and every kNN candidate, or with `ends` only the fused list."""
-    job, keys = session.job, dict.fromkeys(ranked.scores)
+    job, listed = session.job, ranked.scores
     if not ends:  # neighbours that fusion left out keep their order
-        keys |= {key: None for leg in candidates.working if leg.spec.matches_only_its_hits for key in leg.hits}
+        closed = (leg.hits for leg in candidates.working if leg.spec.matches_only_its_hits)
+        listed = listed | {key: 0.0 for hits in closed for key in hits if key not in listed}
     if limits := job.profile.most_per_value:
         # The cluster can only collapse to one hit, and would merge the documents that lack the field.
         further = {} if ends else (yield from _lexical_matches(session, candidates))
         candidates, ends = candidates.with_hits(further), True
-        keys = dict.fromkeys(_within_limits(candidates, {**keys, **further}, limits))
-    return ResultSet(candidates, ranked, {key: ranked.scores.get(key, 0.0) for key in keys}, ends, rescoring)
+        listed = {key: listed.get(key, 0.0) for key in _within_limits(candidates, {**listed, **further}, limits)}
+    return ResultSet(candidates, ranked, listed, ends, rescoring)
 
 
 def _open_ended(candidates: Candidates) -> list[LegResult]:
