@@ -18,7 +18,6 @@ from benchmarks.corpora import Generated
 Query = tuple[str, list[float]]
 Search = Callable[[Query], Any]  # an async one returns an awaitable
 IN_TURN, NATIVE = "two searches in turn", "native hybrid"
-_ONE_COLOUR = {"term": {"colour": "c1"}}
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Case:
     depth: int = 100
     callers: int = 1
     delay_ms: float = 0
-    filtered: bool = False
     body: dict[str, Any] = field(default_factory=dict)
     fusion: dict[str, Any] = field(default_factory=dict)
     everyone: bool = False  # else a few contenders
@@ -78,18 +76,15 @@ def contenders(
     beam, start = max(100, case.depth), case.body.get("from", 0)  # every vector search is equally wide
 
     def match(query: Query) -> dict[str, Any]:
-        words = {"match": {"text": query[0]}}
-        return {"bool": {"must": words, "filter": _ONE_COLOUR}} if case.filtered else words
+        return {"match": {"text": query[0]}}
 
     def section(query: Query, k: int) -> dict[str, Any]:
-        only = {"filter": _ONE_COLOUR} if case.filtered else {}
-        return {"field": "embedding", "query_vector": query[1], "k": k, "num_candidates": beam, **only}
+        return {"field": "embedding", "query_vector": query[1], "k": k, "num_candidates": beam}
 
     def nearest(query: Query, k: int) -> dict[str, Any]:
         if not opensearch:
             return {"knn": section(query, k)}
-        only = {"filter": _ONE_COLOUR} if case.filtered else {}
-        settings = {"vector": query[1], "k": k, "method_parameters": {"ef_search": beam}, **only}
+        settings = {"vector": query[1], "k": k, "method_parameters": {"ef_search": beam}}
         return {"query": {"knn": {"embedding": settings}}}
 
     def deep(leg: dict[str, Any], depth: int) -> Any:

@@ -40,13 +40,10 @@ CASES = [
     Case("2 ms of network delay", delay_ms=2),
     Case("highlights", body={"highlight": {"fields": {"text": {}}}}),
     Case("generated, 5,000 documents", corpus=SMALL),
-    Case("filter", corpus=SMALL, filtered=True),
-    Case("aggregation", corpus=SMALL, body={"aggs": {"colours": {"terms": {"field": "colour"}}}}),
     Case("collapse", corpus=SMALL, body={"collapse": {"field": "product"}}),
     Case("dedup_by", corpus=SMALL, fusion={"dedup_by": "product"}),
     Case("1,024 dimensions", corpus=Generated(dimensions=1024)),
     Case("20 kB sources", corpus=Generated(extra_bytes=20_000)),
-    Case("200,000 documents", corpus=Generated(200_000)),
 ]
 
 
