@@ -35,7 +35,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a BEIR folder with the model's vectors")
     parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2")
-    parser.add_argument("--quantized", action="store_true", help="embed queries with the model's 8-bit file")
     parser.add_argument("--url", help="an OpenSearch (default: start a local one)")
     args = parser.parse_args()
     with ExitStack() as stack:
@@ -43,7 +42,7 @@ def main() -> None:
         load(cluster, INDEX, args.folder, replace=True)
         stack.callback(delete_index, cluster, INDEX)
         rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "local"}
-        config = {"embedders": {"local": {"model": args.model, "quantized": args.quantized}}, "rules": [rule]}
+        config = {"embedders": {"local": {"model": args.model}}, "rules": [rule]}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         proxy = stack.enter_context(running_proxy("--upstream", cluster.url, folder=folder, config=config)).url
         direct, proxied = opensearchpy.OpenSearch(cluster.url), opensearchpy.OpenSearch(proxy, pool_maxsize=CALLERS)

@@ -19,7 +19,7 @@ _PREFIXES = ("query_prefix", "document_prefix")
 _EMBEDDERS = {
     "url": ("model", "api_key", "dimensions", "max_bytes", *_PREFIXES),
     "function": _PREFIXES,
-    "model": ("pooling", "max_tokens", "quantized", *_PREFIXES),
+    "model": ("pooling", "max_tokens", *_PREFIXES),
 }
 
 
@@ -51,7 +51,6 @@ class EmbedderSpec(ModelSpec):
     document_prefix: str = ""
     pooling: str | None = None  # None here and below: as the model's files say
     max_tokens: int | None = None
-    quantized: bool = False  # queries go through the model's own 8-bit file
     max_bytes: int = MAX_BYTES
     dimensions: int | None = None  # asks a service to shorten its vectors
 
@@ -94,7 +93,6 @@ def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> Em
     given = _read(settings, path, folder, _EMBEDDERS, "a local model", "http://127.0.0.1:8080/v1/embeddings")
     checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
     checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, 8192)
-    checks.flag(given.get("quantized", False), (*path, "quantized"))
     checks.whole(given.get("max_bytes", 1), (*path, "max_bytes"), 1)
     checks.whole(given.get("dimensions", 1), (*path, "dimensions"), 1)
     for key in _PREFIXES:

@@ -56,10 +56,11 @@ class Embedder:
     def embed(self, texts: Sequence[str], documents: bool = False) -> NDArray[np.float32]:
         """One row for each query or document, in the order given. Each text may take the embedder's timeout."""
         spec = self.spec
+        prefix = spec.document_prefix if documents else spec.query_prefix
         size = max(1, len(texts)) if spec.is_local else BATCH
         parts = [texts[start : start + size] for start in range(0, len(texts), size)]
         try:
-            rows = [self._patiently(part, documents) for part in parts]
+            rows = [self._patiently(part, prefix) for part in parts]
         except (Failure, TimeoutError) as failure:
             raise EsfusionError(f"embedder [{spec.name}] {str(failure) or 'did not finish in time'}") from None
         except Exception as error:
@@ -77,32 +78,29 @@ class Embedder:
             shares = [spec.share_of_bytes(text) for text in documents]
         return sum(1 for share in shares if share > 1)
 
-    def _patiently(self, texts: Sequence[str], documents: bool) -> NDArray[np.float32]:
+    def _patiently(self, texts: Sequence[str], prefix: str) -> NDArray[np.float32]:
         """Embeds one batch. The waits that a service asks for do not count against the timeout."""
         seconds = self.spec.timeout * len(texts)
         for _ in range(_MOST_WAITS):
             try:
-                return self._checked(texts, documents, _within(seconds))
+                return self._checked(texts, prefix, _within(seconds))
             except Busy as busy:
                 if busy.wait is None or busy.wait > _LONGEST_WAIT_SECONDS:
                     raise
                 time.sleep(busy.wait)
-        return self._checked(texts, documents, _within(seconds))
+        return self._checked(texts, prefix, _within(seconds))
 
     def serve(self, step: Embed | Measure, time_left: TimeLeft) -> list[Any]:
         """Answers a step. A vector has no more digits than float32 has, since the cluster must parse them."""
         if isinstance(step, Measure):
             return self._encoder.shares_of_limit(step.texts, self.spec.document_prefix, time_left)
+        prefix = self.spec.document_prefix if step.role == "document" else self.spec.query_prefix
         # The pool holds back all documents while a service rests, and not only the batch that was told to wait.
         options = {"waits": False} if self.spec.url and step.role != "query" else {}
-        vectors = self._checked(step.texts, step.role == "document", time_left, **options)
+        vectors = self._checked(step.texts, prefix, time_left, **options)
         return [Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)) for vector in vectors]
 
-    def _checked(
-        self, texts: Sequence[str], documents: bool, time_left: TimeLeft, **options: bool
-    ) -> NDArray[np.float32]:
-        prefix = self.spec.document_prefix if documents else self.spec.query_prefix
-        options |= {"queries": not documents} if self.spec.is_local else {}
+    def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft, **options: bool) -> NDArray[np.float32]:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
         result = self._encode(
             [(prefix + text).encode(errors="replace").decode() for text in texts], time_left, **options

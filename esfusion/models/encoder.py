@@ -34,7 +34,6 @@ class Encoder:
         self.name = files.name
         with loading("embedder", str(spec.model), "Xenova/all-MiniLM-L6-v2"):
             self._network = Network(files)
-            self._for_queries = Network(files, quantized=True) if spec.quantized else self._network
             self._pool = _POOLINGS[spec.pooling or _stated_pooling(files)]
             tokens = spec.max_tokens or _read(files, "sentence_bert_config.json").get("max_seq_length") or MAX_TOKENS
             self._tokenizer, self._characters = files.tokenizer(tokens), CHARACTERS_PER_TOKEN * tokens
@@ -44,15 +43,14 @@ class Encoder:
             if self._network.run([self._tokenizer.encode("a " * (spec.max_tokens or 0))]).ndim != 3:
                 raise ValueError("it does not give a vector for each token; is it a reranker?")
 
-    def encode(self, texts: Sequence[str], time_left: TimeLeft, queries: bool = False) -> NDArray[np.float32]:
+    def encode(self, texts: Sequence[str], time_left: TimeLeft) -> NDArray[np.float32]:
         # A "[SEP]" in a text is text, and no signal to the model.
         cut = [text[: self._characters] for text in texts]
         encoded = self._tokenizer.encode_batch(cut, encode_special_tokens=True)
-        network, pooled = self._for_queries if queries else self._network, {}
-        # A quantized model scales by its whole batch, so a query's vector would depend on the others.
-        for rows in batches(encoded) if network is self._network else [[row] for row in range(len(encoded))]:
+        pooled = {}
+        for rows in batches(encoded):
             time_left()
-            for row, states in zip(rows, network.run([encoded[row] for row in rows]), strict=True):
+            for row, states in zip(rows, self._network.run([encoded[row] for row in rows]), strict=True):
                 pooled[row] = self._pool(states[: len(encoded[row].ids)])
         vectors = np.array([pooled[row] for row in range(len(encoded))])
         return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), dtype=np.float32)

@@ -25,7 +25,6 @@ _SHORTEST_SHARE = 0.75  # of a batch's longest text
 CHARACTERS_PER_TOKEN = 32
 ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 CHECKPOINT = "model.safetensors"
-QUANTIZED_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model_quint8_avx2.onnx")
 
 
 class ModelFiles:
@@ -75,9 +74,9 @@ class ModelFiles:
 
 
 class Network:
-    def __init__(self, files: ModelFiles, quantized: bool = False) -> None:
-        self._files, self._quantized = files, quantized
-        self._session: onnxruntime.InferenceSession | None = _open_session(files, quantized)
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        self._session: onnxruntime.InferenceSession | None = _open_session(files)
         forks.in_child(self, Network._abandon_session)
 
     def _abandon_session(self) -> None:
@@ -94,7 +93,7 @@ class Network:
             ids[row, :end], types[row, :end], mask[row, :end] = text.ids, text.type_ids, 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
         if self._session is None:
-            self._session = _open_session(self._files, self._quantized)
+            self._session = _open_session(self._files)
         outputs = self._session.run(None, {i.name: inputs[i.name] for i in self._session.get_inputs()})
         return np.asarray(outputs[0], dtype=np.float32)
 
@@ -126,12 +125,11 @@ def loading(role: str, model: str, example: str) -> Iterator[None]:
         ) from error
 
 
-def _open_session(files: ModelFiles, quantized: bool) -> onnxruntime.InferenceSession:
+def _open_session(files: ModelFiles) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Spinning threads would take the cores from an engine on the same machine.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    graph = str(files.get(files.first_of(*QUANTIZED_FILES))) if quantized else _graph(files)
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(_graph(files), options, ["CPUExecutionProvider"])
 
 
 def _graph(files: ModelFiles) -> str | bytes:

@@ -14,7 +14,7 @@ from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Watcher, reporting
 from esfusion.search.results.result_set import result_set
-from esfusion.search.results.views import cluster_applies_min_score, depends_on_order, show
+from esfusion.search.results.views import cluster_applies_min_score, depends_on_order, last_rank_shown, show
 from esfusion.search.retrieval.completion import complete
 from esfusion.search.retrieval.details import Details, fetch_details
 from esfusion.search.retrieval.own_legs import Fusion, Retrieved, outermost_fusion, retrieve_legs
@@ -46,7 +46,8 @@ def fused_search(session: Session) -> Plan[Json]:
     fused = yield from _fuse(session, fusion, legs)
     ranked, details = yield from _refine(session, fusion, legs, fused)
     ranked, details = yield from _reorder(session, fusion, legs, calibrate(job.profile, ranked), details)
-    results = yield from result_set(session, legs.candidates, ranked, _ends_with_list(job, fusion), legs.rescoring)
+    ends = _ends_with_list(job, fusion)
+    results = yield from result_set(session, legs.candidates, ranked, ends, legs.rescoring, last_rank_shown(job))
     return (yield from show(session, results, details))
 
 

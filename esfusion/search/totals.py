@@ -39,10 +39,19 @@ def total_from_legs(job: Job, candidates: Candidates, also_matched: Collection[D
     if not counter or not counter.total or any(leg.failed for leg in candidates.legs):
         return None
     unmatched = [key for key in uncounted(candidates) if key not in also_matched]
-    limit, total = job.counts_up_to, counter.total["value"] + len(unmatched)
-    if counter.total["relation"] == "gte" or (limit is not True and total > limit):
-        return {"value": int(limit), "relation": "gte"}
-    return {"value": total, "relation": "eq"}
+    if counter.total["relation"] == "gte":
+        return {"value": int(job.counts_up_to), "relation": "gte"}
+    return capped(job, counter.total["value"] + len(unmatched))
+
+
+def capped(job: Job, count: int) -> Json | None:
+    """Returns a count as the caller's `track_total_hits` wants it."""
+    limit = job.counts_up_to
+    if limit is False:
+        return None
+    return (
+        {"value": count, "relation": "eq"} if limit is True or count <= limit else {"value": limit, "relation": "gte"}
+    )
 
 
 def as_int(total: Json | None) -> int:

@@ -1,12 +1,13 @@
 """The one set of documents that every view of a search shows, and the clause that stands for it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from esfusion.config.profile import MAX_DEPTH
 from esfusion.engines.documents import DocKey
 from esfusion.ranking.lists import Ranked
+from esfusion.search import totals
 from esfusion.search.job import EVERY_SEARCH, Job
 from esfusion.search.retrieval.candidates import Candidates, LegResult, scored_hits
 from esfusion.search.retrieval.legs import LegSpec, group_fields
@@ -22,6 +23,7 @@ class ResultSet:
     listed: Mapping[DocKey, float]  # in order: the fused list, and at 0 the other documents that are known by name
     is_closed: bool  # no lexical matches follow those
     rescoring: Sequence[LegSpec] = ()  # a cascade's other legs. They add no documents, only names and highlights
+    total: Json | None = None  # if the matches after the list were counted, and cannot be shown
 
     @property
     def open_legs(self) -> list[LegResult]:
@@ -55,34 +57,54 @@ def listed_only(candidates: Candidates, ranked: Ranked, rescoring: Sequence[LegS
 
 
 def result_set(
-    session: Session, candidates: Candidates, ranked: Ranked, ends: bool, rescoring: Sequence[LegSpec]
+    session: Session, candidates: Candidates, ranked: Ranked, ends: bool, rescoring: Sequence[LegSpec], shown: float
 ) -> Plan[ResultSet]:
-    """Returns every lexical match and every kNN candidate, or with `ends` only the fused list."""
+    """Returns every lexical match and every kNN candidate, or with `ends` only the fused list.
+
+    `shown` is how far down the list the response reaches.
+    """
     job, listed = session.job, ranked.scores
     if not ends:  # neighbours that fusion left out keep their order
         closed = (leg.hits for leg in candidates.working if leg.spec.matches_only_its_hits)
         listed = listed | {key: 0.0 for hits in closed for key in hits if key not in listed}
-    if limits := job.profile.most_per_value:
-        # The cluster can only collapse to one hit, and would merge the documents that lack the field.
-        further = {} if ends else (yield from _lexical_matches(session, candidates))
-        candidates, ends = candidates.with_hits(further), True
-        listed = {key: listed.get(key, 0.0) for key in _within_limits(candidates, {**listed, **further}, limits)}
-    return ResultSet(candidates, ranked, listed, ends, rescoring)
+    if not (limits := job.profile.most_per_value):
+        return ResultSet(candidates, ranked, listed, ends, rescoring)
+
+    # The cluster can only collapse to one hit, and would merge the documents that lack the field.
+    kept = {key: listed[key] for key in _within_limits(candidates, listed, limits)}
+    if ends:
+        return ResultSet(candidates, ranked, kept, True, rescoring)
+    needs_names = shown > len(kept)
+    further = yield from _further_matches(session, candidates, listed, needs_names)
+    everyone = candidates.with_hits(further)
+    whole = _within_limits(everyone, [*listed, *further], limits)
+    if needs_names:
+        return ResultSet(everyone, ranked, {key: listed.get(key, 0.0) for key in whole}, True, rescoring)
+    return ResultSet(candidates, ranked, kept, False, rescoring, totals.capped(job, len(whole)))
 
 
 def _open_ended(candidates: Candidates) -> list[LegResult]:
     return [leg for leg in candidates.working if not leg.spec.matches_only_its_hits]
 
 
-def _lexical_matches(session: Session, candidates: Candidates) -> Plan[Mapping[DocKey, Json]]:
-    """Returns the names and group values of all lexical matches, best first, as far as a page can reach."""
+def _further_matches(
+    session: Session, candidates: Candidates, listed: Collection[DocKey], needs_names: bool
+) -> Plan[Mapping[DocKey, Json]]:
+    """Returns the group values of the lexical matches after the list, best first, as far as a page can reach.
+
+    Reading their ids is most of the cost, so matches that are only counted get numbers instead.
+    """
     job, legs = session.job, _open_ended(candidates)
     if all(len(leg.hits) < leg.spec.size and not leg.spec.collapse_on for leg in legs):
-        return {key: hit for leg in legs for key, hit in leg.hits.items()}
-    query = any_of(without_inner_hits([candidates.matches_of(job, leg) for leg in legs]))
-    body = {"query": query, "size": MAX_DEPTH, "track_total_hits": False, **candidates.naming.asks}
-    body["docvalue_fields"] = group_fields(job)
-    return scored_hits(candidates.naming, (yield from session.search(SubSearch(body | job.inherit(*EVERY_SEARCH)))))
+        return {key: hit for leg in legs for key, hit in leg.hits.items() if key not in listed}
+    matches = any_of(without_inner_hits([candidates.matches_of(job, leg) for leg in legs]))
+    body: Json = {"query": {"bool": {"must": matches, "must_not": candidates.naming.select(listed)}}}
+    body |= {"size": MAX_DEPTH, "track_total_hits": False, "docvalue_fields": group_fields(job)}
+    body |= candidates.naming.asks if needs_names else {"stored_fields": "_none_"}
+    response = yield from session.search(SubSearch(body | job.inherit(*EVERY_SEARCH)))
+    if needs_names:
+        return scored_hits(candidates.naming, response)
+    return {(place,): hit for place, hit in enumerate(response["hits"]["hits"])}
 
 
 def _within_limits(candidates: Candidates, keys: Iterable[DocKey], limits: Mapping[str, int]) -> list[DocKey]:

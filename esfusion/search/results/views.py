@@ -4,6 +4,7 @@ esfusion picks a plain page of the fused list by itself. For any other view the 
 with the fused scores in the text's place, and so sorts, pages, counts, collapses and boosts by its own rules.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,9 +49,17 @@ def cluster_applies_min_score(job: Job) -> bool:
     return bool(search.boosts and not search.boosts_of_leg)
 
 
+def last_rank_shown(job: Job) -> float:
+    """Returns how far down the list the response reaches. Any view but a plain page may need all of it."""
+    is_page = _shows_fused_scores(job) and not job.inherit(*_NARROW, "aggs", "suggest")
+    return job.search.start + job.search.size() if is_page else math.inf
+
+
 def show(session: Session, results: ResultSet, details: Details) -> Plan[Json]:
     """Returns the response, after a last trip for whatever the details lack."""
     job, candidates = session.job, results.candidates
+    if results.total:
+        details = replace(details, total=results.total)
     page = yield from fetch_page(session, candidates, details, _page_spec(job, results))
     if not _shows_fused_scores(job):
         return render(session, candidates.naming, results.ranked, page, page.max_score, show=None)

@@ -67,7 +67,8 @@ def _retrieve(
     session: Session, legs: Sequence[LegSpec], as_error: Callable[[Failures], Reply] | None = None
 ) -> Plan[tuple[Candidates, Details]]:
     attempt = session.attempt
-    naming = attempt.by_id if all(leg.fetches == leg.size for leg in legs) else attempt.naming
+    names_no_others = all(leg.fetches == leg.size and not leg.group_fields for leg in legs)
+    naming = attempt.by_id if names_no_others else attempt.naming
     try:
         candidates = yield from retrieve(session, _marking(legs), naming, as_error)
     except Refused:

@@ -106,12 +106,9 @@ def test_onnxruntime_is_told_to_send_no_telemetry():
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "1\n"
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_a_querys_vector_does_not_depend_on_its_batch(quantized):
-    texts = ["a warm coat", "a steel kettle for two", "a red fox", "an oak table for four"]
-    full, embedder = Embedder(MODEL), Embedder(EmbedderSpec("e", MODEL, quantized=quantized, timeout=60))
-    together = embedder.embed(texts)
-    assert np.array_equal(together, np.concatenate([embedder.embed([text]) for text in texts]))
-    assert np.array_equal(together, full.embed(texts)) != quantized
-    assert (together * full.embed(texts)).sum(axis=1).min() > 0.98
-    assert np.array_equal(embedder.embed(texts, documents=True), full.embed(texts, documents=True))
+def test_a_querys_vector_does_not_depend_on_its_batch():
+    embedder, texts = (
+        Embedder(MODEL),
+        ["a warm coat", "a steel kettle for two", "a red fox", "an oak table for all four"],
+    )
+    assert np.array_equal(embedder.embed(texts), np.concatenate([embedder.embed([text]) for text in texts]))
