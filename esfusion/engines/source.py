@@ -54,7 +54,7 @@ def _is_text(value: object) -> bool:
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:
     """Returns the text of these fields or patterns. A sub-field such as `title.english` has the text of its parent."""
-    if len(fields) == 1 and _is_text(value := source.get(fields[0])):  # as is usual
+    if len(fields) == 1 and _is_text(value := source.get(fields[0], ())):  # as is usual
         return [value if isinstance(value, str) else loads(value)]
     paths: list[str] = []
     for field in fields:
