@@ -1,11 +1,14 @@
-"""Generated collections, for sizes that no judged collection has."""
+"""Generated collections, for sizes that no judged collection has, and embedders that take no time."""
 
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+_VECTORS = np.random.default_rng(0).normal(size=(4096, 384)).astype(np.float32)
 _WORDS, _TOPICS, _QUERIES = 30_000, 200, 2000
 
 
@@ -45,3 +48,13 @@ class Generated:
                         record |= {"extra": text(topic, self.extra_bytes // 6)} if self.extra_bytes else {}
                     print(json.dumps(record), file=file)
         return folder
+
+
+def instant(texts: list[str]) -> Any:
+    """Picks one of some random vectors for each text."""
+    return _VECTORS[[zlib.crc32(text.encode()) % len(_VECTORS) for text in texts]]
+
+
+def tiny(texts: list[str]) -> Any:
+    """Gives vectors so short that the engine takes little time too."""
+    return instant(texts)[:, :4]

@@ -20,7 +20,7 @@ import urllib3
 import yaml
 
 from benchmarks.common import print_table
-from benchmarks.instant import instant
+from benchmarks.corpora import instant
 from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
 from esfusion.local.engine import ENGINES, run_engine
@@ -55,7 +55,7 @@ class Bench:
         return name
 
     def config(self, embedder: str) -> dict[str, Any]:
-        spec = {"model": embedder} if embedder == MODEL else {"function": f"benchmarks.instant:{embedder}"}
+        spec = {"model": embedder} if embedder == MODEL else {"function": f"benchmarks.corpora:{embedder}"}
         rule = {"index": f"{self.prefix}-*", "text_fields": ["text"], "vector_field": "vec", "embedder": "e"}
         return {"upstream": self.url, "embedders": {"e": spec}, "rules": [rule | {"embed_writes": True}]}
 

@@ -183,11 +183,14 @@ def _boost_and_name(spec: Json) -> Json:
 
 def _any_text(clauses: list[Any], text: Text, together: Json) -> tuple[Split, list[Any]]:
     """Returns the split of text clauses of which one must match, and those that must match beside the fused score."""
-    for at, each in enumerate(clauses):
-        inner = split(each, text) if text.is_in(each) else Split([], each)
-        if inner.boosts or len(clauses) == 1:  # a boost inside would otherwise act on the lexical leg alone
-            return inner, clauses[:at] + clauses[at + 1 :]
-    return Split([], together), []
+    splits = {at: split(each, text) for at, each in enumerate(clauses) if text.is_in(each)}
+    if len(clauses) == 1:
+        return splits.get(0) or Split([], clauses[0]), []
+    if not any(each.boosts for each in splits.values()):
+        return Split([], together), []
+    # A boost inside would act on the lexical leg alone, so one clause is fused. Its filters would narrow the kNN leg.
+    at = min(splits, key=lambda at: (bool(splits[at].restrictions), not splits[at].boosts))
+    return splits[at], clauses[:at] + clauses[at + 1 :]
 
 
 def _split_bool(spec: Json, text: Text) -> Split:

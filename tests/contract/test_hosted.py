@@ -327,7 +327,13 @@ def test_auto_smooths_where_opensearch_hides_vectors_by_default(behind, direct, 
 
 @ON_OPENSEARCH_3
 @pytest.mark.parametrize(
-    ("fusion", "options"), [("rrf", {}), ("auto", {}), ("rrf", {"filter": RED}), ("compat", {"filter": RED})]
+    ("fusion", "options"),
+    [
+        ("rrf", {}),
+        ({"profile": "auto", "weigh": False, "depth": 50}, {}),
+        ("rrf", {"filter": RED}),
+        ("compat", {"filter": RED}),
+    ],
 )
 def test_neural_on_a_sparse_field_is_a_lexical_leg(behind, direct, engine, with_meaning, fusion, options):
     def body(leg):

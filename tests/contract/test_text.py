@@ -98,6 +98,14 @@ def test_a_boost_inside_one_of_several_required_texts_stays_in_the_lexical_leg(e
     assert [ids(entry.search(five, {"query": query})).index("5") for query in (inside, around)] == [4, 0]
 
 
+@pytest.mark.usually_on("opensearch")
+def test_the_filter_of_one_boosted_alternative_does_not_narrow_the_added_leg(entry, five):
+    blue = {"bool": {"must": match(), "filter": {"term": {"colour": "blue"}}}}
+    query = {"bool": {"should": [{"function_score": {"query": blue, "weight": 9}}, match()]}}
+    found = ids(entry.search(five, {"query": query}))
+    assert (set(found[:2]), set(found)) == ({"2", "4"}, set("12345"))
+
+
 def random_query(rng, text, depth=0):
     def restriction():
         return rng.choice(

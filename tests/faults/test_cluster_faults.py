@@ -24,6 +24,7 @@ from tests.indices import (
     total,
 )
 
+REFINED = {"profile": "auto", "weigh": False}  # which takes two trips
 BODIES = pytest.mark.parametrize(
     "body",
     [summed(fusion="rrf"), rrf(), hybrid(search_pipeline=pipeline())],
@@ -102,7 +103,7 @@ def test_a_document_that_changes_between_trips(tapped, tap, engine, make_index, 
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("change", ["deleted", "filtered out at the same version"])
 @pytest.mark.parametrize(
-    "fusion", ["auto", {"method": "combsum", "complete": True}, {"profile": "compat", "depth": 50}], ids=str
+    "fusion", [REFINED, {"method": "combsum", "complete": True}, {"profile": "compat", "depth": 50}], ids=str
 )
 def test_no_trip_of_any_plan_lets_a_changed_document_in(tapped, tap, engine, make_index, shards, change, fusion):
     index = make_index(engine, FIVE, shards=shards, shared=f"changing{shards}")
@@ -179,7 +180,7 @@ def test_a_shard_without_a_live_copy_shows(entry, engine, five, body):
     assert (shards["total"], shards["successful"], shards["failed"]) == (2, 1, 1)
 
 
-@pytest.mark.parametrize("fusion", [{"profile": "auto"}, {"method": "combsum", "complete": True}], ids=str)
+@pytest.mark.parametrize("fusion", [REFINED, {"method": "combsum", "complete": True}], ids=str)
 def test_a_leg_that_fails_on_its_second_trip_is_not_hidden(tapped, tap, five, fusion):
     def reject(seen, answer):
         for place, search in enumerate(seen.searches if "responses" in answer else ()):

@@ -264,7 +264,7 @@ def test_the_copied_curl_and_python_give_the_fused_column(page, proxy):
 @on_one_engine
 def test_doing_as_the_yaml_says_serves_that_list_each_time(page, serve, process, index):
     proxy = serve({"embed_writes": True}, profiles=None)
-    for setting in ("method=rrf&k=2&lexical=1&vector=3", "method=combmnz&lexical=3&vector=1", "profile=auto"):
+    for setting in ("method=rrf&k=2&lexical=1&vector=3", "method=combmnz&lexical=0&vector=1", "profile=auto"):
         before = titles(searched(proxy, index))
         with page.expect_response("**/search"):
             page.goto(f"{proxy}{UI}#q=fox&{setting}")

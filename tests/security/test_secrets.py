@@ -102,6 +102,7 @@ def test_no_password_key_or_query_text_is_in_the_log_the_metrics_or_the_proxys_e
             ("POST", f"/{ONE}/_search", rrf(text)),
             ("POST", f"/{ONE}/_search", {"query": match(text)}),
             ("POST", f"/{ONE}/_search", {"query": match(f"{text} broken")}),
+            ("POST", f"/{ONE}/_search", {"query": match(f"{text} broken"), "fusion": "auto"}),
             ("POST", f"/{ONE}/_search", {"query": match(f"{text} wide")}),
             ("POST", f"/{ONE}/_search", summed(text, fusion={"depth": 0})),
             ("POST", f"/{ONE}/_msearch", [{}, summed(text, fusion="auto")]),

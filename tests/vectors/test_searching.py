@@ -170,7 +170,7 @@ def test_a_second_model_is_kept_beside_the_first_and_chosen_by_a_profile(shop, m
     assert model.models == {"one", "two"}
 
     shop.more = {"profiles": profiles}
-    (queries := tmp_path / "queries.txt").write_text("flamingo\nhose\n")
+    (queries := tmp_path / "queries.txt").write_text(f"flamingo\nhose {shop.name}\n")  # one that no cache holds
     model.reset()
     status, printed = shop.command("compare", queries, "--profiles", "auto,new")
     assert (status, model.models) == (0, {"one", "two"}), printed
