@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "usually_on(*engines): a slow test that says little of the engine; only --thorough runs the others"
     )
+    config.addinivalue_line("markers", "thorough: a slow test of something that seldom changes")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,7 +33,11 @@ def pytest_collection_modifyitems(config, items):
     if name := config.getoption("--only-engine"):
         _leave_out(config, items, {item for item in items if params_of(item).get("engine") != name})
     if not config.getoption("--thorough"):
-        _leave_out(config, items, {item for item in items if _is_on_an_unusual_engine(item)})
+        _leave_out(
+            config,
+            items,
+            {item for item in items if _is_on_an_unusual_engine(item) or item.get_closest_marker("thorough")},
+        )
         by_function = defaultdict(list)
         for item in items:
             if {"engine", "way"} <= params_of(item).keys():

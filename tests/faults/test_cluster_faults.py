@@ -204,6 +204,7 @@ def test_a_leg_that_only_rescores_and_fails_is_not_hidden(entry, five):
 
 @BODIES
 @pytest.mark.meaning
+@pytest.mark.usually_on("opensearch")
 def test_an_index_made_anew_with_other_shards(entry, engine, make_index, body):
     index = make_index(engine, random_docs(60))
     for shards in (3, 2, 1, 2):

@@ -63,6 +63,7 @@ def test_an_index_that_the_demo_did_not_make_is_left_alone(url, capsys):
     assert Cluster(url).call("GET", f"/{INDEX}/_doc/1")["_source"] == {"text": "mine"}
 
 
+@pytest.mark.thorough
 def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsys):
     assert main(["demo", "--url", url, "--exit"]) == 0
     out = capsys.readouterr().out
@@ -84,6 +85,7 @@ def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsy
     assert next(iter(EXAMPLES.values())) in [hit["_id"] for hit in hits["hits"]]
 
 
+@pytest.mark.thorough
 def test_on_a_terminal_the_demo_opens_its_playground(url, tmp_path):
     os.mkfifo(opened := tmp_path / "opened")
     browser = tmp_path / "browser"

@@ -56,6 +56,7 @@ def test_the_default_engine_has_native_hybrid_search(engines):
     assert sorted(found) == ["east", "north"]
 
 
+@pytest.mark.thorough
 def test_a_local_engine_is_alone_on_loopback_and_keeps_data_when_asked():
     try:
         install(ENGINES["opensearch"])

@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from benchmarks import quality
 from esfusion.clients.cluster import Cluster
 from esfusion.corpus.load import load
 from tests.entries import http
@@ -83,9 +84,9 @@ def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact,
         assert scores(response) == pytest.approx(sorted(formula.values(), reverse=True)[:50], rel=1e-12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", REFERENCE)
 @pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
-@pytest.mark.usually_on("opensearch")
 def test_quality_is_that_of_the_reference(connect, engine, scifact, judged, method):
     entry = connect("proxy", engine.url, True)
     gains = [ndcg(entry.search(scifact, hybrid(text, vector, method)), relevant) for text, vector, relevant in judged]
@@ -104,3 +105,12 @@ def test_a_loaded_index_gives_the_reference_bm25_quality(engine, scifact, judged
 def ndcg(response, relevant):
     ideal = sum(1 / math.log2(rank + 2) for rank in range(min(10, len(relevant))))
     return sum(1 / math.log2(rank + 2) for rank, doc in enumerate(ids(response)) if doc in relevant) / ideal
+
+
+@pytest.mark.parametrize("collection", ["xquad-ru", pytest.param("cosqa", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+def test_auto_keeps_up_with_a_leg_that_is_far_the_better(engine, data, collection):
+    rows = {"Lexical leg": None, "Vector leg": None, "`auto`": "auto"}
+    *legs, auto = quality.measure(Cluster(engine.url), data / "datasets" / collection, rows).values()
+    assert max(legs) - min(legs) > 0.25
+    assert auto > max(legs) - 0.015

@@ -19,6 +19,7 @@ from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
+from esfusion.tuning import latency
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Choice, Study
 from tests.entries import Failed, http
@@ -57,7 +58,10 @@ def index(engine, make_index):
 
 
 @pytest.fixture
-def command(engine, index, tmp_path, capsys):
+def command(engine, index, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(latency, "_WARM_UP", 0)
+    monkeypatch.setattr(latency, "_TIMED", 1)
+
     def command(name, *more, queries=None, grade=lambda n: 1, shuffle=False, status=0):
         queries = queries or collection()[1]
         topics = [int(query["_id"][1:]) for query in queries]
@@ -155,8 +159,6 @@ def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(comman
 
 @ON_ONE_ENGINE
 def test_a_latency_budget_leaves_out_what_is_too_slow(command, monkeypatch, tmp_path):
-    from esfusion.tuning import latency
-
     monkeypatch.setattr(latency, "median_times", lambda _, __, shapes, ___: {shape: sum(shape) for shape in shapes})
     assert "auto cut down to the budget" in command("tune", "--budget-ms", 45)
     assert tuned(tmp_path)["depth"] + tuned(tmp_path).get("refine", 0) <= 45
