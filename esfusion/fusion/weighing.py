@@ -69,8 +69,8 @@ def lexical_votes(
     wording = wording_in(texts, query)
     # A brand or a category gives a flat list too. Its documents then belong ahead of those that merely seem near.
     is_whole = (wording.share == 1) | (listed & (len(query.split()) == 1))
-    bonus = by.words * wording.words + by.pairs * wording.pairs + by.whole * is_whole * is_whole[listed].mean()
-    bonus = for_all(bonus, np.array(list(map(bool, texts))) | listed)
+    bonus = for_all(by.words * wording.words + by.pairs * wording.pairs, wording.is_telling)
+    bonus = bonus + for_all(by.whole * is_whole * is_whole[listed].mean(), wording.is_telling | listed)
     if likeness:
         bonus = bonus + by.feedback * for_all(like_the_best(values, likeness), likeness.has_vector)
     if drop is not None:

@@ -25,13 +25,16 @@ class Wording(NamedTuple):
     words: NDArray[np.float64]  # a score for the query's words that it holds
     pairs: NDArray[np.float64]  # and one for its pairs of adjacent words
     share: NDArray[np.float64]  # of the query's letters that are in those words. NaN if the text is too long to tell
+    is_telling: NDArray[np.bool_]  # there is a text, and what was read is at least half of it
 
 
 def wording_in(texts: Sequence[str], query: str) -> Wording:
     """Compares each text with the query."""
     words = _WORD.findall(query[:_MOST_CHARACTERS].casefold())[:_MOST_WORDS]
-    if not words:
-        return Wording(*np.zeros((3, len(texts))))
+    sizes = np.array(list(map(len, texts)))
+    is_telling, nothing = (sizes > 0) & (sizes <= 2 * _MOST_CHARACTERS), np.zeros(len(texts))
+    if not (words and is_telling.any()):
+        return Wording(nothing, nothing, nothing, is_telling)
     folded = [Str(text[:_MOST_CHARACTERS].casefold().encode(errors="replace")) for text in texts]
     lengths = {word[:_STEM]: len(word) for word in words}
     pairs = [f"{first[-_AT_A_GAP:]} {second[:_AT_A_GAP]}" for first, second in pairwise(words)]
@@ -39,8 +42,10 @@ def wording_in(texts: Sequence[str], query: str) -> Wording:
     holds = np.frombuffer(found, np.uint8).reshape(-1, len(texts))
     of_words, letters = holds[: len(lengths)], np.array(list(lengths.values()))
     share = letters @ of_words / letters.sum()
-    share[(share < 1) & [len(text) > _MOST_CHARACTERS for text in texts]] = np.nan
-    return Wording(_by_rarity(of_words[letters >= _SHORTEST_WORD]), _by_rarity(holds[len(lengths) :]), share)
+    share[(share < 1) & (sizes > _MOST_CHARACTERS)] = np.nan
+    return Wording(
+        _by_rarity(of_words[letters >= _SHORTEST_WORD]), _by_rarity(holds[len(lengths) :]), share, is_telling
+    )
 
 
 def _by_rarity(holds: NDArray[np.uint8]) -> NDArray[np.float64]:

@@ -91,8 +91,9 @@ def test_one_weight_moves_further_and_more_surely_with_more_queries():
 
 def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
     texts = ["def is_readonly(path)", "ФАЙЛЫ only read", "a readonly file", "nothing \ud83d", ""]
-    words, pairs, _ = wording_in(texts, "Readonly file? файлы")
+    words, pairs, *_ = wording_in(texts, "Readonly file? файлы")
     assert (words > 0).tolist() == [True, True, True, False, False]
     assert words[2] > words[1] > words[0]  # a word that fewer hits hold counts for more
     assert (pairs > 0).tolist() == [False, False, True, False, False]
-    assert not np.any(wording_in(texts, "?"))
+    assert not wording_in(texts, "?").words.any()
+    assert wording_in(["a file", "a file" * 1000, ""], "file").is_telling.tolist() == [True, False, False]
