@@ -135,12 +135,12 @@ def experiments(reader):
 
 
 def tuning(reader):
-    """`scifact` stands in as 60 topics. Both legs rank a topic's relevant documents third and fourth, which only
+    """`cranfield` stands in as 60 topics. Both legs rank a topic's relevant documents third and fourth, which only
     `learned` can make use of."""
     with_help_index(reader)
     Path("recent-queries.txt").write_text("\n".join(QUESTIONS))
 
-    folder, topics, places = Path(reader.ours("scifact")), range(60), range(6)
+    folder, topics, places = Path(reader.ours("cranfield")), range(60), range(6)
     axes = np.eye(len(topics) + 1)
     corpus = [{"_id": f"d{t}-{n}", "text": f"w{t} " * (6 - n) + "pad " * n} for t in topics for n in places]
     write_lines(folder / "corpus.jsonl", corpus)
@@ -150,7 +150,7 @@ def tuning(reader):
     (folder / "qrels").mkdir()
     judged = "".join(f"q{t}\td{t}-{n}\t1\n" for t in topics for n in (2, 3))
     (folder / "qrels/train.tsv").write_text("query-id\tcorpus-id\tscore\n" + judged)
-    assert reader.run(f"esfusion load scifact {CLUSTER} --index scifact") == 0
+    assert reader.run(f"esfusion load cranfield {CLUSTER} --index cranfield") == 0
 
     arms = ["auto", "rrf"]
     settings = {"type": "split", "index": "help", "arms": arms, "log": "-", "log_query_text": True}

@@ -135,7 +135,8 @@ class Diagnoses:
             )
 
     def _beyond_depth(self, sample: Sequence[Query]) -> Iterator[str]:
-        depths = [profile.depth for profile in self._arms.profiles.values() if profile.mode == "own"]
+        own = [profile for profile in self._arms.profiles.values() if profile.mode == "own"]
+        depths = [(profile if self._arms.is_text else profile.for_own_legs()).depth for profile in own]
         depth = min(depths or [self._arms.window or 100])
         if not self._judgments or self._arms.is_sorted or 2 * depth > 10_000:
             return
