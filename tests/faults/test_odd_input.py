@@ -251,3 +251,11 @@ def test_aliases_and_merge_keys_still_work(tmp_path):
     (file := tmp_path / "config.yaml").write_text("profiles:\n  a: &a {method: rrf, k: 7}\n  b: {<<: *a, depth: 9}")
     profile = load_config(file).profiles["b"]
     assert (profile.rule.k, profile.depth) == (7, 9)
+
+
+@pytest.mark.usually_on("opensearch")
+def test_a_boost_that_overflows_can_be_explained(entry, five):
+    rescore = {"query": {"rescore_query": {"constant_score": {"filter": {"match_all": {}}, "boost": 3e38}}}}
+    rescore["query"]["rescore_query_weight"] = 3e38
+    response = entry.search(five, summed(rescore=rescore, fusion={"profile": "auto", "explain": True}))
+    assert [len(hit["_fusion"]["legs"]) for hit in response["hits"]["hits"]] == [2] * 5

@@ -49,7 +49,8 @@ def _hit(job: Job, naming: Naming, ranked: Ranked, key: DocKey, hit: Json) -> Js
     if hides_ids(job):
         unasked += ["_id", "_routing"]
     shown = {name: value for name, value in hit.items() if name not in unasked}
-    score = ranked.scores.get(key, 0.0) if hit.get("_score") is None else hit["_score"]  # a sort may leave it out
+    # A sort may leave the score out, and the engines write one that is not finite as text.
+    score = ranked.scores.get(key, 0.0) if hit.get("_score") is None else float(hit["_score"])
     if job.body.get("explain"):
         shown["_explanation"] = explain.explanation(job.profile.rule.method, ranked, key, score)
     if job.profile.explain:
