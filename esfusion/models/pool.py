@@ -204,7 +204,7 @@ class _Queue:
     def _work(self, job: Job) -> None:
         jobs = [job]
         while True:
-            for each in self._embed_together(jobs) if len(jobs) > 1 else jobs:
+            for each in self._embed_together(jobs):
                 each.finish(self._run(each))
             with self._lock:
                 if not self._jobs:

@@ -36,7 +36,7 @@ class Ranked:
         return replace(self, scores={key: score for key, score in self.scores.items() if score >= min_score})
 
     def noting(self, **notes: object) -> "Ranked":
-        return Ranked(self.name, self.scores, self.explain, self.parts, self.notes | notes, self.outside)
+        return replace(self, notes=self.notes | notes)
 
 
 @dataclass(frozen=True, slots=True)

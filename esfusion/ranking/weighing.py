@@ -9,6 +9,7 @@ from esfusion.engines.documents import DocKey
 from esfusion.engines.source import texts_in
 from esfusion.fusion import weighing
 from esfusion.fusion.neighbours import Likeness
+from esfusion.fusion.normalize import excess
 from esfusion.fusion.ranking import is_flat
 from esfusion.fusion.weighing import Votes, lexical_votes, vector_votes
 from esfusion.ranking.lists import Part, as_others_rank
@@ -57,11 +58,11 @@ def weigh(
 def _best_values(part: Part, best: int) -> dict[DocKey, float]:
     """Returns the values of a leg's best hits, as its normalizer gives them if there are no others."""
     values = dict(islice(part.values.items(), best))
-    last = min(values.values())
-    above = sum(value - last for value in values.values())
     if len(values) < best:
         return values
-    return {key: (value - last) / above if value > last else 0.0 for key, value in values.items()}
+    if len(set(values.values())) == 1:  # the list was cut inside a tie, so these are no better than those left out
+        return dict.fromkeys(values, 0.0)
+    return dict(zip(values, excess(list(values.values())), strict=True))
 
 
 def _drop(part: Part, best: int) -> float | None:

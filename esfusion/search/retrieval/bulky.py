@@ -41,11 +41,13 @@ def find_bulky(job: Job, legs: Sequence[LegSpec], sources: Sequence[Json]) -> fr
     Leaving out a searched field changes the order. So that takes a field which is large in every one of many hits, and
     holds only for searches with the same filters.
     """
+    if not job.profile.weighs:
+        return frozenset()
     facts = job.target.facts
     large = frozenset(
         name for source in sources[:_SAMPLE] for name, value in source.items() if _is_large(value) and "*" not in name
     )
-    if not (large and job.profile.weighs):
+    if not large:
         return frozenset()
     searched = _searched(large, legs)
     throughout = frozenset(

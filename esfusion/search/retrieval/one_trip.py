@@ -86,9 +86,8 @@ def _retrieve(
 def _marking(legs: Sequence[LegSpec]) -> Sequence[LegSpec]:
     """Returns the legs with a filter that lets every hit pass, and marks those that the counting leg matches."""
     counter = next((leg for leg in legs if leg.counts_up_to is not False), None)
-    if (
-        not counter or counter.min_score is not None
-    ):  # marks are scored by one shard's statistics, and the leg may not be
+    # Marks are scored by one shard's statistics and the leg may not be, so they cannot apply its threshold.
+    if not counter or counter.min_score is not None:
         return legs
     counted = without_inner_hits(counter.query)
     marks = {"bool": {"filter": {"match_all": {}}, "should": {"bool": {"filter": counted, "_name": _MATCHED}}}}
