@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 # Idle threads of NumPy and LightGBM spin, and take the cores from the engines and the other tests.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest_plugins = [f"tests.{name}" for name in ("engines", "entries", "indices", "matrix", "parallel", "quick", "tap")]
+pytest_plugins = [
+    f"tests.{name}" for name in ("clocks", "engines", "entries", "indices", "matrix", "parallel", "quick", "tap")
+]
 
 # A developer's own cluster must not take the place of a test's.
 for _name in ("CLOUD_ID", "API_KEY", "USER", "PASSWORD"):

@@ -110,10 +110,10 @@ def _borrow_proxy(tmp_path_factory):
 
 
 @pytest.fixture
-def connect(tmp_path_factory, _loop, _kept, _borrow_proxy):
+def connect(request, tmp_path_factory, _loop, _kept, _borrow_proxy):
     """connect(way, url, is_opensearch, config) gives an entry, which other tests may have used.
 
-    With `keep=False` it is a new one, and ends with the test.
+    With `keep=False` it is a new one, and ends with the test. So is each client of a test that has the `clock`.
     """
     borrowed = {}
 
@@ -133,7 +133,7 @@ def connect(tmp_path_factory, _loop, _kept, _borrow_proxy):
 
     def connect(way, url, is_opensearch, config=None, keep=True):
         (made, for_session), key = _kept, (way, url, json.dumps(config))
-        if not keep:
+        if not keep or (way != "proxy" and "clock" in request.fixturenames):
             return make(for_test, way, url, is_opensearch, config)
         if way == "proxy" and config:
             if key not in borrowed:

@@ -12,7 +12,7 @@ def by_length(query, texts):
 
 
 def stuck(query, texts):
-    time.sleep(3)
+    time.sleep(20)
     return by_length(query, texts)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -59,15 +59,16 @@ def _expiry(_key: Hashable, entry: _Entry, now: float) -> float:
 class Memory:
     """The facts of one cluster, for all callers and threads. When it is full, the least recently used one goes."""
 
-    def __init__(self, most: int = 4096) -> None:
-        self._entries: TLRUCache[Hashable, _Entry] = TLRUCache(most, _expiry)
+    def __init__(self, most: int = 4096, clock: Callable[[], float] = time.monotonic) -> None:
+        self._entries: TLRUCache[Hashable, _Entry] = TLRUCache(most, _expiry, clock)
+        self._clock = clock
 
     def of(self, headers: Mapping[str, str], target: str = "") -> "Facts":
         """Returns the facts of whoever these lower-case headers identify, about one target."""
         # A header that esfusion does not know may tell the cluster, or a gateway before it, who is asking.
         telling = sorted(pair for pair in headers.items() if not _SAYS_NOTHING_OF_RIGHTS.match(pair[0]))
         login = [pair for pair in telling if _LOOKS_LIKE_A_LOGIN.search(pair[0])]
-        return Facts(self._entries, _digest(telling), _digest(login), target)
+        return Facts(self._entries, self._clock, _digest(telling), _digest(login), target)
 
     def forget_indices(self) -> None:
         """Drops what a change to an index or a pipeline may have outdated."""
@@ -85,6 +86,7 @@ class Facts:
     """One caller's facts about one target. `about` tells apart several facts of a kind, such as one for each field."""
 
     _entries: TLRUCache[Hashable, _Entry]
+    _clock: Callable[[], float]
     _caller: bytes
     _login: bytes
     target: str  # percent-encoded
@@ -96,13 +98,12 @@ class Facts:
 
     def put(self, fact: Fact[T], value: T, about: Hashable = None) -> None:
         with _lock:
-            self._entries[self._key(fact, about)] = _Entry(value, time.monotonic(), fact.seconds)
+            self._entries[self._key(fact, about)] = _Entry(value, self._clock(), fact.seconds)
 
     def claim(self, fact: Fact[T], value: T, about: Hashable = None) -> T:
         """Remembers the value unless there is one, and returns whichever then is."""
-        entry = _Entry(value, time.monotonic(), fact.seconds)
         with _lock:
-            held: T = self._entries.setdefault(self._key(fact, about), entry).value
+            held: T = self._entries.setdefault(self._key(fact, about), _Entry(value, self._clock(), fact.seconds)).value
         return held
 
     def forget(self, fact: Fact[T], about: Hashable = None) -> None:
@@ -120,13 +121,12 @@ class Facts:
 
     def afresh(self) -> "Facts":
         """Returns a view that ignores all that was learnt until now."""
-        return replace(self, _since=time.monotonic())
+        return replace(self, _since=self._clock())
 
     def _entry(self, fact: Fact[T], about: Hashable) -> _Entry | None:
-        key = self._key(fact, about)
         with _lock:
             try:
-                entry = self._entries[key]
+                entry = self._entries[self._key(fact, about)]
             except KeyError:
                 return None
         return entry if entry.learnt_at >= self._since else None

@@ -218,7 +218,7 @@ def test_probes_are_embedded_once_and_only_for_a_caller_who_may_search(client, s
 
 @pytest.mark.usually_on("opensearch")
 @pytest.mark.parametrize("header", ["x-nonce", "cookie"])
-def test_a_header_that_keeps_changing_costs_a_check_and_no_new_measurement(client, shop, tap, header):
+def test_a_header_that_keeps_changing_costs_a_check_and_no_new_measurement(client, clock, shop, tap, header):
     entry = client()
     for number in range(4):
         assert ids(entry.search(shop, text("xqzvw"), headers={header: str(number)})) == []
@@ -251,13 +251,13 @@ def test_a_filtered_alias_has_its_own_floor_and_a_filter_in_the_query_does_not(c
 
 
 @pytest.mark.usually_on("opensearch")
-def test_it_follows_a_growing_index_and_a_moved_alias_and_never_lapses(client, engine, make_index, shop, tap):
+def test_it_follows_a_growing_index_and_a_moved_alias_and_never_lapses(client, clock, engine, make_index, shop):
     entry, alias = client(), f"test-alias-{uuid.uuid4().hex[:8]}"
     growing = make_index(engine, SHOP[:3], dims=DIMS, space="cosine")
     other = make_index(engine, SHOP[:3], dims=DIMS, space="dot")
 
     def floor():
-        entry.client._fuser.passed("PUT", f"/{growing}")  # which makes a check due
+        clock.advance(10)  # which makes a check due
         return leg(entry.search(alias, text("coat")))["floor"]
 
     def follows(index):

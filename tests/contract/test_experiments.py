@@ -165,13 +165,13 @@ def test_a_shadow_that_hangs_or_fails_is_bounded_and_never_delays_the_answer(sta
 @pytest.mark.parametrize("hangs", [False, True], ids=["slow", "hung"])
 def test_closing_a_client_ends_its_shadow_searches_and_keeps_their_records(start, way, tap, five, hangs, monkeypatch):
     running, release = start("shadow", arms=("words", "auto")), threading.Event()
-    client = running.entry.client
-    if hangs:
-        monkeypatch.setattr("esfusion.background.CLOSE_SECONDS", 0.3)
+    client, held = running.entry.client, threading.Event()
+    monkeypatch.setattr("esfusion.background.CLOSE_SECONDS", 0.1 if hangs else 60)
 
     def hold_the_shadow(seen):
         if any(search["size"] == 20 for search in seen.searches):  # the depth of auto
-            release.wait(20 if hangs else 0.2)
+            held.set()
+            release.wait(60 if hangs else 0.2)
 
     async def leave_block():
         async with client:
@@ -180,6 +180,8 @@ def test_closing_a_client_ends_its_shadow_searches_and_keeps_their_records(start
     tap.before = hold_the_shadow
     try:
         running.search(five, summed())
+        if hangs:  # an async client's loop must turn meanwhile
+            assert running.entry.run(asyncio.to_thread(held.wait, 60)) if way == "async" else held.wait(60)
         if way == "async":
             running.entry.run(leave_block())
         else:

@@ -9,7 +9,7 @@ from tests.indices import hits, ids, knn, scores, summed, total
 CONFIG = {
     "rerankers": {
         "length": {"function": "tests.plugin:by_length"},
-        "stuck": {"function": "tests.plugin:stuck", "timeout": 1},
+        "stuck": {"function": "tests.plugin:stuck", "timeout": 0.1},
     },
     "profiles": {"longest": {"method": "rrf", "rerank": {"with": "length", "top": 3}}},
 }
@@ -43,7 +43,7 @@ def test_without_words_the_query_must_be_given(configured, five):
 def test_the_time_limit_is_an_error_unless_degrade_is_set(configured, five):
     entry, fusion = configured(**CONFIG), {"method": "rrf", "rerank": "stuck"}
     error = entry.refusal(five, summed(fusion=fusion))
-    assert (error.status, "timeout of 1 s" in str(error)) == (504, True)
+    assert (error.status, "timeout of 0.1 s" in str(error)) == (504, True)
     response = entry.search(five, summed(fusion=fusion | {"on_leg_failure": "degrade"}))
     assert (ids(response), response["fusion"]["failed_legs"]) == (list("32415"), ["rerank"])
 
@@ -54,13 +54,13 @@ def test_a_reranker_does_not_hold_up_the_event_loop(engine, five):
 
     def waiting(query, texts):
         began.set()
-        assert other_search_done.wait(4)
+        assert other_search_done.wait(60)
         return range(len(texts))
 
     async def both():
         async with esfusion.AsyncOpenSearch(engine.url, fusion={"method": "rrf", "rerank": waiting}) as client:
             slow = asyncio.ensure_future(client.search(index=five, body=summed()))
-            await asyncio.to_thread(began.wait, 10)
+            await asyncio.to_thread(began.wait, 60)
             await client.search(index=five, body=summed(fusion="rrf"))
             other_search_done.set()
             return await slow

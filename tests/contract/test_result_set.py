@@ -312,7 +312,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("way", ["sync"])
 @PROFILES
-def test_a_sorted_faceted_or_boosted_search_takes_two_trips(connect, way, engine, tap, shop, profile):
+def test_a_sorted_faceted_or_boosted_search_takes_two_trips(connect, clock, way, engine, tap, shop, profile):
     entry = connect(way, tap.url, engine.is_opensearch, CONFIG)
     for name, view in VIEWS.items():
         body = {"query": match("fox dog"), "fusion": {"profile": profile, "floor": "none"}} | view

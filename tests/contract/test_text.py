@@ -232,7 +232,7 @@ def test_a_refused_caller_costs_no_embedding_and_a_repeat_costs_none(connect, wa
 def test_the_lexical_leg_does_not_wait_for_the_embedding(engine, tap, five):
     sent = threading.Event()
     tap.before = lambda seen: sent.set() if b'"match":' in seen.body else None
-    waits = {"origin": {"function": lambda texts: [[0, 0]] if sent.wait(3) else None}}
+    waits = {"origin": {"function": lambda texts: [[0, 0]] if sent.wait(30) else None, "timeout": 60}}
     client = esfusion.OpenSearch if engine.is_opensearch else esfusion.Elasticsearch
     with client(tap.url, fusion_config=read_config(CONFIG | {"embedders": waits})) as client:
         assert total(client.search(index=five, body={"query": match()})) == 5

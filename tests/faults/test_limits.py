@@ -11,6 +11,7 @@ import urllib3
 
 import esfusion
 from esfusion.config.settings import read_config
+from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.faults.test_sockets import read_until
 from tests.indices import hybrid, ids, knn, match, rrf, summed, total
@@ -143,8 +144,9 @@ def test_pipelined_requests_do_not_pile_up(proxy):
         assert read_until(caller).count(b"200 OK") == 101
 
 
-def test_a_refusal_reaches_a_caller_that_is_still_sending(proxy, docs):
-    proxy.reload(limits={"search_bytes": 2000}, timeouts={"caller": 1})
+@patiently(1)
+def test_a_refusal_reaches_a_caller_that_is_still_sending(proxy, docs, seconds):
+    proxy.reload(limits={"search_bytes": 2000}, timeouts={"caller": seconds})
     with refused(proxy, "limits.search_bytes", 413):
         proxy.search(docs, padded(rrf(), 20_000_000), headers={"connection": "close"})
     start = head(f"/{docs}/_search", 9000)
@@ -197,11 +199,12 @@ def test_buffered_bytes(proxy, docs):
 @pytest.mark.parametrize(
     "start", [b"GET / HTTP/1.1\r\nx-slow: ", head("/_search", 999), head("/_bulk", 999)], ids=["head", "search", "bulk"]
 )
-def test_a_caller_that_drips_its_request_is_cut_off(proxy, start):
-    proxy.reload(timeouts={"caller": 0.3})
+@patiently(0.3)
+def test_a_caller_that_drips_its_request_is_cut_off(proxy, start, seconds):
+    proxy.reload(timeouts={"caller": seconds})
     before, answer = proxy.refusals("timeouts.caller"), b""
     with calling(proxy, start) as caller:
-        caller.settimeout(0.05)
+        caller.settimeout(seconds / 5.5)  # so that no drop is sent just as the time is up
         for _ in range(200):
             try:
                 answer = caller.recv(1000)
@@ -212,31 +215,36 @@ def test_a_caller_that_drips_its_request_is_cut_off(proxy, start):
     assert proxy.refusals("timeouts.caller") == before + 1
 
 
-def test_a_slow_but_steady_caller_and_an_idle_connection_are_not(proxy, docs):
-    proxy.reload(timeouts={"caller": 1})
-    body = padded(rrf(), 8000)
+@patiently(0.5)
+def test_a_slow_but_steady_caller_and_an_idle_connection_are_not(proxy, docs, seconds):
+    proxy.reload(timeouts={"caller": seconds})
+    piece = int(1000 * seconds)
+    body = padded(rrf(), 8 * piece)
     with calling(proxy, head(f"/{docs}/_search", len(body))) as caller, calling(proxy) as idle:
         idle.sendall(b"GET /_esfusion/health HTTP/1.1\r\n\r\n")
         read_until(idle, b"}")
-        for start in range(0, len(body), 1000):
-            time.sleep(0.2)
-            caller.sendall(body[start : start + 1000])
+        for start in range(0, len(body), piece):
+            time.sleep(seconds / 5)
+            caller.sendall(body[start : start + piece])
         assert caller.recv(100).startswith(b"HTTP/1.1 200")
         idle.sendall(b"GET /_esfusion/health HTTP/1.1\r\n\r\n")
         assert read_until(idle, b"}").startswith(b"HTTP/1.1 200")
 
 
 @pytest.mark.parametrize("body", [rrf(), {"query": match()}], ids=["fused", "forwarded"])
-def test_a_caller_that_does_not_read_is_cut_off_and_one_that_reads_slowly_is_not(proxy, one_engine, make_index, body):
+@patiently(1)
+def test_a_caller_that_does_not_read_is_cut_off_and_one_that_reads_slowly_is_not(
+    proxy, one_engine, make_index, body, seconds
+):
     big = [{"_id": "big", "text": "fox", "vec": [0, 0], "blob": "x" * 12_000_000}]
     index = make_index(one_engine, big, shared="big", properties={"blob": {"type": "object", "enabled": False}})
-    proxy.reload(timeouts={"caller": 0.3})
+    proxy.reload(timeouts={"caller": 0.3 * seconds})
     before, data = proxy.refusals("timeouts.caller"), json.dumps(body).encode()
     with calling(proxy, head(f"/{index}/_search", len(data)) + data):
         until(lambda: proxy.refusals("timeouts.caller") == before + 1)
-    proxy.reload(timeouts={"caller": 1})
+    proxy.reload(timeouts={"caller": seconds})
     with calling(proxy, head(f"/{index}/_search", len(data)) + data) as caller:
-        for _ in range(25):  # 300 kB a second, which is far less than the kernel's buffers hold
+        for _ in range(25 * seconds):  # 300 kB a second, which is far less than the kernel's buffers hold
             assert caller.recv(30_000)
             time.sleep(0.1)
         assert proxy.refusals("timeouts.caller") == before + 1

@@ -9,6 +9,7 @@ import pytest
 import trustme
 import urllib3
 
+from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.indices import hybrid, ids, match, pipeline, rrf, summed, total
 from tests.proxies import operated, until
@@ -83,14 +84,17 @@ def test_forward_only_sends_everything_to_the_cluster_without_esfusions_keys(pro
 
 
 @WORKERS
-def test_sigterm_fails_readiness_serves_out_its_notice_and_lets_open_requests_end(tmp_path, node, docs, workers):
-    config = {"upstream": node.url, "timeouts": {"notice": 2}}
+@patiently(1)
+def test_sigterm_fails_readiness_serves_out_its_notice_and_lets_open_requests_end(
+    tmp_path, node, docs, workers, seconds
+):
+    config = {"upstream": node.url, "timeouts": {"notice": seconds}}
     with operated(tmp_path, config, workers) as proxy, ThreadPoolExecutor(1) as pool:
         proxy.reload()  # every worker is up
-        node.delay = 3
+        node.delay = 1.5 * seconds
         node.spoil("delay", times=1)
         slow = pool.submit(proxy.search, docs, rrf())
-        until(lambda: node.times == 0)
+        until(lambda: node.times <= 0)
         proxy.process.terminate()
         until(lambda: proxy.status("/_esfusion/ready") == 503)
         assert total(proxy.search(docs, rrf())) == 5

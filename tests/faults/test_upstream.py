@@ -11,6 +11,7 @@ import urllib3
 
 import esfusion
 from esfusion.proxy.nodes import wait_after
+from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.indices import ids, match, summed, total
 from tests.proxies import until
@@ -74,29 +75,33 @@ def test_one_broken_answer_does_not_fail_a_fused_search(proxy, node, docs, fault
 
 
 def test_one_deadline_covers_all_trips(proxy, node, docs):
-    proxy.reload(upstream=node.url, timeouts={"search": 1})
-    node.delay = 0.6  # each trip would be in time
+    proxy.reload(upstream=node.url, timeouts={"search": 0.5})
+    node.delay = 0.3  # each trip would be in time
     node.spoil("delay")
     assert proxy.refusal(docs, HYBRID).status == 504
 
 
-def test_the_later_items_of_an_msearch_do_not_pay_for_the_earlier(proxy, node, docs):
-    proxy.reload(upstream=node.url, timeouts={"search": 2})
+@patiently(1)
+def test_the_later_items_of_an_msearch_do_not_pay_for_the_earlier(proxy, node, docs, seconds):
+    proxy.reload(upstream=node.url, timeouts={"search": seconds})
+    node.spoil(None)
     assert works(proxy, docs)
-    node.spoil("delay")  # six rounds of two or three trips, of 0.2 s each
+    node.delay = seconds / 10
+    node.spoil("delay")  # six rounds of two or three trips
     answers = proxy.request("POST", f"/{docs}/_msearch", [{}, HYBRID] * 48)["responses"]
     assert [ids(each) for each in answers] == [FUSED] * 48
 
 
 @pytest.mark.parametrize("per_call", [False, True])
 @pytest.mark.parametrize("engine", ["opensearch", "elasticsearch"], indirect=True)
-def test_a_clients_timeout_covers_all_trips(engine, five, per_call):
+@patiently(0.5)
+def test_a_clients_timeout_covers_all_trips(engine, five, per_call, seconds):
     library, name = (opensearchpy, "timeout") if engine.is_opensearch else (elasticsearch, "request_timeout")
     kind = esfusion.OpenSearch if engine.is_opensearch else esfusion.Elasticsearch
-    with toxic(engine.url) as node, kind(node.url, **{name: 60 if per_call else 1}) as client:
-        node.delay = 0.6
+    with toxic(engine.url) as node, kind(node.url, **{name: 60 if per_call else seconds}) as client:
+        node.delay = 0.6 * seconds
         node.spoil("delay")
-        options = {"request_timeout": 1} if per_call else {}
+        options = {"request_timeout": seconds} if per_call else {}
         search = client.search if engine.is_opensearch else client.options(**options).search
         with pytest.raises(library.ConnectionTimeout):
             search(index=five, body=HYBRID, **options if engine.is_opensearch else {})
@@ -144,7 +149,7 @@ def test_nodes_take_turns_and_a_dead_one_costs_no_request(proxy, node, other_nod
 
 
 def test_a_read_moves_on_from_a_node_that_has_gone_silent(proxy, node, other_node, docs):
-    proxy.reload(upstream=[node.url, other_node.url], timeouts={"connect": 0.5})
+    proxy.reload(upstream=[node.url, other_node.url], timeouts={"connect": 2})
     node.spoil("silence")
     assert all(works(proxy, docs) for _ in range(3))
     assert len([each for each in node.requests if each != "GET /"]) <= 1
@@ -194,11 +199,16 @@ def test_a_read_moves_on_from_a_node_that_has_left_its_cluster(proxy, one_engine
 def test_what_may_have_arrived_goes_to_no_other_node(
     proxy, node, other_node, one_engine, make_index, fault, method, path, body
 ):
-    proxy.reload(upstream=[node.url, other_node.url], timeouts={"forward": 0.3 if fault == "silence" else 60})
     node.spoil(fault), other_node.spoil(fault)
-    with pytest.raises(Failed, match=r"may (have carried|yet carry) out"):
-        proxy.request(method, path.format(make_index(one_engine, [], shared="written")), body)
-    assert len(until(lambda: node.requests + other_node.requests)) == 1
+
+    @patiently(0.2 if fault == "silence" else 60)
+    def arrivals(seconds):
+        proxy.reload(upstream=[node.url, other_node.url], timeouts={"forward": seconds})
+        with pytest.raises(Failed, match=r"may (have carried|yet carry) out"):
+            proxy.request(method, path.format(make_index(one_engine, [], shared="written")), body)
+        return until(lambda: node.requests + other_node.requests)
+
+    assert len(arrivals()) == 1
 
 
 def test_readiness_follows_the_cluster_and_health_does_not(proxy, node, docs):

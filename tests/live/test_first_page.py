@@ -19,7 +19,8 @@ SEARCHES = {
 
 
 @pytest.fixture
-def entry(connect, engine, tap):
+def entry(connect, engine, tap, clock):
+    """Forgets nothing, so that the number of trips does not depend on the time."""
     return connect("sync", tap.url, engine.is_opensearch, config=CONFIG)
 
 

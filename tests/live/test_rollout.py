@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from benchmarks.experiments import traffic
 from esfusion.cli import main
 from esfusion.relevance.inputs.clicks import judgments_from
+from tests.clocks import patiently
 from tests.embedders import CONFIG, RULE
 from tests.entries import Failed, http
 from tests.indices import ids, match, rrf, summed
@@ -50,9 +51,9 @@ class Shop:
 
 
 @pytest.fixture
-def start(connect, engine, five, tmp_path, capsys):
+def start(connect, engine, five, tmp_path_factory, capsys):
     def start(kind, arms=("lexical", "auto"), way="sync", url=engine.url, sample=1, **config):
-        log = tmp_path / "rollout.jsonl"
+        log = tmp_path_factory.mktemp("log") / "rollout.jsonl"
         experiment = {"type": kind, "index": five, "arms": list(arms), "log": str(log), "sample": sample}
         config |= {"rules": [RULE | {"profile": "lexical"}]} if "lexical" in arms else {}
         config |= {"experiments": {"rollout": experiment}}
@@ -210,8 +211,9 @@ def test_an_arm_without_a_licence_fails_and_is_not_taken_for_a_stranger(start, t
 
 
 @pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
-def test_an_interleaving_that_runs_out_of_time_is_logged(start, tap):
-    shop, release = start("interleave", way="proxy", url=tap.url, timeouts={"search": 0.3}), threading.Event()
+@patiently(0.3)
+def test_an_interleaving_that_runs_out_of_time_is_logged(start, tap, seconds):
+    shop, release = start("interleave", way="proxy", url=tap.url, timeouts={"search": seconds}), threading.Event()
     tap.before = lambda seen: None if b"knn" not in seen.body else release.wait(20) and None
     try:
         with pytest.raises(Failed, match="504"):

@@ -22,6 +22,7 @@ from esfusion.proxy.playground import files
 from esfusion.proxy.playground.apart import run_apart
 from esfusion.proxy.playground.forms import Judged, Judgment
 from esfusion.proxy.playground.verdict import verdict
+from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.playground.using import (
     AWKWARD,
@@ -258,9 +259,10 @@ def test_one_call_can_ask_for_only_so_much(proxy, index):
             http(proxy, "POST", f"{UI}/{name}", form | {"index": index})
 
 
-def test_slow_work_leaves_the_event_loop_free_and_is_ended_at_its_deadline():
+@patiently(0.3)
+def test_slow_work_leaves_the_event_loop_free_and_is_ended_at_its_deadline(seconds):
     async def ticks_until_it_ends():
-        work, ticks = asyncio.create_task(run_apart(0.3, time.sleep, 600)), 0
+        work, ticks = asyncio.create_task(run_apart(seconds, time.sleep, 600)), 0
         while not work.done():
             await asyncio.sleep(0.01)
             ticks += 1

@@ -8,8 +8,10 @@ import itertools
 from msgspec import Raw
 
 from esfusion.config.settings import read_config
+from esfusion.engines.memory import Memory
 from esfusion.routing import Fuser
 from esfusion.wire import Background, Embed, Reply, Request, Wait, dumps, loads
+from tests.clocks import Clock
 from tests.scripted.queries import Shard, evaluate
 
 INDEX = "test-scripted"
@@ -26,7 +28,8 @@ def error(status, kind="exception"):
 
 class ScriptedCluster:
     def __init__(self, docs, engine="opensearch", config=None):
-        self.engine, self.fuser = engine, Fuser(read_config(config or {}))
+        self.engine, self.clock = engine, Clock()
+        self.fuser = Fuser(read_config(config or {}), memory=Memory(clock=self.clock))
         self.docs, self._sequence = {}, itertools.count()
         self.trips = []  # of the last search: for each, the requests that went together
         self.before_trip = lambda number: None  # counted from 0

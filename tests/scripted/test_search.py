@@ -51,7 +51,7 @@ def test_the_number_of_trips(kind, body, trips):
     assert [len(requests) for requests in cluster.trips] == [1] * trips
 
 
-def test_only_the_first_search_asks_about_the_cluster(kind):
+def test_only_the_first_search_asks_about_the_cluster_until_the_answer_is_old(kind):
     cluster = ScriptedCluster(FIVE, kind)
 
     def look_ups():
@@ -60,6 +60,8 @@ def test_only_the_first_search_asks_about_the_cluster(kind):
 
     assert "/" in look_ups()
     assert look_ups() == []
+    cluster.clock.advance(3600)
+    assert "/" in look_ups()
 
 
 def matches(depth):

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from esfusion import background
 from esfusion.drive import drive, drive_async
 from esfusion.wire import Background, Reply, Request, Wait
+from tests.clocks import patiently
 
 
 def starting(*plans):
@@ -55,16 +56,17 @@ drive(([Background(plan())] for _ in [0]), lambda request: time.sleep(0.3))
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "finished\n"
 
 
-def test_a_pause_does_not_count_against_the_deadline():
+@patiently(0.2)
+def test_a_pause_does_not_count_against_the_deadline(seconds):
     def pausing():
-        yield [Wait(Future(), time.monotonic() + 0.3)]
+        yield [Wait(Future(), time.monotonic() + 1.5 * seconds)]
         return "done"
 
     async def run():
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(0.2) as deadline:
+        async with asyncio.timeout(seconds) as deadline:
             return await drive_async(pausing(), None, None, deadline), deadline.when() - loop.time()
 
     result, left = asyncio.run(run())
     assert result == "done"
-    assert left <= 0.21
+    assert left <= 1.05 * seconds

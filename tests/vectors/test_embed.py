@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import urllib3
 
+from esfusion.corpus import backfill
+from tests.clocks import Clock
 from tests.entries import Failed
 from tests.indices import vector_field
 
@@ -244,7 +247,7 @@ def test_slices_share_the_documents_out(shop, model, copies):
 @one_engine
 def test_the_rate_is_kept(shop, monkeypatch):
     shop.create({str(n): f"item {n}" for n in range(12)})
-    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    monkeypatch.setattr(backfill, "time", SimpleNamespace(monotonic=Clock(), sleep=(pauses := []).append))
     shop.embed("--rate", 4)
     assert [round(pause) for pause in pauses] == [0, 1, 1]
 
