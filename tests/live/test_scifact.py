@@ -84,7 +84,7 @@ def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact,
         assert scores(response) == pytest.approx(sorted(formula.values(), reverse=True)[:50], rel=1e-12)
 
 
-@pytest.mark.thorough
+@pytest.mark.usually_on("opensearch")
 @pytest.mark.parametrize("method", REFERENCE)
 @pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
 def test_quality_is_that_of_the_reference(connect, engine, scifact, judged, method):
