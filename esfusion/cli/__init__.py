@@ -80,6 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         args = parser_for(next(iter(words), None)).parse_args(words)
+        if vars(args).keys() & {"out", "runs", "html"}:
+            from esfusion.cli.outputs import check_outputs
+
+            check_outputs(args)
         return int(args.run(args))
     except EsfusionError as error:
         print(f"esfusion: {error}", file=sys.stderr)

@@ -6,21 +6,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from esfusion.cli.printing import progress_bar
+from esfusion.cli.queries import add_query_arguments
 from esfusion.clients.cluster import Cluster
+from esfusion.config.file import load_config
 from esfusion.errors import EsfusionError
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.searches import Searches
+from esfusion.tuning.derive import Origin
 
 if TYPE_CHECKING:
-    from esfusion.tuning.derive import Origin
     from esfusion.tuning.record import Recorder
+
+
+def add_fit_arguments(parser: argparse.ArgumentParser, profile: str) -> None:
+    add_query_arguments(parser, "train, or else test")
+    add = parser.add_argument
+    add("--out", required=True, metavar="FILE", type=Path, help=f"the config file that gets the profile `{profile}`")
+    add("--seed", type=int, default=0, metavar="N", help="for the folds; the same seed gives the same file")
+    parser.set_defaults(fitted_profile=profile)
 
 
 def default_config_to_out(args: argparse.Namespace) -> None:
     """Takes an existing --out as the --config, if there is none, since its rules are those that will serve the fit."""
-    from esfusion.config.file import load_config
-
     if not args.config:
         with suppress(EsfusionError):  # it is new, or needs variables that only the server has
             if load_config(args.out).text_rule_for(args.index):
@@ -47,8 +55,7 @@ def record(
         return Recorded(recorder, dataset, recorder.record(dataset.queries, documents, progress))
 
 
-def origin_of(args: argparse.Namespace, recorded: Recorded) -> "Origin":
-    from esfusion.tuning.derive import Origin
+def origin_of(args: argparse.Namespace, recorded: Recorded) -> Origin:
     from esfusion.tuning.record import leg_ids
 
     recorder, dataset, recordings = recorded

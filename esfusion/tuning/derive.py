@@ -1,6 +1,8 @@
 """Makes the text of a new config that serves a fitted profile, and keeps all that the given config does."""
 
 import copy
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,8 @@ from esfusion.config.settings import TextRule
 
 # The settings that hold a path. `*` stands for each key of an object.
 _PATHS = ("tls.*", "upstream_tls.ca", "upstream_tls.cert", "upstream_tls.key", "profiles.*.fitted", "experiments.*.log")
-_MODELS = ("embedders.*.model", "rerankers.*.model")  # a path only if it starts with a dot
+_MODELS = ("embedders.*.model", "rerankers.*.model")  # a path only if it starts with a dot or a slash
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-)?([^}]*)\}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ def derived_text(origin: Origin, out: Path, profile: str) -> str:
     root: Any = given or _node({"version": 1})
     root.flow_style = False
     if origin.file and origin.file.parent.resolve() != out.parent.resolve():
-        _make_paths_absolute(root, origin.file.parent.absolute())
+        for node in _path_nodes(root):
+            if not node.value.startswith("${"):
+                node.value = str(Path(without_variables(str(origin.file.parent.absolute())), node.value))
     upstream = origin.config.upstream
     if not origin.file or load_config(origin.file).upstream != upstream:
         _set(root, "upstream", _node(upstream[0] if len(upstream) == 1 else list(upstream)))
@@ -77,12 +82,21 @@ def _give_profile(root: Any, origin: Origin, profile: str) -> None:
     _set(root, "rules", yaml.SequenceNode("tag:yaml.org,2002:seq", nodes))
 
 
-def _make_paths_absolute(root: Any, folder: Path) -> None:
+def paths_named_in(config: Path) -> list[Path]:
+    """Returns a config's fitted files, logs, certificates and models, even if it would not load on this host."""
+    try:
+        nodes = _path_nodes(yaml.compose(config.read_bytes(), yaml.SafeLoader))
+    except (OSError, ValueError, yaml.YAMLError, RecursionError):  # whatever reads it next says so
+        return []
+    filled = (_VARIABLE.sub(lambda found: os.environ.get(found[1]) or found[2], node.value) for node in nodes)
+    return [config.parent / path for path in filled if path]
+
+
+def _path_nodes(root: Any) -> Iterator[Any]:
     for setting in (*_PATHS, *_MODELS):
         for node in _nodes_at(root, setting.split(".")):
-            is_path = node.tag.endswith(":str") and (setting in _PATHS or node.value.startswith("."))
-            if is_path and not node.value.startswith("${"):
-                node.value = str(Path(without_variables(str(folder)), node.value))
+            if node.tag.endswith(":str") and (setting in _PATHS or node.value.startswith((".", "/"))):
+                yield node
 
 
 def _nodes_at(node: Any, keys: list[str]) -> Iterator[Any]:

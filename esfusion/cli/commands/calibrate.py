@@ -2,12 +2,12 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
-from esfusion.cli.fitting import default_config_to_out, origin_of, record
+from esfusion.cli.fitting import add_fit_arguments, default_config_to_out, origin_of, record
+from esfusion.cli.outputs import plot_path
 from esfusion.cli.printing import print_rows, printable, stdout
-from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.cli.queries import prepare, read_data
 from esfusion.errors import needs_extra
 from esfusion.pages.plots import svg_file
 
@@ -19,11 +19,9 @@ _NORMALIZERS: dict[str, Any] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_query_arguments(parser, "train, or else test")
+    add_fit_arguments(parser, "calibrated")
     add = parser.add_argument
-    add("--out", required=True, metavar="FILE", type=Path, help="the config file that gets the profile `calibrated`")
     add("--quantile", choices=("uniform", "gaussian"), help="use the quantile normalizer, with this target")
-    add("--seed", type=int, default=0, metavar="N", help="for the folds of the held-out error")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if reliability:
         rows = [[f"{given:.2f}", f"{found:.2f}", f"{count:,}"] for given, found, count in reliability.bins]
         print_rows(stdout(), [["Chance given", "Share relevant", "Held-out hits"], *rows])
-        plot = args.out.with_name(f"{args.out.stem}.calibrated.svg")
-        write_atomically(plot, svg_file([reliability_plot(reliability)]))
+        write_atomically(plot := plot_path(args), svg_file([reliability_plot(reliability)]))
         print(f"Held-out calibration error: {reliability.error:.3f}. Reliability plot: {plot}")
         print(f"Brier score: {reliability.brier:.3f}, against {reliability.brier_of_a_constant:.3f} for a constant.")
     if not recorder.shows_fused_list(dataset.queries):

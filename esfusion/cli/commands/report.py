@@ -12,7 +12,6 @@ from esfusion.cli.printing import print_rows, printable, stdout
 from esfusion.errors import EsfusionError, choices
 from esfusion.experiments.feedback import event_name
 from esfusion.experiments.ubi import UbiEvent
-from esfusion.pages.page import check_page_path
 from esfusion.relevance.inputs.activity import Activity
 from esfusion.relevance.inputs.ubi import VALUE_FIELD
 
@@ -39,10 +38,6 @@ def run(args: argparse.Namespace) -> int:
     from esfusion.experiments.report import summarize
     from esfusion.experiments.report.page import write_report_page
 
-    if args.html:
-        check_page_path(args.html)
-        if args.html.resolve() in (log.resolve() for log in args.logs):
-            raise EsfusionError(f"--html would overwrite {args.html}, which is one of the logs")
     activity = Activity(args.logs, args.value_field)
     strays = activity.attach(activity.ubi.events)
     reports = summarize(activity, args.goal)

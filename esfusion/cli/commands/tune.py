@@ -5,26 +5,24 @@ import json
 from pathlib import Path
 
 from esfusion.cli.arguments import positive
-from esfusion.cli.fitting import Recorded, default_config_to_out, origin_of, record
+from esfusion.cli.fitting import Recorded, add_fit_arguments, default_config_to_out, origin_of, record
+from esfusion.cli.outputs import plot_path
 from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
-from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.cli.queries import prepare, read_data
 from esfusion.errors import EsfusionError, needs_extra
-from esfusion.pages.page import check_page_path
 from esfusion.pages.plots import svg_file
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.stats.metrics import ndcg
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_query_arguments(parser, "train, or else test")
+    add_fit_arguments(parser, "tuned")
     add = parser.add_argument
-    add("--out", required=True, metavar="FILE", type=Path, help="the config file that gets the profile `tuned`")
     add("--budget-ms", type=float, metavar="MS", help="leave out settings whose median search takes longer")
     add(
         "--feature", metavar="FIELD", action="append", default=[], help="a numeric field for `learned`; can be repeated"
     )
     add("--cutoff", type=positive, default=10, metavar="N", help="of the nDCG that is tuned (default 10)")
-    add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same file")
     add("--html", metavar="FILE", type=Path, help="write a report")
 
 
@@ -45,8 +43,6 @@ def run(args: argparse.Namespace) -> int:
     if not dataset.judgments:
         raise EsfusionError("tune needs judgments or clicks. From queries alone, see esfusion calibrate")
     check_writable(args.out, "tuned")
-    if args.html:
-        check_page_path(args.html)
     default_config_to_out(args)
     recorded = record(args, *prepare(args, dataset, args.cutoff), Documents(fields=args.feature))
     (recorder, dataset, recordings), origin = recorded, origin_of(args, recorded)
@@ -67,8 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
     choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.kept)
     settings = save(args.out, "tuned", choice, origin)
-    plot = args.out.with_name(f"{args.out.stem}.tuned.svg")
-    write_atomically(plot, svg_file(plots))
+    write_atomically(plot := plot_path(args), svg_file(plots))
 
     report = Report(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
     tuned_ms, auto_ms = times[shape_of(choice.settings)], times[shape_of(AUTO)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from esfusion.pages.markup import Markup, bullets, heading, joined, side_by_side, table, tag
-from esfusion.pages.page import check_page_path, write_page
+from esfusion.pages.page import write_page
 from esfusion.pages.plots import Point, scatter
 from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.verdict import Comparison, Summary
@@ -78,7 +78,6 @@ class HtmlReport:
 
 @contextmanager
 def open_page(path: Path, arms: Sequence[str], cutoff: int) -> Iterator[HtmlReport]:
-    check_page_path(path)
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as blocks:
         yield HtmlReport(path, blocks, arms, cutoff)
 
