@@ -14,7 +14,7 @@ from esfusion.fusion.drift import FEWEST
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
 from esfusion.ranking.recording import Recording
 from esfusion.relevance.inputs.naming import grade_of
-from esfusion.tuning.record import leg_ids, leg_scores
+from esfusion.tuning.record import leg_ids, leg_scores, require_relevant_hits
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of
 from esfusion.wire import Json
@@ -60,6 +60,7 @@ def calibrate(
 
     if grades is None:
         return Choice(settings, statistics(everyone)), None
+    require_relevant_hits(recordings, grades)
 
     def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
         profile = choice.profile(floor)
@@ -74,7 +75,11 @@ def calibrate(
         return Choice(settings | {"probability": True}, replace(fitted, probability=probability))
 
     held_out = np.concatenate([hits(fit(fitting), rest, _JUDGED_HITS) for fitting, rest in folds_of(everyone, seed)])
-    return fit(everyone), _reliability(*held_out.T)
+    choice, reliability = fit(everyone), _reliability(*held_out.T)
+    if reliability.brier >= reliability.brier_of_a_constant:
+        why = "the scores predict relevance no better than a constant. Do the judgments belong to these queries?"
+        choice = Choice(choice.settings, choice.fitted, why)
+    return choice, reliability
 
 
 def _isotonic(hits: NDArray[np.float64]) -> Probability:
@@ -83,9 +88,7 @@ def _isotonic(hits: NDArray[np.float64]) -> Probability:
     Straight lines join the groups, so that scores stay apart.
     """
     if hits[:, 1].sum() < _FEWEST_RELEVANT:
-        raise EsfusionError(
-            f"fewer than {_FEWEST_RELEVANT} of the best hits are judged relevant. Do the ids match the index's?"
-        )
+        raise EsfusionError(f"fewer than {_FEWEST_RELEVANT} of the best hits are judged relevant. Judge more of them")
     hits = hits[np.argsort(hits[:, 0], kind="stable")]
     # Groups get smaller toward the top, where the chance changes fastest.
     edges = np.unique(len(hits) - np.geomspace(25, len(hits), 16).round().astype(int).clip(max=len(hits)))

@@ -1,8 +1,9 @@
 """Retrieves each query's legs once, and serves the pages that those cannot give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.dataset import Dataset
+from esfusion.relevance.inputs.naming import grade_of, readable
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.relevance.serving import Server
@@ -95,6 +97,19 @@ class Recorder:
         if not any(child.scores for recording in recordings for child in recording.children):
             raise EsfusionError(f"no query finds anything in {self.index}")
         return recordings
+
+
+def require_relevant_hits(recordings: Sequence[Recording], grades: Sequence[Mapping[str, float]]) -> None:
+    relevant = next((readable(name) for each in grades for name, grade in each.items() if grade > 0), None)
+    if relevant is None:
+        raise EsfusionError("no document is judged relevant, so there is nothing to fit. That takes a grade above 0")
+    found: list[Any] = [[key for child in each.children for key in child.scores] for each in recordings]
+    if not any(grade_of(key, judged) > 0 for keys, judged in zip(found, grades, strict=True) for key in keys):
+        hit = next((keys[0][1] for keys in found if keys), None)
+        raise EsfusionError(
+            "no search finds a document that is judged relevant, so there is nothing to fit. "
+            f"The judgments have ids such as {relevant!r}, and the hits such as {hit!r}"
+        )
 
 
 def leg_ids(recording: Recording) -> list[str]:

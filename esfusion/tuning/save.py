@@ -51,6 +51,10 @@ def remarks_on(kept: Json) -> list[str]:
 def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
     """Writes the profile, and returns its settings. A new file starts as the origin's config."""
     settings = dict(choice.settings)
+    if choice.failure and (present := _replaced(out, name, settings, origin)):
+        raise EsfusionError(
+            f"wrote nothing, so that a failed fit does not replace the profile {present}: {choice.failure}"
+        )
     if origin.is_text and not origin.has_the_rules_legs and isinstance(settings.get("weights"), dict):
         # The rule also fuses searches of other fields, which a weight for `lexical:title` would not fit.
         settings["weights"] = {leg.partition(":")[0]: weight for leg, weight in settings["weights"].items()}
@@ -89,6 +93,16 @@ def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
     if rule and not any("embedder" in each for each in rules):
         advice.append(f"No rule in {out} has an embedder. Copy that of {origin.file} to keep hybrid search on.")
     return advice
+
+
+def _replaced(out: Path, name: str, settings: Json, origin: Origin) -> str | None:
+    """Returns the profile that saving would change, or that a new file would take off the index's rule."""
+    if out.exists():
+        profiles = (yaml.safe_load(out.read_bytes()) or {}).get("profiles") or {}
+        return name if profiles.get(name, settings) != settings else None
+    rule = origin.config.rule_for(origin.index.split(","))
+    served = rule.profile if rule and rule.profile != "auto" else None
+    return name if name in origin.config.profiles else served
 
 
 def _folders(out: Path) -> set[Path]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -43,6 +43,7 @@ class Choice:
 
     settings: Json
     fitted: Fitted | None = None
+    failure: str | None = None  # why the data gave no fit, in which case it must not replace a profile
 
     def profile(self, floor: Any = None) -> Profile:
         """Returns the profile, with the cut-off that it will be served with."""
@@ -51,7 +52,7 @@ class Choice:
 
     def keeping(self, settings: Json) -> "Choice":
         """Returns the choice with these settings of the profile that it replaces."""
-        return Choice(self.settings | settings, self.fitted)
+        return replace(self, settings=self.settings | settings)
 
 
 class _Watcher:

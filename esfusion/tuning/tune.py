@@ -7,7 +7,7 @@ import numpy as np
 
 from esfusion.stats.paired import Difference, difference, interval
 from esfusion.tuning.one_weight import Weight
-from esfusion.tuning.record import Progress
+from esfusion.tuning.record import Progress, require_relevant_hits
 from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Study
 from esfusion.wire import Json
 
@@ -54,6 +54,7 @@ def tune(
     progress: Progress = lambda done, total: None,
 ) -> Outcome:
     """Chooses a profile by cross-validation. `allowed` says whether settings are within the latency budget."""
+    require_relevant_hits(study.recordings, study.grades)
     grid = [settings for settings in study.grid() if allowed(settings)]
     baseline, name = (AUTO, "auto") if allowed(AUTO) else (_most_like_auto(grid), "auto cut down to the budget")
     folds, count = folds_of(places, seed), len(places)
@@ -61,7 +62,7 @@ def tune(
     best, best_scores = Choice(baseline), study.score(Choice(baseline), order)
     attempts = [Attempt(name, interval(best_scores.tolist()))]
     if why := _why_not_to_fit(study, places, FEWEST if baseline is AUTO else FEWEST_FOR_SETTINGS):
-        return Outcome(best, name, attempts, f"Keeping {name}: {why}")
+        return Outcome(Choice(baseline, failure=why), name, attempts, f"Keeping {name}: {why}")
 
     grid = grid if count >= FEWEST_FOR_SETTINGS else []
     steps, done = len(grid) + 4 * FOLDS, 0

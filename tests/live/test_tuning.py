@@ -15,6 +15,9 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
+from esfusion.errors import EsfusionError
+from esfusion.proxy.playground.forms import JudgedQuery
+from esfusion.proxy.playground.tuned import fit as playground_fit
 from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.queries import Query
@@ -104,6 +107,61 @@ def test_shuffled_judgments_or_nine_queries_keep_auto(command, tmp_path):
     assert tuned(tmp_path) == {"profile": "auto"}
     assert "Keeping auto: 9 judged queries are too few" in command("tune", queries=collection()[1][:9])
     assert tuned(tmp_path) == {"profile": "auto"}
+
+
+SERVING = "profiles:\n  tuned: {method: rrf}\n  calibrated: {method: rrf}\n"
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize(
+    ("name", "how", "cause"),
+    [
+        ("tune", {"grade": lambda n: 0}, "no document is judged relevant"),
+        ("tune", {"shuffle": True}, "no leg ranks the relevant documents first"),
+        ("tune", {"queries": collection()[1][:9]}, "9 judged queries are too few"),
+        ("calibrate", {"shuffle": True}, "relevant"),
+    ],
+)
+def test_a_fit_that_failed_replaces_no_profile(command, tmp_path, name, how, cause):
+    (tmp_path / "out.yaml").write_text(SERVING)
+    assert cause in command(name, status=2, **how)
+    assert {path.name: path.read_text() for path in tmp_path.glob("out*")} == {"out.yaml": SERVING}
+
+
+@ON_ONE_ENGINE
+@pytest.mark.parametrize("config", [SERVING, "rules: [{index: '*', profile: rrf}]"], ids=["profile", "rule"])
+def test_a_fit_that_failed_replaces_no_profile_in_a_copy_of_the_config(command, tmp_path, config):
+    (tmp_path / "c.yaml").write_text(config)
+    assert "too few" in command("tune", "--config", tmp_path / "c.yaml", queries=collection()[1][:9], status=2)
+    assert not list(tmp_path.glob("out*"))
+
+
+@ON_ONE_ENGINE
+def test_judgments_with_other_ids_are_an_error_that_shows_both_kinds(command, tmp_path):
+    (tmp_path / "skus").write_text("".join(f"q{topic} 0 SKU-{topic} 1\n" for topic in range(TOPICS)))
+    printed = command("tune", "--judgments", tmp_path / "skus", grade=None, status=2)
+    assert "judgments have ids such as 'SKU-0', and the hits such as 'd" in printed
+    assert not list(tmp_path.glob("out*"))
+
+
+@ON_ONE_ENGINE
+def test_a_calibration_that_predicts_nothing_replaces_no_profile(command, tmp_path):
+    rng = random.Random(0)
+    judged = (f"q{q} 0 {doc['_id']} 1\n" for q in range(TOPICS) for doc in rng.sample(collection()[0], 100))
+    (tmp_path / "random").write_text("".join(judged))
+    (tmp_path / "out.yaml").write_text(SERVING)
+    assert "no better than" in command("calibrate", "--judgments", tmp_path / "random", grade=None, status=2)
+    assert (tmp_path / "out.yaml").read_text() == SERVING
+
+
+@ON_ONE_ENGINE
+def test_the_playground_offers_no_profile_from_a_fit_that_failed(engine, index):
+    cluster = Cluster(engine.url)
+    recorder = Recorder(cluster, index, Searches(read_fields(cluster, index)))
+    query = collection()[1][0]
+    recordings = recorder.record([Query("q", query["text"], query["vector"])], Documents(), lambda *_: None)
+    with pytest.raises(EsfusionError, match="too few"):
+        playground_fit(recordings, [JudgedQuery(query=query["text"], rankings={}, grades={'[null,"d0-0"]': 1})], 10, {})
 
 
 @ON_ONE_ENGINE

@@ -36,6 +36,8 @@ def fit(recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff:
     """Returns the tuned settings, and a verdict that says how sure their gain is."""
     grades = [{_name(key): grade for key, grade in each.grades.items()} for each in queries]
     outcome = tune(Study(recordings, grades, cutoff, floor=kept.get("floor")), np.arange(len(recordings)))
+    if outcome.choice.failure:
+        raise EsfusionError(f"Nothing was tuned: {outcome.choice.failure}")
     if outcome.choice.fitted:
         raise EsfusionError("the best profile needs a fitted file. Export the judgments, and run esfusion tune")
     choice = chosen(outcome, (each.query for each in queries)).keeping(kept)
