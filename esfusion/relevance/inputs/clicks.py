@@ -102,7 +102,27 @@ def _ubi_pages(ubi: UbiExport, texts: Mapping[str, str], clicks: list[UbiEvent])
         for id, rank in hits.items():
             ranks[texts[query_id]][id].append(rank)
     usual = {text: {id: fmean(each) for id, each in hits.items()} for text, hits in ranks.items()}
+    lists = {id: [ids.get(hit, hit) for hit in hits] for id, hits in ubi.pages.items() if id in texts}
+    lists = _believable(lists, seen, clicked, notes=ubi.notes)
     for query_id, text in texts.items():
-        listed = {ids.get(id, id): float(rank) for rank, id in enumerate(ubi.pages.get(query_id, ()), start=1)}
+        listed = {id: float(rank) for rank, id in enumerate(lists.get(query_id, ()), start=1)}
         page = clicked[query_id] | (seen[query_id] | listed or usual.get(text, {}))
         yield _Page(text, list(page.items()), list(clicked[query_id]))
+
+
+def _believable(
+    lists: dict[str, list[str]], *events: Mapping[str, Mapping[str, float]], notes: list[str]
+) -> dict[str, list[str]]:
+    """Returns the hit lists that name documents as their queries' events do.
+
+    A click on a later page is in no list either, so lists are judged together: those of numbers, and the others.
+    """
+    of_numbers = {id: "".join(hits).isdecimal() for id, hits in lists.items()}
+    votes = Counter((of_numbers[id], hit in lists[id]) for each in events for id in lists for hit in each.get(id, ()))
+    believed = {True: votes[True, True] > votes[True, False], False: votes[False, True] >= votes[False, False]}
+    if ignored := [hits for id, hits in lists.items() if not believed[of_numbers[id]]]:
+        notes.append(
+            f"{len(ignored):,} hit lists are ignored, since they hold ids such as {ignored[0][0]!r} and not those that "
+            "were clicked. Without `object_id_field` in a search's `ext.ubi`, they are Lucene's numbers."
+        )
+    return {id: hits for id, hits in lists.items() if believed[of_numbers[id]]}

@@ -179,3 +179,32 @@ def test_ubi_gives_its_clicks_and_text_to_an_experiments_search(tmp_path):
         judgments_from(paths)
     export.write_text(lines([event("click", "y", query_id=one.search_id, user_query="fox")]))
     assert judgments_from(paths).judgments == {"fox": {"x": 0, "y": 4, "z": 0}}
+
+
+@pytest.mark.parametrize("ids", [("top", "best"), ("1001", "1003")])
+@pytest.mark.parametrize("others", [["0", "17", "4"], ["SKU-1", "SKU-2", "SKU-3"]])
+def test_hit_lists_that_do_not_hold_what_was_clicked_are_ignored(tmp_path, ids, others):
+    def read(listed):
+        queries = [{"query_id": f"q{n}", "user_query": "fox", "query_response_hit_ids": listed} for n in range(9)]
+        clicks = [event("click", ids[1], ordinal=3, query_id=f"q{n}") for n in range(6)]
+        (tmp_path / "ubi.jsonl").write_text(
+            lines([*queries, *clicks, event("click", ids[0], ordinal=1, query_id="q8")])
+        )
+        return judgments_from([tmp_path / "ubi.jsonl"])
+
+    found = read(others)
+    assert found.judgments == read([]).judgments == {"fox": {ids[0]: 0, ids[1]: 4}}
+    [note] = found.notes
+    assert f"9 hit lists are ignored, since they hold ids such as {others[0]!r}" in note
+    assert "object_id_field" in note
+    assert read([ids[0], "5", ids[1]]).notes == []
+
+
+def test_good_hit_lists_are_kept_beside_those_of_lucenes_numbers(tmp_path):
+    pages = [["a", "b"], ["a", "b"], ["a", "b"], [3, 8], [3, 8]]
+    queries = [{"query_id": f"q{n}", "user_query": "fox", "query_response_hit_ids": p} for n, p in enumerate(pages)]
+    clicks = [event("click", "b", ordinal=2, query_id=f"q{n}") for n in range(4)]
+    (tmp_path / "ubi.jsonl").write_text(lines(queries + clicks))
+    found = judgments_from([tmp_path / "ubi.jsonl"])
+    assert found.judgments == {"fox": {"a": 0, "b": 4}}
+    assert found.notes[0].startswith("2 hit lists are ignored")
