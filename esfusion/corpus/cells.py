@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
@@ -23,18 +24,29 @@ _NOTATIONS = {
 _MOST_DIGITS = 15  # a longer whole number is a code, and a double would round it
 _LONGEST_NUMBER = 40  # characters
 _CURRENCY = re.compile(r"(?<![\d.,])[$€£¥₹] ?| ?[$€£¥₹]$")
-_CODE_NAME = re.compile(
-    r"(^|[\W_])(ids?|zip|zipcode|postcode|postal|plz|code|sku|isbn|ean|upc|gtin|barcode|phone|telephone|tel|fax"
-    r"|mobile|version)([\W_]|$)",
-    re.IGNORECASE,
+_CODES = (
+    "ids?|zip|zipcode|postcode|postal|plz|code|sku|isbn|ean|upc|gtin|barcode|phone|telephone|tel|fax|mobile|version"
 )
-_AMOUNT_NAME = re.compile(r"(^|[\W_])(price|cost|amount|salary|fee|quantity|qty|count)s?([\W_]|$)", re.IGNORECASE)
+_AMOUNTS = "(price|cost|amount|salary|fee|quantity|qty|count)s?"
+_MEASURES = f"{_AMOUNTS}|(total|rating|score|weight|size|width|height|length|stock|sale|year|date|time)s?"
+# In a name with both kinds of word, the last decides: price_code is a code, but not phone_price or price_per_sku.
+_CODE_NAME = re.compile(rf"^(?!.*\b({_MEASURES}) (per|by) ).*\b({_CODES})\b(?!.*\b({_MEASURES})\b)")
+_SURELY_A_CODE = re.compile(rf"\b(ids?|code)$|^(?!.*\b({_MEASURES})\b).*\b({_CODES})( number| num| no| nr| \d+)?$")
+_AMOUNT_NAME = re.compile(rf"\b{_AMOUNTS}\b")
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d., ]+[.,]\d+)\)|([\d., ]+[.,]\d+)-")
-_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_NO_VALUE = re.compile(r"|-|n/?a|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W_]+")
+NO_VALUE = re.compile(r"|-|n/?a|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
 _NEARLY_A_NUMBER = re.compile(r"[-+(]?\d[\d., ]*[-)%]?( ?[a-z]{1,3})?", re.IGNORECASE)
 _LEADING_ZERO = re.compile(r"0\d")
 _FLAGS = {"true": True, "false": False}
+
+
+def _words(name: str) -> str:
+    return _WORD_BREAK.sub(" ", name).lower().strip()
+
+
+def surely_names_a_code(name: str) -> bool:
+    return bool(_SURELY_A_CODE.search(_words(name)))
 
 
 class _Column:
@@ -51,7 +63,7 @@ class _Column:
         self.ambiguous: tuple[int, str] | None = None
 
     def add(self, line: int, cell: str) -> None:
-        if _NO_VALUE.fullmatch(cell):
+        if NO_VALUE.fullmatch(cell):
             if cell and not self.no_value:
                 self.no_value = line, cell
             return
@@ -80,18 +92,19 @@ class CellTypes:
     """Finds the columns that hold numbers, or true and false. `as_text` names those that never do."""
 
     def __init__(self, path: Path, records: Iterable[Record], as_text: Collection[str], separator: str) -> None:
-        columns: dict[str, _Column] = {}
+        columns = defaultdict[str, _Column](_Column)
         for line, values in records:
             for name, cell in values.items():
                 if name not in as_text:
-                    if name not in columns:
-                        columns[name] = _Column()
                     columns[name].add(line, cell)
-        columns = {
-            name: column for name, column in columns.items() if not _CODE_NAME.search(_WORD_BREAK.sub(" ", name))
-        }
 
         self.warnings: list[str] = []
+        for name in [name for name in columns if _CODE_NAME.search(_words(name))]:
+            if columns.pop(name).is_numbers and not surely_names_a_code(name):
+                self.warnings.append(
+                    f"the column {name!r} is loaded as text, because its name suggests a code. "
+                    "To filter or sort by its size, end its name with a word such as price, count or size"
+                )
         self._readers: dict[str, Callable[[str], Any]] = {}
         proven = {max(column.marks) for column in columns.values() if column.is_numbers and len(column.marks) == 1}
         for name, column in columns.items():
@@ -113,7 +126,7 @@ class CellTypes:
         if column.no_number is None:
             return
         line, cell = column.no_number
-        if _AMOUNT_NAME.search(_WORD_BREAK.sub(" ", name)):
+        if _AMOUNT_NAME.search(_words(name)):
             problem = f"{cell[:40]!r} in the column {name!r} is not a number like the others"
             raise bad_line(path, line, f"{problem}. Correct or empty the cell, or rename the column to load it as text")
         if not column.is_code:

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 
 import orjson
 
-from esfusion.corpus.cells import CellTypes
+from esfusion.corpus.cells import CellTypes, surely_names_a_code
+from esfusion.corpus.dates import DateColumn
 from esfusion.corpus.files import DECIMAL_COMMAS, bad_line, decimal_commas_in, format_of
 from esfusion.corpus.records import TABLES, Record, read_records, separator_of
 from esfusion.errors import EsfusionError, choices, needs_extra
@@ -38,6 +39,10 @@ class Columns:
     text: tuple[str, ...] = ()
     vector: str | None = None
 
+    @property
+    def named(self) -> list[str]:
+        return [name for name in (self.id, self.title, *self.text, self.vector) if name]
+
 
 @dataclass(frozen=True)
 class Document:
@@ -52,22 +57,23 @@ class Corpus:
     """The documents of a BEIR folder or a file, as a stream that can be read again.
 
     Opening it checks every record, so a mistake on the last line shows before the slow work starts.
+    The dates in the columns `as_written` are left in their own form.
     """
 
-    def __init__(self, path: Path, columns: Columns | None = None) -> None:
+    def __init__(self, path: Path, columns: Columns | None = None, as_written: Collection[str] = ()) -> None:
         if not path.exists():
             raise EsfusionError(f"{path}: no such file or folder")
         self.path = _beir_corpus(path) if path.is_dir() else path
         self._matrix = beir_vectors(path, "corpus") if path.is_dir() else None
         wanted = columns or Columns()
-        named = filter(None, (wanted.id, wanted.title, *wanted.text, wanted.vector))
-        self._known = (*ID_NAMES, *TITLE_NAMES, *TEXT_NAMES, *VECTOR_NAMES, *named)
+        self._known = (*ID_NAMES, *TITLE_NAMES, *TEXT_NAMES, *VECTOR_NAMES, *wanted.named)
 
         self.count = 0
-        names: dict[str, None] = {}
-        for record in read_records(self.path, self._known):
+        dates = defaultdict[str, DateColumn](DateColumn)
+        for line, values in read_records(self.path, self._known):
             self.count += 1
-            names.update(dict.fromkeys(record.values))
+            for name, cell in values.items():
+                dates[name].add(line, cell)
         if not self.count:
             raise EsfusionError(f"{self.path} holds no documents")
         if self._matrix is not None and len(self._matrix) != self.count:
@@ -75,10 +81,21 @@ class Corpus:
                 f"{self._matrix.filename} holds {len(self._matrix)} vectors, but {self.path} holds "
                 f"{self.count} documents. It needs one row for each, in the same order"
             )
-        self.names = list(names)
+        self.names = list(dates)
         self.columns = self._choose_columns(wanted, self.names)
-        self._cells = self._cell_types() if format_of(self.path) in TABLES else None
-        self.warnings = self._cells.warnings if self._cells else []
+        dated = [name for name in self.names if dates[name].is_out_of_order and not surely_names_a_code(name)]
+        dated = [name for name in dated if name not in (*self.columns.named, *as_written)]
+        self._dates = {name: dates[name] for name in dated if not dates[name].problem}
+        self.warnings = [
+            f"the column {name!r} will not sort by date, since {problem}. Write its dates as in 2026-11-25"
+            for name in dated
+            if (problem := dates[name].problem)
+        ]
+        self._cells = None
+        if format_of(self.path) in TABLES:
+            records, separator = read_records(self.path, self._known), separator_of(self.path, self._known)
+            self._cells = CellTypes(self.path, records, [*self.columns.named, *dated], separator)
+            self.warnings += self._cells.warnings
         self._kinds: defaultdict[str, set[str]] = defaultdict(set)  # of the values at each dotted path
         self.dimensions: int | None = None
         self.without_vector = 0
@@ -106,20 +123,13 @@ class Corpus:
             except ValueError as error:
                 raise bad_line(self.path, record.line, str(error)) from error
 
-    def _cell_types(self) -> CellTypes:
-        columns = self.columns
-        as_text = [name for name in (columns.id, columns.title, *columns.text, columns.vector) if name]
-        records = read_records(self.path, self._known)
-        return CellTypes(self.path, records, as_text, separator_of(self.path, self._known))
-
     def _choose_columns(self, wanted: Columns, names: list[str]) -> Columns:
-        named = [name for name in (wanted.id, wanted.title, *wanted.text, wanted.vector) if name]
-        for name in named:
+        for name in wanted.named:
             if name not in names:
                 raise EsfusionError(f"{self.path} has no column {name!r}; {choices(name, names)}")
 
         def usual(candidates: Sequence[str]) -> list[str]:
-            return [name for name in candidates if name in names and name not in named]
+            return [name for name in candidates if name in names and name not in wanted.named]
 
         title = wanted.title or next(iter(usual(TITLE_NAMES)), None)
         text = wanted.text or tuple(usual(TEXT_NAMES))
@@ -144,10 +154,14 @@ class Corpus:
         columns = self.columns
         source = self._cells.read(record.values) if self._cells else record.values
         for name, value in source.items():
+            if name in self._dates:
+                source[name] = self._dates[name].read(value)
             # The engines do not match an accent that is a character of its own with one that is typed.
-            if isinstance(value, str) and name != columns.id:
+            elif isinstance(value, str) and name != columns.id:
                 source[name] = unicodedata.normalize("NFC", value)
         id_ = read_id(columns.id, source.get(columns.id)) if columns.id else str(row + 1)
+        if len(id_.encode()) > MAX_ID_BYTES:
+            raise ValueError(f"the id is longer than {MAX_ID_BYTES} bytes, which the engines refuse")
         source.pop("_id", None)
         given = source.pop(columns.vector, None) if columns.vector else None
         vector = read_vector(given if self._matrix is None else self._matrix[row].tolist())
@@ -215,8 +229,6 @@ def read_id(column: str, value: object) -> str:
         raise ValueError(f"the id {text[:40]} is neither text nor a whole number. Put it in quotes")
     if re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
         raise ValueError(f"the id {text} is a long number that a spreadsheet has rounded. Format its column as text")
-    if len(text.encode()) > MAX_ID_BYTES:
-        raise ValueError(f"the id is longer than {MAX_ID_BYTES} bytes, which the engines refuse")
     return text
 
 

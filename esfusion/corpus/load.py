@@ -54,7 +54,8 @@ def load(
     `settings` are further index settings.
     """
     old = check_free(cluster, index, replace=replace)
-    corpus = Corpus(Path(path), columns)
+    mapped = old.description["mappings"].get("properties", {}) if old else {}
+    corpus = Corpus(Path(path), columns, as_written=[name for name, field in mapped.items() if "format" in field])
     if isinstance(embedder, str):
         from esfusion.models.embedder import find_embedder
 

@@ -241,3 +241,22 @@ def test_the_command_says_what_became_of_the_index(one_site, monkeypatch, capsys
     monkeypatch.setattr("esfusion.corpus.load._send", interrupt)
     assert main(["load", str(one_site.data), "--url", one_site.url, "--index", one_site.index, "--replace"]) == 130
     assert f"{one_site.index} was not replaced" in capsys.readouterr().err
+
+
+@pytest.mark.usually_on("opensearch")
+def test_dates_sort_by_date_and_stay_as_written_for_a_field_with_its_own_format(engine, tmp_path):
+    site = Site(engine.url, tmp_path / "days.csv")
+    site.data.write_text("id,text,day\nlate,a,01/25/2027\nearly,b,11/25/2026\n")
+
+    def days():
+        hits = site.call("POST", f"/{site.index}/_search", {"sort": "day"})["hits"]["hits"]
+        return [hit["_source"]["day"] for hit in hits]
+
+    try:
+        load(site.cluster, site.index, site.data)
+        assert days() == ["2026-11-25", "2027-01-25"]
+        site.make(mappings={"properties": {"day": {"type": "date", "format": "MM/dd/yyyy"}}})
+        site.replace()
+        assert days() == ["11/25/2026", "01/25/2027"]
+    finally:
+        site.clear()

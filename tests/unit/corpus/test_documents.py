@@ -53,11 +53,69 @@ def test_a_column_of_numbers_holds_numbers(tmp_path, cells, values):
         ("card", ["1", "12345678901234567890"]),
         ("part", ["12E3", "1E5"]),
         ("size", ["S", "M", "10"]),
-        ("day", ["2024-01-02", "01.02.2024"]),
+        ("phone_number", ["5551234", "5554321"]),
+        ("price_code", ["1", "2"]),
+        ("ordered_by_phone", ["5551234", "5554321"]),
+        ("day", ["2024-01-02", "2024-02-01T10:00:00+01:00", ""]),
+        ("release", ["2024.1.5", "1.2.10-rc1", "2.0.1-rc2"]),
+        ("order_id", ["25-11-2026", "13-01-2025"]),
     ],
 )
 def test_a_column_of_codes_stays_text(tmp_path, name, cells):
     assert column(tmp_path, cells, name) == (cells, [])
+
+
+@pytest.mark.parametrize("name", ["phone_price", "mobilePrice", "SKU count", "price_per_sku", "phone_weight_g"])
+def test_an_amount_holds_numbers_whatever_it_is_an_amount_of(tmp_path, name):
+    assert column(tmp_path, ["999", "1200.5"], name) == ([999, 1200.5], [])
+
+
+@pytest.mark.parametrize("name", ["phone_home", "zip_population", "price_mobile"])
+def test_numbers_that_stay_text_for_a_name_that_may_mean_either_are_reported(tmp_path, name):
+    values, [warning] = column(tmp_path, ["999", "1200"], name)
+    assert values == ["999", "1200"]
+    assert f"{name!r} is loaded as text, because its name" in warning
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["25 Nov 2026", "3 April 2025", ""], ["2026-11-25", "2025-04-03", None]),
+        (["Nov 25, 2026", "Sept. 3rd, 2025", "01-DEC-2024"], ["2026-11-25", "2025-09-03", "2024-12-01"]),
+        (["3/4/2026", "11/25/2026"], ["2026-03-04", "2026-11-25"]),
+        (["03/04/2026", "25/11/2026"], ["2026-04-03", "2026-11-25"]),
+        (["25.11.2026 09:30", "2026-01-02", "2026/1/5"], ["2026-11-25T09:30:00", "2026-01-02", "2026-01-05"]),
+        (["11/25/2026 1:05:09 PM", "11/25/2026 12:00 am"], ["2026-11-25T13:05:09", "2026-11-25T00:00:00"]),
+        (["Wed, 25 Nov 2026 00:30:00 +0100", "25 Nov 2026 8:00 GMT"], ["2026-11-24T23:30:00Z", "2026-11-25T08:00:00Z"]),
+    ],
+)
+def test_dates_are_written_so_that_they_sort(tmp_path, cells, values):
+    assert column(tmp_path, cells, "day") == (values, [])
+
+
+def test_dates_in_json_are_written_so_too_but_not_in_a_title(tmp_path):
+    [document] = Corpus(write(tmp_path, {"title": "25 Nov 2026", "text": "a", "day": "25 Nov 2026", "n": 1}))
+    assert document.source == {"title": "25 Nov 2026", "text": "a", "day": "2026-11-25", "n": 1}
+
+
+@pytest.mark.parametrize(
+    ("cells", "why"),
+    [
+        (["01/01/2026", "03/04/2026"], "no cell shows whether '03/04/2026' on line 3 has the day or the month first"),
+        (["2024-01-02", "01.02.2024"], "no cell shows whether '01.02.2024' on line 3"),
+        (["25/11/2026", "11/25/2026"], "'11/25/2026' on line 3 is not"),
+        (["25 Nov 2026", "31 Feb 2026"], "'31 Feb 2026' on line 3 is not"),
+        (["soon", "25 Nov 2026", "26 Nov 2026"], "'soon' on line 2 is not"),
+        (["11/25/26", "25-Nov-26"], "'11/25/26' on line 2 is not"),
+        (["3. März 2026"], "'3. März 2026' on line 2 is not"),
+        (["Nov 2026", "11/2026"], "'Nov 2026' on line 2 is not"),
+    ],
+)
+def test_dates_that_cannot_be_read_for_sure_stay_as_they_are_with_a_warning(tmp_path, cells, why):
+    values, [warning] = column(tmp_path, cells, "day")
+    assert values == cells
+    assert "'day' will not sort by date" in warning
+    assert why in warning
 
 
 def test_a_column_that_is_not_quite_numbers_is_reported(tmp_path):
