@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 from esfusion.corpus.documents import read_id, refuse_ids_as_fractions
 from esfusion.corpus.files import bad_line, format_of, open_text
-from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, read_records
+from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.naming import index_and_id, name_of, readable
+from esfusion.relevance.inputs.workbench import read_rows
 
 Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document as `naming.py` names it, to grade
 
@@ -43,26 +44,32 @@ class Judged:
 
     grades: Judgments = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    _doubtful: str = ""  # the last grade such as 1.000 or 1,000
+    _has_counts: bool = False
 
     def add(self, query: str, document: str, grade: object) -> None:
         """Raises ValueError. An empty grade is a document that nobody has judged yet."""
         if grade is None or grade == "":
             return
-        number = _read_grade(str(grade))
+        number = self._read(str(grade))
         earlier = self.grades.setdefault(query, {}).setdefault(document, number)
         if earlier != number:
             shown = readable(document)
             raise ValueError(f"{shown!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
 
-
-def _read_grade(written: str) -> float:
-    if not _GRADE.fullmatch(written):
-        raise ValueError(f"the grade {written[:40]!r} is not a number, such as 0 for not relevant or 3")
-    if _THOUSANDS.fullmatch(written):
-        raise ValueError(f"the grade {written!r} may have a thousands separator. Write it as in 2, 2.5 or 2000")
-    grade = float(written.replace(",", "."))
-    # TREC's tools read whole grades only, so 2.0 is written back as 2.
-    return int(grade) if grade.is_integer() else grade
+    def _read(self, written: str) -> float:
+        if not _GRADE.fullmatch(written):
+            raise ValueError(f"the grade {written[:40]!r} is not a number, such as 0 for not relevant or 3")
+        # Workbench gives every grade three decimals. Only beside a count such as 250 may 1.000 be a thousand.
+        self._doubtful = written if _THOUSANDS.fullmatch(written) else self._doubtful
+        self._has_counts |= written.isdecimal() and int(written) >= 10
+        if "," in self._doubtful or (self._doubtful and self._has_counts):
+            raise ValueError(
+                f"the grade {self._doubtful!r} may have a thousands separator. Write it as in 2, 2.5 or 2000"
+            )
+        grade = float(written.replace(",", "."))
+        # TREC's tools read whole grades only, so 2.0 is written back as 2.
+        return int(grade) if grade.is_integer() else grade
 
 
 def tidy(text: object) -> str:
@@ -87,14 +94,14 @@ def read_judgments(path: Path) -> Judged:
     judged = Judged()
     for line, query, text, index, document, grade in _rows(path):
         try:
-            key = read_id("query", query)
+            key = text if text and query == text else read_id("query", query)
             if text and judged.texts.setdefault(key, text) != text:
                 raise ValueError(f"the query {key!r} is {text!r} here, but {judged.texts[key]!r} above")
             if grade not in (None, ""):
                 judged.add(key, name_of(index, read_id("document", document)), grade)
         except ValueError as error:
             raise bad_line(path, line, str(error)) from error
-    refuse_ids_as_fractions(path, judged.grades)
+    refuse_ids_as_fractions(path, (key for key in judged.grades if judged.texts.get(key) != key))
     refuse_ids_as_fractions(path, (index_and_id(name)[1] for grades in judged.grades.values() for name in grades))
     return judged
 
@@ -132,7 +139,7 @@ def _qrels(path: Path) -> Iterator[_Row]:
 
 
 def _table(path: Path) -> Iterator[_Row]:
-    for line, values in read_records(path, COLUMNS):
+    for line, values in read_rows(path, COLUMNS):
         query, document, grade = (column(values, names) for names in (QUERY_ID + QUERY_TEXT, DOCUMENT + ANY_ID, GRADE))
         if not (query and document and grade):
             raise EsfusionError(

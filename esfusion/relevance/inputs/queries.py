@@ -15,12 +15,13 @@ from esfusion.corpus.delimited import delimited_header
 from esfusion.corpus.documents import VECTOR_NAMES, read_id, read_vector
 from esfusion.corpus.files import bad_line, format_of, open_text
 from esfusion.corpus.names import KnownNames
-from esfusion.corpus.records import JSON_FILES, WORKBOOKS, read_records
+from esfusion.corpus.records import JSON_FILES, WORKBOOKS
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs import judgments
 from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
+from esfusion.relevance.inputs.workbench import read_rows
 from esfusion.syntax import syntax_of
 from esfusion.wire import Json
 
@@ -123,7 +124,7 @@ def _refuse_other_tables(path: Path, found: list[tuple[int, Query]]) -> None:
 
 
 def _table(path: Path) -> tuple[list[Query], Judgments]:
-    first = next(read_records(path, _COLUMNS), None)
+    first = next(read_rows(path, _COLUMNS), None)
     if first and column(first.values, judgments.DOCUMENT + judgments.GRADE):
         judged = read_judgments(path)
         if not judged.texts:
@@ -133,7 +134,7 @@ def _table(path: Path) -> tuple[list[Query], Judgments]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Query]]:
-    for line, values in read_records(path, _COLUMNS):
+    for line, values in read_rows(path, _COLUMNS):
         if not (text := column(values, _TEXT)):
             raise bad_line(path, line, f"no column is named query or text. The columns are: {', '.join(values)[:300]}")
         id_ = column(values, judgments.QUERY_ID + judgments.ANY_ID)

@@ -17,6 +17,10 @@ MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match"
 TEMPLATES = [{"id": "t", "template": {"source": {"query": {"match": {"text": "{{words}}"}}}}}]
 TEMPLATED = {"id": "a", "template_id": "t", "params": {"field": "text", "words": "red fox"}, "ratings": RATINGS}
 
+RATED = {"query": "red fox", "ratings": [{"docId": "007", "rating": "2.000"}]}
+JUDGMENT_LIST = {"name": "Animals", "judgmentRatings": [RATED, {"query": "owl", "ratings": []}]}
+QUERY_SET = {"name": "Animals", "querySetQueries": [{"queryText": "red fox", "referenceAnswer": "A fox"}]}
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -41,6 +45,10 @@ def read(tmp_path):
         [("t.xml", '<topics><topic number="1"><query>red fox</query></topic></topics>'), ("j.qrels", "1 0.5 007 2")],
         [("eval.json", {"requests": [{"id": "a", "request": MATCH, "ratings": RATINGS}]})],
         [("eval.json", {"templates": TEMPLATES, "requests": [TEMPLATED]})],
+        [("list.json", JUDGMENT_LIST)],
+        [("set.json", json.dumps(QUERY_SET, indent=2)), ("list.json", json.dumps(JUDGMENT_LIST, indent=2))],
+        [("fetched.json", {"hits": {"hits": [{"_id": "x", "_source": JUDGMENT_LIST}]}})],
+        [("workbench.csv", "query,docId,rating\nred fox,007,2.000\n")],
     ],
 )
 def test_each_format_gives_the_same_query_and_judgment(read, files):
@@ -64,6 +72,10 @@ def test_each_format_gives_the_same_query_and_judgment(read, files):
         ([("q.txt", "Report\n1\tred fox\n")], "line 1: without a header"),
         ([("q.csv", 'query,vector\na,"[1,5, 2,25]"\n')], "line 2: .* decimal commas"),
         ([("j.csv", "query;docid;rating\na;1;1,000\n")], "line 2: .* thousands"),
+        ([("j.csv", "query;docid;rating\na;1;250\na;2;1.000\n")], "line 3: .* thousands"),
+        ([("j.json", json.dumps(JUDGMENT_LIST, indent=1).replace("2.000", "good"))], "line 8: the grade 'good'"),
+        ([("j.json", {"judgmentRatings": [{"query": "a"}]})], "Workbench.*'ratings' is missing"),
+        ([("j.json", {"querySetQueries": "a"})], "Workbench"),
         ([("j.csv", "query,docid,rating\na,1.0,1\n")], "every id ends in"),
         ([("q.txt", "1;red fox\n2;owl\n")], "an id or a count"),
         ([("q.txt", "phrase,clicks\nred fox,120\nowl,7\n")], "an id or a count"),
@@ -174,3 +186,23 @@ def test_one_id_has_a_grade_in_each_index_that_is_named(read, file):
     (grades,) = read(file).judgments.values()
     assert [grade_of((index, "007"), grades) for index in "abc"] == [2, 0, 0]
     assert len(grades) == 2
+
+
+def test_workbenchs_query_set_needs_no_judgments(read):
+    assert [query.text for query in read(("set.json", QUERY_SET)).queries] == ["red fox"]
+
+
+def test_grades_may_have_three_decimals(read):
+    table = "query,docId,rating\na,1,100.000\na,2,0.000\na,3,1.000\n"
+    assert read(("j.csv", table)).judgments == {"a": {"1": 100, "2": 0, "3": 1}}
+
+
+@pytest.mark.parametrize("text", ["why " * 200 + "so", "é" * 300, "2.0", "1.5E+10"], ids=lambda text: text[:8])
+def test_the_rules_for_ids_do_not_apply_to_a_querys_text(read, text):
+    table = "j.csv", f"query,doc_id,rating\n{text},007,2\n"
+    assert read(table).judgments == read(("q.txt", text), table).judgments == {text: {"007": 2}}
+
+
+def test_a_querys_id_may_be_longer_than_a_documents(read):
+    id_ = "q" * 600
+    assert read(("q.csv", f"qid,query\n{id_},fox\n"), ("qrels", f"{id_} 0 007 2")).judgments == {id_: {"007": 2}}
