@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esfusion.fusion.neighbours import Likeness, behind_neighbours, cosines_to, for_all, like_the_best
-from esfusion.fusion.wording import wording_in
+from esfusion.fusion.wording import is_one_word, wording_in
 
 Column = NDArray[np.float64]  # a number for each of the best hits
 
@@ -68,7 +68,7 @@ def lexical_votes(
     """
     wording = wording_in(texts, query)
     # A brand or a category gives a flat list too. Its documents then belong ahead of those that merely seem near.
-    is_whole = (wording.share == 1) | (listed & (len(query.split()) == 1))
+    is_whole = (wording.share == 1) | (listed & is_one_word(query))
     bonus = for_all(by.words * wording.words + by.pairs * wording.pairs, wording.is_telling)
     bonus = bonus + for_all(by.whole * is_whole * is_whole[listed].mean(), wording.is_telling | listed)
     if likeness:

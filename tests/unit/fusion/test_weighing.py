@@ -31,16 +31,17 @@ def search(seed, words_know=False, model_knows=False):
     return lexical, vectors, unit(vectors[0] * model_knows + 0.08 * rng.normal(size=DIMENSIONS))
 
 
-def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, tells_vector=True):
+def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, tells_vector=True, text="a few words"):
     knn = {"knn": {"vec": {"vector": query.tolist()}}} if tells_vector else {"neural": {"vec": {"query_text": "a"}}}
-    traits = traits_of([Leg({"match": {"text": "a query of many words"}}), Leg(knn)])
+    traits = traits_of([Leg({"match": {"text": text}}), Leg(knn)])
     lists = [
         Ranked(name, {int(at): float(scores[at]) for at in np.argsort(-scores)[:50]}, None)
         for name, scores in (("lexical", lexical), ("knn", score_of(vectors @ query)))
     ]
     fused = fuse(AUTO, "", screen(AUTO, lists, traits, leg_rules(AUTO.rule, ["lexical", "knn"], ())), {})
     head = head_of(AUTO, fused, traits)
-    return refine(AUTO, fused, traits, head, Evidence({}, {}, {key: packed([vectors[key]]) for key in head.keys}))
+    sources = {key: {"text": "something else"} for key in head.keys}
+    return refine(AUTO, fused, traits, head, Evidence(sources, {}, {key: packed([vectors[key]]) for key in head.keys}))
 
 
 def knn_share(result):
@@ -97,3 +98,26 @@ def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
     assert (pairs > 0).tolist() == [False, False, True, False, False]
     assert not wording_in(texts, "?").words.any()
     assert wording_in(["a file", "a file" * 1000, ""], "file").is_telling.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("query", "text", "share"),
+    [
+        ("red hat", "a covered porch that leaks", 0),
+        ("red hat", "reduce the hatch", 0),
+        ("oak table", "a portable cloak", 0),
+        ("red hat", "Hats (red), and more", 1),
+        ("oak table", "«Tables» of oak", 1),
+        ("华为", "新款华为手机", 1),
+        ("怎样才能让房间暖和", "怎样才能让孩子睡觉", 0.5),
+    ],
+)
+def test_a_text_holds_a_word_only_where_one_of_its_own_words_starts_so(query, text, share):
+    assert wording_in([text], query).share[0] == pytest.approx(share, abs=0.1)
+
+
+@pytest.mark.parametrize("text", ["怎样才能让房间暖和起来", "部屋を暖める方法を教えて", "วิธีทำให้ห้องอุ่นขึ้น"])
+def test_a_sentence_without_spaces_is_not_taken_for_a_brand(text):
+    legs = search(0, model_knows=True)
+    unspaced, spaced = (list(ranked(*legs, text=each).scores)[:10] for each in (text, f"{text[:4]} {text[4:]}"))
+    assert (unspaced[0], unspaced) == (0, spaced)
