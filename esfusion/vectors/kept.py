@@ -8,7 +8,7 @@ from esfusion.engines.mappings import read
 from esfusion.engines.memory import SHORT, UNTIL_REFRESH, Fact, Facts
 from esfusion.errors import EsfusionError
 from esfusion.vectors.layout import MARK, OWN
-from esfusion.vectors.recipe import SUFFIX, of_other_models
+from esfusion.vectors.recipe import SUFFIX, model_prefix
 from esfusion.wire import Plan, ask, dumps
 
 
@@ -63,6 +63,13 @@ def require_own_model(facts: Facts, params: Mapping[str, str], rule: TextRule) -
 
 
 def _has_other_models(target: str, params: Mapping[str, str], rule: TextRule) -> Plan[bool]:
-    count = read(target, "_count", params, terminate_after="1")
-    reply = yield from ask(replace(count, method="POST", body=dumps({"query": of_other_models(rule)})))
-    return bool(reply.body["count"])
+    # Only the first fingerprint, and the first after this model's. A cluster may forbid a `range` on a keyword.
+    prefix, sources = model_prefix(rule.embedder), [{"print": {"terms": {"field": rule.stored_field + SUFFIX}}}]
+    first = {"size": 1, "sources": sources}
+    aggs = {"first": {"composite": first}, "next": {"composite": first | {"after": {"print": f"{prefix}~"}}}}
+    body = dumps({"size": 0, "track_total_hits": False, "aggs": aggs})
+    reply = yield from ask(replace(read(target, "_search", params), method="POST", body=body))
+    found = (
+        bucket["key"]["print"] for each in reply.body.get("aggregations", {}).values() for bucket in each["buckets"]
+    )
+    return any(not fingerprint.startswith(prefix) for fingerprint in found)

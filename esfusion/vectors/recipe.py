@@ -36,14 +36,6 @@ def model_prefix(spec: EmbedderSpec) -> str:
     return f"{VERSION}:{digest(12, _model_name(spec), spec.pooling, spec.dimensions)}:"
 
 
-def of_other_models(rule: TextRule) -> Json:
-    """Returns a query for the documents whose vectors another model has made."""
-    field, prefix = rule.stored_field + SUFFIX, model_prefix(rule.embedder)
-    # These ranges hold no term as a rule, whereas a `prefix` query would visit every document's. ";" follows ":".
-    outside = [{"lt": prefix}, {"gte": prefix.removesuffix(":") + ";"}]
-    return {"bool": {"should": [{"range": {field: bounds}} for bounds in outside]}}
-
-
 def _model_name(spec: EmbedderSpec) -> str:
     """Names a model by what stays the same when it is renamed in the config, or moved to another machine."""
     if spec.url:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from esfusion.config.settings import TextRule
 from esfusion.engines.dialect import Engine
 from esfusion.vectors.layout import Layout, describe, path_in
-from esfusion.vectors.recipe import Recipe, has_text, of_other_models
+from esfusion.vectors.recipe import Recipe, has_text, model_prefix
 from esfusion.wire import Json, Plan, Request, ask, dumps
 
 SAMPLE = 500  # documents, since only its text tells whether a document's fingerprint is fresh
@@ -19,7 +19,7 @@ class Freshness:
     rule: TextRule
     documents: int
     stamped: int  # of them, with a fingerprint
-    of_other_models: int
+    of_other_models: int  # judged by the sample
     sampled: int  # with text
     fresh: int  # of the sampled
     is_exact: bool  # the sample was all of them
@@ -45,22 +45,22 @@ def survey(engine: Engine, name: str, rule: TextRule) -> Plan[list[Freshness]]:
 
 def _survey_field(name: str, recipes: dict[str, Recipe]) -> Plan[Freshness]:
     one = next(iter(recipes.values()))
-    counts = {"stamped": {"exists": {"field": one.fingerprint_field}}, "other": of_other_models(one.rule)}
     body = {
         "size": _SAMPLE_OF_LONG_TEXTS if one.rule.passages else SAMPLE,
         "query": {"function_score": {"random_score": {}, "boost_mode": "replace"}},
         "_source": sorted({one.fingerprint_field, *(path for recipe in recipes.values() for path in recipe.paths)}),
         "track_total_hits": True,
-        "aggs": {key: {"filter": query} for key, query in counts.items()},
+        "aggs": {"stamped": {"filter": {"exists": {"field": one.fingerprint_field}}}},
     }
     response: Json = (yield from ask(Request("POST", path_in(name, "_search"), body=dumps(body)))).body
     hits, total = response["hits"]["hits"], response["hits"]["total"]["value"]
-    sampled = fresh = 0
+    sampled = fresh = other = 0
     for hit in hits:
         recipe, source = recipes.get(hit["_index"], one), hit.get("_source", {})
+        fingerprint = recipe.stored(source)[1]
+        other += bool(fingerprint and not str(fingerprint).startswith(model_prefix(one.rule.embedder)))
         if has_text(texts := recipe.texts(source)):
             sampled += 1
-            if recipe.stored(source)[1] == recipe.fingerprint(texts):
-                fresh += 1
-    stamped, other = (response.get("aggregations", {}).get(key, {}).get("doc_count", 0) for key in counts)
-    return Freshness(one.rule, total, stamped, other, sampled, fresh, len(hits) == total)
+            fresh += fingerprint == recipe.fingerprint(texts)
+    stamped = response.get("aggregations", {}).get("stamped", {}).get("doc_count", 0)
+    return Freshness(one.rule, total, stamped, other * total // max(1, len(hits)), sampled, fresh, len(hits) == total)

@@ -1,6 +1,7 @@
 """Searches of an index whose vectors esfusion keeps: hidden fields, passages, and a change of model."""
 
 import json
+import re
 import time
 
 import pytest
@@ -199,3 +200,21 @@ def test_a_query_is_not_held_against_another_models_vectors(shop, model, open_en
     shop.embed()
     time.sleep(1)  # for which the answer is remembered
     assert len(hits(entry.find({"query": match("hose"), "fusion": {"floor": "none"}}))) == 3
+
+
+def test_a_cluster_that_forbids_expensive_queries_is_fused(shop, connect, tap):
+    """Other tests share the cluster, so its setting is left alone, and the tap refuses what it would."""
+
+    def refuse_expensive_queries(seen):
+        if re.search(rb'"(prefix|wildcard|regexp|fuzzy|fuzziness|script)":|"range":\{"vec_', seen.body):
+            return 400, {"error": {"type": "exception", "reason": "search.allow_expensive_queries is false"}}
+        return None
+
+    shop.create(THREE)
+    shop.embed()
+    tap.before = refuse_expensive_queries
+    body = {"query": match("hose"), "fusion": {"profile": "auto", "floor": "none"}}
+    assert len(hits(connect("sync", tap.url, shop.engine.is_opensearch, shop.config).search(shop.name, body))) == 3
+    shop.rule["embedder"] = "two"
+    refusal = connect("sync", tap.url, shop.engine.is_opensearch, shop.config).refusal(shop.name, body)
+    assert "holds vectors of another model" in str(refusal)
