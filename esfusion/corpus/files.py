@@ -8,7 +8,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+import orjson
 
 from esfusion.errors import EsfusionError
 
@@ -42,6 +44,30 @@ def open_text(path: Path) -> Iterator[TextIO]:
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields the JSON values that follow one another in a file. They are streamed while each has one line."""
+    with open_text(path) as file:
+        for line, text in enumerate(file, start=1):
+            try:
+                value = orjson.loads(text) if text.strip() else []
+            except orjson.JSONDecodeError:
+                yield from _values_in(path, line, text + file.read())
+                return
+            yield line, value
+
+
+def _values_in(path: Path, first_line: int, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, printed = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # files that were joined each have their mark
+    line, start, end = first_line, 0, 0
+    while found := printed.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise bad_line(path, first_line + error.lineno - 1, f"not JSON ({error.msg})") from error
+        yield line, value
 
 
 def decimal_commas_in(numbers: str) -> str:

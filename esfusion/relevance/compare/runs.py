@@ -1,7 +1,6 @@
 """A comparison's rankings and judgments as TREC files, for trec_eval and its kin."""
 
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,18 +33,13 @@ def _trec_ids(names: Sequence[str]) -> dict[str, str]:
     return {name: trec_id(readable(name) if counts[id_] > 1 else id_) for name, id_ in ids.items()}
 
 
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    """Yields a place to write until a run has ended well, so that a failed run leaves the last one's files whole."""
+def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """Returns a place to write until a run has ended well, so that a failed run leaves the last one's files whole."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".esfusion-", dir=folder))
+        return tempfile.TemporaryDirectory(prefix=".esfusion-", dir=folder)
     except OSError as error:
         raise EsfusionError(f"cannot write in {folder}: {error.strerror}") from error
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch)
 
 
 @contextmanager
@@ -55,7 +49,7 @@ def run_files(folder: Path, arms: Sequence[str]) -> Iterator[Listener]:
     with _scratch_in(folder) as scratch:
         with ExitStack() as stack:
             names = [*(f"{tag}.run" for tag in tags.values()), "judgments.qrels"]
-            *runs, qrels = (stack.enter_context((scratch / name).open("w", encoding="utf-8")) for name in names)
+            *runs, qrels = (stack.enter_context(Path(scratch, name).open("w", encoding="utf-8")) for name in names)
 
             def write(result: Result) -> None:
                 query = trec_id(result.query.id)
@@ -69,6 +63,6 @@ def run_files(folder: Path, arms: Sequence[str]) -> Iterator[Listener]:
                         file.write(f"{query} Q0 {id_} {rank} {len(ids) + 1 - rank} {tag}\n")
 
             yield write
-        for path in scratch.iterdir():
+        for path in Path(scratch).iterdir():
             if path.suffix == ".run" or path.stat().st_size:
                 path.replace(folder / path.name)

@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from esfusion.corpus.files import bad_line, format_of, open_text
+from esfusion.corpus.files import bad_line, format_of, json_values, open_text
 from esfusion.corpus.records import TABLES, WORKBOOKS, read_records
 from esfusion.experiments.feedback import event_name
 from esfusion.experiments.log import MAX_VALUE
@@ -148,7 +146,7 @@ def _documents(path: Path, value_field: str, notes: list[str]) -> Iterator[tuple
             yield line, {name.removeprefix("_source."): cell for name, cell in row.items()}
         return
     count = matched = 0
-    for line, value in _json_values(path):
+    for line, value in json_values(path):
         total = _field(value, "hits.total.value") or _field(value, "hits.total")
         matched = max(matched, total if isinstance(total, int) else 0)
         for document in _unwrapped(value):
@@ -163,30 +161,6 @@ def _starts_as_json(path: Path) -> bool:
         return False
     with open_text(path) as file:
         return file.read(1000).lstrip().startswith(("{", "["))
-
-
-def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields the JSON values that follow one another in a file. They are streamed while each has one line."""
-    with open_text(path) as file:
-        for line, text in enumerate(file, start=1):
-            try:
-                value = orjson.loads(text) if text.strip() else []
-            except orjson.JSONDecodeError:
-                yield from _values_in(path, line, text + file.read())
-                return
-            yield line, value
-
-
-def _values_in(path: Path, first_line: int, text: str) -> Iterator[tuple[int, Any]]:
-    decoder, printed = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # files that were joined each have their mark
-    line, start, end = first_line, 0, 0
-    while found := printed.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise bad_line(path, first_line + error.lineno - 1, f"not JSON ({error.msg})") from error
-        yield line, value
 
 
 def _unwrapped(value: Any) -> Iterator[Json]:
