@@ -52,11 +52,6 @@ def shop(engine, make_index):
     return make_index(engine, SHOP, shared="shop", dims=DIMS, space="cosine")
 
 
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    monkeypatch.setattr(floors, "WAIT_SECONDS", 30.0)  # so that a busy machine changes nothing
-
-
 @pytest.fixture
 def client(engine, tap):
     """client(embedder) is a new client, which remembers nothing."""

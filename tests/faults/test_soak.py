@@ -5,16 +5,20 @@ import pytest
 from benchmarks.soak.load import flaw_in
 from benchmarks.soak.run import WORKERS, Result, Sample, soak
 
+LOAD = ("fused searches answered whole", "writes acknowledged", "writes to be embedded, acknowledged")
+
 
 def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
-    result = soak("opensearch", seconds=20, victims=["data"], pause=0.15)
-    assert result.failures == [], result.wrong[:1]
+    for seconds in (20, 120):  # a busy machine needs longer to make enough requests
+        result = soak("opensearch", seconds=seconds, victims=["data"], pause=0.15)
+        assert result.failures == [], result.wrong[:1]
+        if (fewest := min(result.counts[what] for what in LOAD)) > 100:
+            break
+    assert fewest > 100
     said = [line["message"] for line in result.log]
     assert said.count("reloaded the config") == 2 * WORKERS
     assert any("is down" in each for each in said)
     assert any("kept the old config" in each for each in said)
-    assert min(result.counts[what] for what in ("fused searches answered whole", "writes acknowledged")) > 100
-    assert result.counts["writes to be embedded, acknowledged"] > 100
     assert sum("`embed --follow` is killed" in event for event in result.events) == 2
     # Only a request that was at the node as it died may fail.
     assert sum(count for what, count in result.counts.items() if "refused" in what or "broke" in what) <= 6

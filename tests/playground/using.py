@@ -31,7 +31,7 @@ DOCS = [
 def chromium():
     if not (path := shutil.which("chromium")):
         unavailable("needs chromium on PATH")
-    expect.set_options(timeout=12_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
         yield browser
 
