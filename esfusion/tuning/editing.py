@@ -1,73 +1,109 @@
-"""Sets one profile in the text of a config, and keeps its comments and the spelling of its values."""
+"""Sets one profile in the text of a config.
 
-import io
-import re
+The parser only says where each value is. The text is cut at those places, so comments and layout stay as they are.
+"""
+
+import math
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
-from ruamel.yaml.nodes import ScalarNode
-from ruamel.yaml.resolver import VersionedResolver
 
 from esfusion.config.file import without_variables
 from esfusion.wire import Json
 
-# What comes before the first setting, which ruamel.yaml would partly drop: a byte order mark, comments and `---`.
-_PREAMBLE = re.compile(r"\ufeff?(?:(?:%.*|(?:---)?[ \t]*(?:#.*)?)\n)*")
-_ONE_LINE = 10**6  # a width at which nothing is folded
 
+class _Locator(yaml.SafeLoader):
+    """Gives each alias a node of its own. PyYAML would return the anchored node, which is elsewhere in the text."""
 
-class _AsTyped(VersionedResolver):
-    """Reads unquoted values as text. As numbers or nulls, 01234, 1e3 and ~ could come back spelt another way."""
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.aliases: list[tuple[Any, Any, Any]] = []  # each with the node that it stands for, and its parent
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and value not in ("", "<<"):
-            return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)
+    def compose_node(self: Any, parent: Any, index: Any) -> Any:
+        is_alias, event = self.check_event(yaml.AliasEvent), self.peek_event()
+        node = super().compose_node(parent, index)
+        if not is_alias:
+            return node
+        alias = yaml.ScalarNode("alias", event.anchor, event.start_mark, event.end_mark)
+        self.aliases.append((alias, node, parent))
+        return alias
 
 
 def with_profile(text: str, name: str, settings: Json) -> str:
-    """Returns a config's text with `profiles.NAME` set. Raises ruamel's `YAMLError` if it is not YAML."""
-    editor = YAML()
-    editor.Resolver = _AsTyped
-    editor.preserve_quotes, editor.width = True, _ONE_LINE
-    editor.indent(mapping=2, sequence=4, offset=2)
-
+    """Returns a config's text with `profiles.NAME` set. Raises `YAMLError` if it is not YAML."""
     source = text.replace("\r\n", "\n")
     if source and not source.endswith("\n"):
         source += "\n"
-    rest = _PREAMBLE.sub("", source, count=1)
-    config = editor.load(rest)
-    if not isinstance(config, CommentedMap):  # it has no settings yet
-        config = CommentedMap()
-    if not isinstance(config.get("profiles"), CommentedMap):
-        config["profiles"] = CommentedMap()
-    written = yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=_ONE_LINE)
-    _set(config["profiles"], name, editor.load(without_variables(written)))
-
-    edited = io.StringIO()
-    edited.write(source.removesuffix(rest))
-    editor.dump(config, edited)
-    return edited.getvalue().replace("\n", "\r\n" if "\r\n" in text else "\n")
+    profile = yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=math.inf).strip()
+    return _set(source, name, without_variables(profile)).replace("\n", "\r\n" if "\r\n" in text else "\n")
 
 
-def _set(profiles: CommentedMap, name: str, profile: Any) -> None:
-    """Sets a profile. ruamel.yaml keeps a comment with the value before it, so this minds those that follow."""
-    if name not in profiles:
-        profiles.insert(0, name, profile)  # at the end, it would come after the next section's comments
-        return
-    following = _comment_after(profiles[name])
-    profiles[name] = profile
-    if following:
-        profiles.ca.items[name] = [None, None, following, None]
+def _set(text: str, name: str, profile: str) -> str:
+    locator, entry = _Locator(text), f"{name}: {profile}"
+    root: Any = locator.get_single_node()
+    if not isinstance(root, yaml.MappingNode):  # it has no settings yet
+        start, end = (root.start_mark.index, root.end_mark.index) if root else (len(text), len(text))
+        return f"{text[:start]}profiles:\n  {entry}\n{text[end:]}"
+    key, profiles = _entry(root, "profiles")
+    if not key and root.flow_style:
+        return _prepend(text, root, f"profiles: {{{entry}}}")
+    if not key:
+        indent, end = _indent(root), root.end_mark.index
+        return f"{text[:end]}{indent}profiles:\n{indent}  {entry}\n{text[end:]}"
+    if not isinstance(profiles, yaml.MappingNode):  # it has no profiles yet
+        if root.flow_style:
+            return _replace(text, key, profiles, f"{{{entry}}}")
+        return _below(_replace(text, key, profiles, ""), key, f"{_indent(root)}  {entry}")
+    old_key, old = _entry(profiles, name)
+    if old_key:
+        return _replace(_move_anchors(text, old, locator), old_key, old, profile)
+    # It goes first. At the end, it would come after the next section's comments.
+    return _prepend(text, profiles, entry) if profiles.flow_style else _below(text, key, _indent(profiles) + entry)
 
 
-def _comment_after(value: Any) -> Any:
-    """Returns the comment that follows the last line of a block, or None."""
-    if not isinstance(value, dict | list) or not value:
-        return None
-    # In ruamel's list of an item's comments, the one that follows it is third in a mapping, and first in a sequence.
-    last, place = (list(value)[-1], 2) if isinstance(value, dict) else (len(value) - 1, 0)
-    comments = value.ca.items.get(last)  # type: ignore[union-attr]
-    return _comment_after(value[last]) or (comments[place] if comments else None)
+def _entry(mapping: Any, name: str) -> tuple[Any, Any]:
+    return next(((key, value) for key, value in mapping.value if key.value == name), (None, None))
+
+
+def _indent(mapping: Any) -> str:
+    return " " * int(mapping.value[0][0].start_mark.column)
+
+
+def _end(text: str, node: Any) -> int:
+    """Returns where a node's last value ends. A block's own end mark is past the comments that follow it."""
+    while isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
+    return len(text[: node.end_mark.index].rstrip())
+
+
+def _prepend(text: str, flow_mapping: Any, entry: str) -> str:
+    start = text.index("{", flow_mapping.start_mark.index) + 1
+    return text[:start] + entry + (", " if flow_mapping.value else "") + text[start:]
+
+
+def _below(text: str, key: Any, line: str) -> str:
+    start = text.index("\n", key.end_mark.index) + 1
+    return f"{text[:start]}{line}\n{text[start:]}"
+
+
+def _replace(text: str, key: Any, value: Any, new: str) -> str:
+    between = text[key.end_mark.index : value.start_mark.index]
+    written = between + new if "#" in between else f": {new}".rstrip()
+    return text[: key.end_mark.index] + written + text[_end(text, value) :]
+
+
+def _move_anchors(text: str, old: Any, locator: _Locator) -> str:
+    """Puts each anchored part of a profile that is about to go in the place of its first later alias."""
+    start, end = old.start_mark.index, _end(text, old)
+    moves: dict[str, tuple[Any, str]] = {}
+    for alias, node, parent in locator.aliases:
+        if start <= node.start_mark.index < end <= alias.start_mark.index and alias.value not in moves:
+            if parent.flow_style and isinstance(node, yaml.CollectionNode) and not node.flow_style:
+                flow = type(node)(node.tag, node.value, flow_style=True)  # brackets cannot hold a block
+                moved = f"&{alias.value} {yaml.serialize(flow, width=10**6).strip()}"
+            else:
+                moved = text[node.start_mark.index : _end(text, node)]
+            moves[alias.value] = alias, moved.replace("\n", "\n" + " " * alias.start_mark.column)
+    for alias, moved in reversed(moves.values()):
+        text = text[: alias.start_mark.index] + moved + text[alias.end_mark.index :]
+    return text

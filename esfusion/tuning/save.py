@@ -12,7 +12,6 @@ from pathlib import Path
 
 import msgspec
 import yaml
-from ruamel.yaml.error import YAMLError as EditingError
 
 from esfusion.config.file import load_config
 from esfusion.config.fitted_on import fitted_on
@@ -164,7 +163,7 @@ def _edited(out: Path, name: str, settings: Json) -> str:
                 return edited
     except OSError as error:
         why = error.strerror
-    except (ValueError, yaml.YAMLError, EditingError):
+    except (ValueError, yaml.YAMLError):
         pass
     raise EsfusionError(f"cannot change only profiles.{name} in {out}: {why}. Give --out a new file")
 
