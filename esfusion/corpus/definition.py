@@ -1,13 +1,12 @@
 """The settings and mappings of the index that a corpus is loaded into."""
 
 import copy
-import json
 
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus
 from esfusion.corpus.fields import TEXT_TYPES
 from esfusion.engines.dialect import Engine
 from esfusion.errors import EsfusionError
-from esfusion.wire import Json
+from esfusion.wire import Json, dumps
 
 SHARDS = "index.number_of_shards"
 WRITE_BLOCK = "index.blocks.write"
@@ -95,7 +94,7 @@ def _kept_mappings(old: Json, corpus: Corpus) -> Json:
     if "esfusion" in mappings.get("_meta", {}) and "dynamic" not in mappings:
         # With another type, a field would change what an alias's filter lets through, or how the index is sorted.
         uses = [old["settings"].get("index.sort.field"), *(alias.get("filter") for alias in old["aliases"].values())]
-        _drop_derived(mappings, "", corpus, json.dumps(uses, ensure_ascii=False))
+        _drop_derived(mappings, "", corpus, dumps(uses).decode())
     return mappings
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
+import msgspec
 
 from esfusion.corpus.cells import CellTypes, surely_names_a_code
 from esfusion.corpus.dates import DateColumn
 from esfusion.corpus.files import DECIMAL_COMMAS, bad_line, decimal_commas_in, format_of
 from esfusion.corpus.records import TABLES, Record, read_records, separator_of
-from esfusion.errors import EsfusionError, choices, needs_extra
+from esfusion.errors import EsfusionError, choices
 
 # The usual names of each kind of column, the likeliest first.
 ID_NAMES = ("_id", "id", "doc_id", "docid", "docno")
@@ -247,9 +247,9 @@ def read_vector(value: Any) -> list[float] | None:
         raise ValueError(f"the vector {decimal_commas_in(value)}")
     try:
         # In a table, a vector is a JSON list in one cell.
-        numbers = orjson.loads(value) if isinstance(value, str) else value
+        numbers = msgspec.json.decode(value) if isinstance(value, str) else value
         length = math.hypot(*numbers) if isinstance(numbers, list) and bool not in map(type, numbers) else math.nan
-    except (TypeError, orjson.JSONDecodeError):
+    except (TypeError, OverflowError, RecursionError, msgspec.DecodeError):
         length = math.nan
     if not math.isfinite(length):
         raise ValueError(f"the vector must be a list of numbers such as [0.1, 0.2], not {str(value)[:40]!r}")
@@ -273,8 +273,8 @@ def beir_vectors(folder: Path, part: str) -> Any:
         return None
     if len(files) > 1:
         raise EsfusionError(f"{folder} has several vector files: {', '.join(f.name for f in files)}. Keep one")
-    with needs_extra("embed"):
-        import numpy as np
+    import numpy as np
+
     try:
         matrix = np.lib.format.open_memmap(files[0], mode="r")
     except (OSError, ValueError, EOFError) as error:

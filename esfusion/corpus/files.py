@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-import orjson
+import msgspec
 
 from esfusion.errors import EsfusionError
 
@@ -51,8 +51,8 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
             try:
-                value = orjson.loads(text) if text.strip() else []
-            except orjson.JSONDecodeError:
+                value = msgspec.json.decode(text) if text.strip() else []
+            except (msgspec.DecodeError, RecursionError):
                 yield from _values_in(path, line, text + file.read())
                 return
             yield line, value

@@ -61,7 +61,11 @@ class Vectors:
             return self._by_the_rule(self._layout, batch)
         texts = [document.text for document in batch if document.vector is None]
         self._count_cut_short(texts)
-        made = iter(self._embedder.embed(texts, documents=True) if self._embedder else ())
+        made: Iterator[list[float]] = iter(())
+        if self._embedder:
+            from esfusion.models.embedder import shortest_decimals
+
+            made = map(shortest_decimals, self._embedder.embed(texts, documents=True))
         vectors = [document.vector or next(made, None) for document in batch]
         pairs = zip(batch, vectors, strict=True)
         return [each.source if vector is None else each.source | {VECTOR_FIELD: vector} for each, vector in pairs]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
+import msgspec
 
 from esfusion.corpus.delimited import delimited_header, delimited_rows
 from esfusion.corpus.files import bad_line, format_of, open_text, refuse_decimal_commas
@@ -97,10 +97,14 @@ def _json_list(path: Path, line: int, text: str) -> Iterator[Record]:
 def _parse(path: Path, line: int, text: str) -> Any:
     refuse_decimal_commas(path, text, line)
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        problem = f"not JSON ({error.msg}, column {error.colno}). {_JSON_FORMS}"
-        raise bad_line(path, line + error.lineno - 1, problem) from error
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        # msgspec gives the place only in its message, and gives none if the text ends too soon.
+        problem, _, byte = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+        before = text.encode()[: int(byte[:-1])].decode(errors="ignore") if byte else text.rstrip()
+        lines = before.split("\n")
+        place = f", column {len(lines[-1]) + 1}" if byte else ""
+        raise bad_line(path, line + len(lines) - 1, f"not JSON ({problem}{place}). {_JSON_FORMS}") from error
 
 
 def _unwrapped(path: Path, objects: Iterator[Record]) -> Iterator[Record]:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import orjson
 from msgspec import Raw
 from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
 from esfusion.models.base import BATCH, Busy, Failure, TimeLeft, users_function
-from esfusion.wire import Embed, Measure
+from esfusion.wire import Embed, Measure, dumps
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
@@ -98,7 +97,7 @@ class Embedder:
         # The pool holds back all documents while a service rests, and not only the batch that was told to wait.
         options = {"waits": False} if self.spec.url and step.role != "query" else {}
         vectors = self._checked(step.texts, prefix, time_left, **options)
-        return [Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY)) for vector in vectors]
+        return [Raw(dumps(shortest_decimals(vector))) for vector in vectors]
 
     def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft, **options: bool) -> NDArray[np.float32]:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
@@ -114,6 +113,23 @@ class Embedder:
         if self.spec.dimensions not in (None, vectors.shape[1]):
             raise Failure(f"gave vectors of {vectors.shape[1]} dimensions, so its model does not take `dimensions`")
         return vectors
+
+
+def shortest_decimals(vector: NDArray[np.float32]) -> list[float]:
+    """Rounds each number to the fewest digits that read back as the same float32.
+
+    `tolist` alone gives 17 digits. Nine always suffice, and rounding to six also finds any shorter form.
+    """
+    exact = vector.astype(np.float64)
+    scale = 10.0 ** (8 - np.floor(np.log10(np.abs(exact) + (exact == 0))))
+    shortest = exact
+    with np.errstate(over="ignore"):  # the largest float32 can round up to infinity
+        for _ in range(4):
+            rounded = np.rint(exact * scale) / scale
+            shortest = np.where(rounded.astype(np.float32) == vector, rounded, shortest)
+            scale /= 10
+    numbers: list[float] = shortest.tolist()
+    return numbers
 
 
 def _within(seconds: float) -> TimeLeft:

@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.relevance.inputs.searches import Hit
 from esfusion.stats.wording import p_in_table
+from esfusion.wire import dumps
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
 SNIPPET = 400  # characters of a hit's text
@@ -54,8 +54,8 @@ class HtmlReport:
         return [place, hit.score and float(f"{hit.score:.4g}"), grade]
 
     def _pack(self) -> None:
-        block = json.dumps({"documents": list(self._documents), "lists": self._lists}, separators=(",", ":"))
-        packed = base64.b64encode(gzip.compress(block.encode(), 6)).decode()
+        block = dumps({"documents": list(self._documents), "lists": self._lists})
+        packed = base64.b64encode(gzip.compress(block, 6)).decode()
         self._blocks.write(f"{tag('script', packed, type='text/plain', class_='block')}\n")
         self._documents, self._lists = {}, []
 
@@ -69,7 +69,7 @@ class HtmlReport:
         data = {key: getattr(comparison, key) for key in ("judged", "metric", "baseline", "rival")}
         data |= {"arms": self._arms, "rows": self._rows, "block": BLOCK, "severalIndices": len(self._indices) > 1}
         # Without a "<", no text can end the element.
-        escaped = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+        escaped = dumps(data).decode().replace("<", "\\u003c")
         yield tag("script", Markup(escaped), type="application/json", id="data")
         self._blocks.seek(0)
         yield from (Markup(line.rstrip()) for line in self._blocks)

@@ -2,7 +2,6 @@
 
 import csv
 import html
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +22,7 @@ from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
 from esfusion.relevance.inputs.workbench import read_rows
 from esfusion.syntax import syntax_of
-from esfusion.wire import Json
+from esfusion.wire import Json, loads
 
 _TEXT = (*judgments.QUERY_TEXT, "text", "title", "keyword")
 _COLUMNS = (*judgments.COLUMNS, *_TEXT, *VECTOR_NAMES)
@@ -193,7 +192,7 @@ def _from(template: Json, params: Json) -> Any:
     source = template.get("source", template.get("inline"))
     if isinstance(source, str):
         with suppress(ValueError):
-            source = json.loads(source)
+            source = loads(source.encode(errors="surrogatepass"))
     # A stored template, or one with Mustache's sections, leaves only its parameters to go by.
     return fill(source, params) if isinstance(source, dict) else {}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from esfusion.corpus.files import bad_line, open_text, refuse_decimal_commas
 from esfusion.errors import EsfusionError, choices
+from esfusion.wire import dumps
 
 _PLACE = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
 # These two queries read their text as a language. Nothing escapes < and > there.
@@ -27,7 +28,7 @@ def read_json(path: Path, hint: str = "") -> Any:
 
 
 def places(template: Any) -> set[str]:
-    return set(_PLACE.findall(json.dumps(template)))
+    return set(_PLACE.findall(dumps(template).decode()))
 
 
 def fill(template: Any, values: Mapping[str, Any], keys: tuple[str, ...] = ()) -> Any:
