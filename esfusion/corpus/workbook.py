@@ -14,7 +14,7 @@ from typing import Any
 from esfusion.corpus.files import bad_line
 from esfusion.corpus.header import HEADER_WITHIN, Row, find_header
 from esfusion.corpus.names import KnownNames
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, needs_extra
 
 # What a damaged or foreign file raises. XML's errors are SyntaxErrors.
 _UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError)
@@ -39,7 +39,8 @@ def workbook_rows(path: Path, known: KnownNames) -> Iterator[Row]:
 
 
 def _open(path: Path, *, results: bool) -> Any:
-    import openpyxl  # slow to import, and seldom needed
+    with needs_extra("excel"):
+        import openpyxl  # slow to import, and seldom needed
 
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions
         return openpyxl.load_workbook(path, read_only=True, data_only=results)

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from esfusion.errors import EsfusionError
+from esfusion.errors import EsfusionError, needs_extra
 from esfusion.proxy.playground.forms import MOST_JUDGMENTS, MOST_QUERIES, Judgment
 from esfusion.wire import Json
 
@@ -55,8 +55,9 @@ def _unpacked_size(path: Path) -> int:
 
 def workbook(judgments: Sequence[Judgment]) -> bytes:
     """Returns an .xlsx file. Its cells are marked as text, so =1+1 is no formula and 007 keeps its zeros."""
-    import openpyxl
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+    with needs_extra("excel"):
+        import openpyxl
+        from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     book = openpyxl.Workbook()
     sheet = book.worksheets[0]
