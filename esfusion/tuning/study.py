@@ -55,12 +55,17 @@ class Choice:
         return replace(self, settings=self.settings | settings)
 
 
-class _Watcher:
-    """Stands in for the trees, to see the very features that they would be given."""
+class _FeatureRecorder(Stored):
+    """A fitted file that is its own forest, to record the features that real trees would be given."""
 
-    def __init__(self, fields: Sequence[str]) -> None:
+    def __init__(self, fitted: Fitted, fields: Sequence[str]) -> None:
+        super().__init__(fitted)
         self.fields = fields
         self.seen: tuple[list[Any], Mapping[str, Column]] | None = None
+
+    @property
+    def forest(self) -> Any:
+        return self
 
     def rescore(self, keys: Sequence[Hashable], columns: Mapping[str, Column]) -> dict[Hashable, float]:
         self.seen = list(keys), columns
@@ -202,14 +207,13 @@ class Study:
         from esfusion.tuning.trees import train
 
         legs = leg_scores([self.recordings[at] for at in places])
-        no_trees = Trees([], [], [], 0, [], [], [], [], [])
-        watching = Choice(LEARNED, Fitted(FORMAT_VERSION, legs, no_trees)).profile(self.floor)
+        no_trees = Fitted(FORMAT_VERSION, legs, Trees([], [], [], 0, [], [], [], [], []))
         for at in (at for at in places if at not in self._examples):
-            watcher = vars(watching.stored)["forest"] = _Watcher(self.fields)
-            self.recordings[at].ranking(watching)
-            self._examples[at] = watcher.seen and (
-                watcher.seen[1],
-                [grade_of(key, self.grades[at]) for key in watcher.seen[0]],
+            recorder = _FeatureRecorder(no_trees, self.fields)
+            self.recordings[at].ranking(Choice(LEARNED | {"fitted": recorder}).profile(self.floor))
+            self._examples[at] = recorder.seen and (
+                recorder.seen[1],
+                [grade_of(key, self.grades[at]) for key in recorder.seen[0]],
             )
         examples = [each for at in places if (each := self._examples[at]) and max(each[1]) > 0]
         return (
