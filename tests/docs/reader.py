@@ -26,7 +26,7 @@ from tests.engines import LiveEngine
 from tests.entries import http
 
 # The engines may be shared, so each index that a page names gets a prefix.
-INDICES = re.compile(r"(?<![\w.-])(docs|help|notes|articles|products|scifact)(?![\w.])")
+INDICES = re.compile(r"(?<![\w.-])(docs|help|notes|articles|products|scifact|cranfield)(?![\w.])")
 # The commands that run until they are stopped, and the line that says that each is up.
 SERVERS = {"serve": "is listening on", "engine": "Press Ctrl-C"}
 
