@@ -9,8 +9,9 @@ demo: .venv/demo-installed
 quick: .venv/dev-installed
 	$(BIN)/pytest --quick --numprocesses 2 -rfE $(ARGS)
 
+# Three processes keep two cores busy, since tests often wait for a timer or for an engine.
 test: .venv/dev-installed clients
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The oldest and newest official clients that pyproject.toml allows, each set in a folder of its own.
 clients: .venv/clients/oldest .venv/clients/newest

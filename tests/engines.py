@@ -4,8 +4,11 @@
 """
 
 import os
+import shutil
+import tempfile
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from xmlrpc.client import ServerProxy
 
 import pytest
@@ -14,9 +17,11 @@ import urllib3
 from esfusion.local.engine import ENGINES, run_engine
 from esfusion.local.install import install
 
-# An engine that lives for minutes spends more time in Java's optimizing compiler than that wins back.
+# An engine that lives for minutes spends more time in Java's optimizing compiler than that wins back. And it shares
+# its cores with the tests, so the simplest collector is the cheapest.
+_FRUGAL = ("-XX:TieredStopAtLevel=1", "-XX:-UseG1GC", "-XX:+UseSerialGC")
 for _name, _recipe in ENGINES.items():
-    ENGINES[_name] = replace(_recipe, jvm_options=(*_recipe.jvm_options, "-XX:TieredStopAtLevel=1"))
+    ENGINES[_name] = replace(_recipe, jvm_options=(*_recipe.jvm_options, *_FRUGAL))
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,25 @@ def unavailable(reason):
 
 def start_engine(name):
     recipe = ENGINES[name]
-    return container(recipe.version, recipe.is_opensearch) if docker_answers() else run_engine(name)
+    return container(recipe.version, recipe.is_opensearch) if docker_answers() else _local(name)
+
+
+@contextmanager
+def _local(name):
+    with folder_in_memory() as data, run_engine(name, data=data) as url:
+        yield url
+
+
+@contextmanager
+def folder_in_memory():
+    """For an engine's data, since each write and each new index waits for the disk. Yields None if there is no room."""
+    memory = Path("/dev/shm")
+    if not os.access(memory, os.W_OK) or shutil.disk_usage(memory).free < 2**32:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="esfusion-test-", dir=memory) as folder:
+        Path(folder).chmod(0o755)  # as root, the engine runs as another user
+        yield folder
 
 
 @contextmanager

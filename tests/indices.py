@@ -90,6 +90,9 @@ def random_docs(count, seed=1):
     ]
 
 
+MANY = random_docs(300)
+
+
 @pytest.fixture
 def five(engine, make_index):
     return make_index(engine, FIVE, shared="five")
@@ -97,7 +100,7 @@ def five(engine, make_index):
 
 @pytest.fixture(params=[1, 3], ids=["1 shard", "3 shards"])
 def many(request, engine, make_index):
-    return make_index(engine, random_docs(300), shared=f"many{request.param}", shards=request.param)
+    return make_index(engine, MANY, shared=f"many{request.param}", shards=request.param)
 
 
 def match(text="fox"):

@@ -4,13 +4,16 @@ The first process starts each engine when a worker asks for it, and stops it whe
 """
 
 import functools
+import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from socketserver import ThreadingMixIn
 from xmlrpc.server import SimpleXMLRPCServer
 
 import pytest
 
-from tests.engines import start_engine
+from tests.engines import ENGINES, start_engine
 
 _ADDRESS = pytest.StashKey[str]()
 # These go to one worker as a whole, since all their files use something that is slow to make.
@@ -35,6 +38,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session):
+    gc.freeze()  # or each full collection would walk the frameworks' modules and thousands of tests
     if hasattr(session.config, "workerinput"):
         session.items.sort(key=lambda item: [item.nodeid.startswith(start) for start in reversed(_LAST)])
 
@@ -47,11 +51,26 @@ def pytest_configure_node(node):
     node.workerinput["engines"] = node.config.stash[_ADDRESS]
 
 
+class _Server(ThreadingMixIn, SimpleXMLRPCServer):
+    """While one engine starts, a worker that wants another need not wait."""
+
+
 def _serve_engines(config):
-    stack = ExitStack()
-    config.add_cleanup(stack.close)
-    server = stack.enter_context(SimpleXMLRPCServer(("127.0.0.1", 0), logRequests=False))
-    server.register_function(functools.cache(lambda name: stack.enter_context(start_engine(name))), "url_of")
+    stacks, locks = {name: ExitStack() for name in ENGINES}, {name: threading.Lock() for name in ENGINES}
+    start_once = functools.cache(lambda name: stacks[name].enter_context(start_engine(name)))
+
+    def url_of(name):
+        with locks[name]:
+            return start_once(name)
+
+    def stop_all():
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(ExitStack.close, stacks.values()))
+
+    config.add_cleanup(stop_all)
+    server = _Server(("127.0.0.1", 0), logRequests=False)
+    config.add_cleanup(server.server_close)
+    server.register_function(url_of)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     config.add_cleanup(server.shutdown)
     return f"http://127.0.0.1:{server.server_address[1]}"

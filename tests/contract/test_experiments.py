@@ -48,7 +48,8 @@ def start(connect, way, engine, tap, tmp_path):
         experiment = {"type": kind, "index": "test-*", "arms": list(arms), "log": str(log), **more}
         config = {"profiles": PROFILES, "experiments": {"trial": experiment}}
         config |= embedders.CONFIG if "lexical" in arms else {}
-        return Running(connect(way, tap.url, engine.is_opensearch, config, keep=False), log)
+        keep = way == "proxy" and kind != "shadow"  # a shadow search must not outlive its test
+        return Running(connect(way, tap.url, engine.is_opensearch, config, keep=keep), log)
 
     return start
 

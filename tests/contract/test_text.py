@@ -240,7 +240,7 @@ def test_the_lexical_leg_does_not_wait_for_the_embedding(engine, tap, five):
 
 def test_an_experiment_compares_the_search_as_it_came_with_the_hybrid_one(connect, way, engine, five, tmp_path):
     split = {"type": "split", "index": "test-*", "arms": ["native", "auto"], "log": str(tmp_path / "log")}
-    entry = connect(way, engine.url, engine.is_opensearch, CONFIG | {"experiments": {"e": split}}, keep=False)
+    entry = connect(way, engine.url, engine.is_opensearch, CONFIG | {"experiments": {"e": split}}, keep=way == "proxy")
     responses = [entry.search(five, {"query": match()}, headers={"x-esfusion-key": str(key)}) for key in range(8)]
     assert {(each["fusion"]["profile"], total(each)) for each in responses} == {("native", 4), ("auto", 5)}
 

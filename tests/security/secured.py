@@ -17,7 +17,7 @@ import yaml
 from benchmarks.proxy import running_proxy
 from esfusion.config.experiment import TYPES
 from esfusion.local.engine import run_engine
-from tests.engines import LiveEngine
+from tests.engines import LiveEngine, folder_in_memory
 from tests.indices import RED, random_docs, vector_field
 from tests.proxies import until
 
@@ -167,7 +167,7 @@ def secured_engine(folder):
     tls = {"enabled": True, "certificate": "cert.pem", "key": "key.pem", "certificate_authorities": "ca.pem"}
     settings = {f"xpack.security.http.ssl.{key}": value for key, value in tls.items()}
     settings |= {"xpack.security.enabled": True, "xpack.security.http.ssl.client_authentication": "optional"}
-    with run_engine("elasticsearch", settings=settings, files=files) as url:
+    with folder_in_memory() as data, run_engine("elasticsearch", data=data, settings=settings, files=files) as url:
         secured = Secured(url, authority)
         until(lambda: secured.call("GET", "/_license", headers=basic("admin")).status == 200)
         secured.fill()

@@ -13,7 +13,7 @@ def events(monkeypatch, tmp_path):
     events = []
 
     @contextmanager
-    def run_engine(name):
+    def run_engine(name, data):
         events.append(f"start {name}")
         if name != "opensearch":
             raise EsfusionError("no network")
