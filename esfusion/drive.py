@@ -13,7 +13,7 @@ from esfusion import background, tracing
 from esfusion.wire import Background, ModelStep, Plan, Reply, Request, Step, Wait
 
 if TYPE_CHECKING:
-    from esfusion.models.pool import Job, Models
+    from esfusion.models.pool import Models, ModelTask
 
 T = TypeVar("T")
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
@@ -29,7 +29,7 @@ def models() -> "Models":
 
 
 @contextmanager
-def _submitted(step: ModelStep) -> Iterator["Job"]:
+def _submitted(step: ModelStep) -> Iterator["ModelTask"]:
     job = models().submit(step)
     try:
         with tracing.span(f"esfusion.{step.spec.role}"):

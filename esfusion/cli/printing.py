@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from esfusion.corpus.legs import Hit, Rankings
+from esfusion.corpus.legs import Rankings, ShownHit
 from esfusion.stats.wording import p_in_table
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) 
     console = stdout()
     width = _column_width(console)
 
-    def cell(hit: Hit) -> Text:
+    def cell(hit: ShownHit) -> Text:
         name = Text(f"* {hit.id}", "bold green") if hit.id == wanted else Text(hit.id)
         name.truncate(width, overflow="ellipsis")
         return name
@@ -150,7 +150,7 @@ def _column_width(console: Console) -> int:
     return max(8, (console.width - GUTTERS) // 3)
 
 
-def _cell(hit: Hit, width: int) -> Text:
+def _cell(hit: ShownHit, width: int) -> Text:
     name, score, words = printable(hit.id), f"{hit.score:.4g}", printable(hit.text[:400])
     room = width - cell_len(name)
     beside = score.rjust(room) if room > len(score) else ""

@@ -14,11 +14,11 @@ def fitted_on(texts: Iterable[str]) -> str:
 
 def share_fitted_on(setting: str | None, texts: Iterable[str]) -> float:
     """Returns the share of these queries that a profile was tuned on. It is an estimate if it kept only a sample."""
-    kept = set((setting or "").split())
-    if not kept:
+    sample = set((setting or "").split())
+    if not sample:
         return 0.0
-    highest = max(kept)
-    known = [each in kept for each in map(_fingerprint, texts) if len(kept) < _MOST or each <= highest]
+    highest = max(sample)
+    known = [each in sample for each in map(_fingerprint, texts) if len(sample) < _MOST or each <= highest]
     return sum(known) / max(1, len(known))
 
 

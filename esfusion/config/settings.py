@@ -145,7 +145,7 @@ class Config:
         rule = self.rule_for(index.split(","))
         return rule.text if rule else None
 
-    def kept_by_a_fit(self, index: str) -> dict[str, Any]:
+    def inherited_settings(self, index: str) -> dict[str, Any]:
         """Returns the settings of an index's profile that a fitted profile takes over."""
         rule = self.rule_for(index.split(","))
         return self.profiles[rule.profile].not_fitted if rule and rule.profile else {}

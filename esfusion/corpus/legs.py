@@ -13,7 +13,7 @@ from esfusion.wire import Json
 
 
 @dataclass(frozen=True, slots=True)
-class Hit:
+class ShownHit:
     """A search hit, as the commands show it."""
 
     id: str
@@ -23,9 +23,9 @@ class Hit:
 
 @dataclass(frozen=True)
 class Rankings:
-    lexical: list[Hit]
-    vector: list[Hit]
-    fused: list[Hit]
+    lexical: list[ShownHit]
+    vector: list[ShownHit]
+    fused: list[ShownHit]
 
 
 def rank_three_ways(
@@ -38,11 +38,12 @@ def rank_three_ways(
             "query and knn. Choose another profile, such as auto or rrf"
         )
 
-    def hits(response: Json) -> list[Hit]:
+    def hits(response: Json) -> list[ShownHit]:
         if gap := gap_in(response, index):
             raise EsfusionError(gap, status=502)
         return [
-            Hit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {}))) for hit in response["hits"]["hits"]
+            ShownHit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {})))
+            for hit in response["hits"]["hits"]
         ]
 
     call = cluster.fuser.call(index)

@@ -27,10 +27,10 @@ def rule_to_follow(
         return None
     columns = tuple(filter(None, (corpus.columns.title, *corpus.columns.text)))
     is_as_usual = Layout.of(cluster.engine, index, definition, rule).recipes[0].paths == columns
-    return rule if _is_kept(rule) or (is_as_usual and rule.vector_field == VECTOR_FIELD) else None
+    return rule if _manages_vectors(rule) or (is_as_usual and rule.vector_field == VECTOR_FIELD) else None
 
 
-def _is_kept(rule: TextRule) -> bool:
+def _manages_vectors(rule: TextRule) -> bool:
     return bool(rule.embed_writes or rule.passages or rule.others)
 
 
@@ -51,7 +51,7 @@ class Vectors:
         self._layout = None
         if rule:
             definition = cluster.run(describe(cluster.engine, index))[index]
-            is_shared = not rule.passages and (corpus.dimensions is not None or not _is_kept(rule))
+            is_shared = not rule.passages and (corpus.dimensions is not None or not _manages_vectors(rule))
             layout = Layout.of(cluster.engine, index, definition, patient(rule))
             self._layout = cluster.run(with_fields(layout, shared=is_shared))
 

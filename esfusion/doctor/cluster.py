@@ -19,7 +19,7 @@ _NOTHING: Json = {"query": {"match_none": {}}}
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class Checkup:
     config: Config
     notes: Notes
     has_credentials: bool
@@ -42,18 +42,18 @@ def cluster_id() -> Plan[str]:
     return f"{state.get('cluster_name')} ({state.get('cluster_uuid')})"
 
 
-def check_cluster(visit: Visit, patterns: Iterable[str]) -> Plan[Found | None]:
+def check_cluster(checkup: Checkup, patterns: Iterable[str]) -> Plan[Found | None]:
     """Checks the cluster. Returns None if the caller may do too little for any further check."""
-    if not (target := (yield from _searchable(visit, list(patterns) or ["*"]))):
+    if not (target := (yield from _searchable(checkup, list(patterns) or ["*"]))):
         return None
     engine = yield from engine_of(Memory().of({}, target))
-    yield from _check_version(engine, visit.notes.on("engine"))
-    fuses = yield from _check_native(visit.config, engine, target, visit.notes.on("native fusion"))
-    yield from _check_rights(visit, engine, target)
+    yield from _check_version(engine, checkup.notes.on("engine"))
+    fuses = yield from _check_native(checkup.config, engine, target, checkup.notes.on("native fusion"))
+    yield from _check_rights(checkup, engine, target)
     return Found(engine, fuses)
 
 
-def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
+def _searchable(checkup: Checkup, patterns: list[str]) -> Plan[str | None]:
     """Returns a target on which the caller may try things out."""
     targets = [*map(target_of, patterns), "_esfusion*"]  # the last one matches no index
     replies = yield [probe_search(target, {}) for target in targets]
@@ -62,14 +62,14 @@ def _searchable(visit: Visit, patterns: list[str]) -> Plan[str | None]:
             raise EsfusionError("it does not answer a search as a cluster would. Check the URL")
         if reply.ok:
             return target
-    notes = visit.notes.on("credentials")
+    notes = checkup.notes.on("credentials")
     if replies[-1].status == 403:
-        visit.may_not_search(visit.notes.on("cluster"), "any index")
+        checkup.may_not_search(checkup.notes.on("cluster"), "any index")
     elif replies[-1].status != 401:
         raise Refused(replies[-1])
-    elif visit.has_credentials or visit.config.sigv4:
+    elif checkup.has_credentials or checkup.config.sigv4:
         notes.fail("the cluster does not accept them", "Check the user and password, the API key or the AWS role")
-    elif visit.config.users:
+    elif checkup.config.users:
         notes.fail("the cluster wants some, and a proxy with `users` passes none on", f"{HOW_TO_LOG_IN} for the proxy")
     else:
         notes.warn("the cluster wants some, so nothing in it was checked", HOW_TO_LOG_IN)
@@ -123,7 +123,7 @@ def _licence(reply: Reply) -> str:
     return f" (licence: {licence['type']}, {licence['status']})" if licence else ""
 
 
-def _check_rights(visit: Visit, engine: Engine, target: str) -> Plan[None]:
+def _check_rights(checkup: Checkup, engine: Engine, target: str) -> Plan[None]:
     """Checks the rights that esfusion can use, but that a search does not need."""
     lines = b"{}\n" + dumps(_NOTHING) + b"\n"
     rights = {"use `_msearch`": (Request("POST", path_to(target, "_msearch"), body=lines), "each leg goes alone")}
@@ -131,10 +131,10 @@ def _check_rights(visit: Visit, engine: Engine, target: str) -> Plan[None]:
         loss = "`hybrid` queries without a profile are forwarded"
         rights["read search pipelines"] = Request("GET", "/_search/pipeline/_esfusion"), loss
         rights["read index settings"] = read(target, "_settings/index.search.default_pipeline", {}), loss
-    if not visit.config.calls_as_itself:
+    if not checkup.config.calls_as_itself:
         rights["monitor"] = Request("GET", "/_cluster/health", {"local": "true"}), "the proxy refuses it the metrics"
     replies = yield [request for request, _ in rights.values()]
-    notes, held = visit.notes.on("rights"), ["search"]
+    notes, held = checkup.notes.on("rights"), ["search"]
     for (right, (request, loss)), reply in zip(rights.items(), replies, strict=True):
         if reply.ok or reply.status == 404:
             held.append(right)

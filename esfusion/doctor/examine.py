@@ -10,7 +10,7 @@ from typing import TypeVar
 from esfusion.config import Config
 from esfusion.config.models import ModelSpec
 from esfusion.doctor import host
-from esfusion.doctor.cluster import Visit, check_cluster, cluster_id
+from esfusion.doctor.cluster import Checkup, check_cluster, cluster_id
 from esfusion.doctor.findings import Finding, Notes
 from esfusion.doctor.indices import IndexCheck, targets_of
 from esfusion.doctor.request import SavedRequest, explain_request
@@ -108,13 +108,13 @@ async def _examine_cluster(
             about = notes.on("request")
             return await nodes[0].run(explain_request(config, request, about), about)
         targets = targets_of(config, indices, notes)
-        visit = Visit(config, notes, bool(credentials), is_secured)
-        if not (found := await nodes[0].run(check_cluster(visit, targets), notes.on("cluster"))):
+        checkup = Checkup(config, notes, bool(credentials), is_secured)
+        if not (found := await nodes[0].run(check_cluster(checkup, targets), notes.on("cluster"))):
             return None
         if len(nodes) > 1:
             await _check_unity(nodes, notes.on("nodes"))
         for pattern, profiles in targets.items():
-            check = IndexCheck(visit, found, pattern, answers)
+            check = IndexCheck(checkup, found, pattern, answers)
             await nodes[0].run(check.run(profiles), check.notes)
     return None
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
 from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
-from esfusion.doctor.cluster import Found, Visit
+from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.cutoff import check_cutoff
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
@@ -50,11 +50,11 @@ def targets_of(config: Config, indices: Sequence[str], notes: Notes) -> dict[str
 
 
 class IndexCheck:
-    def __init__(self, visit: Visit, found: Found, pattern: str, answers: Mapping[ModelSpec, list[float]]) -> None:
-        self.notes = visit.notes.on(f"index {pattern}")
-        self._visit, self._found, self._answers = visit, found, answers
+    def __init__(self, checkup: Checkup, found: Found, pattern: str, answers: Mapping[ModelSpec, list[float]]) -> None:
+        self.notes = checkup.notes.on(f"index {pattern}")
+        self._checkup, self._found, self._answers = checkup, found, answers
         self._pattern, self._target = pattern, target_of(pattern)
-        rule = visit.config.rule_for(pattern.split(","))
+        rule = checkup.config.rule_for(pattern.split(","))
         self._text_rule = rule.text if rule else None
         self._types: dict[str, set[str]] = {}
         self._unindexed: set[str] = set()
@@ -72,9 +72,9 @@ class IndexCheck:
         }
         count, rule = len(caps["indices"]), self._text_rule
         if rule and rule.fields:  # patterns can overlap without either covering the other
-            config = self._visit.config
+            config = self._checkup.config
             named = {pattern for each in config.rules for pattern in each.patterns}  # these have been checked
-            check_names(config, [name for name in caps["indices"] if name not in named], self._visit.notes)
+            check_names(config, [name for name in caps["indices"] if name not in named], self._checkup.notes)
         vectors = [rule.vector_field] if rule else self._of_type(VECTOR_TYPES)
         texts = list(rule.fields) if rule and rule.fields else self._of_type(_TEXTS)
         if not vectors:
@@ -92,7 +92,7 @@ class IndexCheck:
                 return
         matches = f"{count} indices" if count > 1 else "one index"
         self.notes.ok(f"{matches}, with vectors in {_some(vectors)} and text in {_some(texts) or 'no field'}")
-        chosen = [self._visit.config.profiles[name] for name in profiles]
+        chosen = [self._checkup.config.profiles[name] for name in profiles]
         fitted = [name for each in chosen for name in _fitted_fields(each, "knn") if name in vectors]
         field = (fitted or vectors)[0]
         yield from self._narrow_to(field)
@@ -115,8 +115,8 @@ class IndexCheck:
         if reached_an_index(reply):
             return True
         if reply.status == 403:
-            self._visit.may_not_search(self.notes, "it")
-        elif reply.ok and self._visit.is_secured:  # a pattern leaves out what the caller may not read
+            self._checkup.may_not_search(self.notes, "it")
+        elif reply.ok and self._checkup.is_secured:  # a pattern leaves out what the caller may not read
             self.notes.warn(
                 "matches no index that this caller may search", "Correct the name, or check with more rights"
             )
@@ -247,7 +247,7 @@ class IndexCheck:
             native = dumps(engine.native_body(search, False))
             (reply,) = yield [Request("POST", path_to(self._target, "_search"), body=native)]
         else:
-            call = Fuser(self._visit.config).call(unquote(self._target))
+            call = Fuser(self._checkup.config).call(unquote(self._target))
             reply = yield from reply_of(served(call, body, profile.name))
             if reply.ok and profile.mode == "own" and self._text_rule and self._text_rule.fields and texts:
                 yield from check_cutoff(notes, call, profile.name, texts, words)
@@ -255,7 +255,7 @@ class IndexCheck:
 
     def _judge(self, notes: Notes, reply: Reply) -> None:
         if reply.status == 403:
-            return self._visit.may_not_search(notes, "in this way")
+            return self._checkup.may_not_search(notes, "in this way")
         if not reply.ok:
             return notes.fail(
                 f"a search gets {reply.status}: {reply.cause['reason'][:300]}", "Change the profile or the index"

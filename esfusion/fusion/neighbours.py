@@ -72,12 +72,12 @@ def changes(scores: Sequence[float], likeness: Likeness) -> list[float]:
     """Returns what to add to each score."""
     given = np.asarray(scores)
     moves = LIFT * behind_neighbours(given, likeness) + FEEDBACK * like_the_best(given, likeness)
-    result: list[float] = for_all(moves, likeness.has_vector).tolist()
+    result: list[float] = impute_median(moves, likeness.has_vector).tolist()
     return result
 
 
-def for_all(moves: NDArray[np.float64], known: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Returns the moves, with what is typical of the others for each document of which too little is known."""
+def impute_median(moves: NDArray[np.float64], known: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Replaces each move that is not `known` with the median of those that are."""
     return moves if known.all() or not known.any() else np.where(known, moves, np.median(moves[known]))
 
 

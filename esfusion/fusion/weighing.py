@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esfusion.fusion.neighbours import Likeness, behind_neighbours, cosines_to, for_all, like_the_best
+from esfusion.fusion.neighbours import Likeness, behind_neighbours, cosines_to, impute_median, like_the_best
 from esfusion.fusion.wording import is_one_word, wording_in
 
 Column = NDArray[np.float64]  # a number for each of the best hits
@@ -69,10 +69,10 @@ def lexical_votes(
     wording = wording_in(texts, query)
     # A brand or a category gives a flat list too. Its documents then belong ahead of those that merely seem near.
     is_whole = (wording.share == 1) | (listed & is_one_word(query))
-    bonus = for_all(by.words * wording.words + by.pairs * wording.pairs, wording.is_telling)
-    bonus = bonus + for_all(by.whole * is_whole * is_whole[listed].mean(), wording.is_telling | listed)
+    bonus = impute_median(by.words * wording.words + by.pairs * wording.pairs, wording.has_text)
+    bonus = bonus + impute_median(by.whole * is_whole * is_whole[listed].mean(), wording.has_text | listed)
     if likeness:
-        bonus = bonus + by.feedback * for_all(like_the_best(values, likeness), likeness.has_vector)
+        bonus = bonus + by.feedback * impute_median(like_the_best(values, likeness), likeness.has_vector)
     if drop is not None:
         why = f"its scores fall by {drop:.0%} within its best hits, where {_USUAL_DROP:.0%} is usual"
         return Votes(math.exp(by.drop * (drop - _USUAL_DROP)), why, values, bonus)
@@ -106,7 +106,7 @@ def vector_votes(
         why = f"its best hit leads its last by {lead:.1f} deviations, where 1.2 is usual, and {why}"
         below = np.minimum(np.maximum(above / above[found].sum(), -_FURTHEST_BELOW), 0.0)
         values = values + by.below * below * likeness.has_vector
-    lifted = by.lift * for_all(behind_neighbours(values, likeness), likeness.has_vector)
+    lifted = by.lift * impute_median(behind_neighbours(values, likeness), likeness.has_vector)
     return Votes(math.exp(log_weight), why, values + curved + lifted)
 
 

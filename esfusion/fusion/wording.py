@@ -31,7 +31,7 @@ class Wording(NamedTuple):
     words: NDArray[np.float64]  # a score for the query's words that it holds
     pairs: NDArray[np.float64]  # and one for its pairs of adjacent words
     share: NDArray[np.float64]  # of the query's letters that are in those words. NaN if the text is too long to tell
-    is_telling: NDArray[np.bool_]  # there is a text, and what was read is at least half of it
+    has_text: NDArray[np.bool_]  # there is a text, and what was read is at least half of it
 
 
 def is_one_word(query: str) -> bool:
@@ -42,9 +42,9 @@ def wording_in(texts: Sequence[str], query: str) -> Wording:
     """Compares each text with the query."""
     words = _WORD.findall(query[:_MOST_CHARACTERS].casefold())[:_MOST_WORDS]
     sizes = np.array(list(map(len, texts)))
-    is_telling, nothing = (sizes > 0) & (sizes <= 2 * _MOST_CHARACTERS), np.zeros(len(texts))
-    if not (words and is_telling.any()):
-        return Wording(nothing, nothing, nothing, is_telling)
+    has_text, nothing = (sizes > 0) & (sizes <= 2 * _MOST_CHARACTERS), np.zeros(len(texts))
+    if not (words and has_text.any()):
+        return Wording(nothing, nothing, nothing, has_text)
     folded = [text[:_MOST_CHARACTERS].casefold() for text in texts]
     searchable = [Str(text.encode(errors="replace")) for text in folded]
     lengths = {word[:_STEM]: len(word) for word in words}
@@ -59,7 +59,7 @@ def wording_in(texts: Sequence[str], query: str) -> Wording:
     share = letters @ holds / letters.sum()
     share[(share < 1) & (sizes > _MOST_CHARACTERS)] = np.nan
     holds[letters >= _STEM] = inside[letters >= _STEM]
-    return Wording(_by_rarity(holds[letters >= _SHORTEST_WORD]), _by_rarity(of_pairs), share, is_telling)
+    return Wording(_by_rarity(holds[letters >= _SHORTEST_WORD]), _by_rarity(of_pairs), share, has_text)
 
 
 def _starts_a_word(stem: str, text: str) -> bool:

@@ -13,7 +13,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import Config, read_config
 from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.fields import IndexFields, read_fields
-from esfusion.corpus.legs import Hit, Rankings, rank_three_ways
+from esfusion.corpus.legs import Rankings, ShownHit, rank_three_ways
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.errors import EsfusionError
@@ -60,7 +60,7 @@ class Example:
     def ranks(self) -> list[int | None]:
         """Where the lexical, vector and fused lists put the wanted document, if on the page at all."""
 
-        def rank(hits: list[Hit]) -> int | None:
+        def rank(hits: list[ShownHit]) -> int | None:
             return next((rank for rank, hit in enumerate(hits, start=1) if hit.id == self.wanted), None)
 
         return [rank(self.rankings.lexical), rank(self.rankings.vector), rank(self.rankings.fused)]

@@ -21,7 +21,7 @@ import urllib3
 from esfusion.errors import EsfusionError, choices
 from esfusion.local import supervisor
 from esfusion.local.install import install
-from esfusion.local.recipes import ENGINES, Recipe
+from esfusion.local.recipes import ENGINES, Distribution
 from esfusion.local.workspace import Workspace, prepare
 
 __all__ = ["ENGINES", "EngineProcess", "run_engine", "start_engine"]
@@ -41,7 +41,7 @@ _USE_LUCENE = (
 class EngineProcess:
     """A running engine."""
 
-    recipe: Recipe
+    recipe: Distribution
     process: "subprocess.Popen[bytes]"  # The supervisor, which ends when the engine does.
     log: IO[bytes]  # Held open, so that it can be read after the supervisor has removed it.
     url: str = ""
@@ -131,7 +131,7 @@ def _require_free(port: int) -> None:
         raise EsfusionError(f"cannot listen on {HOST}:{port}: {reason}. Choose another port") from error
 
 
-def _settings(recipe: Recipe, space: Workspace, port: int | None) -> dict[str, object]:
+def _settings(recipe: Distribution, space: Workspace, port: int | None) -> dict[str, object]:
     return {
         "cluster.name": "esfusion-local",
         "node.name": "local",
@@ -150,7 +150,7 @@ def _settings(recipe: Recipe, space: Workspace, port: int | None) -> dict[str, o
 
 
 @contextmanager
-def _supervised(recipe: Recipe, folder: Path) -> Iterator[EngineProcess]:
+def _supervised(recipe: Distribution, folder: Path) -> Iterator[EngineProcess]:
     with (folder / "engine.log").open("a+b") as log:
         # In its own session, a terminal's Ctrl-C or a kill of our process group cannot stop it half-way.
         process = subprocess.Popen(

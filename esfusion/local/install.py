@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from esfusion.errors import EsfusionError, needs_extra
-from esfusion.local.recipes import Recipe
+from esfusion.local.recipes import Distribution
 
 # They have no part in search. They take time to load, and the first is most of the engine's size.
 _UNUSED_MODULES = ("ingest-geoip", "ingest-user-agent", "opensearch-dashboards", "repository-url", "systemd")
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ESFUSION_CACHE_DIR") or platformdirs.user_cache_dir("esfusion")).expanduser().absolute()
 
 
-def install(recipe: Recipe) -> Path:
+def install(recipe: Distribution) -> Path:
     """The folder that holds this engine, fetched first if the cache lacks it."""
     with needs_extra("engine"):
         import filelock
@@ -51,7 +51,7 @@ def install(recipe: Recipe) -> Path:
     return target
 
 
-def _build(recipe: Recipe, scratch: Path, downloads: Path, target: Path) -> None:
+def _build(recipe: Distribution, scratch: Path, downloads: Path, target: Path) -> None:
     from esfusion.local import download  # Slow to import, and a warm start does without it.
 
     shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.

@@ -13,7 +13,7 @@ class Archive:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Distribution:
     """An engine. Its install holds the engine in `home/` and the JDK in `lib/jvm/`."""
 
     product: str
@@ -91,7 +91,7 @@ _OPENSEARCH_JVM = (
 )
 
 ENGINES = {
-    "opensearch": Recipe(
+    "opensearch": Distribution(
         "OpenSearch",
         "2.19.1",
         packages=("opensearch==2.19.1", "openjdk=21"),
@@ -113,7 +113,7 @@ ENGINES = {
             "org.opensearch.secure_sm.SecuredForkJoinWorkerThreadFactory",
         ),
     ),
-    "opensearch-3": Recipe(
+    "opensearch-3": Distribution(
         "OpenSearch",
         "3.5.0",
         packages=("opensearch==3.5.0", "openjdk=25"),
@@ -132,7 +132,7 @@ ENGINES = {
             "-Dorg.apache.lucene.store.MMapDirectory.sharedArenaMaxPermits=1",
         ),
     ),
-    "elasticsearch": Recipe(
+    "elasticsearch": Distribution(
         "Elasticsearch",
         "8.19.21",
         packages=("openjdk=21",),

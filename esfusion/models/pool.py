@@ -62,12 +62,12 @@ class Models:
     def __init__(self) -> None:
         self._lanes: dict[ModelSpec, _Lane] = {}
 
-    def submit(self, step: ModelStep) -> "Job":
+    def submit(self, step: ModelStep) -> "ModelTask":
         """Starts or queues a step. It never blocks or raises: a failure is the job's EsfusionError.
 
         Wait while the job has time `remaining`, then cancel it. It can be cancelled until it is done.
         """
-        job = Job(step)
+        job = ModelTask(step)
         if step.texts:
             self._lane(step.spec).add(job)
         else:
@@ -107,7 +107,7 @@ def timed_out(spec: ModelSpec) -> EsfusionError:
     return _error(spec, f"did not finish within its timeout of {spec.timeout:g} s", 504, "timeout_exception")
 
 
-class Job(Future[list[Any]]):
+class ModelTask(Future[list[Any]]):
     """A step on its way through a model."""
 
     def __init__(self, step: ModelStep) -> None:
@@ -153,16 +153,16 @@ class _Queue:
     """Jobs that wait, and the threads that work through them."""
 
     def __init__(
-        self, run: Callable[[Job], list[Any] | EsfusionError], threads: int, most: int, thread_name: str
+        self, run: Callable[[ModelTask], list[Any] | EsfusionError], threads: int, most: int, thread_name: str
     ) -> None:
         self._run, self._threads, self._most, self._thread_name = run, threads, most, thread_name
-        self._jobs: deque[Job] = deque()
+        self._jobs: deque[ModelTask] = deque()
         self._free = threads
         self._lock = threading.Lock()  # guards the two above, and is never held for long
         self.idle = threading.Event()
         self.idle.set()
 
-    def add(self, job: Job) -> None:
+    def add(self, job: ModelTask) -> None:
         with self._lock:
             # Cleared here as well, because hung threads never come back for them.
             stale = [queued for queued in self._jobs if queued.remaining() <= 0]
@@ -186,7 +186,7 @@ class _Queue:
             for job in self._jobs:
                 job.allow(job.spec.timeout + GIVE_WAY_SECONDS)
 
-    def _start(self, job: Job) -> bool:
+    def _start(self, job: ModelTask) -> bool:
         try:
             # Not an executor's threads, which the interpreter waits for at exit.
             threading.Thread(target=self._work, args=(job,), name=self._thread_name, daemon=True).start()
@@ -201,7 +201,7 @@ class _Queue:
         if self._free == self._threads:
             self.idle.set()
 
-    def _work(self, job: Job) -> None:
+    def _work(self, job: ModelTask) -> None:
         jobs = [job]
         while True:
             for each in self._embed_together(jobs):
@@ -214,12 +214,12 @@ class _Queue:
                 while jobs[0].may_share_a_batch and self._jobs and len(jobs) < QUERIES_AT_ONCE:
                     jobs.append(self._jobs.popleft())
 
-    def _embed_together(self, jobs: list[Job]) -> list[Job]:
+    def _embed_together(self, jobs: list[ModelTask]) -> list[ModelTask]:
         """Embeds queries as one batch, and returns those that are left. One text's failure must not be the others'."""
         live = [job for job in jobs if job.remaining() > 0]
         if len(live) < 2:
             return jobs
-        batch = Job(replace(live[0].step, texts=[text for job in live for text in job.step.texts]))
+        batch = ModelTask(replace(live[0].step, texts=[text for job in live for text in job.step.texts]))
         batch.allow(max(job.remaining() for job in live))
         if isinstance(outcome := self._run(batch), EsfusionError):
             return jobs
@@ -262,10 +262,10 @@ class _Lane:
                     self._load_failure, self._failed_at = str(error), time.monotonic()
             raise Failure(f"is not available: {self._load_failure}")
 
-    def add(self, job: Job) -> None:
+    def add(self, job: ModelTask) -> None:
         (self._searches if job.is_for_a_search else self._behind).add(job)
 
-    def _run(self, job: Job) -> list[Any] | EsfusionError:
+    def _run(self, job: ModelTask) -> list[Any] | EsfusionError:
         """Errors are returned, not raised, so that none is chained to an exception that quotes the query."""
         try:
             model = self.load()
@@ -281,7 +281,7 @@ class _Lane:
             *_, (frame, line) = traceback.walk_tb(error.__traceback__)
             return _error(job.spec, f"raised {type(error).__name__} in {frame.f_code.co_name}, line {line}")
 
-    def _run_behind(self, model: Model, job: Job) -> list[Any]:
+    def _run_behind(self, model: Model, job: ModelTask) -> list[Any]:
         """Runs a step batch by batch, each after the searches. Its timeout is for one batch, and not for its wait."""
 
         def next_batch() -> float:
@@ -308,7 +308,7 @@ class _Lane:
                     self._resting_until = time.monotonic() + busy.wait
         return results
 
-    def _rest(self, job: Job) -> None:
+    def _rest(self, job: ModelTask) -> None:
         """Sits out the wait that the service has asked for, if the job has the time."""
         while (wait := self._resting_until - time.monotonic()) > 0:
             if wait >= job.remaining():

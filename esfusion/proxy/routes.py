@@ -20,7 +20,7 @@ HEALTH, READY, METRICS = (PREFIX + name for name in ("health", "ready", "metrics
 _SCRAPE_SECONDS = 2
 
 
-async def own_route(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
+async def serve_esfusion_path(exchange: Exchange, fuser: Fuser, driver: Driver) -> None:
     route = exchange.method, exchange.path
     if f"{exchange.path}/".startswith(f"{playground.PATH}/"):
         return await playground.playground(exchange, fuser, driver)

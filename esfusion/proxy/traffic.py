@@ -55,7 +55,7 @@ class Traffic:
         driver = Driver(self.upstream, exchange, self.config.timeouts.search)
         if exchange.path.startswith(routes.PREFIX):
             exchange.route = "own"
-            return await routes.own_route(exchange, self._fuser, driver)
+            return await routes.serve_esfusion_path(exchange, self._fuser, driver)
         if sniffing.is_sniff(exchange):
             reply = await driver.run(sniffing.sniffed(exchange))
             return await exchange.reply(reply, driver.response_headers)

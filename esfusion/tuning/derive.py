@@ -44,7 +44,7 @@ class Origin:
     def text_rule(self) -> TextRule | None:
         """The rule's text fields, and the vectors that its profile searches."""
         rule = self.config.text_rule_for(self.index)
-        return rule and rule.with_vectors(self.config.kept_by_a_fit(self.index).get("vector_field"))
+        return rule and rule.with_vectors(self.config.inherited_settings(self.index).get("vector_field"))
 
 
 def derived_text(origin: Origin, out: Path, profile: str) -> str:

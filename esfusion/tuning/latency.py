@@ -14,34 +14,34 @@ from esfusion.wire import Json
 _WARM_UP, _TIMED = 5, 25
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
     depth: int
     refine: int
     weighs: bool
 
     def settings(self) -> Json:
-        if self == shape_of({"profile": "auto"}):  # whose depth depends on the request
+        if self == workload_of({"profile": "auto"}):  # whose depth depends on the request
             return {"profile": "auto"}
         return {"profile": "auto", "depth": self.depth, "refine": self.refine, "weigh": self.weighs}
 
 
-def shape_of(settings: Json) -> Shape:
+def workload_of(settings: Json) -> Workload:
     stated = {**BUILT_IN[settings.get("profile", "combsum")].stated, **settings}
     start = BUILT_IN["auto" if stated.get("weigh") else "combsum"]
-    return Shape(stated.get("depth", start.depth), stated.get("refine", 0), stated.get("weigh", False))
+    return Workload(stated.get("depth", start.depth), stated.get("refine", 0), stated.get("weigh", False))
 
 
 def median_times(
-    recorder: Recorder, queries: Sequence[Query], shapes: set[Shape], progress: Progress
-) -> dict[Shape, float]:
+    recorder: Recorder, queries: Sequence[Query], workloads: set[Workload], progress: Progress
+) -> dict[Workload, float]:
     """Milliseconds, from shuffled searches."""
-    times: dict[Shape, list[float]] = {shape: [] for shape in shapes}
+    times: dict[Workload, list[float]] = {workload: [] for workload in workloads}
     rng = random.Random(0)
     for done in range(1, _WARM_UP + _TIMED + 1):
-        for shape in rng.sample(sorted(shapes), len(shapes)):
-            body = recorder.body(rng.choice(queries)) | {"fusion": recorder.auto | shape.settings()}
+        for workload in rng.sample(sorted(workloads), len(workloads)):
+            body = recorder.body(rng.choice(queries)) | {"fusion": recorder.auto | workload.settings()}
             started = time.perf_counter()
             recorder.cluster.search(recorder.index, body)
-            times[shape].append(time.perf_counter() - started)
+            times[workload].append(time.perf_counter() - started)
         progress(done, _WARM_UP + _TIMED)
-    return {shape: statistics.median(each[_WARM_UP:]) * 1000 for shape, each in times.items()}
+    return {workload: statistics.median(each[_WARM_UP:]) * 1000 for workload, each in times.items()}

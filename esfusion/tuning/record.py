@@ -35,8 +35,8 @@ class Recorder:
     def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
         self.cluster, self.index, self.searches = cluster, index, searches
         self._server = Server(cluster, index, searches)
-        self.kept = cluster.config.kept_by_a_fit(index)
-        self.auto = {"profile": "auto", "vector_field": self.kept.get("vector_field")}  # on the vectors in use
+        self.inherited = cluster.config.inherited_settings(index)
+        self.auto = {"profile": "auto", "vector_field": self.inherited.get("vector_field")}  # on the vectors in use
 
     def body(self, query: Query) -> Json:
         return self.searches.body(query)

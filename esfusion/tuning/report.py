@@ -11,28 +11,28 @@ from esfusion.pages.page import write_page
 from esfusion.pages.plots import Estimate, Plot, intervals
 from esfusion.stats.paired import Difference, difference, interval
 from esfusion.stats.wording import p_in_table, shown_p
-from esfusion.tuning.tune import Attempt, Outcome
+from esfusion.tuning.tune import FitScore, TuningResult
 from esfusion.wire import Json
 
 
 @dataclass(frozen=True)
-class Report:
-    outcome: Outcome
+class TuningReport:
+    outcome: TuningResult
     metric: str
     auto: Sequence[float]  # each query's score
     lexical: Sequence[float] | None  # the same, if the searches are a rule's text searches
 
     @property
-    def attempts(self) -> list[Attempt]:
-        return [*([Attempt("lexical", interval(self.lexical))] if self.lexical else []), *self.outcome.attempts]
+    def attempts(self) -> list[FitScore]:
+        return [*([FitScore("lexical", interval(self.lexical))] if self.lexical else []), *self.outcome.attempts]
 
     def rows(self) -> list[list[str]]:
         rows = [["Cross-validated", self.metric, "95% interval", "Against", "Gain", "p", "Kept"]]
         for each in self.attempts:
             (mean, low, high), gain = each.score, each.gain
             versus = [each.against or "", f"{gain.mean:+.4f}", p_in_table(gain.p)] if gain else ["", "", ""]
-            kept = ("yes" if each.kept else "no") if gain else ""
-            rows.append([each.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus, kept])
+            accepted = ("yes" if each.accepted else "no") if gain else ""
+            rows.append([each.name, f"{mean:.4f}", f"{low:.4f} to {high:.4f}", *versus, accepted])
         return rows
 
     def against_lexical(self) -> list[str]:

@@ -20,7 +20,7 @@ from esfusion.errors import EsfusionError
 from esfusion.tuning.derive import Origin, derived_text
 from esfusion.tuning.editing import with_profile
 from esfusion.tuning.study import Choice
-from esfusion.tuning.tune import Outcome
+from esfusion.tuning.tune import TuningResult
 from esfusion.wire import Json
 
 
@@ -32,17 +32,17 @@ def check_writable(out: Path, name: str) -> None:
         _edited(out, name, {})
 
 
-def chosen(outcome: Outcome, texts: Iterable[str]) -> Choice:
+def chosen(outcome: TuningResult, texts: Iterable[str]) -> Choice:
     """Returns the outcome's choice. If it was fitted on these queries, it remembers them for `compare`."""
     if outcome.name == outcome.attempts[0].name:  # which needs no judgments
         return outcome.choice
     return replace(outcome.choice, settings=outcome.choice.settings | {"fitted_on": fitted_on(texts)})
 
 
-def remarks_on(kept: Json) -> list[str]:
+def remarks_on(inherited: Json) -> list[str]:
     """Says which settings came from the rule's profile, and which of them the figures leave out."""
-    remarks = [f"It keeps {', '.join(kept)} from the rule's profile."] if kept else []
-    if later := [key for key in kept if key in ("dedup_by", "max_per", "rerank")]:
+    remarks = [f"It keeps {', '.join(inherited)} from the rule's profile."] if inherited else []
+    if later := [key for key in inherited if key in ("dedup_by", "max_per", "rerank")]:
         remarks.append(f"The figures are for the fused list, before {' and '.join(later)}.")
     return remarks
 

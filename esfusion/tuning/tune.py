@@ -22,21 +22,21 @@ _LEAST_CHANGE = 1.2  # of one weight, up or down, that is worth a profile of its
 
 
 @dataclass(frozen=True)
-class Attempt:
+class FitScore:
     """One way to fit, cross-validated."""
 
     name: str
     score: tuple[float, float, float]  # the mean, and its 95% interval
     against: str | None = None
     gain: Difference | None = None
-    kept: bool = False
+    accepted: bool = False
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     choice: Choice
     name: str
-    attempts: list[Attempt]
+    attempts: list[FitScore]
     verdict: str
 
 
@@ -52,7 +52,7 @@ def tune(
     seed: int = 0,
     allowed: Callable[[Json], bool] = lambda settings: True,
     progress: Progress = lambda done, total: None,
-) -> Outcome:
+) -> TuningResult:
     """Chooses a profile by cross-validation. `allowed` says whether settings are within the latency budget."""
     require_relevant_hits(study.recordings, study.grades)
     grid = [settings for settings in study.grid() if allowed(settings)]
@@ -60,9 +60,9 @@ def tune(
     folds, count = folds_of(places, seed), len(places)
     order = np.concatenate([held_out for _, held_out in folds])
     best, best_scores = Choice(baseline), study.score(Choice(baseline), order)
-    attempts = [Attempt(name, interval(best_scores.tolist()))]
+    attempts = [FitScore(name, interval(best_scores.tolist()))]
     if why := _why_not_to_fit(study, places, FEWEST if baseline is AUTO else FEWEST_FOR_SETTINGS):
-        return Outcome(Choice(baseline, failure=why), name, attempts, f"Keeping {name}: {why}")
+        return TuningResult(Choice(baseline, failure=why), name, attempts, f"Keeping {name}: {why}")
 
     grid = grid if count >= FEWEST_FOR_SETTINGS else []
     steps, done = len(grid) + 4 * FOLDS, 0
@@ -95,16 +95,16 @@ def tune(
         scores = np.concatenate(held_out)
         gain = difference(best_scores.tolist(), scores.tolist())
         if fit is one_weight:  # it is shrunk toward auto, and so need not be significant
-            kept = gain.mean > 0 and one_weight(places).settings != AUTO
+            accepted = gain.mean > 0 and one_weight(places).settings != AUTO
         else:
-            kept = gain.significant and gain.mean >= LEAST_GAIN and (fit is not adaptive or scores.mean() > to_beat)
+            accepted = gain.significant and gain.mean >= LEAST_GAIN and (fit is not adaptive or scores.mean() > to_beat)
         to_beat = max(to_beat, scores.mean())
-        attempts.append(Attempt(way, interval(scores.tolist()), name, gain, kept))
-        if kept:
+        attempts.append(FitScore(way, interval(scores.tolist()), name, gain, accepted))
+        if accepted:
             best, best_scores, name = fit(places), scores, way
     progress(steps, steps)
     gain = difference(study.score(Choice(baseline), order).tolist(), best_scores.tolist())
-    return Outcome(best, name, attempts, _verdict(study, places, name, attempts, gain))
+    return TuningResult(best, name, attempts, _verdict(study, places, name, attempts, gain))
 
 
 def _most_like_auto(grid: list[Json]) -> Json:
@@ -130,7 +130,7 @@ def _is_a_change(weight: Weight) -> bool:
     return max(weight.factor, 1 / weight.factor) >= _LEAST_CHANGE
 
 
-def _verdict(study: Study, places: Places, name: str, attempts: list[Attempt], gain: Difference) -> str:
+def _verdict(study: Study, places: Places, name: str, attempts: list[FitScore], gain: Difference) -> str:
     baseline = attempts[0].name
     if name == baseline and len(places) < FEWEST_FOR_SETTINGS:
         return f"Keeping auto: these {len(places)} queries show no gain from weighing its legs otherwise."

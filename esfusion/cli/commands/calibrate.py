@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
     recorder, dataset, recordings = recorded
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
     normalize = _NORMALIZERS[args.quantile or "calibrated"]
-    choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.kept.get("floor"))
+    choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.inherited.get("floor"))
     origin = origin_of(args, recorded)
-    settings = save(args.out, "calibrated", choice.keeping(recorder.kept), origin)
+    settings = save(args.out, "calibrated", choice.keeping(recorder.inherited), origin)
 
     assert choice.fitted
     legs = [
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         print("What is calibrated is the fused score. The request's boosts, sort or other later steps then act on it.")
     if "min_score" in recorder.body(dataset.queries[0]):
         print("Under this profile, the request's min_score is a threshold on the calibrated score. Choose it anew.")
-    for note in [*dataset.notes, *remarks_on(recorder.kept)]:
+    for note in [*dataset.notes, *remarks_on(recorder.inherited)]:
         print(printable(note))
     print(f"Wrote profiles.calibrated to {args.out}: {json.dumps(settings)}")
     for line in serving_advice(args.out, "calibrated", origin):

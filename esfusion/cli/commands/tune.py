@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
 
         from esfusion.ranking.recording import Documents
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
-        from esfusion.tuning.latency import median_times, shape_of
+        from esfusion.tuning.latency import median_times, workload_of
         from esfusion.tuning.plots import tuning_plots
-        from esfusion.tuning.report import Report
+        from esfusion.tuning.report import TuningReport
         from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
@@ -49,26 +49,26 @@ def run(args: argparse.Namespace) -> int:
     queries, everyone = dataset.queries, np.arange(len(recordings))
     live = None if recorder.shows_fused_list(queries) else recorder.live(queries)
     grades = [dataset.judgments[query.id] for query in queries]
-    study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.kept.get("floor"))
+    study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.inherited.get("floor"))
     lexical = _lexical_scores(recorded, args.cutoff) if origin.is_text else None
 
     with progress_bar("Timing") as progress:
-        times = median_times(recorder, queries, set(map(shape_of, [AUTO, LEARNED, *study.grid()])), progress)
+        times = median_times(recorder, queries, set(map(workload_of, [AUTO, LEARNED, *study.grid()])), progress)
     budget = float("inf") if args.budget_ms is None else args.budget_ms
     if not min(times.values()) <= budget:
         raise EsfusionError(f"nothing is within {budget:g} ms; the quickest settings take {min(times.values()):.1f} ms")
     with progress_bar("Tuning") as progress:
-        outcome = tune(study, everyone, abs(args.seed), lambda each: times[shape_of(each)] <= budget, progress)
+        outcome = tune(study, everyone, abs(args.seed), lambda each: times[workload_of(each)] <= budget, progress)
         plots = tuning_plots(study, outcome, times)
 
-    choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.kept)
+    choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.inherited)
     settings = save(args.out, "tuned", choice, origin)
     write_atomically(plot := plot_path(args), svg_file(plots))
 
-    report = Report(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
-    tuned_ms, auto_ms = times[shape_of(choice.settings)], times[shape_of(AUTO)]
+    report = TuningReport(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
+    tuned_ms, auto_ms = times[workload_of(choice.settings)], times[workload_of(AUTO)]
     notes = [*dataset.notes, f"A search takes {tuned_ms:.1f} ms with it, and {auto_ms:.1f} ms with auto."]
-    notes += remarks_on(recorder.kept)
+    notes += remarks_on(recorder.inherited)
     advice = serving_advice(args.out, "tuned", origin)
     print_rows(stdout(), report.rows())
     for line in [*report.against_lexical(), outcome.verdict, *notes]:

@@ -7,12 +7,16 @@ from esfusion.experiments.log import Record
 from esfusion.experiments.report.interleaving import InterleavingTally
 from esfusion.experiments.report.shadow import ShadowTally
 from esfusion.experiments.report.split import SplitTally
-from esfusion.experiments.report.tally import ExperimentReport, Tally
+from esfusion.experiments.report.tally import ExperimentReport, ExperimentTally
 from esfusion.experiments.visits import ODDITIES, Oddities, visits
 
 __all__ = ["ExperimentReport", "summarize"]
 
-_TALLIES: dict[str, type[Tally]] = {"shadow": ShadowTally, "split": SplitTally, "interleave": InterleavingTally}
+_TALLIES: dict[str, type[ExperimentTally]] = {
+    "shadow": ShadowTally,
+    "split": SplitTally,
+    "interleave": InterleavingTally,
+}
 
 
 def summarize(records: Iterable[Record], goal: str | None = None) -> list[ExperimentReport]:
@@ -21,7 +25,7 @@ def summarize(records: Iterable[Record], goal: str | None = None) -> list[Experi
     `goal` is "click" or an event's name, which then decides alone. Without one, clicks and purchases decide.
     """
     oddities: Oddities = defaultdict(Counter)
-    tallies: defaultdict[str, dict[object, Tally]] = defaultdict(dict)
+    tallies: defaultdict[str, dict[object, ExperimentTally]] = defaultdict(dict)
     for visit in visits(records, oddities):
         search = visit.search
         setups, setup = tallies[search.experiment], (search.type, search.profiles, search.shares)

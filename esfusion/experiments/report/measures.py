@@ -58,7 +58,7 @@ class KeyCounts:
 
 
 @dataclass(frozen=True)
-class Measure:
+class ArmMetric:
     metric: str
     event: str | None  # what the keys did: a click or a named event
     figures: Mapping[str, Figures]  # by arm
@@ -91,30 +91,30 @@ class Measure:
 Keys = Mapping[str, Sequence[KeyCounts]]  # by arm
 
 
-def search_measures(keys: Keys) -> Iterator[Measure]:
+def search_measures(keys: Keys) -> Iterator[ArmMetric]:
     clicking = _count(keys, lambda key: key.with_click > 0)
-    yield Measure("click_through", CLICK, _each(keys, lambda key: key.with_click / key.searches), clicking)
-    yield Measure("reciprocal_rank", CLICK, _each(keys, lambda key: key.reciprocal_ranks / key.searches), clicking)
-    answered = {arm: [key for key in own if key.first_pages] for arm, own in keys.items()}
+    yield ArmMetric("click_through", CLICK, _each(keys, lambda key: key.with_click / key.searches), clicking)
+    yield ArmMetric("reciprocal_rank", CLICK, _each(keys, lambda key: key.reciprocal_ranks / key.searches), clicking)
+    answered = {arm: [key for key in of_arm if key.first_pages] for arm, of_arm in keys.items()}
     shares = _each(answered, lambda key: key.no_results / key.first_pages)
-    yield Measure("no_result_share", None, shares, _count(keys, lambda key: key.no_results > 0))
+    yield ArmMetric("no_result_share", None, shares, _count(keys, lambda key: key.no_results > 0))
 
 
-def event_measures(keys: Keys, event: str, has_value: bool) -> Iterator[Measure]:
+def event_measures(keys: Keys, event: str, has_value: bool) -> Iterator[ArmMetric]:
     """Yields the share of keys that had an event, and its value for each key, capped so that no one order decides."""
-    yield Measure(
+    yield ArmMetric(
         "conversion", event, _each(keys, lambda key: event in key.events), _count(keys, lambda key: event in key.events)
     )
     if has_value:
         totals = _each(keys, lambda key: key.events.get(event, 0.0))
         cap = cap_for(list(totals.values()))
         capped = {arm: each.clip(-cap, cap) for arm, each in totals.items()}
-        yield Measure("value_per_key", event, capped, _count(keys, lambda key: bool(key.events.get(event))), cap)
+        yield ArmMetric("value_per_key", event, capped, _count(keys, lambda key: bool(key.events.get(event))), cap)
 
 
 def _each(keys: Keys, figure: Callable[[KeyCounts], float]) -> dict[str, Figures]:
-    return {arm: np.fromiter(map(figure, own), np.float64, len(own)) for arm, own in keys.items()}
+    return {arm: np.fromiter(map(figure, of_arm), np.float64, len(of_arm)) for arm, of_arm in keys.items()}
 
 
 def _count(keys: Keys, is_active: Callable[[KeyCounts], bool]) -> int:
-    return sum(is_active(key) for own in keys.values() for key in own)
+    return sum(is_active(key) for of_arm in keys.values() for key in of_arm)

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 from esfusion.errors import needs_extra
 from esfusion.experiments.log import LoggedSearch
-from esfusion.experiments.report.measures import KeyCounts, Measure, event_measures, label, search_measures
-from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, Tally, found_nothing
+from esfusion.experiments.report.measures import ArmMetric, KeyCounts, event_measures, label, search_measures
+from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, ExperimentTally, found_nothing
 from esfusion.experiments.visits import Visit
 from esfusion.stats.paired import ALPHA
 from esfusion.stats.unpaired import welch
@@ -18,7 +18,7 @@ with needs_extra("compare"):
 MISMATCH_ALPHA = 0.001  # strict, since a mismatch withholds the verdict
 
 
-class SplitTally(Tally):
+class SplitTally(ExperimentTally):
     """Compares the arms as they were served, so a failed search counts as what its user got."""
 
     def __init__(self, search: LoggedSearch, odd: Counter[str], goal: str | None) -> None:
@@ -63,9 +63,9 @@ class SplitTally(Tally):
             verdict.append(f"Apart from the goal, {arm} differs from {self.profiles[0]} ({_figures(besides, arm)}).")
         return verdict
 
-    def _measure(self, report: ExperimentReport) -> list[Measure]:
+    def _measure(self, report: ExperimentReport) -> list[ArmMetric]:
         """Returns the measures, and adds each arm's estimates of them to the report."""
-        keys = {arm: list(own.values()) for arm, own in self.keys.items()}
+        keys = {arm: list(of_arm.values()) for arm, of_arm in self.keys.items()}
         measures = list(search_measures(keys))
         for arm, figures in report.arms.items():
             figures["keys"] = len(keys[arm])
@@ -91,7 +91,7 @@ class SplitTally(Tally):
             f"({shown_p(p)}), so look for a missing log or for searches that one arm loses."
         )
 
-    def _test(self, measures: list[Measure]) -> list[Json]:
+    def _test(self, measures: list[ArmMetric]) -> list[Json]:
         """Tests each arm against the control. The measures that decide share one error rate, and the rest another."""
         control, *others = self.profiles
         families = Counter(each.event in self.goals for each in measures)

@@ -94,7 +94,7 @@ class ArmCounts:
         )
 
 
-class Tally(ABC):
+class ExperimentTally(ABC):
     """Counts the searches of one experiment under one setup."""
 
     def __init__(self, search: LoggedSearch, odd: Counter[str], goal: str | None) -> None:
@@ -186,7 +186,7 @@ class Tally(ABC):
         ]
 
 
-class PairedTally(Tally):
+class PairedTally(ExperimentTally):
     """Both arms run each search, so one in which either failed leaves nothing to compare."""
 
     def count(self, visit: Visit) -> None:

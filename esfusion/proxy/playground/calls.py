@@ -23,7 +23,7 @@ _SLOW_WORK = asyncio.Lock()
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class PageCall:
     """A call from a visitor who may search its index."""
 
     call: Call
@@ -35,48 +35,48 @@ class Visit:
         return self.call.config.timeouts.search
 
 
-async def _search(visit: Visit, form: forms.Search) -> Json:
-    setting, text = read_setting(visit.call, form.fusion), " ".join(form.query.split())
-    answer = await visit.driver.run(columns(setting, text, form.native))
-    return answer | {"index": form.index, "snippets": snippets.snippets(visit.proxy, setting, text)}
+async def _search(request: PageCall, form: forms.Search) -> Json:
+    setting, text = read_setting(request.call, form.fusion), " ".join(form.query.split())
+    answer = await request.driver.run(columns(setting, text, form.native))
+    return answer | {"index": form.index, "snippets": snippets.snippets(request.proxy, setting, text)}
 
 
-async def _pool(visit: Visit, form: forms.Pool) -> Json:
-    answer = await visit.driver.run(pool(read_setting(visit.call, form.fusion), form.query, form.top))
+async def _pool(request: PageCall, form: forms.Pool) -> Json:
+    answer = await request.driver.run(pool(read_setting(request.call, form.fusion), form.query, form.top))
     return answer | {"index": form.index}
 
 
-async def _verdict(visit: Visit, form: forms.Judged) -> Json:
+async def _verdict(request: PageCall, form: forms.JudgmentsForm) -> Json:
     module = await _imported("verdict")
     verdict: Json = await asyncio.to_thread(module.verdict, form)
     return verdict
 
 
-async def _tune(visit: Visit, form: forms.Judged) -> Json:
+async def _tune(request: PageCall, form: forms.JudgmentsForm) -> Json:
     tuned = await _imported("tuned")
     queries = form.queries[: tuned.MOST_QUERIES]
-    kept = visit.call.config.kept_by_a_fit(unquote(visit.call.target))
+    inherited = request.call.config.inherited_settings(unquote(request.call.target))
     async with _SLOW_WORK:
-        recordings = await visit.driver.run(tuned.record(visit.call, queries))
-        settings, verdict = await run_apart(visit.seconds, tuned.fit, recordings, queries, form.top, kept)
+        recordings = await request.driver.run(tuned.record(request.call, queries))
+        settings, verdict = await run_apart(request.seconds, tuned.fit, recordings, queries, form.top, inherited)
     if len(queries) < len(form.queries):
         verdict += f" That is from the first {len(queries)} queries, and esfusion tune takes them all."
-    return {"verdict": verdict, "steps": snippets.steps_to_serve(visit.call, settings, "tuned")}
+    return {"verdict": verdict, "steps": snippets.steps_to_serve(request.call, settings, "tuned")}
 
 
-async def _commands(visit: Visit, form: forms.Commands) -> Json:
-    return {"steps": snippets.commands(visit.call, form.top)}
+async def _commands(request: PageCall, form: forms.Commands) -> Json:
+    return {"steps": snippets.commands(request.call, form.top)}
 
 
-async def _import(visit: Visit, form: forms.Upload) -> Json:
+async def _import(request: PageCall, form: forms.Upload) -> Json:
     async with _SLOW_WORK:
         with tempfile.TemporaryDirectory(prefix="esfusion-") as folder:
-            return await run_apart(visit.seconds, files.read_upload, Path(folder), form.name, form.data)
+            return await run_apart(request.seconds, files.read_upload, Path(folder), form.name, form.data)
 
 
-async def _workbook(visit: Visit, form: forms.Export) -> Json:
+async def _workbook(request: PageCall, form: forms.Export) -> Json:
     async with _SLOW_WORK:
-        return {"data": await run_apart(visit.seconds, files.workbook, form.judgments)}
+        return {"data": await run_apart(request.seconds, files.workbook, form.judgments)}
 
 
 async def _imported(name: str) -> Any:
@@ -84,11 +84,11 @@ async def _imported(name: str) -> Any:
     return await asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
 
 
-CALLS: dict[str, tuple[type[forms.Form], Callable[[Visit, Any], Awaitable[Json]]]] = {
+CALLS: dict[str, tuple[type[forms.Form], Callable[[PageCall, Any], Awaitable[Json]]]] = {
     "search": (forms.Search, _search),
     "pool": (forms.Pool, _pool),
-    "verdict": (forms.Judged, _verdict),
-    "tune": (forms.Judged, _tune),
+    "verdict": (forms.JudgmentsForm, _verdict),
+    "tune": (forms.JudgmentsForm, _tune),
     "commands": (forms.Commands, _commands),
     "import": (forms.Upload, _import),
     "workbook": (forms.Export, _workbook),

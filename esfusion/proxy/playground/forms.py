@@ -45,7 +45,7 @@ class JudgedQuery(Struct, forbid_unknown_fields=True):
     grades: Annotated[dict[str, Grade], Meta(max_length=MOST_JUDGMENTS)]
 
 
-class Judged(Form):
+class JudgmentsForm(Form):
     top: Top
     queries: Annotated[list[JudgedQuery], Meta(min_length=1, max_length=MOST_QUERIES)]
 

@@ -6,7 +6,7 @@ from esfusion.config import Config
 from esfusion.errors import EsfusionError
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange
-from esfusion.proxy.playground.calls import CALLS, Visit
+from esfusion.proxy.playground.calls import CALLS, PageCall
 from esfusion.proxy.playground.forms import MOST_BYTES, read_form
 from esfusion.proxy.playground.visitor import Visitor
 from esfusion.routing import Fuser
@@ -65,7 +65,7 @@ async def _answer(exchange: Exchange, visitor: Visitor, driver: Driver) -> Json:
     form = read_form(data, kind)
     call = await driver.run(visitor.admit(form.index))
     proxy = exchange.headers.get("origin") or f"{exchange.scheme}://{exchange.headers.get('host')}"
-    return await answer(Visit(call, driver, proxy), form)
+    return await answer(PageCall(call, driver, proxy), form)
 
 
 def _in_our_words(refusal: Reply) -> Reply:

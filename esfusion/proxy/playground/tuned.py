@@ -32,16 +32,18 @@ def record(call: Call, queries: Sequence[JudgedQuery]) -> Plan[list[Recording]]:
     return together([one(each.query) for each in queries], _AT_ONCE)
 
 
-def fit(recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff: int, kept: Json) -> tuple[Json, str]:
+def fit(
+    recordings: Sequence[Recording], queries: Sequence[JudgedQuery], cutoff: int, inherited: Json
+) -> tuple[Json, str]:
     """Returns the tuned settings, and a verdict that says how sure their gain is."""
     grades = [{_name(key): grade for key, grade in each.grades.items()} for each in queries]
-    outcome = tune(Study(recordings, grades, cutoff, floor=kept.get("floor")), np.arange(len(recordings)))
+    outcome = tune(Study(recordings, grades, cutoff, floor=inherited.get("floor")), np.arange(len(recordings)))
     if outcome.choice.failure:
         raise EsfusionError(f"Nothing was tuned: {outcome.choice.failure}")
     if outcome.choice.fitted:
         raise EsfusionError("the best profile needs a fitted file. Export the judgments, and run esfusion tune")
-    choice = chosen(outcome, (each.query for each in queries)).keeping(kept)
-    return choice.settings, " ".join([outcome.verdict, *remarks_on(kept)])
+    choice = chosen(outcome, (each.query for each in queries)).keeping(inherited)
+    return choice.settings, " ".join([outcome.verdict, *remarks_on(inherited)])
 
 
 def _name(key: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from esfusion.errors import EsfusionError
-from esfusion.proxy.playground.forms import Judged
+from esfusion.proxy.playground.forms import JudgmentsForm
 from esfusion.stats.metrics import ndcg
 from esfusion.stats.paired import Difference, against, difference, interval
 from esfusion.stats.wording import listed, shown_p
@@ -13,7 +13,7 @@ from esfusion.wire import Json
 BASELINE = "lexical"
 
 
-def verdict(judged: Judged) -> Json:
+def verdict(judged: JudgmentsForm) -> Json:
     """Scores each ranking and tests it against the lexical search, as `esfusion compare` does."""
     queries = judged.queries
     names = [name for name in queries[0].rankings if all(name in each.rankings for each in queries)]

@@ -97,7 +97,7 @@ def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
     assert words[2] > words[1] > words[0]  # a word that fewer hits hold counts for more
     assert (pairs > 0).tolist() == [False, False, True, False, False]
     assert not wording_in(texts, "?").words.any()
-    assert wording_in(["a file", "a file" * 1000, ""], "file").is_telling.tolist() == [True, False, False]
+    assert wording_in(["a file", "a file" * 1000, ""], "file").has_text.tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jgo.maven import PythonResolver
 from esfusion.errors import EsfusionError, MissingExtra
 from esfusion.local import download
 from esfusion.local.install import install
-from esfusion.local.recipes import Archive, Recipe
+from esfusion.local.recipes import Archive, Distribution
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def remote(tmp_path, monkeypatch):
         zipped.writestr(script, "")
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
     remote = SimpleNamespace(
-        recipe=Recipe("Elasticsearch", "1.0", ("openjdk",), (Archive("test:engine:1.0", digest),)),
+        recipe=Distribution("Elasticsearch", "1.0", ("openjdk",), (Archive("test:engine:1.0", digest),)),
         archive=archive,
         engines=tmp_path / "cache/engines",
         fetches=0,
