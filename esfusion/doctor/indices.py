@@ -1,12 +1,14 @@
 """The checks of one index, alias or pattern, and of each profile that applies to it."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
+from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
 from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.cutoff import check_cutoff
@@ -49,69 +51,84 @@ def targets_of(config: Config, indices: Sequence[str], notes: Notes) -> dict[str
     return targets
 
 
+@dataclass(frozen=True)
+class _Mapping:
+    """The fields of the indices that a pattern matches."""
+
+    indices: list[str]
+    types: dict[str, set[str]]
+    unindexed: set[str]
+
+    def of_type(self, types: Sequence[str]) -> list[str]:
+        names = (name for name, kinds in self.types.items() if kinds & set(types))
+        return [name for name in names if not name.startswith("_") and name not in self.unindexed]
+
+    def require(self, notes: Notes, setting: str, name: str, types: Sequence[str]) -> bool:
+        """Tells whether the field that a setting names has one of these types, and reports it if not."""
+        if (found := self.types.get(name)) and found <= set(types):
+            return True
+        problem = f"is of type {' and '.join(sorted(found))}" if found else "is no field"
+        can_be_added = setting == "vector_field" and not found
+        fix = self.suggestion(types) + (". `esfusion embed` can also add it" if can_be_added else "")
+        notes.fail(f"{name}, from `{setting}`, {problem}", fix)
+        return False
+
+    def suggestion(self, types: Sequence[str]) -> str:
+        fitting = _some(self.of_type(types))
+        return f"Name one that fits: {fitting}" if fitting else f"Map one as {' or '.join(types[:2])}"
+
+
+def _read_mapping(target: str) -> Plan[_Mapping]:
+    caps = (yield from ask(read(target, "_field_caps", {}, fields="*"))).body
+    unindexed = {  # OpenSearch calls every vector field unsearchable
+        name
+        for name, kinds in caps["fields"].items()
+        if "knn_vector" not in kinds and not all(each["searchable"] for each in kinds.values())
+    }
+    return _Mapping(caps["indices"], {name: set(kinds) for name, kinds in sorted(caps["fields"].items())}, unindexed)
+
+
+@dataclass(frozen=True)
+class _Index:
+    """What the checks of an index have learnt, for the checks of its profiles."""
+
+    target: str  # without the indices that lack the vector field
+    mapping: _Mapping
+    texts: list[str]
+    sample: Json  # one document's source
+    window: int
+
+
 class IndexCheck:
     def __init__(self, checkup: Checkup, found: Found, pattern: str, answers: Mapping[ModelSpec, list[float]]) -> None:
         self.notes = checkup.notes.on(f"index {pattern}")
         self._checkup, self._found, self._answers = checkup, found, answers
-        self._pattern, self._target = pattern, target_of(pattern)
-        rule = checkup.config.rule_for(pattern.split(","))
-        self._text_rule = rule.text if rule else None
-        self._types: dict[str, set[str]] = {}
-        self._unindexed: set[str] = set()
-        self._sample: Json = {}  # one document's source
+        self._pattern, self._text_rule = pattern, checkup.config.text_rule_for(pattern)
 
-    def run(self, profiles: Sequence[str]) -> Plan[None]:
+    def run(self, profile_names: Sequence[str]) -> Plan[None]:
         if not (yield from self._exists()):
             return
-        caps = (yield from ask(read(self._target, "_field_caps", {}, fields="*"))).body
-        self._types = {name: set(kinds) for name, kinds in sorted(caps["fields"].items())}
-        self._unindexed = {  # OpenSearch says this of every vector field
-            name
-            for name, kinds in caps["fields"].items()
-            if "knn_vector" not in kinds and not all(each["searchable"] for each in kinds.values())
-        }
-        count, rule = len(caps["indices"]), self._text_rule
-        if rule and rule.fields:  # patterns can overlap without either covering the other
-            config = self._checkup.config
-            named = {pattern for each in config.rules for pattern in each.patterns}  # these have been checked
-            check_names(config, [name for name in caps["indices"] if name not in named], self._checkup.notes)
-        vectors = [rule.vector_field] if rule else self._of_type(VECTOR_TYPES)
-        texts = list(rule.fields) if rule and rule.fields else self._of_type(_TEXTS)
-        if not vectors:
-            self.notes.fail(
-                "has no indexed vector field", "Map a dense_vector or knn_vector field, as `esfusion load` does"
-            )
+        profiles = [self._checkup.config.profiles[name] for name in profile_names]
+        mapping = yield from _read_mapping(target_of(self._pattern))
+        self._check_rule_overlap(mapping.indices)
+        if not (fields := self._check_fields(mapping)):
             return
-        if rule:
-            for name in [each for each in rule.fields if self._types.get(each) == {"keyword"}]:
-                problem = f"{name}, from `text_fields`, is a keyword, so only its whole value matches"
-                self.notes.warn(problem, "Map it as text to match its words")
-                texts.remove(name)
-            texts = [name for name in texts if not rule.fields or self._has(self.notes, "text_fields", name, _TEXTS)]
-            if not self._has(self.notes, "vector_field", rule.vector_field, VECTOR_TYPES):
-                return
-        matches = f"{count} indices" if count > 1 else "one index"
-        self.notes.ok(f"{matches}, with vectors in {_some(vectors)} and text in {_some(texts) or 'no field'}")
-        chosen = [self._checkup.config.profiles[name] for name in profiles]
-        fitted = [name for each in chosen for name in _fitted_fields(each, "knn") if name in vectors]
+        vectors, texts = fields
+        fitted = [name for each in profiles for name in _fitted_fields(each, "knn") if name in vectors]
         field = (fitted or vectors)[0]
-        yield from self._narrow_to(field)
-        vector = yield from self._query_vector(field)
-        yield from self._check_vectors(field, texts, embeds=bool(rule and vector))
-        windows = yield from index_settings(self._target, {}, "index.max_result_window", self._found.engine.local_reads)
-        if isinstance(windows, Reply):
-            self.notes.warn("this caller may not read its max_result_window", _MAY_NOT_READ)
-        window = min(map(int, windows), default=_DEFAULT_WINDOW) if isinstance(windows, list) else _DEFAULT_WINDOW
-        for profile in chosen:
-            notes = self.notes.on(f"profile {profile.name} on {self._pattern}")
-            knn = {"field": field, "query_vector": vector, "k": 10}
-            if rule and (other := rule.with_vectors(profile.vector_field)) is not rule:
-                knn |= {"field": other.vector_field, "query_vector": self._answers.get(other.embedder)}
-            if self._fits(notes, profile, str(knn["field"]), window) and knn["query_vector"]:
-                yield from self._search(notes, profile, _fitted_fields(profile, "lexical") or texts, knn)
+
+        target = yield from self._indices_with(field)
+        sample = yield from _sample_of(target)
+        vector = yield from self._query_vector(target, field, sample)
+        yield from self._check_vectors(target, mapping, field, texts, can_embed=bool(vector))
+        window = yield from self._result_window(target)
+
+        index = _Index(target, mapping, texts, sample, window)
+        for profile in profiles:
+            yield from self._check_profile(index, profile, field, vector)
 
     def _exists(self) -> Plan[bool]:
-        reply = yield from ask(probe_search(self._target, {}), 403, 404)
+        reply = yield from ask(probe_search(target_of(self._pattern), {}), 403, 404)
         if reached_an_index(reply):
             return True
         if reply.status == 403:
@@ -124,50 +141,49 @@ class IndexCheck:
             self.notes.fail("matches no index", "Correct the name, or create the index")
         return False
 
-    def _of_type(self, types: Sequence[str]) -> list[str]:
-        names = (name for name, kinds in self._types.items() if kinds & set(types))
-        return [name for name in names if not name.startswith("_") and name not in self._unindexed]
-
-    def _has(self, notes: Notes, setting: str, name: str, types: Sequence[str]) -> bool:
-        if (found := self._types.get(name)) and found <= set(types):
-            return True
-        problem = f"is of type {' and '.join(sorted(found))}" if found else "is no field"
-        can_be_added = setting == "vector_field" and not found
-        fix = self._name_one(types) + (". `esfusion embed` can also add it" if can_be_added else "")
-        notes.fail(f"{name}, from `{setting}`, {problem}", fix)
-        return False
-
-    def _name_one(self, types: Sequence[str]) -> str:
-        fitting = _some(self._of_type(types))
-        return f"Name one that fits: {fitting}" if fitting else f"Map one as {' or '.join(types[:2])}"
-
-    def _narrow_to(self, field: str) -> Plan[None]:
-        """Goes on with the indices that have this vector field."""
-        lacking, indices = yield from indices_lacking(self._target, {}, field)
-        if lacking:
-            problem = f"{field} is missing from {_some(lacking)}, where no kNN leg can run"
-            self.notes.warn(problem, "Narrow the pattern, or map the field")
-            self._target = target_of(",".join([name for name in indices if name not in lacking][:10]))
-
-    def _check_vectors(self, field: str, texts: list[str], embeds: bool) -> Plan[None]:
-        nested = [name for name, kinds in self._types.items() if "nested" in kinds and field.startswith(f"{name}.")]
-        check = VectorCheck(self.notes, self._target, field, nested, self._found.engine)
+    def _check_rule_overlap(self, indices: Sequence[str]) -> None:
+        """Checks the indices that no rule names, since two patterns can overlap without either covering the other."""
         if self._text_rule and self._text_rule.fields:
-            kept = yield from check.check_freshness(self._text_rule)
-            if kept:
-                if embeds and kept.share >= 0.9 and kept.stamped:  # a service can change its model under one name
-                    yield from check.check_model(self._text_rule, texts, kept.stamped)
-                return
-        count = yield from check.check_presence()
-        if count and embeds and self._text_rule:
-            yield from check.check_model(self._text_rule, texts, count)
+            config = self._checkup.config
+            checked = {pattern for rule in config.rules for pattern in rule.patterns}
+            check_names(config, [name for name in indices if name not in checked], self._checkup.notes)
 
-    def _query_vector(self, field: str) -> Plan[list[Any] | None]:
+    def _check_fields(self, mapping: _Mapping) -> tuple[list[str], list[str]] | None:
+        """Returns the vector fields and the text fields to search, or None if no vector field will do."""
+        rule = self._text_rule
+        vectors = [rule.vector_field] if rule else mapping.of_type(VECTOR_TYPES)
+        if not vectors:
+            self.notes.fail(
+                "has no indexed vector field", "Map a dense_vector or knn_vector field, as `esfusion load` does"
+            )
+            return None
+        texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(_TEXTS)
+        if rule and not mapping.require(self.notes, "vector_field", rule.vector_field, VECTOR_TYPES):
+            return None
+        matches = f"{len(mapping.indices)} indices" if len(mapping.indices) > 1 else "one index"
+        self.notes.ok(f"{matches}, with vectors in {_some(vectors)} and text in {_some(texts) or 'no field'}")
+        return vectors, texts
+
+    def _check_text_fields(self, mapping: _Mapping, names: Sequence[str]) -> list[str]:
+        keywords = [name for name in names if mapping.types.get(name) == {"keyword"}]
+        for name in keywords:
+            problem = f"{name}, from `text_fields`, is a keyword, so only its whole value matches"
+            self.notes.warn(problem, "Map it as text to match its words")
+        others = [name for name in names if name not in keywords]
+        return [name for name in others if mapping.require(self.notes, "text_fields", name, _TEXTS)]
+
+    def _indices_with(self, field: str) -> Plan[str]:
+        """Returns a target for the pattern's indices that have this vector field."""
+        lacking, indices = yield from indices_lacking(target_of(self._pattern), {}, field)
+        if not lacking:
+            return target_of(self._pattern)
+        problem = f"{field} is missing from {_some(lacking)}, where no kNN leg can run"
+        self.notes.warn(problem, "Narrow the pattern, or map the field")
+        return target_of(",".join([name for name in indices if name not in lacking][:10]))
+
+    def _query_vector(self, target: str, field: str, sample: Json) -> Plan[list[Any] | None]:
         """Returns a vector to search with: the embedder's if it fits, or without one any of the right length."""
-        sample = Request("POST", path_to(self._target, "_search"), body=dumps({"size": 1}))
-        hits = (yield from ask(sample)).body["hits"]["hits"]
-        self._sample = hits[0].get("_source", {}) if hits else {}
-        reply = yield from ask(read(self._target, f"_mapping/field/{target_of(field)}", {}), 403)
+        reply = yield from ask(read(target, f"_mapping/field/{target_of(field)}", {}), 403)
         mapped = (
             [each["mappings"].get(field, {}).get("mapping", {}) for each in reply.body.values()] if reply.ok else []
         )
@@ -177,7 +193,7 @@ class IndexCheck:
         unknown += f" how many dimensions {field} has"
         fix = "Index a document with a vector" if reply.ok else _MAY_NOT_READ
         if not self._text_rule:
-            stored = next((each for each in values_at(self._sample, field) if isinstance(each, list)), None)
+            stored = next((each for each in values_at(sample, field) if isinstance(each, list)), None)
             if not (stored or sizes):
                 self.notes.warn(f"no search was tried, since {unknown}", fix)
             return stored or ([1, *[0] * (sizes[0] - 1)] if sizes else None)
@@ -194,36 +210,40 @@ class IndexCheck:
             return None
         return vector
 
-    def _fits(self, notes: Notes, profile: Profile, vector_field: str, window: int) -> bool:
-        """Tells whether the index has all that the profile names."""
-        fits = not profile.dedup_by or self._has(notes, "dedup_by", profile.dedup_by, _ID_TYPES)
-        problems = {}
-        if profile.rerank:
-            for name in profile.rerank.fields:  # a reranker reads the source, which may hold more than the mapping
-                if not (fnmatch.filter(self._types, name) or texts_in(self._sample, [name])):
-                    problems[f"{name}, from `rerank.fields`, is no field"] = self._name_one(_TEXTS)
-        if profile.stored:
-            rule = self._text_rule and self._text_rule.with_vectors(profile.vector_field)
-            trees, vectors = profile.stored.fitted.trees, _fitted_fields(profile, "knn")
-            names = [*_fitted_fields(profile, "lexical"), *vectors, *(trees.fields if trees else ())]
-            absent = [name for name in names if not fnmatch.filter(self._types, name)]
-            if absent or (rule and vector_field not in vectors):
-                lack = f"there is no {_some(absent)}" if absent else f"the rule's vectors are in {vector_field}"
-                problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, but {lack}"
-                problems[problem] = "Run `esfusion tune` or `calibrate` on this index"
-            elif rule and rule.fields and not rule.has_legs(profile.stored.fitted.legs):
-                problem = f"was fitted for {' and '.join(profile.stored.fitted.legs)}, so hybrid search is off for "
-                problem += f"a search of the rule's text_fields, {_some(rule.fields)}"
-                problems[problem] = "Fit it again with this config as --config, or list the fitted fields in the rule"
-        if (profile.mode == "own" or "depth" in profile.stated) and profile.depth > window:
-            problem = f"its depth of {profile.depth:,} is above the index's max_result_window of {window:,}"
-            problems[problem] = "Lower `depth`, or raise that setting"
+    def _check_vectors(
+        self, target: str, mapping: _Mapping, field: str, texts: list[str], can_embed: bool
+    ) -> Plan[None]:
+        nested = [name for name, kinds in mapping.types.items() if "nested" in kinds and field.startswith(f"{name}.")]
+        check, rule = VectorCheck(self.notes, target, field, nested, self._found.engine), self._text_rule
+        if rule and rule.fields and (freshness := (yield from check.check_freshness(rule))):
+            # Fresh vectors are still compared, since a service can change its model under one name.
+            count = freshness.stamped if freshness.share >= 0.9 else 0
+        else:
+            count = yield from check.check_presence()
+        if rule and can_embed and count:
+            yield from check.check_model(rule, texts, count)
+
+    def _result_window(self, target: str) -> Plan[int]:
+        windows = yield from index_settings(target, {}, "index.max_result_window", self._found.engine.local_reads)
+        if isinstance(windows, Reply):
+            self.notes.warn("this caller may not read its max_result_window", _MAY_NOT_READ)
+        return min(map(int, windows), default=_DEFAULT_WINDOW) if isinstance(windows, list) else _DEFAULT_WINDOW
+
+    def _check_profile(self, index: _Index, profile: Profile, field: str, vector: list[Any] | None) -> Plan[None]:
+        notes = self.notes.on(f"profile {profile.name} on {self._pattern}")
+        rule = self._text_rule and self._text_rule.with_vectors(profile.vector_field)
+        if rule and rule is not self._text_rule:
+            field, vector = rule.vector_field, self._answers.get(rule.embedder)
+        can_dedup = not profile.dedup_by or index.mapping.require(notes, "dedup_by", profile.dedup_by, _ID_TYPES)
+        problems = dict(_mismatches(index, profile, rule))
         for problem, fix in problems.items():
             notes.fail(problem, fix)
-        return fits and not problems
+        if can_dedup and not problems and vector:
+            yield from self._search(notes, index, profile, {"field": field, "query_vector": vector, "k": 10})
 
-    def _search(self, notes: Notes, profile: Profile, texts: list[str], knn: Json) -> Plan[None]:
-        words = " ".join(" ".join(texts_in(self._sample, texts)).split()[:5])[:200] or QUERY
+    def _search(self, notes: Notes, index: _Index, profile: Profile, knn: Json) -> Plan[None]:
+        texts = _fitted_fields(profile, "lexical") or index.texts
+        words = " ".join(" ".join(texts_in(index.sample, texts)).split()[:5])[:200] or QUERY
         body: Json = {"query": {"multi_match": {"query": words, "fields": texts[:50]}}, "knn": knn, "_source": False}
         search, engine = read_search("sum", body, {}), self._found.engine
         try:
@@ -241,13 +261,13 @@ class IndexCheck:
         if profile.mode == "lexical":
             return None  # it sends the application's own request, which is not known here
         if profile.mode == "native" and not engine.has_knn_section and not self._found.fuses:
-            return None  # which has been said
+            return None  # the check of the cluster has reported that it cannot fuse
 
         if profile.mode == "native" or (profile.mode == "compat" and engine.has_knn_section):  # the cluster's to answer
             native = dumps(engine.native_body(search, False))
-            (reply,) = yield [Request("POST", path_to(self._target, "_search"), body=native)]
+            (reply,) = yield [Request("POST", path_to(index.target, "_search"), body=native)]
         else:
-            call = Fuser(self._checkup.config).call(unquote(self._target))
+            call = Fuser(self._checkup.config).call(unquote(index.target))
             reply = yield from reply_of(served(call, body, profile.name))
             if reply.ok and profile.mode == "own" and self._text_rule and self._text_rule.fields and texts:
                 yield from check_cutoff(notes, call, profile.name, texts, words)
@@ -271,6 +291,37 @@ class IndexCheck:
         if not (count := len(response["hits"]["hits"])):
             return notes.warn("a search works, but finds nothing", "Load documents, or check the profile's `floor`")
         return notes.ok(f"a fused search returns {count} {'hit' if count == 1 else 'hits'}")
+
+
+def _sample_of(target: str) -> Plan[Json]:
+    hits = (yield from ask(Request("POST", path_to(target, "_search"), body=dumps({"size": 1})))).body["hits"]["hits"]
+    return hits[0].get("_source", {}) if hits else {}
+
+
+def _mismatches(index: _Index, profile: Profile, rule: TextRule | None) -> Iterator[tuple[str, str]]:
+    """Yields each thing that the profile needs and the index or its rule lacks, with the fix."""
+    types = index.mapping.types
+    for name in profile.rerank.fields if profile.rerank else ():
+        # A reranker reads the source, which may hold more than the mapping.
+        if not (fnmatch.filter(types, name) or texts_in(index.sample, [name])):
+            yield f"{name}, from `rerank.fields`, is no field", index.mapping.suggestion(_TEXTS)
+    if profile.stored:
+        fitted, vectors = profile.stored.fitted, _fitted_fields(profile, "knn")
+        names = [*_fitted_fields(profile, "lexical"), *vectors, *(fitted.trees.fields if fitted.trees else ())]
+        fitted_for = f"was fitted for {' and '.join(fitted.legs)}"
+        refit = "Run `esfusion tune` or `calibrate` on this index"
+        if absent := [name for name in names if not fnmatch.filter(types, name)]:
+            yield f"{fitted_for}, but there is no {_some(absent)}", refit
+        elif rule and rule.vector_field not in vectors:
+            yield f"{fitted_for}, but the rule's vectors are in {rule.vector_field}", refit
+        elif rule and rule.fields and not rule.has_legs(fitted.legs):
+            yield (
+                f"{fitted_for}, so hybrid search is off for a search of the rule's text_fields, {_some(rule.fields)}",
+                "Fit it again with this config as --config, or list the fitted fields in the rule",
+            )
+    if (profile.mode == "own" or "depth" in profile.stated) and profile.depth > index.window:
+        problem = f"its depth of {profile.depth:,} is above the index's max_result_window of {index.window:,}"
+        yield problem, "Lower `depth`, or raise that setting"
 
 
 def _fitted_fields(profile: Profile, kind: str) -> list[str]:
