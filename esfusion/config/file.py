@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -65,10 +66,27 @@ def _prepare(node: Any, path: checks.Path, lines: dict[checks.Path, int], sizes:
         if not sizes[id(node)]:
             raise SettingError(path, "is an alias of a value that holds it")
         return sizes[id(node)]
-    sizes[id(node)], size = 0, 1
-    if isinstance(node, yaml.MappingNode):
-        if node.flow_style:
-            refuse_decimal_commas([part for pair in node.value for part in pair], path)
+    sizes[id(node)] = 0
+    if isinstance(node, yaml.CollectionNode) and node.flow_style:
+        refuse_decimal_commas(node, path)
+    size = 1 + sum(_prepare(child, inner, lines, sizes) for child, inner in _children(node, path, lines))
+    if isinstance(node, yaml.ScalarNode):
+        node.value = _VARIABLE.sub(lambda match: _variable(match, path), node.value)
+        if node.tag == _UNDECIDED:
+            node.tag = tag_of(node.value, path)
+    if size > _MOST_VALUES:
+        raise SettingError(path, f"holds more than {_MOST_VALUES:,} values, once its aliases are written out")
+    sizes[id(node)] = size
+    return size
+
+
+def _children(node: Any, path: checks.Path, lines: dict[checks.Path, int]) -> Iterator[tuple[Any, checks.Path]]:
+    """Yields the values of an object or a list with their paths, and notes the line of each."""
+    if isinstance(node, yaml.SequenceNode):
+        for place, value in enumerate(node.value):
+            lines[(*path, place)] = value.start_mark.line + 1
+            yield value, (*path, place)
+    elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise SettingError(path, "has a list or an object as a key")
@@ -78,21 +96,7 @@ def _prepare(node: Any, path: checks.Path, lines: dict[checks.Path, int], sizes:
             first, lines[inner] = lines.get(inner), key.start_mark.line + 1
             if first:
                 raise SettingError(inner, f"is given twice; the first is on line {first}")
-            size += _prepare(value, inner, lines, sizes)
-    elif isinstance(node, yaml.SequenceNode):
-        if node.flow_style:
-            refuse_decimal_commas(node.value, path)
-        for place, value in enumerate(node.value):
-            lines[(*path, place)] = value.start_mark.line + 1
-            size += _prepare(value, (*path, place), lines, sizes)
-    else:
-        node.value = _VARIABLE.sub(lambda match: _variable(match, path), node.value)
-        if node.tag == _UNDECIDED:
-            node.tag = tag_of(node.value, path)
-    if size > _MOST_VALUES:
-        raise SettingError(path, f"holds more than {_MOST_VALUES:,} values, once its aliases are written out")
-    sizes[id(node)] = size
-    return size
+            yield value, inner
 
 
 def _variable(match: re.Match[str], path: checks.Path) -> str:

@@ -59,7 +59,7 @@ class Pipeline:
 _EMPTY = Pipeline()
 
 
-def read_pipeline(
+def read_pipeline(  # noqa: C901  one flat branch for each kind of processor
     definition: Any, version: tuple[int, int] = NEWEST, path: checks.Path = ("search_pipeline",)
 ) -> Pipeline:
     """Reads the definition as that version of OpenSearch would."""
@@ -70,14 +70,11 @@ def read_pipeline(
     filters, on_queries, on_hits, others, oversampling = [], [], [], [], []
     trimming: list[Collapse | Truncate] = []
     for kind, options, where in _processors(definition, path):
-        if kind == "normalization-processor" and fusion is None:
-            fusion = _normalization(options, version, where)
-        elif kind == "score-ranker-processor" and fusion is None:
-            fusion = _score_ranker(options, version, where)
+        if kind in ("normalization-processor", "score-ranker-processor") and fusion is None:
+            read = _normalization if kind == "normalization-processor" else _score_ranker
+            fusion = read(options, version, where)
         elif kind == "filter_query":
             filters.append(checks.mapping(options.get("query"), (*where, "query")))
-        elif kind == "hybrid_score_explanation":
-            pass  # `explain` gives its explanations with or without it
         elif kind == Oversample.name:
             oversampling.append(_oversample(options, where))
         elif kind in (Collapse.name, Truncate.name):
@@ -88,7 +85,7 @@ def read_pipeline(
             on_hits.append({kind: options})
             if kind == "rename_field":
                 trimming = [_renamed(earlier, options) for earlier in trimming]
-        else:
+        elif kind != "hybrid_score_explanation":  # `explain` gives its explanations with or without it
             others.append(str(kind))
     return Pipeline(fusion, tuple(filters), on_queries, on_hits, tuple(others), tuple(oversampling), tuple(trimming))
 

@@ -5,8 +5,7 @@ YAML 1.2, except that a setting which takes text keeps what was typed, and a swi
 """
 
 import re
-from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import yaml
 
@@ -56,8 +55,9 @@ def read_whole_number(value: str) -> int:
     return int(value, 0 if re.match(r"[-+]?0[xob]", value) else 10)
 
 
-def refuse_decimal_commas(items: Sequence[yaml.Node], path: checks.Path) -> None:
-    """Raises an error if a comma inside a number seems to have split it. `items` is what some brackets hold."""
+def refuse_decimal_commas(node: yaml.CollectionNode, path: checks.Path) -> None:
+    """Raises an error if a comma inside a number seems to have split it. `node` is written in brackets."""
+    items = list(chain(*node.value)) if isinstance(node, yaml.MappingNode) else node.value
     plain = [item for item in items if isinstance(item, yaml.ScalarNode) and item.style is None]
     joined = [
         (left, right)

@@ -88,16 +88,20 @@ class _Column:
         return self.filled > 0 and not self.no_number and not self.is_code
 
 
+def _survey(records: Iterable[Record], as_text: Collection[str]) -> dict[str, _Column]:
+    columns = defaultdict[str, _Column](_Column)
+    for line, values in records:
+        for name, cell in values.items():
+            if name not in as_text:
+                columns[name].add(line, cell)
+    return columns
+
+
 class CellTypes:
     """Finds the columns that hold numbers, or true and false. `as_text` names those that never do."""
 
     def __init__(self, path: Path, records: Iterable[Record], as_text: Collection[str], separator: str) -> None:
-        columns = defaultdict[str, _Column](_Column)
-        for line, values in records:
-            for name, cell in values.items():
-                if name not in as_text:
-                    columns[name].add(line, cell)
-
+        columns = _survey(records, as_text)
         self.warnings: list[str] = []
         for name in [name for name in columns if _CODE_NAME.search(_words(name))]:
             if columns.pop(name).is_numbers and not surely_names_a_code(name):

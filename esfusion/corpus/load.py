@@ -56,15 +56,7 @@ def load(
     old = check_free(cluster, index, replace=replace)
     mapped = old.description["mappings"].get("properties", {}) if old else {}
     corpus = Corpus(Path(path), columns, as_written=[name for name, field in mapped.items() if "format" in field])
-    if isinstance(embedder, str):
-        from esfusion.models.embedder import find_embedder
-
-        embedder = find_embedder(embedder, cluster.fuser.config.embedders)
-    if embedder and corpus.dimensions not in (None, embedder.dimensions):
-        raise EsfusionError(
-            f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "
-            f"{embedder.dimensions}. Name the model that made them, or remove them to embed the text anew"
-        )
+    embedder = _embedder_for(cluster, path, corpus, embedder)
     warnings = list(_warnings(corpus, embedder))
     dimensions = embedder.dimensions if embedder else corpus.dimensions
     model = embedder.name if embedder else None
@@ -81,10 +73,7 @@ def load(
     rule = rule_to_follow(cluster, index, corpus, definition, embedder)
     if rule:
         make_room_for(rule, definition)
-    # On several shards, a sort needs a unique field to break its ties, and `_id` has no doc values.
-    several_shards = int(definition["settings"][SHARDS]) > 1
-    copy_id = several_shards and corpus.columns.id in (None, "_id") and ID_COPY not in corpus.names
-    copy_id = copy_id and definition["mappings"].get("dynamic") != "strict"
+    copy_id = _needs_id_copy(corpus, definition)
 
     with replacement(cluster, index, definition, old) if old else new_index(cluster, index, definition) as staging:
         vectors = Vectors(cluster, corpus, embedder, rule, staging)
@@ -103,6 +92,31 @@ def load(
     analyzer = analyzer_of(definition, corpus.columns.text[0])
     field = rule.vector_field if rule else VECTOR_FIELD
     return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings), field)
+
+
+def _embedder_for(
+    cluster: Cluster, path: str | Path, corpus: Corpus, embedder: "str | Embedder | None"
+) -> "Embedder | None":
+    if isinstance(embedder, str):
+        from esfusion.models.embedder import find_embedder
+
+        embedder = find_embedder(embedder, cluster.fuser.config.embedders)
+    if embedder and corpus.dimensions not in (None, embedder.dimensions):
+        raise EsfusionError(
+            f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "
+            f"{embedder.dimensions}. Name the model that made them, or remove them to embed the text anew"
+        )
+    return embedder
+
+
+def _needs_id_copy(corpus: Corpus, definition: dict[str, Any]) -> bool:
+    """On several shards, a sort needs a unique field to break its ties, and `_id` has no doc values."""
+    return (
+        int(definition["settings"][SHARDS]) > 1
+        and corpus.columns.id in (None, "_id")
+        and ID_COPY not in corpus.names
+        and definition["mappings"].get("dynamic") != "strict"
+    )
 
 
 def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:

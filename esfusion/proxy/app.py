@@ -85,12 +85,11 @@ class Proxy:
         def leave() -> None:
             nonlocal left
             if task and not exchange.ended:
-                left = task.cancel()  # which closes its connections to the cluster, and that cancels its searches
+                left = task.cancel()  # the cluster cancels a search whose connection closes
 
         connection.on_lost = leave
         load.requests += 1
-        if is_scrape:
-            load.scrapes += 1
+        load.scrapes += is_scrape
         traffic.open_requests += 1
         metrics.IN_FLIGHT.inc()
         try:
@@ -111,8 +110,7 @@ class Proxy:
             if connection.on_lost is leave:
                 connection.on_lost = None
             load.requests -= 1
-            if is_scrape:
-                load.scrapes -= 1
+            load.scrapes -= is_scrape
             load.held_bytes -= exchange.held_bytes
             traffic.open_requests -= 1
             metrics.IN_FLIGHT.dec()

@@ -59,6 +59,9 @@ class Traffic:
         if sniffing.is_sniff(exchange):
             reply = await driver.run(sniffing.sniffed(exchange))
             return await exchange.reply(reply, driver.response_headers)
+        return await self._fuse_or_forward(exchange, driver)
+
+    async def _fuse_or_forward(self, exchange: Exchange, driver: Driver) -> None:
         forward, endpoint = None, search_endpoint(exchange.method, exchange.path)
         if endpoint and (plan := await self._plan(exchange, endpoint, driver)):
             exchange.route = "fused"

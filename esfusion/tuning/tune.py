@@ -2,23 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from esfusion.stats.paired import Difference, difference, interval
-from esfusion.tuning.one_weight import Weight
 from esfusion.tuning.record import Progress, require_relevant_hits
 from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Study
 from esfusion.wire import Json
 
 FOLDS = 5
 _ONE_WEIGHT = "one weight"
+_PER_QUERY = "weights for each query"
 FEWEST = 10  # queries, for one weight to be fitted
 FEWEST_FOR_SETTINGS = 30
 FEWEST_FOR_A_MODEL = 60
 # A fit replaces a simpler one only if its held-out gain is at least this, and significant.
 LEAST_GAIN = 0.003
-_LEAST_CHANGE = 1.2  # of one weight, up or down, that is worth a profile of its own
+_LEAST_CHANGE = 1.2  # a smaller factor on one weight, up or down, is not worth a profile
 
 
 @dataclass(frozen=True)
@@ -70,23 +71,16 @@ def tune(
         study.score(Choice(settings), places)
         progress(done, steps)
 
-    def one_weight(fitting: Places) -> Choice:
-        leg, weight = study.fit_one_weight(fitting)
-        return Choice(study.weighted(leg, weight.factor) if _is_a_change(weight) else AUTO)
-
-    def constant(fitting: Places) -> Choice:
-        return study.fit_settings(fitting, allowed, baseline)
-
-    def adaptive(fitting: Places) -> Choice:
-        return study.fit_weighting(fitting, ways[name](fitting) if name in ways else Choice(baseline))
-
-    ways: dict[str, Callable[[Places], Choice]] = {_ONE_WEIGHT: one_weight} if baseline is AUTO else {}
-    ways |= {"fixed settings": constant} if grid else {}
+    ways: dict[str, Callable[[Places], Choice]] = {_ONE_WEIGHT: partial(_one_weight, study)} if baseline is AUTO else {}
+    ways |= {"fixed settings": partial(study.fit_settings, allowed=allowed, baseline=baseline)} if grid else {}
     if count >= FEWEST_FOR_A_MODEL:
-        ways["weights for each query"] = adaptive
+        # These start from the fixed weights that have won by then, which `name` holds.
+        ways[_PER_QUERY] = lambda fitting: study.fit_weighting(
+            fitting, ways[name](fitting) if name in ways else Choice(baseline)
+        )
         if allowed(LEARNED):
             ways["learned"] = lambda fitting: study.fit_trees(fitting, seed) or Choice(baseline)
-    to_beat = 0.0  # by weights for each query: the best that any fixed ones did
+    to_beat = 0.0  # the best score so far, which weights for each query must beat even if it was not accepted
     for way, fit in ways.items():
         held_out = []
         for fitting, rest in folds:
@@ -94,10 +88,10 @@ def tune(
             progress(done := done + 1, steps)
         scores = np.concatenate(held_out)
         gain = difference(best_scores.tolist(), scores.tolist())
-        if fit is one_weight:  # it is shrunk toward auto, and so need not be significant
-            accepted = gain.mean > 0 and one_weight(places).settings != AUTO
+        if way == _ONE_WEIGHT:  # it is shrunk toward auto, and so need not be significant
+            accepted = gain.mean > 0 and fit(places).settings != AUTO
         else:
-            accepted = gain.significant and gain.mean >= LEAST_GAIN and (fit is not adaptive or scores.mean() > to_beat)
+            accepted = gain.significant and gain.mean >= LEAST_GAIN and (way != _PER_QUERY or scores.mean() > to_beat)
         to_beat = max(to_beat, scores.mean())
         attempts.append(FitScore(way, interval(scores.tolist()), name, gain, accepted))
         if accepted:
@@ -105,6 +99,12 @@ def tune(
     progress(steps, steps)
     gain = difference(study.score(Choice(baseline), order).tolist(), best_scores.tolist())
     return TuningResult(best, name, attempts, _verdict(study, places, name, attempts, gain))
+
+
+def _one_weight(study: Study, places: Places) -> Choice:
+    leg, weight = study.fit_one_weight(places)
+    is_a_change = max(weight.factor, 1 / weight.factor) >= _LEAST_CHANGE
+    return Choice(study.weighted(leg, weight.factor) if is_a_change else AUTO)
 
 
 def _most_like_auto(grid: list[Json]) -> Json:
@@ -124,10 +124,6 @@ def _why_not_to_fit(study: Study, places: Places, fewest: int) -> str | None:
     if not study.a_leg_agrees(places, level=0.01 if len(places) >= FEWEST_FOR_SETTINGS else 0.2):
         return "no leg ranks the relevant documents first. Do the judgments belong to these queries and this index?"
     return None
-
-
-def _is_a_change(weight: Weight) -> bool:
-    return max(weight.factor, 1 / weight.factor) >= _LEAST_CHANGE
 
 
 def _verdict(study: Study, places: Places, name: str, attempts: list[FitScore], gain: Difference) -> str:

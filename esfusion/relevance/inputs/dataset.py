@@ -44,34 +44,40 @@ def read_dataset(data: Path, judgments: Path | None = None, split: str | None = 
         raise EsfusionError(f"{data} holds no queries")
     one_split = not judgments and data.is_dir()
     if one_split and (split or (data / "qrels").is_dir()):
-        splits = {path.name.partition(".")[0]: path for path in sorted(data.glob("qrels/*.tsv*"))}
-        if (split := split or "test") not in splits:
-            raise EsfusionError(f"{data} has no qrels/{split}.tsv; {choices(split, splits)}")
-        judgments = splits[split]
+        judgments = _qrels_file(data, split or "test")
     if judgments:
-        judged = read_judgments(judgments)
-        ids = {query.text: query.id for query in queries}
-        # Judgments that name a query by its text belong to the query with that text.
-        grades = {
-            ids.get(key, key) if judged.texts.get(key) == key else key: each for key, each in judged.grades.items()
-        }
-        if not grades:
-            raise EsfusionError(f"{judgments} holds no judgments")
+        grades = _grades_in(judgments, queries)
     if not grades:
         return Dataset(queries, {})
 
-    kept = [query for query in queries if query.id in grades]
-    if not kept:
+    judged = [query for query in queries if query.id in grades]
+    if not judged:
         raise EsfusionError(
             f"no query in {data} is judged: the first is {queries[0].id!r}, and the judgments start with "
             f"{next(iter(grades))!r}. Both must use the same ids, or the same text"
         )
     notes = []
-    if len(kept) < len(queries) and not one_split:
-        notes.append(f"Left out for lack of judgments: {len(queries) - len(kept):,} of {len(queries):,} queries.")
-    if absent := sorted(grades.keys() - {query.id for query in kept}):
+    if len(judged) < len(queries) and not one_split:
+        notes.append(f"Left out for lack of judgments: {len(queries) - len(judged):,} of {len(queries):,} queries.")
+    if absent := sorted(grades.keys() - {query.id for query in judged}):
         notes.append(f"Left out for lack of text: {len(absent):,} of the judged queries, such as {absent[0]!r}.")
-    return Dataset(kept, {query.id: grades[query.id] for query in kept}, notes)
+    return Dataset(judged, {query.id: grades[query.id] for query in judged}, notes)
+
+
+def _qrels_file(folder: Path, split: str) -> Path:
+    splits = {path.name.partition(".")[0]: path for path in sorted(folder.glob("qrels/*.tsv*"))}
+    if split not in splits:
+        raise EsfusionError(f"{folder} has no qrels/{split}.tsv; {choices(split, splits)}")
+    return splits[split]
+
+
+def _grades_in(path: Path, queries: list[Query]) -> Judgments:
+    judged = read_judgments(path)
+    if not judged.grades:
+        raise EsfusionError(f"{path} holds no judgments")
+    ids = {query.text: query.id for query in queries}
+    # Judgments that name a query by its text belong to the query with that text.
+    return {ids.get(key, key) if judged.texts.get(key) == key else key: each for key, each in judged.grades.items()}
 
 
 def beir_queries(folder: Path) -> list[Query]:
