@@ -96,7 +96,7 @@ class Config:
     # The Authorization header of esfusion's own login, which comes from a URL or the environment and never the file.
     authorization: str | None = field(default=None, repr=False)
     stated: frozenset[str] = field(default=frozenset(), compare=False)  # the file's keys, and those inside `sigv4`
-    file: Path | None = field(default=None, compare=False)  # that it was read from
+    file: Path | None = field(default=None, compare=False)  # where it was read from
 
     def __post_init__(self) -> None:
         checks.whole(self.port, ("port",), 0, 65535)

@@ -34,7 +34,7 @@ class Checkup:
 
 class Found(NamedTuple):
     engine: Engine
-    fuses: bool  # by itself
+    fuses: bool  # the cluster can fuse without esfusion
 
 
 def cluster_id() -> Plan[str]:

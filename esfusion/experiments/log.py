@@ -28,7 +28,7 @@ log = logging.getLogger("esfusion")
 
 FORMAT_VERSION = 1
 MAX_QUERY_CHARACTERS = 1000
-MAX_VALUE = 1e15  # of an event, either side of 0
+MAX_VALUE = 1e15  # the largest absolute value of an event
 _PAUSE_SECONDS, _LOCK_SECONDS, _WARNING_SECONDS = 0.05, 2, 60
 
 Document: TypeAlias = tuple[str, str]  # index and id

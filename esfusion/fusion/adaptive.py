@@ -31,7 +31,7 @@ _DEALS = re.compile(
     r"\b(buy|order|price|prices|cheap|cheapest|discount|coupon|deals?|for sale|download|rent|subscribe)\b"
 )
 _MOST_WORDS = 5  # in a query that names something or wants a deal
-_MOST_FACTOR = 1.5  # as a log
+_MOST_FACTOR = 1.5  # the natural log of the largest factor on a weight
 
 
 def read_classes(given: Any, path: checks.Path) -> Mapping[str, QueryClass] | None:

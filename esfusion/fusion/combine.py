@@ -66,5 +66,5 @@ COMBINERS: dict[str, Combiner] = {
     "rrf": combsum,  # of reciprocal ranks: Cormack, Clarke and Buettcher 2009
     **{each.__name__: each for each in (combsum, combmnz, combmax, arithmetic_mean, geometric_mean, harmonic_mean)},
     "cascade": combsum,  # over one leg's documents: Wang, Lin and Metzler 2011
-    "learned": combsum,  # which trees then correct
+    "learned": combsum,  # the trees then correct these scores
 }

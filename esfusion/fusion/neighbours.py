@@ -18,7 +18,7 @@ FEEDBACK = 0.3  # in deviations of the scores, for each deviation of likeness to
 
 
 class Likeness(NamedTuple):
-    alike: NDArray[np.float64]  # of each pair, and 0 for a document with itself
+    alike: NDArray[np.float64]  # each pair's similarity, and 0 for a document with itself
     near: NDArray[np.float64]  # each row shares 1 among a document's nearest
     has_vector: NDArray[np.bool_]
     units: NDArray[np.float32]  # each document's vector, of length 1

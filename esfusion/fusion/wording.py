@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from stringzilla import Str
 
-_MOST_CHARACTERS = 2000  # that are read of each hit
+_MOST_CHARACTERS = 2000  # only this much of each hit's text is read
 _MOST_WORDS = 16
 _SHORTEST_WORD, _STEM, _AT_A_GAP = 4, 5, 4  # in letters
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, so two characters stand for one.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\W{_UNSPACED}]+")
 _IS_LETTER = re.compile(rf"[^\W\d_{_UNSPACED}]").match
-_GOES_ON = re.compile(rf"(?!e?s\b)[^\W\d_{_UNSPACED}]").match  # by more than a plural's ending
+_GOES_ON = re.compile(rf"(?!e?s\b)[^\W\d_{_UNSPACED}]").match  # the word continues, and not just as a plural
 _HAS_UNSPACED = re.compile(f"[{_UNSPACED}]").search
 
 

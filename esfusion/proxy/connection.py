@@ -16,7 +16,7 @@ from esfusion.proxy.exchange import SLOWEST_RATE, head_too_large, overloaded, to
 from esfusion.wire import dumps
 
 _MOST_PIPELINED = 100  # requests that wait behind an open one
-_LONGEST_URL = 2**16 - 1  # that the parser takes
+_LONGEST_URL = 2**16 - 1  # the parser's limit
 _ASCII = bytes(range(128))
 
 

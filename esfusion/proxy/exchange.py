@@ -75,7 +75,7 @@ class Exchange:
         self._added: list[tuple[bytes, bytes]] = []
         self.status: int | None = None  # once the response has begun
         self.ended = False  # the response is whole
-        self.lingers = False  # and the request is not
+        self.lingers = False  # the response is whole, but the caller is still sending its request
         self.route = "forwarded"  # or "fused", "embedded" or "own"
         self.notes: dict[str, Any] = {}  # for the access log
         self.held_bytes = 0

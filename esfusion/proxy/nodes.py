@@ -23,7 +23,7 @@ class Node:
     failures: int = 0  # in a row
     look_at: float = 0.0
     heard_at: float = 0.0
-    vetted_until: float = 0.0  # it is known not to take the proxy's certificate for a user
+    vetted_until: float = 0.0  # until then, it is known not to treat the proxy's certificate as a login
     # The requests that wait for it, oldest first, each with its start and whether it may be sent elsewhere.
     waits: dict[asyncio.Timeout, tuple[float, bool]] = field(default_factory=dict)
 

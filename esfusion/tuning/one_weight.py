@@ -16,7 +16,8 @@ _LOGS = np.log(FACTORS)
 _TO_PARABOLA = np.linalg.pinv(np.vander(_LOGS, 3))  # gives its bend, its slope and its height
 
 _FLATTEST = -0.002
-_QUERIES_ASSUMED = 3  # of the usual spread, so that a few which happen to agree do not pass for certainty
+# A prior of this many queries with the usual spread, so that a few which happen to agree do not pass for certainty.
+_QUERIES_ASSUMED = 3
 
 
 class _Prior(NamedTuple):

@@ -34,7 +34,7 @@ def check_writable(out: Path, name: str) -> None:
 
 def chosen(outcome: TuningResult, texts: Iterable[str]) -> Choice:
     """Returns the outcome's choice. If it was fitted on these queries, it remembers them for `compare`."""
-    if outcome.name == outcome.attempts[0].name:  # which needs no judgments
+    if outcome.name == outcome.attempts[0].name:  # the baseline won, so nothing was fitted
         return outcome.choice
     return replace(outcome.choice, settings=outcome.choice.settings | {"fitted_on": fitted_on(texts)})
 
@@ -68,7 +68,7 @@ def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
         _require_loadable(out, name, settings, text)
     else:
         text = with_profile(derived_text(origin, out, name), name, settings)
-    write_atomically(out, text.encode(), like=origin.file)  # which may hold passwords
+    write_atomically(out, text.encode(), like=origin.file)  # the origin's mode may protect passwords
     return settings
 
 

@@ -27,7 +27,7 @@ from esfusion.tuning.one_weight import FACTORS, Weight, fit_weight
 from esfusion.tuning.record import DEPTH, Key, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 
-Places = NDArray[np.intp]  # of queries in the study
+Places = NDArray[np.intp]  # positions in the study's list of queries
 Scores = NDArray[np.float64]
 
 AUTO: Json = {"profile": "auto"}
@@ -79,7 +79,7 @@ class Study:
     cutoff: int = 10
     fields: Sequence[str] = ()
     live: Callable[[Profile, int], Sequence[Key]] | None = None  # serves the pages, if the recordings cannot
-    floor: Any = None  # that of the profile which is in use
+    floor: Any = None  # the cut-off of the profile that is in use
     _scores: dict[bytes, Scores] = field(default_factory=dict)
     _examples: dict[int, Any] = field(default_factory=dict)
 

@@ -27,7 +27,7 @@ class ExperimentReport:
     type: str | None  # None if the logs hold only its clicks
     sentences: list[str] = field(default_factory=list)  # of the verdict, the finding first
     winner: str | None = None
-    is_spoiled: bool = False  # by failures
+    is_spoiled: bool = False  # too many searches failed for a verdict to be trusted
     searches: int = 0
     first: str | None = None
     last: str | None = None

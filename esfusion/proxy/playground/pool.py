@@ -15,7 +15,7 @@ def pool(setting: Setting, text: str, top: int) -> Plan[Json]:
     """Returns the documents in a blind order, and each ranking's `top` keys by its name."""
     replies = yield from rankings(setting, text, with_native=True)
     fused, native = replies.pop("fused"), replies.pop("native")
-    if native.status != 400:  # which means that not even compat can fuse this search in the engine's way
+    if native.status != 400:  # with 400, not even compat can fuse this search in the engine's way
         # As a rule's profile, `native` would mean the lexical search, so that name would mislead here.
         replies["engine fusion"] = native
     if setting.name != "auto":  # tuning starts from auto, so its hits need grades too

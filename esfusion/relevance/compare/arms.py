@@ -80,7 +80,7 @@ class Arms:
         """Times one search. Building the request, embedding its text and reading its hits are outside the time."""
         try:
             return self._profile(name, query) if name in self.profiles else self._leg(name, query, {})
-        except Refused as refusal:  # by the embedder, say
+        except Refused as refusal:  # for example, the embedder failed
             return Answer(error=refusal.reply.cause["reason"])
 
     def candidates(self, name: str, query: Query, depth: int) -> list[Hit]:

@@ -22,7 +22,7 @@ class Summary:
     failed: int
     compared: int  # the queries that both answered
     difference: Difference | None  # from the baseline, with judgments
-    fitted_share: float = 0.0  # of the queries, which `tune` fitted it on
+    fitted_share: float = 0.0  # the share of the queries that `tune` fitted it on
 
 
 @dataclass(frozen=True)
