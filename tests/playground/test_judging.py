@@ -20,7 +20,7 @@ from esfusion.config.file import load_config
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground import files
 from esfusion.proxy.playground.apart import run_apart
-from esfusion.proxy.playground.forms import Judged, Judgment
+from esfusion.proxy.playground.forms import Judgment, JudgmentsForm
 from esfusion.proxy.playground.verdict import verdict
 from tests.clocks import patiently
 from tests.entries import Failed, http
@@ -241,7 +241,8 @@ def test_a_workbook_is_refused_if_it_would_change_an_id():
 def test_the_headline_names_the_leader_and_how_sure_that_is(count, lexical, auto, headline):
     query = {"query": "q", "rankings": {"lexical": [*lexical], "auto": [*auto], "vector": []}, "grades": {"a": 1}}
     assert (
-        verdict(msgspec.convert({"index": "i", "top": 5, "queries": [query] * count}, Judged))["headline"] == headline
+        verdict(msgspec.convert({"index": "i", "top": 5, "queries": [query] * count}, JudgmentsForm))["headline"]
+        == headline
     )
 
 
