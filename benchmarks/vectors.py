@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import orjson
+import msgspec
 import psutil
 import urllib3
 import yaml
@@ -125,7 +125,7 @@ def bulk(bench: Bench) -> list[Any]:
 
     def body_of(documents: list[dict[str, Any]], start: int) -> bytes:
         lines = [line for n, each in enumerate(documents, start) for line in ({"index": {"_id": n}}, each)]
-        return b"".join(orjson.dumps(line, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n" for line in lines)
+        return b"".join(msgspec.json.encode(line, enc_hook=lambda array: array.tolist()) + b"\n" for line in lines)
 
     texts, through, direct = texts_of(6000), bench.index([], 384), bench.index([], 384)
     ours, theirs = [], []

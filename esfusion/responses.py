@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from esfusion.syntax.body import parse_body
+from esfusion.request.body import parse_body
 from esfusion.wire import NDJSON, Json, Request, loads
 
 

@@ -1,5 +1,8 @@
 """The engines' patterns for names, in which only `*` is special."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
 
 def matches(pattern: str, text: str) -> bool:
     """Requests bring these patterns, and `fnmatch` would compile and keep a regular expression for each."""
@@ -16,3 +19,8 @@ def matches(pattern: str, text: str) -> bool:
             return False
         at = found + len(part)
     return True
+
+
+def covered(indices: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Tells whether the patterns cover every index, alias or pattern that a request names."""
+    return all(any(fnmatchcase(index, pattern) for pattern in patterns) for index in indices)

@@ -40,11 +40,28 @@ def loads(data: bytes | msgspec.Raw) -> Any:
         return json.loads(bytes(data), parse_constant=msgspec.json.decode)
 
 
-def dumps(value: Any) -> bytes:
+class VectorOf:
+    """Stands in a search for the vector of a text. The embedder makes that while other legs are on their way."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def dumps(value: Any, vectors: Mapping[str, msgspec.Raw] | None = None) -> bytes:
+    """Writes JSON. With `vectors`, each `VectorOf` becomes its text's, and one that is missing raises KeyError."""
+
+    def written(value: object) -> Any:
+        if not isinstance(value, VectorOf):
+            raise TypeError(f"{type(value).__name__} is not JSON")
+        return {"vector_of": value.text} if vectors is None else vectors[value.text]
+
     try:
-        return msgspec.json.encode(value)
+        return msgspec.json.encode(value, enc_hook=written)
     except UnicodeEncodeError:
-        return json.dumps(value, default=loads, separators=(",", ":")).encode()
+        parts = json.JSONEncoder(
+            separators=(",", ":"), default=lambda each: loads(each) if isinstance(each, msgspec.Raw) else written(each)
+        )
+        return parts.encode(value).encode()
 
 
 def for_url(text: str) -> str:

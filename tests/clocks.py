@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from esfusion.engines.memory import Memory
-from esfusion.search.cutoff import floors
+from esfusion.search import cutoff
 
 
 class Clock:
@@ -35,7 +35,7 @@ def clock(monkeypatch):
 def _wait_for_the_cut_off():
     """A first text search waits only briefly for its cut-off, and on a busy machine would come back degraded."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(floors, "WAIT_SECONDS", 30.0)
+        patch.setattr(cutoff, "WAIT_SECONDS", 30.0)
         yield
 
 

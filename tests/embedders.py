@@ -25,9 +25,17 @@ RULE = {"index": "test-*", "text_fields": ["text"], "vector_field": "vec", "embe
 CONFIG = {"embedders": {"origin": {"function": "tests.embedders:origin"}}, "rules": [RULE]}
 
 
-read_by_reranker = []
+asked_of_reranker, read_by_reranker = [], []
 
 
 def noting_reranker(query, texts):
-    read_by_reranker[:] = texts
+    asked_of_reranker[:], read_by_reranker[:] = [query], texts
     return [len(text) for text in texts]
+
+
+def unimpressed(query, texts):
+    return [0.00001] * len(texts)
+
+
+def by_logit(query, texts):
+    return [-float(len(text)) for text in texts]

@@ -230,7 +230,7 @@ class Nmslib(Service):
 
     def rewrite(self, body):
         def check(query):
-            if "filter" in query.get("knn", {}).get("vec", {}):
+            if "filter" in (query.get("knn") or {}).get("vec", {}):
                 raise all_shards_failed("Engine [NMSLIB] does not support filters")
             return query
 

@@ -22,7 +22,8 @@ from benchmarks.fuzz.mutations import Dice
 from benchmarks.fuzz.searches import ALIASES, COLOURS, PIT, PREFIX, SHARDS, WORDS, Case, search_case
 from benchmarks.fuzz.tally import Tally
 from benchmarks.proxy import Proxy, running_proxy
-from esfusion.routing.forward_only import unfused
+from esfusion.config import Config
+from esfusion.request.parse import without_own_keys
 from esfusion.wire import NDJSON, PROFILE_HEADER, Json, Reply, dump_lines
 
 _CALLERS = 3
@@ -161,8 +162,10 @@ def _is_engines_error(problem: str) -> bool:
 def _as_forwarded(case: Case) -> Iterator[Case]:
     """Without esfusion's own keys, which an engine refuses: whole, and then each search of an `_msearch` alone."""
     path, _, query = case.path.partition("?")
-    if forward := unfused(path.rpartition("/")[2], dict(parse_qsl(query, keep_blank_values=True)), case.body):
-        case = replace(case, path=f"{path}?{urlencode(forward.params)}", body=forward.body)
+    params = [pair for pair in parse_qsl(query, keep_blank_values=True) if pair[0] != "fusion"]
+    parts = case.body.split(b"\n") if case.kind == "msearch" else [case.body]
+    body = b"\n".join(without_own_keys(part, Config().limits) for part in parts)
+    case = replace(case, path=f"{path}?{urlencode(params)}", body=body)
     yield case
     for pair in re.findall(rb".*\n.*\n", case.body) if case.kind == "msearch" else ():
         yield replace(case, body=pair)

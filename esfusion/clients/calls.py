@@ -3,26 +3,33 @@
 import functools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from urllib.parse import parse_qsl
 
 from esfusion.config import Config
+from esfusion.engines.dialect import Engine
+from esfusion.responses import parser_for
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.writes import write_call
-from esfusion.wire import OUR_HEADERS, Plan, Reply, dumps, loads
+from esfusion.search.index_info import LIKELY_ENGINE
+from esfusion.wire import OUR_HEADERS, Plan, Reply, Request, dumps, loads
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
 
-def make_fuser(fusion: Any, config: ConfigSource) -> Fuser:
+def make_fuser(fusion: Any, config: ConfigSource, engine: type[Engine] | None = None) -> Fuser:
+    """`engine` is the kind that the client was made for."""
     if config is not None and not isinstance(config, Config):
         from esfusion.config.file import load_config
 
         config = load_config(config)
-    return Fuser(config or Config(), fusion)
+    fuser = Fuser(config or Config(), fusion)
+    if engine:
+        fuser.memory.of({}).put(LIKELY_ENGINE, engine)
+    return fuser
 
 
 def plan_call(
@@ -134,3 +141,33 @@ def _encode(body: Any, serializer: Any) -> bytes:
                 return quick
     text = b"" if body is None else body if isinstance(body, str | bytes) else serializer.dumps(body)
     return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
+
+
+class _Parser:
+    """Lets an official transport read the replies to esfusion's own requests with the quicker parser."""
+
+    def __init__(self, theirs: Any, parse: Callable[[bytes], Any]) -> None:
+        self._theirs, self._parse = theirs, parse
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs, name)
+
+    def loads(self, data: bytes | str, mimetype: str | None = None) -> Any:
+        try:
+            return self._parse(data.encode("utf-8", "surrogatepass") if isinstance(data, str) else data)
+        except ValueError:
+            return self._theirs.loads(data, mimetype)
+
+
+@functools.cache
+def _view_class(base: Any, attribute: str, parse: Callable[[bytes], Any]) -> type:
+    return type(base.__name__, (base,), {attribute: property(lambda self: _Parser(vars(self)[attribute], parse))})
+
+
+def transport_for(transport: Any, attribute: str, request: Request) -> Any:
+    """The same transport, with all of its state, but another parser under `attribute`."""
+    if attribute not in vars(transport):
+        return transport
+    view: Any = object.__new__(_view_class(transport.__class__, attribute, parser_for(request)))
+    view.__dict__ = vars(transport)
+    return view

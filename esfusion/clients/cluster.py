@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
-import orjson
 import urllib3
 
 from esfusion import forks
@@ -18,7 +17,7 @@ from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError
 from esfusion.responses import parser_for
 from esfusion.routing import Forwarded
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, loads, read_reply
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps, loads, read_reply
 
 T = TypeVar("T")
 
@@ -102,13 +101,7 @@ class Cluster:
 
     def answer(self, method: str, path: str, body: Any = None, params: Mapping[str, str] | None = None) -> Reply:
         """Returns the reply, whatever its status. A hybrid search is fused. A list as the body is sent as lines."""
-        lines = isinstance(body, list)
-        option = orjson.OPT_SERIALIZE_NUMPY | (orjson.OPT_APPEND_NEWLINE if lines else 0)
-        raw = (
-            None
-            if body is None
-            else b"".join(orjson.dumps(each, option=option) for each in (body if lines else [body]))
-        )
+        raw = None if body is None else dump_lines(body) if isinstance(body, list) else dumps(body)
         plan = plan_call(self.fuser, method, path, params, {}, raw, None) if is_search(method, path) else None
         answer = plan and drive(plan, self.send)
         if isinstance(answer, Forwarded):

@@ -17,12 +17,13 @@ from esfusion.clients.calls import (
     make_fuser,
     plan_call,
     takes_lines,
+    transport_for,
     with_mixin,
     without_ours,
 )
 from esfusion.clients.forking import drop_connections
-from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
+from esfusion.engines import elasticsearch as dialect
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded
 from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
@@ -140,7 +141,7 @@ class _Fusing(Feedback):
     transport: Any
 
     def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
-        self._fuser = make_fuser(fusion, fusion_config)
+        self._fuser = make_fuser(fusion, fusion_config, dialect.Elasticsearch)
         super().__init__(*args, **kwargs)
         forks.in_child(self.transport, _drop_connections)
 
@@ -226,6 +227,6 @@ def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
     clone = client.options()
     clone.__class__ = ready.get(client.__class__) or with_mixin(_Async if is_async else _Sync, client.__class__)
     clone.__dict__ = vars(client) | vars(clone)  # with what the application added
-    clone._fuser = make_fuser(fusion, config)
+    clone._fuser = make_fuser(fusion, config, dialect.Elasticsearch)
     forks.in_child(clone.transport, _drop_connections)
     return clone

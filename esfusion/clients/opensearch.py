@@ -4,7 +4,11 @@ Fusion happens in the transport, because every API method, the DSL and some fram
 """
 
 import copy
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -20,12 +24,13 @@ from esfusion.clients.calls import (
     is_search,
     make_fuser,
     plan_call,
+    transport_for,
     with_mixin,
     without_ours,
 )
 from esfusion.clients.forking import drop_connections
-from esfusion.clients.parsing import transport_for
 from esfusion.drive import drive, drive_async
+from esfusion.engines import opensearch as dialect
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded, Fuser
 from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
@@ -35,6 +40,25 @@ with needs_extra("opensearch"):
     from opensearchpy.exceptions import HTTP_EXCEPTIONS
 
 OFFICIAL = (official.OpenSearch, official.AsyncOpenSearch)
+_in_plan = ContextVar("in one of esfusion's plans", default=False)
+
+
+def _concerns_application(record: logging.LogRecord) -> bool:
+    """A plan's look-ups expect some refusals, and go several at once. Neither is a warning for the application."""
+    return not (_in_plan.get() and re.search(r"\[status:4|pool is full", record.getMessage()))
+
+
+for _name in ("opensearch", "urllib3.connectionpool"):
+    logging.getLogger(_name).addFilter(_concerns_application)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    token = _in_plan.set(True)
+    try:
+        yield
+    finally:
+        _in_plan.reset(token)
 
 
 class _Call:
@@ -179,7 +203,8 @@ class _SyncTransport(_Transport):
 
         def send(request: Request) -> Reply:
             try:
-                return Reply(200, call.sender(request).perform_request(**call.sub_request(request)))
+                with _quietly():
+                    return Reply(200, call.sender(request).perform_request(**call.sub_request(request)))
             except official.TransportError as error:
                 return _refusal(error)
 
@@ -212,7 +237,8 @@ class _AsyncTransport(_Transport):
 
         async def send(request: Request) -> Reply:
             try:
-                return Reply(200, await call.sender(request).perform_request(**call.sub_request(request)))
+                with _quietly():
+                    return Reply(200, await call.sender(request).perform_request(**call.sub_request(request)))
             except official.TransportError as error:
                 return _refusal(error)
 
@@ -231,7 +257,7 @@ def _install(client: Any, fuser: Fuser, our_headers: dict[str, str]) -> None:
 
 class _Fusing(Feedback):
     def __init__(self, *args: Any, fusion: Any = None, fusion_config: ConfigSource = None, **kwargs: Any) -> None:
-        fuser = make_fuser(fusion, fusion_config)
+        fuser = make_fuser(fusion, fusion_config, dialect.OpenSearch)
         # The constructor's headers go to the connections, below the transport, so esfusion's are kept back.
         given = kwargs.get("headers") or {}
         header = {name: value for name, value in given.items() if is_ours(name)}
@@ -254,7 +280,7 @@ def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
     ready = {official.OpenSearch: OpenSearch, official.AsyncOpenSearch: AsyncOpenSearch}
     clone = copy.copy(client)
     clone.__class__ = ready.get(client.__class__) or with_mixin(_Fusing, client.__class__)
-    _install(clone, make_fuser(fusion, config), {})
+    _install(clone, make_fuser(fusion, config, dialect.OpenSearch), {})
     for name, member in vars(client).items():
         if getattr(member, "client", None) is client:  # `client.http` can search too
             setattr(clone, name, copy.copy(member))

@@ -5,13 +5,13 @@ import re
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from esfusion import checks
 from esfusion.errors import SettingError
+from esfusion.wildcards import covered
 
 TYPES = ("shadow", "split", "interleave")
 SETTINGS = ("type", "index", "arms", "shares", "sample", "key_header", "log", "log_query_text")
@@ -89,11 +89,6 @@ def read_experiment(name: Any, settings: Any, profiles: Collection[str], path: c
         log=Path(checks.text(given["log"], (*path, "log"))),
         log_query_text=checks.flag(given.get("log_query_text", False), (*path, "log_query_text")),
     )
-
-
-def covered(indices: Sequence[str], patterns: Sequence[str]) -> bool:
-    """Tells whether the patterns cover every index, alias or pattern that a request names."""
-    return all(any(fnmatchcase(index, pattern) for pattern in patterns) for index in indices)
 
 
 def index_patterns(given: Any, path: checks.Path) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ class Profile:
     depth: int
     vector_field: str | None  # which of its rule's vectors a text search uses
     dedup_by: str | None
-    max_per: Mapping[str, int]  # the most hits for each value of a field
+    max_per: Mapping[str, int]  # the most hits for each value of a field, with the one that `dedup_by` leaves
     complete: bool
     refine: int
     weighs: bool  # refining sets each leg's weight for the query
@@ -83,12 +83,8 @@ class Profile:
     stored: Stored | None
     fitted_on: str | None
     probability: Probability | None
-
-    @property
-    def is_calibrated(self) -> bool:
-        """Whether its scores mean the same for every query, so that a `min_score` is written for them."""
-        normalizers = self.rule.normalize if isinstance(self.rule.normalize, list) else [self.rule.normalize]
-        return bool(self.probability) or any(each.name in ("calibrated", "quantile") for each in normalizers)
+    # Its scores are calibrated or a reranker's. They mean the same for every query, so a `min_score` is for them.
+    has_own_scale: bool
 
     def for_own_legs(self) -> "Profile":
         """Returns the profile for a request that brings its kNN legs, and so says by their `k` how many it wants.
@@ -101,11 +97,6 @@ class Profile:
     def not_fitted(self) -> dict[str, Any]:
         """Those of its stated settings that neither `tune` nor `calibrate` chooses."""
         return {key: self.stated[key] for key in _NOT_FITTED if key in self.stated}
-
-    @property
-    def most_per_value(self) -> Mapping[str, int]:
-        """`max_per`, and the one hit that `dedup_by` leaves."""
-        return {**self.max_per, self.dedup_by: 1} if self.dedup_by else self.max_per
 
     @property
     def weights_in_order(self) -> tuple[float, ...] | None:
@@ -132,6 +123,7 @@ def _build(
     refine = checks.whole(stated.get("refine", 0), (*path, "refine"), 0, MAX_HEAD)
     weigh = checks.flag(stated.get("weigh", False), (*path, "weigh"))
     vector_field, dedup_by, rerank = stated.get("vector_field"), stated.get("dedup_by"), stated.get("rerank")
+    normalizers = {each.name for each in (rule.normalize if isinstance(rule.normalize, list) else [rule.normalize])}
     return Profile(
         name=name,
         mode=mode,
@@ -140,7 +132,7 @@ def _build(
         depth=checks.whole(stated.get("depth", _WEIGHED_DEPTH if weigh else 100), (*path, "depth"), 1, MAX_DEPTH),
         vector_field=None if vector_field is None else checks.text(vector_field, (*path, "vector_field")),
         dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
-        max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")),
+        max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")) | ({dedup_by: 1} if dedup_by else {}),
         complete=complete,
         refine=refine,
         weighs=weigh and bool(refine) and _sums_shares(rule),
@@ -149,6 +141,7 @@ def _build(
         stored=stored,
         fitted_on=checks.text(stated["fitted_on"], (*path, "fitted_on")) if "fitted_on" in stated else None,
         probability=stored.fitted.probability if stored and stated.get("probability") else None,
+        has_own_scale=bool(stated.get("probability") or rerank or normalizers & {"calibrated", "quantile"}),
         degrade=checks.one_of(on_failure, (*path, "on_leg_failure"), ("error", "degrade")) == "degrade",
         explain=checks.flag(stated.get("explain", False), (*path, "explain")),
         compat_version=_version(stated.get("compat_version"), (*path, "compat_version")),

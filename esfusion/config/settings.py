@@ -10,14 +10,14 @@ from typing import Any
 
 from esfusion import checks
 from esfusion.config import access
-from esfusion.config.experiment import Experiment, covered, index_patterns, read_experiment
+from esfusion.config.experiment import Experiment, index_patterns, read_experiment
 from esfusion.config.limits import Limits, Timeouts, read_limits, read_timeouts
 from esfusion.config.models import EmbedderSpec, Passages, read_embedder, read_passages, read_reranker
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
 from esfusion.errors import SettingError
-from esfusion.wildcards import matches
+from esfusion.wildcards import covered, matches
 
 FORMAT_VERSION = 1
 KEYS = (
@@ -134,7 +134,8 @@ class Config:
 
     def profile(self, choice: Any, otherwise: Profile) -> Profile:
         """Returns the profile that the value of a `fusion` key chooses."""
-        return read_profile(choice, self.profiles, otherwise, ("fusion",), self.rerankers)
+        named = self.profiles.get(choice) if isinstance(choice, str) else None
+        return named or read_profile(choice, self.profiles, otherwise, ("fusion",), self.rerankers)
 
     def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
         """Returns the first rule that covers every index, alias or pattern that a request names."""

@@ -9,7 +9,7 @@ from esfusion.corpus.fields import IndexFields
 from esfusion.errors import EsfusionError
 from esfusion.responses import gap_in
 from esfusion.routing.plans import prepare, served
-from esfusion.wire import Json
+from esfusion.wire import Json, together
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,5 +50,5 @@ def rank_three_ways(
     body = fields.hybrid_body(text, vector, size) | {"_source": {"excludes": [fields.vector]}}
     prepared = cluster.run(prepare(call, body))
     depth = max(size, BUILT_IN["combsum"].depth)
-    (lexical, nearest), (fused,) = cluster.run(prepared.side_by_side([served(call, body, profile)], depth))
-    return Rankings(hits(lexical), hits(nearest), hits(fused))
+    plans = [*(prepared.leg_alone(leg, depth) for leg in prepared.search.legs), served(call, body, profile)]
+    return Rankings(*map(hits, cluster.run(together(plans, len(plans)))))

@@ -12,7 +12,7 @@ from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import read
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError
-from esfusion.syntax import read_search
+from esfusion.request.parse import read_search
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
 
 _NOTHING: Json = {"query": {"match_none": {}}}

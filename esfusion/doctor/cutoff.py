@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from esfusion.doctor.findings import Notes
 from esfusion.routing.call import Call
 from esfusion.routing.plans import reply_of, served
-from esfusion.search.cutoff.nonsense import LONGEST_WORD
+from esfusion.search.probes import LONGEST_WORD
 from esfusion.wire import Json, Plan, Wait
 
 _TRIES, _PAUSE_SECONDS = 20, 0.5

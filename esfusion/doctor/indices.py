@@ -21,10 +21,10 @@ from esfusion.engines.mappings import index_settings, indices_lacking, read
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
-from esfusion.ranking.traits import traits_of
+from esfusion.request.parse import read_search
+from esfusion.request.search import traits_of
 from esfusion.routing import Fuser
 from esfusion.routing.plans import reply_of, served
-from esfusion.syntax import read_search
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to, target_of
 
 _DEFAULT_WINDOW = 10_000
@@ -174,12 +174,13 @@ class IndexCheck:
 
     def _indices_with(self, field: str) -> Plan[str]:
         """Returns a target for the pattern's indices that have this vector field."""
-        lacking, indices = yield from indices_lacking(target_of(self._pattern), {}, field)
-        if not lacking:
+        request = read(target_of(self._pattern), "_field_caps", {}, fields=field, include_unmapped="true")
+        capabilities = (yield from ask(request)).body
+        if not (lacking := indices_lacking(capabilities, field)):
             return target_of(self._pattern)
         problem = f"{field} is missing from {_some(lacking)}, where no kNN leg can run"
         self.notes.warn(problem, "Narrow the pattern, or map the field")
-        return target_of(",".join([name for name in indices if name not in lacking][:10]))
+        return target_of(",".join([name for name in capabilities["indices"] if name not in lacking][:10]))
 
     def _query_vector(self, target: str, field: str, sample: Json) -> Plan[list[Any] | None]:
         """Returns a vector to search with: the embedder's if it fits, or without one any of the right length."""

@@ -7,10 +7,11 @@ from urllib.parse import parse_qsl, quote, unquote
 from esfusion.config import Config
 from esfusion.doctor.findings import Notes
 from esfusion.errors import EsfusionError
-from esfusion.routing import Forwarded, Fuser, search_endpoint
-from esfusion.routing.reasons import DEGRADED, FORWARDED
-from esfusion.search.report import Outcome, Report
-from esfusion.syntax.body import parse_body
+from esfusion.request.body import parse_body
+from esfusion.routing import Fuser, search_endpoint
+from esfusion.routing.call import Outcome, as_reply
+from esfusion.routing.decide import DEGRADED, FORWARDED
+from esfusion.search.report import Report
 from esfusion.wire import Json, Plan, Reply, dumps
 
 
@@ -67,8 +68,8 @@ def explain_request(config: Config, request: SavedRequest, notes: Notes) -> Plan
     elif outcome.reason == "no_text":
         notes.warn(f"{outcome}: {FORWARDED['no_text']}", _advice_on_text_fields(fuser, request))
     else:
-        detail = answer.detail if isinstance(answer, Forwarded) else None
-        notes.warn(f"{outcome}: {FORWARDED[str(outcome.reason)]}", detail or "")
+        cause = as_reply(outcome.cause).cause["reason"] if outcome.cause else ""
+        notes.warn(f"{outcome}: {FORWARDED[str(outcome.reason)]}", cause)
 
 
 def _advice_on_text_fields(fuser: Fuser, request: SavedRequest) -> str:
@@ -82,4 +83,4 @@ def _advice_on_text_fields(fuser: Fuser, request: SavedRequest) -> str:
 def _describe(events: list[object]) -> str:
     report = next(event for event in events if isinstance(event, Report))
     legs = " and ".join(f"{leg.hits} from the {leg.kind} leg" for leg in report.legs)
-    return f"by the profile {report.profile}, of {legs}"
+    return f"by the profile {report.profile.name}, of {legs}"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from esfusion.config import Config
-from esfusion.config.experiment import covered
 from esfusion.config.settings import IndexRule
 from esfusion.doctor.findings import Notes
+from esfusion.wildcards import covered
 
 _MERGE = "Only the first rule for an index applies, so give that one `embedder`, `vector_field` and `text_fields`"
 

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from esfusion.engines.memory import Facts
-from esfusion.syntax.tree import HybridSearch, Leg
-from esfusion.wire import Json, Plan
+from esfusion.request.search import Leg, Search
+from esfusion.wire import Json
 
 Version = tuple[int, int]
 
@@ -36,6 +35,7 @@ class Engine(ABC):
     steady_preference: ClassVar[str]  # a `preference` that sends every search to the same copy of each shard
     has_search_pipelines: ClassVar[bool]
     has_knn_section: ClassVar[bool]  # a top-level `knn`, whose scores it adds to those of `query`
+    has_semantic_text: ClassVar[bool]  # fields on which a `match` is a search by meaning
     slices_by_shard: ClassVar[bool]  # a point in time of one index, cut into as many slices as it has shards
     takes_vendor_media_types: ClassVar[bool]
     # URL parameters with which it reads settings and mappings without its master, as a search does.
@@ -60,8 +60,8 @@ class Engine(ABC):
         """Tells whether a version number is this engine's. The two do not overlap."""
 
     @abstractmethod
-    def translate(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[Json]:
-        """Returns the query with its kNN clauses in this dialect."""
+    def translate(self, query: Json, spaces: Mapping[str, str]) -> Json:
+        """Returns the query with its kNN clauses in this dialect. `spaces` are those of fields with a `similarity`."""
 
     @abstractmethod
     def knn_query(self, field: str, vector: Sequence[float], candidates: int) -> Json:
@@ -76,14 +76,6 @@ class Engine(ABC):
         """Returns the query with the filters inside its vector searches, so that they still find k neighbours."""
 
     @abstractmethod
-    def dense_text_fields(self, query: Json, facts: Facts, params: Mapping[str, str]) -> Plan[frozenset[str]]:
-        """Returns the fields on which this query's text clauses are kNN searches in disguise."""
-
-    @abstractmethod
-    def semantic_fields(self, facts: Facts, params: Mapping[str, str]) -> Plan[list[str]]:
-        """Returns the fields that a retriever's `query` and `fields` search by meaning."""
-
-    @abstractmethod
     def vector_doc_value(self, field: str) -> Any:
         """Returns what to put in `docvalue_fields` for a field's vectors, or None if this version cannot give them."""
 
@@ -96,7 +88,7 @@ class Engine(ABC):
         return True
 
     @abstractmethod
-    def native_body(self, search: HybridSearch, has_pipeline: bool) -> Json:
+    def native_body(self, search: Search, has_pipeline: bool) -> Json:
         """Returns the body with which the cluster fuses a search itself, or raises `NotNative`.
 
         `has_pipeline` says that a pipeline in the cluster, named or the index's default, has a fusion processor.

@@ -2,7 +2,7 @@
 
 from esfusion.engines.dialect import Engine
 from esfusion.engines.source import vectors_at
-from esfusion.syntax.queries import find
+from esfusion.request.queries import find
 from esfusion.wire import Json
 
 _CHUNKS = "esfusion:chunks"

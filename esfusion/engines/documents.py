@@ -1,13 +1,18 @@
-"""How a document is named between two round trips, and found again by that name."""
+"""How a document is named between two round trips, and found again by that name.
+
+By then a name may stand for a document that the caller must not see. So each later trip repeats the `restrictions`
+that the document passed when it was found.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from esfusion.engines.knn import reads_chunks
 from esfusion.fusion.float32 import f32
-from esfusion.syntax.queries import all_of, any_of
-from esfusion.wire import Json
+from esfusion.request.queries import all_of, any_of, as_list, clause, is_elastic, is_vector, without_inner_hits
+from esfusion.wire import Json, dumps
 
 # Stands for one document within one search. A `Naming` says what it is made of.
 DocKey: TypeAlias = Hashable
@@ -16,12 +21,12 @@ DocKey: TypeAlias = Hashable
 _MOST_ROUTINGS = 64
 _MOST_SCORES = 200
 _UNROUTED = {"bool": {"must_not": {"exists": {"field": "_routing"}}}}
-SEQUENCE = {"seq_no_primary_term": ("_seq_no", "_primary_term")}
+_SEQUENCE = {"seq_no_primary_term": ("_seq_no", "_primary_term")}
 _VERSION = {"version": ("_version",)}
 
 
 class Naming:
-    """Gives each document a key, which unless said otherwise begins with its index and its name there.
+    """Gives each document a key, which begins with its index and its name there.
 
     Only the id is always right. A search that uses another name checks that its keys picked out one document each.
     """
@@ -29,7 +34,7 @@ class Naming:
     asks: Mapping[str, Any]  # what a leg asks for, so that its hits have keys
     is_id = False
     # Each search key that asks for a stamp, and what it adds to a hit. A stamp changes when the document does.
-    stamps: Mapping[str, tuple[str, ...]] = SEQUENCE
+    stamps: Mapping[str, tuple[str, ...]] = _SEQUENCE
 
     @property
     def asks_stamps(self) -> Json:
@@ -123,33 +128,79 @@ class _ById(Naming):
         return [(scope, each) for scope, each in scopes if each]
 
 
-class BySequence(Naming):
-    """The sequence number alone, for one search of one shard.
+class _BySequence(Naming):
+    """(index, sequence number), for one search of one shard.
 
     `_id` is stored in one compressed block with `_source`, so reading it for every candidate is most of what a
     deep search costs. The sequence number is in doc values, and is the same on every copy of the shard.
     """
 
     asks: Mapping[str, Any] = {"stored_fields": "_none_", "seq_no_primary_term": True}
-    _index: str | None = None
 
     def key(self, hit: Json) -> DocKey:
-        return next(iter(self.by_key([hit])))
-
-    def by_key(self, hits: list[Json]) -> dict[DocKey, Json]:
-        if hits:
-            self._index = self._index or hits[0]["_index"]
-            if hits[0]["_index"] != self._index:  # an alias has just moved
-                raise KeyError("_index")
-        return {hit["_seq_no"]: hit for hit in hits}
-
-    def _scopes(self, keys: Iterable[Any]) -> list[tuple[list[Json], list[Any]]]:
-        return [([{"term": {"_index": self._index}}], listed)] if (listed := list(keys)) else []
+        return hit["_index"], hit["_seq_no"]
 
     def _named(self, keys: list[Any]) -> Json:
-        return {"terms": {"_seq_no": keys}}
+        return {"terms": {"_seq_no": [key[1] for key in keys]}}
 
 
 # Under `external_gte`, a document can change and keep its version. An index can be set to keep no sequence numbers.
-BY_ID, BY_ID_WITHOUT_SEQUENCE = _ById(_VERSION | SEQUENCE), _ById(_VERSION)
-BY_ID_ALONE = _ById({})
+BY_ID, BY_ID_WITHOUT_SEQUENCE = _ById(_VERSION | _SEQUENCE), _ById(_VERSION)
+BY_ID_ALONE, BY_SEQUENCE = _ById({}), _BySequence()
+
+
+def restrictions(query: Any) -> list[Json]:
+    """Returns filters that every hit of the query passes. They leave out its search for nearest neighbours."""
+    return _required(without_inner_hits(query))
+
+
+def _required(query: Any) -> list[Json]:
+    kind, spec = clause(query)
+    if kind == "match_all":
+        return []
+    if kind == "bool" and (spec.get("must") or spec.get("filter") or is_vector(query)):
+        return _required_by_bool(spec)
+    if not is_vector(query):
+        return [query]
+    if kind in ("function_score", "script_score"):
+        return _required(spec.get("query", {"match_all": {}}))
+    if kind in ("has_child", "has_parent"):
+        return [{kind: spec | {"query": all_of(*_required(spec["query"]))}}]
+    if kind == "nested":
+        return _required_by_nested(spec)
+    settings = spec if is_elastic(spec) else clause(spec)[1]
+    return [each for given in as_list(settings.get("filter")) for each in _required(given)]
+
+
+def _required_by_bool(spec: Json) -> list[Json]:
+    clauses = [*as_list(spec.get("must")), *as_list(spec.get("filter"))]
+    filters: list[Json] = []
+    if not clauses:  # the vector search is the only `should`
+        clauses = as_list(spec["should"])
+    elif spec.get("should") and "minimum_should_match" in spec:
+        optional = {"should": spec["should"], "minimum_should_match": spec["minimum_should_match"]}
+        filters.append({"bool": optional | {"filter": {"match_all": {}}}})
+    if spec.get("must_not"):
+        filters.append({"bool": {"must_not": spec["must_not"]}})
+    return [each for inner in clauses for each in _required(inner)] + filters
+
+
+def _required_by_nested(spec: Json) -> list[Json]:
+    """A vector search inside `nested` takes filters on the parent as well as on its chunks."""
+    on_chunks: list[Json] = []
+    on_parent: list[Json] = []
+    for each in _required(spec["query"]):
+        (on_chunks if reads_chunks(each, [spec.get("path")]) else on_parent).append(each)
+    if on_chunks:
+        on_parent.append({"nested": spec | {"query": all_of(*on_chunks)}})
+    return on_parent
+
+
+def any_leg_allows(legs: Sequence[Sequence[Json]]) -> list[Json]:
+    """Returns filters for the documents that pass all the restrictions of at least one of these legs."""
+    written = [frozenset(map(dumps, filters)) for filters in legs]
+    # A leg that has all of another's filters, as a lexical leg beside its kNN leg does, allows nothing more.
+    loosest = {own: filters for own, filters in zip(written, legs, strict=True) if not any(o < own for o in written)}
+    if len(loosest) == 1:
+        return list(*loosest.values())
+    return [any_of([all_of(*filters) for filters in loosest.values()])]

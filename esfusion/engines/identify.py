@@ -7,14 +7,15 @@ from esfusion.engines.dialect import Engine
 from esfusion.engines.elasticsearch import Elasticsearch
 from esfusion.engines.memory import LONG, Fact, Facts
 from esfusion.engines.opensearch import OpenSearch
-from esfusion.wire import Plan, Refused, Reply, Request, ask, dumps, path_to
+from esfusion.wire import Plan, Refused, Reply, Request, dumps, path_to
 
 _NO_INDEX = "esfusion-no-such-index*"  # a search of all indices would fail with any of them
-_ENGINE = Fact[Engine]("engine", LONG, of_target=False, is_hint=True)
+ENGINE = Fact[Engine]("engine", LONG, of_target=False, is_hint=True)
 
 
-def engine_of(facts: Facts) -> Plan[Engine]:
-    return facts.recall(_ENGINE, _identify(facts.target))
+def engine_of(facts: Facts, in_one_trip: bool = False) -> Plan[Engine]:
+    """`in_one_trip` sends the search that tells the engines apart at once, and not only if the version is withheld."""
+    return facts.recall(ENGINE, _identify(facts.target, in_one_trip))
 
 
 def engine_by_settings(settings: Mapping[str, str]) -> Engine:
@@ -34,8 +35,13 @@ def reached_an_index(probe: Reply) -> bool:
     return probe.ok and bool(probe.body["hits"]["hits"] or probe.body["_shards"]["total"])
 
 
-def _identify(target: str) -> Plan[Engine]:
-    reply = yield from ask(Request("GET", "/"), 403, 404, 405)
+def _identify(target: str, in_one_trip: bool) -> Plan[Engine]:
+    # A caller who may only search cannot read the version. Only Elasticsearch parses a `knn` section.
+    body = dumps({"size": 0, "knn": [], "query": {"match_none": {}}, "track_total_hits": False})
+    probe = Request("POST", path_to(target or _NO_INDEX, "_search"), body=body)
+    reply, *probed = yield [Request("GET", "/"), *[probe] * in_one_trip]
+    if not reply.ok and reply.status not in (403, 404, 405):
+        raise Refused(reply)
     about = reply.body.get("version") if reply.ok and isinstance(reply.body, dict) else None
     version = None
     if isinstance(about, dict) and (number := re.match(r"(\d+)\.(\d+)", str(about.get("number")))):
@@ -46,10 +52,8 @@ def _identify(target: str) -> Plan[Engine]:
             return Elasticsearch(Elasticsearch.newest)
         if version >= (8, 0):
             return Elasticsearch(version)
-    # A caller who may only search cannot read the version. Only Elasticsearch parses a `knn` section.
-    probe = dumps({"size": 0, "knn": [], "query": {"match_none": {}}})
-    reply = yield from ask(Request("POST", path_to(target or _NO_INDEX, "_search"), body=probe), 400, 404)
-    if reply.status == 404 and reply.cause["type"] != "index_not_found_exception":
+    (reply,) = probed or (yield [probe])
+    if not reply.ok and reply.status != 400 and reply.cause["type"] != "index_not_found_exception":
         raise Refused(reply)
     if reply.status != 400 or "[knn]" not in reply.cause["reason"]:
         return Elasticsearch(None)

@@ -5,8 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from esfusion.errors import Unsupported
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, clause, exact_vector_field, find, rewrite
-from esfusion.syntax.tree import as_int, as_list, as_number, as_object, malformed
+from esfusion.request.queries import (
+    VECTOR_QUERIES,
+    all_of,
+    as_int,
+    as_list,
+    as_number,
+    as_object,
+    clause,
+    find,
+    is_elastic,
+    malformed,
+    rewrite,
+)
 from esfusion.wire import Json, dumps
 
 MOST_CANDIDATES = 10_000
@@ -17,11 +28,6 @@ _SCORE_AT: dict[str, Callable[[float], float]] = {
     "cosinesimil": lambda cosine: (1 + cosine) / 2,
     "innerproduct": lambda dot: dot + 1 if dot > 0 else 1 / (1 - dot),
 }
-
-
-def is_elastic(spec: Json) -> bool:
-    """Elasticsearch names the field in `field`. OpenSearch makes it the clause's only key."""
-    return isinstance(spec.get("field"), str)
 
 
 def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
@@ -36,22 +42,6 @@ def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
         return {kind: {field: edit(settings)}} if field else None
 
     return rewrite(query, change)
-
-
-def vector_fields(query: Any) -> list[str]:
-    """Returns the field of each vector search in the query."""
-    names = [spec["field"] if is_elastic(spec) else clause(spec)[0] for spec in find(query, *VECTOR_QUERIES)]
-    return [name for name in (*names, *map(exact_vector_field, find(query, "script_score"))) if name]
-
-
-def query_vector(query: Any) -> list[float] | None:
-    """Returns the list of numbers that the query's first vector search looks for, if it has one."""
-    settings = [spec if is_elastic(spec) else clause(spec)[1] for spec in find(query, "knn")]
-    settings = settings or [
-        spec["script"].get("params") for spec in find(query, "script_score") if exact_vector_field(spec)
-    ]
-    given = (value for each in settings[:1] if isinstance(each, dict) for key, value in each.items() if key != "filter")
-    return next((value for value in given if isinstance(value, list)), None)
 
 
 def deepened(query: Json, depth: int) -> tuple[Json, int]:

@@ -6,9 +6,9 @@ from typing import Any
 from esfusion.config.pipeline import Pipeline, read_pipeline
 from esfusion.engines import knn
 from esfusion.errors import EsfusionError
-from esfusion.syntax.queries import VECTOR_QUERIES, clause, find
-from esfusion.syntax.tree import Compound, Diversity, HybridSearch, Leg, Node, Pins, Reranking, as_int
-from esfusion.syntax.validation import validate
+from esfusion.request.queries import VECTOR_QUERIES, as_int, clause, find, is_elastic
+from esfusion.request.search import Compound, Diversity, Leg, Node, Pins, Reranking, Search
+from esfusion.request.validation import validate
 from esfusion.wire import Json
 
 # Elasticsearch's normalizers, and OpenSearch's like them.
@@ -26,7 +26,7 @@ def leg_query(leg: Leg, to_opensearch: bool) -> Json:
     """Returns a leg and its filters as one query in the cluster's dialect."""
     if leg.options or leg.min_score is not None:
         raise NotNative(next(iter(leg.options), "min_score"), "a query cannot have its own")
-    if to_opensearch and any(knn.is_elastic(spec) and "similarity" in spec for spec in find(leg.query, "knn")):
+    if to_opensearch and any(is_elastic(spec) and "similarity" in spec for spec in find(leg.query, "knn")):
         raise NotNative("knn.similarity", "OpenSearch takes either a threshold or k")
     query, filters = leg.query, list(leg.filters)
     if filters and clause(query)[0] in VECTOR_QUERIES:
@@ -39,13 +39,13 @@ def _stated(**settings: Any) -> Json:
     return {key: value for key, value in settings.items() if value is not None and value != []}
 
 
-def for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline: bool) -> Json:
+def for_opensearch(search: Search, version: tuple[int, int], has_pipeline: bool) -> Json:
     """Returns the search as a `hybrid` query, whose default is the mean of min-max scores.
 
     A fusion that is written here goes inline, which replaces the index's default pipeline. To keep that
     pipeline's other processors, pass its definition as `search.pipeline`.
     """
-    if search.retriever:
+    if search.syntax == "retriever":
         validate(search, None)
     root, pipeline = search.root, search.pipeline
     legs = [child for child in root.children if isinstance(child, Leg)]
@@ -56,7 +56,7 @@ def for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline:
     hybrid = _stated(queries=[leg_query(leg, True) for leg in legs], _name=root.name)
     if root.window is not None and (version >= (2, 19) or root.kind == "hybrid"):
         hybrid["pagination_depth"] = root.window
-    elif (root.window or 0) > search.size() and root.kind != "sum":
+    elif (root.window or 0) > search.view.size and root.kind != "sum":
         raise NotNative("rank_window_size", "OpenSearch has `pagination_depth` from 2.19")
 
     inline = pipeline if isinstance(pipeline, dict) else {}
@@ -65,7 +65,7 @@ def for_opensearch(search: HybridSearch, version: tuple[int, int], has_pipeline:
         if isinstance(pipeline, str) and pipeline != "_none":
             raise NotNative("search_pipeline", f"the fusion would have to be added to the pipeline [{pipeline}]")
         pipeline = inline | {"phase_results_processors": [_processor(root, version)]}
-    return search.body | _stated(query={"hybrid": hybrid}, search_pipeline=pipeline)
+    return search.view.rest | _stated(query={"hybrid": hybrid}, search_pipeline=pipeline)
 
 
 def _processor(root: Compound, version: tuple[int, int]) -> Json:
@@ -91,9 +91,9 @@ def _processor(root: Compound, version: tuple[int, int]) -> Json:
     }
 
 
-def for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
+def for_elasticsearch(search: Search, version: tuple[int, int]) -> Json:
     """Returns the search as a retriever, whose default is RRF. Top-level `query` and `knn` stay a sum."""
-    if search.retriever:
+    if search.syntax == "retriever":
         validate(search, None)
     root = search.root
     if isinstance(search.pipeline, str) and search.pipeline != "_none":
@@ -107,13 +107,15 @@ def for_elasticsearch(search: HybridSearch, version: tuple[int, int]) -> Json:
             raise NotNative("filter_query", "Elasticsearch has no such processor")
         legs = [leg for leg in root.children if isinstance(leg, Leg)]
         query = next((leg_query(leg, False) for leg in legs if not leg.section), None)
-        return search.body | _stated(query=query, knn=[_section(leg) for leg in legs if leg.section])
+        return search.view.rest | _stated(query=query, knn=[_section(leg) for leg in legs if leg.section])
     if root.kind == "hybrid":
-        root = _as_retriever(replace(root, window=max(root.window or 0, search.start + search.size())), pipeline)
+        root = _as_retriever(
+            replace(root, window=max(root.window or 0, search.view.start + search.view.size)), pipeline
+        )
     ((kind, spec),) = retriever_of(root, version).items()
     if pipeline.filters:
         spec["filter"] = [*spec.get("filter", ()), *pipeline.filters]
-    return search.body | {"retriever": {kind: spec}}
+    return search.view.rest | {"retriever": {kind: spec}}
 
 
 def _as_retriever(root: Compound, pipeline: Pipeline) -> Compound:

@@ -1,17 +1,17 @@
 """Reads values from a hit's `_source`, which a driver may have left as bytes."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw
 
-from esfusion.syntax.tree import as_list
+from esfusion.request.queries import as_list
 from esfusion.wildcards import matches
 from esfusion.wire import Json, loads
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
-ONE_VECTOR = re.compile(rb"\[\s*[-\d]")  # how a list of numbers begins
+_ONE_VECTOR = re.compile(rb"\[\s*[-\d]")  # how a list of numbers begins
 _SPECIAL = re.compile(r"[*.\\]")
 
 
@@ -41,6 +41,30 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
 def vectors_at(source: Any, path: str) -> list[list[float]]:
     """Returns the vectors at a path. One that is written as Base64 or hex is left out."""
     return [value for value in values_at(source, path) if isinstance(value, list)]
+
+
+def packed_vectors(sources: Mapping[Hashable, Json], path: str) -> dict[Hashable, bytes | None]:
+    """Returns each document's vector as float32, or None if it has none.
+
+    One that is still bytes never becomes a list of Python's floats, which would take twice as long.
+    """
+    import numpy as np  # these are slow to import
+    import simdjson
+
+    from esfusion.fusion.neighbours import packed
+
+    parser: Any = simdjson.Parser()
+
+    def read(source: Json) -> bytes | None:
+        value = source.get(path)
+        if not (isinstance(value, Raw) and _ONE_VECTOR.match(data := bytes(value))):
+            return packed(vectors) if (vectors := vectors_at(source, path)) else None
+        try:
+            return np.frombuffer(parser.parse(data).as_buffer(of_type="d")).astype(np.float32).tobytes()
+        except (ValueError, TypeError, RuntimeError):  # the engine took something in it for a number
+            return None
+
+    return {key: read(source) for key, source in sources.items()}
 
 
 def text_keys(source: Json) -> list[str]:
@@ -83,13 +107,3 @@ def narrowed(sources: Sequence[Json], wanted: Any) -> list[Json] | None:
         return None
     kept = set(includes or present).difference(excludes)
     return [{name: value for name, value in source.items() if name in kept} for source in sources]
-
-
-def may_show(wanted: Any, fields: Collection[str]) -> bool:
-    """Tells whether a `_source` option may let any of these top-level fields through."""
-    if isinstance(wanted, bool):
-        return wanted
-    spec = wanted if isinstance(wanted, dict) else {"includes": wanted}
-    includes = [str(name) for name in as_list(spec.get("includes"))] or ["*"]
-    shown = (field for field in fields if field not in as_list(spec.get("excludes")))
-    return any(_SPECIAL.search(name) or name == field for field in shown for name in includes)

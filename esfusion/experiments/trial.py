@@ -9,8 +9,8 @@ from pathlib import Path
 from esfusion.config.experiment import Experiment
 from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
-from esfusion.syntax.tree import BY_SCORE, HybridSearch, as_list, legs_of
-from esfusion.syntax.words import words_of
+from esfusion.request.search import Search
+from esfusion.request.view import BY_SCORE
 from esfusion.wire import (
     OUTCOME_HEADER,
     PROFILE_HEADER,
@@ -32,20 +32,20 @@ def log_at(path: Path) -> ExperimentLog:
     return ExperimentLog(path)
 
 
-def fits(search: HybridSearch, experiment: Experiment) -> bool:
+def fits(search: Search, experiment: Experiment) -> bool:
     """Tells whether the response is a page of ranked hits with ids, which is what an experiment measures."""
-    others = {"sort", "search_after", "scroll"} & {*search.body, *search.params}
-    # A sort by score only breaks the ranking's ties. An interleaved page cannot keep it, since it has new scores.
-    by_score = all(key in BY_SCORE for key in as_list(search.body.get("sort"))[:1])
-    if by_score and "sort" not in search.params and experiment.type != "interleave":
-        others.discard("sort")
-    return not others and search.size() > 0 and "_none_" not in str(search.body.get("stored_fields"))
+    view = search.view
+    # A sort by score only breaks the ranking's ties. An interleaved page has new scores, and the cluster cannot log it.
+    if experiment.type == "interleave" and (view.sort or "ubi" in view.features):
+        return False
+    is_ranked = all(key in BY_SCORE for key in view.sort[:1]) and view.search_after is None and view.scroll is None
+    return is_ranked and view.size > 0 and not view.hides_ids
 
 
-def unit_of(search: HybridSearch) -> str:
+def unit_of(search: Search) -> str:
     """Returns a text that identifies a search, and is the same on each of its pages."""
-    rest = {key: value for key, value in search.body.items() if key not in ("from", "size", "pit")}
-    return dumps([[(leg.query, leg.filters) for leg in legs_of(search.root)], rest]).decode()
+    rest = {key: value for key, value in search.view.rest.items() if key not in ("from", "size", "pit", "ext")}
+    return dumps([[(leg.query, leg.filters) for leg in search.legs], rest]).decode()
 
 
 def unmeasured(arm: Arm, profile: str) -> Plan[Reply]:
@@ -57,7 +57,7 @@ def unmeasured(arm: Arm, profile: str) -> Plan[Reply]:
 @dataclass(slots=True)
 class Trial:
     experiment: Experiment
-    search: HybridSearch
+    search: Search
     key: str | None
     arm: Arm
     _allowed: bool = True
@@ -93,8 +93,8 @@ class Trial:
     def _log(self, search_id: str, answered: str | None, runs: dict[str, ArmRun], **more: object) -> None:
         if not self._allowed:
             return
-        words = words_of(*(leg.query for leg in legs_of(self.search.root)))
-        about: Json = {"key": self.key, "query": words and words.text, "start": self.search.start, **more}
+        text = self.search.text
+        about: Json = {"key": self.key, "query": text and text.words, "start": self.search.view.start, **more}
         record = search_record(self.experiment, search_id, answered=answered, arms=runs.values(), **about)
         log_at(self.experiment.log).write(record)
 
@@ -126,7 +126,7 @@ class Trial:
 
     def _interleave(self, search_id: str) -> Plan[tuple[Reply, str]]:
         arms, search = self.experiment.arms, self.search
-        start, end = search.start, search.start + search.size()
+        start, end = search.view.start, search.view.start + search.view.size
         runs: dict[str, ArmRun] = {}
         try:
             replies = yield from together([self._timed(profile, runs, end) for profile in arms], 2)
@@ -157,8 +157,8 @@ class Trial:
 
     def _identity(self, hit: Json) -> Hashable:
         """Returns what makes two hits the same. Under `collapse`, the arms may show one group by different hits."""
-        if "collapse" in self.search.body:
-            return dumps(hit.get("fields", {}).get(self.search.body["collapse"]["field"]))
+        if field := self.search.view.collapse_field:
+            return dumps(hit.get("fields", {}).get(field))
         return hit["_index"], hit["_id"], hit.get("_routing")
 
 

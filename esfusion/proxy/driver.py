@@ -8,7 +8,8 @@ from esfusion.errors import OverLimit
 from esfusion.proxy import metrics
 from esfusion.proxy.exchange import Exchange, RawHeaders
 from esfusion.proxy.upstream import Upstream
-from esfusion.search.report import Outcome, Report
+from esfusion.routing.call import Outcome
+from esfusion.search.report import Report
 from esfusion.wire import Plan, Reply, Request
 
 T = TypeVar("T")
@@ -58,8 +59,8 @@ class Driver:
         self._latest = []
         for pair in headers:
             name = pair[0].lower()
-            if name == b"warning":
+            if name == b"warning" and request.method != "GET":  # a look-up's warnings are not about the caller's search
                 self._warnings[pair] = None
-            elif not name.startswith((b"content-", b"etag", b"allow")):
+            elif not name.startswith((b"content-", b"etag", b"allow", b"warning")):
                 self._latest.append(pair)
         return reply

@@ -14,7 +14,8 @@ from esfusion.config import Config
 from esfusion.config.limits import Limits
 from esfusion.errors import OverLimit
 from esfusion.fusion.drift import drift
-from esfusion.search.report import Outcome, Report
+from esfusion.routing.call import Outcome
+from esfusion.search.report import Report
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 _OWN = CollectorRegistry()
@@ -79,7 +80,10 @@ def watch(event: Report | Outcome | OverLimit) -> None:
         return None
     if isinstance(event, OverLimit):
         return _REFUSALS.labels(event.setting).inc()
-    profile = event.profile
+    profile, stored = event.profile.name, event.profile.stored
+    if stored:
+        for leg_id, score in event.best_scores.items():
+            stored.recent[leg_id].append(score)
     series(_SEARCHES, profile, event.outcome).inc()
     series(_SEARCH_SECONDS, profile).observe(event.seconds)
     series(_SUB_REQUESTS, profile).observe(event.sub_requests)

@@ -17,8 +17,8 @@ from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
 from esfusion.proxy.writes import ProxiedWrite
+from esfusion.request.body import asks_for_fusion
 from esfusion.routing import Forwarded, Fuser, search_endpoint
-from esfusion.routing.recognize import asks_for_fusion
 from esfusion.routing.writes import write_call
 from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Refused, Reply
 
@@ -31,8 +31,7 @@ class Traffic:
         """Loads all that the config names, so what is wrong with it shows here and no request waits for it."""
         config.check_lending()
         import_plugins(config.plugins)
-        for module in ("esfusion.ranking.weighing", "esfusion.engines.stored_vectors"):
-            importlib.import_module(module)
+        importlib.import_module("esfusion.ranking.refine")
         if (config.rerankers or config.embedders) and not config.forward_only:
             models().preload([*config.rerankers.values(), *config.embedders.values()])
         self.config = config

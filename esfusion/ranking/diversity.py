@@ -6,21 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esfusion.engines.documents import DocKey
+from esfusion.errors import EsfusionError
 
 Vector = NDArray[np.float32]
 
 
+@np.errstate(all="ignore")  # huge values overflow, as they do in the engine
 def choose_diverse(
-    keys: Sequence[DocKey], vectors: Mapping[DocKey, Vector], query: Vector | None, balance: float, size: int
+    keys: Sequence[DocKey], packed: Mapping[DocKey, bytes], query: Sequence[float] | None, balance: float, size: int
 ) -> set[DocKey]:
     """Returns up to `size` of the keys. A `balance` of 1 weighs only likeness to the query, and 0 only variety.
 
     The first choice is the document nearest to the query, or without a query the first of the list. No other
     document is chosen unless it has a vector.
     """
+    vectors = {key: np.frombuffer(vector, np.float32) for key, vector in packed.items()}
+    if len(lengths := {len(vector) for vector in (*vectors.values(), query) if vector is not None}) > 1:
+        raise EsfusionError(f"[diversify] cannot compare vectors of different dimensions: {sorted(lengths)}")
     having = [key for key in keys if key in vectors]
     rows = np.stack([vectors[key] for key in having])
-    relevance = np.zeros(len(having), np.float32) if query is None else _similarities(rows, query)
+    relevance = np.zeros(len(having), np.float32) if query is None else _similarities(rows, np.array(query, np.float32))
     latest = keys[0] if query is None else having[int(relevance.argmax())]
 
     chosen = {latest}

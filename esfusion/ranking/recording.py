@@ -12,10 +12,9 @@ from esfusion.engines.documents import DocKey
 from esfusion.engines.source import text_keys, values_at
 from esfusion.errors import EsfusionError
 from esfusion.fusion.rule import LegRule, leg_rules
-from esfusion.ranking.lists import Completed, Ranked
-from esfusion.ranking.refine import Evidence, head_of, refine
-from esfusion.ranking.scoring import Missing, calibrate, fuse, screen
-from esfusion.ranking.traits import LegTraits
+from esfusion.ranking.fuse import Completed, Missing, Ranked, calibrate, fuse, head_of, screen
+from esfusion.ranking.refine import Evidence, refine
+from esfusion.request.search import LegTraits
 from esfusion.wire import Json
 
 
@@ -29,7 +28,7 @@ class Documents:
     vectors: dict[DocKey, bytes | None] | None = None  # None without a vector leg
 
     def keep(self, evidence: Evidence, legs: Sequence[LegTraits]) -> None:
-        names = {*self.fields, *(name for leg in legs if leg.words for name in leg.words.fields)}
+        names = {*self.fields, *(name for leg in legs if leg.text for name in leg.text.fields)}
         top_names = {name.partition(".")[0] for name in names}
         self.sources |= {key: _kept_of(source, top_names) for key, source in evidence.sources.items()}
         if evidence.vectors is not None:

@@ -1,41 +1,40 @@
-"""`refine`: a second look at the best candidates, with their vectors and their text."""
+"""`refine`: a second look at the best candidates, with their vectors and their text. `auto` weighs its legs here.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+It needs NumPy, which is slow to import, so a search imports this module only when it comes to it.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from esfusion.config import Profile
 from esfusion.engines.documents import DocKey
-from esfusion.engines.source import texts_in, values_at
+from esfusion.engines.source import text_keys, texts_in, values_at
+from esfusion.fusion import weighing
+from esfusion.fusion.learned import LegColumns, features
+from esfusion.fusion.neighbours import Likeness, changes, likeness_of
+from esfusion.fusion.normalize import excess
 from esfusion.fusion.ranking import Ranking, is_flat, on_top
-from esfusion.ranking.exact import exact_match
-from esfusion.ranking.lists import Completed, Part, Ranked, as_others_rank
-from esfusion.ranking.scoring import Missing
-from esfusion.ranking.traits import LegTraits, text_of
-from esfusion.syntax.words import Words
+from esfusion.fusion.weighing import Votes, lexical_votes, vector_votes
+from esfusion.ranking.fuse import Completed, Head, Part, Ranked, voting, words_of
+from esfusion.request.search import LegTraits
+from esfusion.request.text import Text, first_code
 from esfusion.wire import Json
 
-if TYPE_CHECKING:
-    from esfusion.fusion.neighbours import Likeness
-
-# Each leg's best are looked at even if no other leg found them, since another may be unable to see them.
-_FROM_EACH_LEG = 5
-# Scores below a leg's list say less than those in it.
-_BELOW_THE_LIST = 0.5
+_BELOW_THE_LIST = 0.5  # scores below a leg's list say less than those in it
 _LEAST_SCORE = 0.01  # of a weighed hit, which leaves room below it for the deeper ranks
+_LONGEST_NAME = 4  # in words. In a longer query, only a code can be an exact match
+_MOST_HOLDERS = 3  # of a name that is rare
+_LONGEST_TITLE = 200  # in characters
+_JUST_AHEAD = 1 + 1e-5
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
-    """The best candidates, which get the second look."""
-
-    keys: Sequence[DocKey]
-    missing: Missing
-
-
-@dataclass(frozen=True, slots=True)
-class Evidence:
+class Evidence(NamedTuple):
     """What the second look goes by."""
 
     sources: Mapping[DocKey, Json]
@@ -43,60 +42,105 @@ class Evidence:
     vectors: Mapping[DocKey, bytes | None] | None  # None without a vector leg
 
 
-def head_of(profile: Profile, fused: Ranked, legs: Sequence[LegTraits]) -> Head | None:
-    """Returns the candidates to refine, or None if the fused order stands as it is."""
-    voting = _voting(fused)
-    # A leg that gives every hit one score is a filter, unless weighing can tell its hits by their words.
-    ordering = [
-        at for at, part in voting.items() if not is_flat(part.ranked.scores) or (profile.weighs and legs[at].words)
-    ]
-    if not profile.refine or len(ordering) < 2:
-        return None
-    if profile.weighs:
-        return Head(
-            list(dict.fromkeys(key for part in voting.values() for key in islice(part.values, profile.refine))), {}
-        )
-    each_legs_best = (islice(part.values, _FROM_EACH_LEG) for part in voting.values())
-    best = dict.fromkeys(chain(islice(fused.scores, profile.refine), *each_legs_best))
-    keys = [key for key in best if key in fused.scores]
-    if profile.rule.method not in ("combsum", "learned"):  # only a sum can take in what is found later
-        return Head(keys, {})
-    return Head(keys, {place: [key for key in keys if key not in part.values] for place, part in voting.items()})
-
-
 def refine(profile: Profile, fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence) -> Ranked:
     """Rescores the head, which stays ahead of the rest of the list."""
-    from esfusion.fusion.neighbours import likeness_of  # NumPy is slow to import
-    from esfusion.ranking.weighing import weigh
-
-    vectors = evidence.vectors or {}
+    vectors, sources = evidence.vectors or {}, {key: evidence.sources.get(key, {}) for key in head.keys}
     likeness = likeness_of([vectors.get(key) for key in head.keys])
     if evidence.vectors is not None and not likeness:
         fused = fused.noting(not_smoothed="too few of the best hits have vectors that the cluster can return")
     if profile.weighs:
-        sources = {key: evidence.sources.get(key, {}) for key in head.keys}
-        scores, parts = weigh(fused.parts, legs, profile.refine, sources, vectors, likeness)
+        scores, parts = _weighed(fused.parts, legs, profile.refine, sources, vectors, likeness)
         lowest = min(scores.values())
         # A hit that is below the cut-off has had its say in the weights.
         scores = {key: score - lowest + _LEAST_SCORE for key, score in scores.items() if key in fused.scores}
     else:
         scores, parts = _completed_and_smoothed(fused, legs, head, evidence, likeness)
     if profile.rule.method == "learned":
-        scores = _learned(profile, scores, parts, legs, likeness, evidence.sources)
-    scores = _exact_match_first(profile, scores, fused, legs, evidence.sources)
+        scores = _learned(profile, scores, parts, legs, likeness, sources)
+    scores = _exact_match_first(profile, scores, fused, legs, sources)
     return replace(fused, scores=on_top(fused.scores, scores, keep_rest=not profile.weighs), parts=parts)
 
 
+def _weighed(
+    parts: Sequence[Part],
+    legs: Sequence[LegTraits],
+    best: int,
+    sources: Mapping[DocKey, Json],
+    vectors: Mapping[DocKey, bytes | None],
+    likeness: Likeness | None,
+) -> tuple[dict[DocKey, float], list[Part]]:
+    """Returns a score for each document in `sources`, and the parts with their new weights.
+
+    Only each leg's `best` hits count, so these scores are the same at any greater depth.
+    """
+    keys, total, weighed = list(sources), np.zeros(len(sources)), []
+    with_vectors = next((leg for leg in legs if leg.kind == "knn"), None)
+    for part, leg in zip(parts, legs, strict=True):
+        if not (part.weight and part.values):
+            weighed.append(part)
+            continue
+        listed = _best_values(part, best)
+        texts = [
+            " ".join(texts_in(source, leg.text.fields)).lstrip() if leg.text else "" for source in sources.values()
+        ]
+        sees = map(vectors.get, keys) if leg is with_vectors else texts
+        known = listed | {key: _as_others_rank(listed, parts, key) for key in _unseen(keys, sees, listed.keys())}
+        values = np.array([known.get(key, 0.0) for key in keys])
+        is_listed = np.array([key in listed for key in keys])
+        if leg.is_sorted or leg.kind not in ("lexical", "knn") or (is_flat(part.ranked.scores) and not leg.text):
+            votes = Votes(1.0, "its scores do not tell how sure it is", values)
+        elif leg.kind == "lexical":
+            drop = _drop(part, best)
+            votes = lexical_votes(values, is_listed, drop, words_of([leg]), texts, likeness, weighing.FITTED)
+        else:
+            vector = leg.vector if isinstance(leg.vector, Sequence) else None
+            votes = vector_votes(values, is_listed, likeness if leg is with_vectors else None, vector, weighing.FITTED)
+        total += part.weight * (votes.weight * votes.values + votes.bonus)
+        ranked, weight = part.ranked.noting(why=votes.why), part.weight * votes.weight
+        weighed.append(Part(ranked, {**part.values, **listed}, weight, part.completed, part.ranks))
+    return dict(zip(keys, total.tolist(), strict=True)), weighed
+
+
+def _best_values(part: Part, best: int) -> dict[DocKey, float]:
+    """Returns the values of a leg's best hits, as its normalizer gives them if there are no others."""
+    values = dict(islice(part.values.items(), best))
+    if len(values) < best:
+        return values
+    if len(set(values.values())) == 1:  # the list was cut inside a tie, so these are no better than those left out
+        return dict.fromkeys(values, 0.0)
+    return dict(zip(values, excess(list(values.values())), strict=True))
+
+
+def _drop(part: Part, best: int) -> float | None:
+    """Returns the share of its best score that a leg's list falls by, or None if the list ends sooner."""
+    scores = list(islice(part.ranked.scores.values(), best))
+    if len(scores) < best:
+        return None
+    return 1 - max(scores[-1], 0.0) / scores[0] if scores[0] > 0 else 0.0
+
+
+def _unseen(keys: Sequence[DocKey], searched: Iterable[object], listed: Set[DocKey]) -> list[DocKey]:
+    """Returns the documents that lack what a leg searches, unless its own hits seem to: then sources do not hold it."""
+    lacking = [key for key, value in zip(keys, searched, strict=True) if not value]
+    return lacking if listed.isdisjoint(lacking) else []
+
+
+def _as_others_rank(values: Ranking, parts: Sequence[Part], key: DocKey) -> float:
+    """Returns, for a document that a leg cannot see, the leg's value at the rank where the others put it."""
+    rank = max((other.rank_of.get(key, 0) for other in parts if other.weight), default=0)
+    return next(islice(values.values(), rank - 1, None), 0.0) if rank else 0.0
+
+
 def _completed_and_smoothed(
-    fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence, likeness: "Likeness | None"
+    fused: Ranked, legs: Sequence[LegTraits], head: Head, evidence: Evidence, likeness: Likeness | None
 ) -> tuple[dict[DocKey, float], list[Part]]:
     """Returns the head's scores with the legs' missing scores added, and moved toward those of similar hits."""
-    from esfusion.fusion.neighbours import changes
-
     scores, parts = {key: fused.scores[key] for key in head.keys}, list(fused.parts)
     for place, found in evidence.completed.items():
-        blank = _blank(head.missing[place], found, legs[place].words, evidence.sources)
-        gains, parts[place] = _complete(head.missing[place], parts[place], fused.parts, found | Completed(unseen=blank))
+        blank = _blank(head.missing[place], found, legs[place].text, evidence.sources)
+        gains, parts[place] = _complete(
+            head.missing[place], parts[place], fused.parts, replace(found, unseen=found.unseen | blank)
+        )
         scores |= {key: scores[key] + gain for key, gain in gains.items()}
     if likeness:
         moves = changes(list(scores.values()), likeness)
@@ -104,17 +148,11 @@ def _completed_and_smoothed(
     return scores, parts
 
 
-def _voting(fused: Ranked) -> dict[int, Part]:
-    return {place: part for place, part in enumerate(fused.parts) if part.weight and part.values}
-
-
-def _blank(
-    asked: Sequence[DocKey], found: Completed, words: Words | None, sources: Mapping[DocKey, Json]
-) -> set[DocKey]:
+def _blank(asked: Sequence[DocKey], found: Completed, text: Text | None, sources: Mapping[DocKey, Json]) -> set[DocKey]:
     """Returns the documents whose searched text is empty. To the cluster it is there, with nothing in it to find."""
-    if not words:
+    if not text:
         return set()
-    texts = {key: texts_in(sources.get(key, {}), words.fields) for key in asked if key not in found.scores}
+    texts = {key: texts_in(sources.get(key, {}), text.fields) for key in asked if key not in found.scores}
     return {key for key, each in texts.items() if each and not "".join(each).strip()}
 
 
@@ -127,10 +165,12 @@ def _complete(
     unmatched = min([0.0, *values.values()])
     gains = {
         key: part.weight
-        * (as_others_rank(part.values, parts, key) if key in found.unseen else values.get(key, unmatched))
+        * (_as_others_rank(part.values, parts, key) if key in found.unseen else values.get(key, unmatched))
         for key in missed
     }
-    return gains, replace(part, values={**part.values, **values}, completed=part.completed | found)
+    known = part.completed
+    both = Completed({**known.scores, **found.scores}, explanations={**known.explanations, **found.explanations})
+    return gains, replace(part, values={**part.values, **values}, completed=both)
 
 
 def _extrapolated(part: Part, scores: Ranking) -> dict[DocKey, float]:
@@ -150,15 +190,38 @@ def _exact_match_first(
     legs: Sequence[LegTraits],
     sources: Mapping[DocKey, Json],
 ) -> dict[DocKey, float]:
-    lexical = [(part, words) for place, part in _voting(fused).items() if (words := legs[place].words)]
-    if not lexical:
+    """Puts the hit first that a code or a rare name asks for. No vector's opinion should put another ahead of it."""
+    part, text = next(((part, legs[at].text) for at, part in voting(fused).items() if legs[at].text), (None, None))
+    if not (part and text):
         return scores
-    part, words = lexical[0]
     hits = islice(part.ranked.scores, profile.refine if profile.weighs else None)
-    exact = exact_match(words, {key: sources.get(key, {}) for key in hits if key in scores})
-    if exact is None:
-        return scores
-    return {exact: max(scores.values())} | {key: score for key, score in scores.items() if key != exact}
+    holders = _exact_matches(text, {key: sources[key] for key in hits if key in scores})
+    equals = [key for key in holders if math.isclose(scores[key], scores[holders[0]])]
+    best_other = max((score for key, score in scores.items() if key not in equals), default=0.0)
+    return scores | {key: max(scores[key], best_other * _JUST_AHEAD, best_other / _JUST_AHEAD) for key in equals}
+
+
+def _exact_matches(text: Text, sources: Mapping[DocKey, Json]) -> list[DocKey]:
+    """Returns the hits that hold the query, or its code, as typed, if they are few."""
+    terms = text.words.casefold().split()
+    phrases = [terms] if 0 < len(terms) <= _LONGEST_NAME else []
+    if len(terms) > 1 and (code := first_code(terms)):
+        phrases.append([code])
+
+    def searched(source: Json) -> str:
+        # The mapping may copy a title or a code into a searched field.
+        short = (each for each in texts_in(source, text_keys(source)) if len(each) <= _LONGEST_TITLE)
+        return "\0".join([*texts_in(source, text.fields), *short]).casefold()
+
+    texts = {key: searched(source) for key, source in sources.items()} if phrases else {}
+    for phrase in phrases:
+        # A word that no hit holds may be of any length, and a long one is slow to compile.
+        if likely := {key: held for key, held in texts.items() if all(term in held for term in phrase)}:
+            # A code may go on after a dash, a dot or a slash, and is then another code.
+            whole = re.compile(r"(?<!\w)(?<!\w[-./])" + r"\s+".join(map(re.escape, phrase)) + r"(?![-./]?\w)")
+            if 0 < len(holders := [key for key, held in likely.items() if whole.search(held)]) <= _MOST_HOLDERS:
+                return holders
+    return []
 
 
 def _learned(
@@ -166,20 +229,18 @@ def _learned(
     scores: Mapping[DocKey, float],
     parts: Sequence[Part],
     legs: Sequence[LegTraits],
-    likeness: "Likeness | None",
+    likeness: Likeness | None,
     sources: Mapping[DocKey, Json],
 ) -> dict[DocKey, float]:
     """Rescores the head with the profile's boosted trees."""
-    from esfusion.fusion.learned import LegColumns, features
-
     assert profile.stored
     forest, columns = profile.stored.forest, {}
     for part, leg in zip(parts, legs, strict=True):
         values = [part.values.get(key, 0.0) for key in scores]
         places = [part.rank_of.get(key, profile.depth + 1) for key in scores]
         columns[leg.id] = LegColumns(list(map(part.raw_scores.get, scores)), values, places)
-    fields = {name: [number_at(sources.get(key, {}), name) for key in scores] for name in forest.fields}
-    table = features(list(scores.values()), columns, likeness, fields, len(text_of(legs).split()))
+    fields = {name: [number_at(sources[key], name) for key in scores] for name in forest.fields}
+    table = features(list(scores.values()), columns, likeness, fields, len(words_of(legs).split()))
     return forest.rescore(list(scores), table)
 
 

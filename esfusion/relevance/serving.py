@@ -9,12 +9,12 @@ from esfusion.drive import drive
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.searches import Hit, Searches
 from esfusion.relevance.native import NativeSearcher
+from esfusion.request.parse import syntax_of
 from esfusion.responses import gap_in
-from esfusion.routing import reasons
+from esfusion.routing.answer import plan_search
 from esfusion.routing.call import Call, Forwarded
+from esfusion.routing.decide import DEGRADED, FORWARDED
 from esfusion.routing.plans import Prepared, prepare
-from esfusion.routing.single import plan_search
-from esfusion.syntax import syntax_of
 from esfusion.wire import OUTCOME_HEADER, Json, Reply, dumps, loads
 
 _CUT_OFF_SECONDS = 60
@@ -81,8 +81,8 @@ class Server:
             return Answer(error=gap)
         if kind == "degraded":
             causes = [cause["reason"] for cause in response.get("fusion", {}).get("errors", {}).values()]
-            return Answer(error=": ".join([f"it was degraded, since {reasons.DEGRADED[reason]}", *causes[:1]]))
-        why = reasons.FORWARDED[reason] if kind == "forwarded" and reason != "native" else None
+            return Answer(error=": ".join([f"it was degraded, since {DEGRADED[reason]}", *causes[:1]]))
+        why = FORWARDED[reason] if kind == "forwarded" and reason != "native" else None
         # Without its pipeline, OpenSearch's `hybrid` query returns a document once for each leg.
         hits: dict[tuple[str, str], Hit] = {}
         for hit in map(self._searches.hit, response["hits"]["hits"]):

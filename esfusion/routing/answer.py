@@ -1,137 +1,177 @@
-"""Carries out what `decide.py` decides for one search."""
+"""One `_search`, or one item of an `_msearch`, from its request to its response."""
 
 import logging
 import time
 from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
 
-from esfusion.config import Profile
-from esfusion.engines.dialect import Engine
+from esfusion.config.profile import BUILT_IN
+from esfusion.config.settings import IndexRule
 from esfusion.engines.elasticsearch import deprecation_warnings
 from esfusion.engines.identify import engine_of, probe_search
-from esfusion.engines.mappings import indices_lacking
-from esfusion.engines.memory import SHORT, Fact
+from esfusion.engines.mappings import index_names, indices_in_pit
+from esfusion.engines.memory import LONG, Fact
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
-from esfusion.routing.asked import Asked, read_request
-from esfusion.routing.call import Call, Failure, Forwarded, as_reply
-from esfusion.routing.decide import Decision, Degrade, Forward, Fuse, Known, Refuse, after_failure, decide
-from esfusion.routing.recognize import Recognized
-from esfusion.search.job import Target, make_job
-from esfusion.search.pipelines import FoundPipeline, find_pipeline
+from esfusion.request.body import Body, may_concern_esfusion, read_body
+from esfusion.request.parse import Parsed
+from esfusion.request.search import Search
+from esfusion.request.view import read_view
+from esfusion.responses import members
+from esfusion.routing.call import Call, Failure, Forwarded, Outcome, Planned, answer_with, as_reply
+from esfusion.routing.decide import after_failure, decide, forward_at_once
+from esfusion.routing.filter_path import filtered
+from esfusion.search.index_info import IndexInfo, NothingToSearch, known_fields, look_up, vector_fields
+from esfusion.search.passages import with_passages
 from esfusion.search.plan import run_job
-from esfusion.search.query_vectors import NothingToSearch
-from esfusion.search.report import Outcome
-from esfusion.search.session import PRESENTATION
-from esfusion.syntax.pinned import without_pinned
-from esfusion.syntax.queries import find
-from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, path_to
+from esfusion.search.query_vectors import QueryVectors
+from esfusion.search.session import PRESENTATION, Attempt, Session
+from esfusion.search.trips import make_job
+from esfusion.vectors.hiding import hide
+from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, path_to, target_of, together
 
 log = logging.getLogger("esfusion")
 
-_HAS_VECTORS = Fact[bool]("has vector field", SHORT, is_hint=True)
+_PIT = Fact[tuple[list[str], IndexRule | None]]("indices and rule of a point in time", LONG, of_target=False)
+_A_PASSAGE = {"hits": {"hits": [{"_passages": [dict.fromkeys(("text", "field", "start", "end", "score"), 1)]}]}}
 
 
-def answer(call: Call, found: Recognized) -> Plan[Reply | Forwarded]:
-    """Returns a search's fused response, its error, or the request to forward."""
-    started = time.monotonic()
+def plan_search(call: Call, raw: bytes) -> Planned:
+    """Parses a search, and returns its plan, or None if it goes to the cluster as it is."""
+    if not (call.chooses or call.config.embedders or may_concern_esfusion(raw)):
+        return None
     try:
-        asked = read_request(call, found)
-        outcome: Decision | Reply = decide(asked, Known())
-        if isinstance(outcome, Fuse):
-            outcome = yield from _fuse(asked)
-        if isinstance(outcome, Refuse):
-            raise outcome.error
-        if isinstance(outcome, Forward):
-            return (yield from _forward(asked, found, outcome))
-        if isinstance(outcome, Degrade):
-            return (yield from _degrade(asked, outcome))
+        body = read_body(raw, call.params, call.headers, call.config.limits)
+    except (EsfusionError, RecursionError) as error:
+        return answer_with(call.refusal(error))
+    if body and body.pit and call.config.rules and not (call.target or call.has_pit):
+        return _in_point_in_time(call, body)
+    try:
+        request = body and call.parse(body)
+    except (EsfusionError, RecursionError) as error:
+        return _refuse(call, error)
+    if request and request.search and not (request.obstacle or request.chooses) and call.config.experiments:
+        from esfusion.routing.arms import plan_trial  # most processes never need it
+
+        if trial := plan_trial(call, request, request.search):
+            return trial
+    return answer(call, request) if request and _concerns_esfusion(call, request) else None
+
+
+def answer(call: Call, request: Parsed) -> Plan[Reply | Forwarded]:
+    """Returns a search's response, its error, or the request to forward."""
+    try:
+        outcome = forward_at_once(call, request) or (yield from _fuse(call, request))
+        answered = outcome if isinstance(outcome, Reply) else (yield from _leave_to_cluster(call, request, outcome))
+        return (yield from _with_passages(call, request, answered))
     except NothingToSearch as nothing:
         return replace(nothing.empty, headers={OUTCOME_HEADER: call.tell(Outcome("forwarded", "nothing_to_fuse"))})
     except (EsfusionError, Refused, RecursionError) as error:
         return (yield from _refuse(call, error))
-    return replace(outcome, body=outcome.body | {"took": round((time.monotonic() - started) * 1000)})
 
 
-def _fuse(asked: Asked) -> Plan[Reply | Forward | Degrade | Refuse]:
-    """Looks up what the decision still depends on, and fuses the search if it stands."""
-    call, known = asked.call, Known()
+def _fuse(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
+    """Looks up the index, chooses the profile and runs the search. Returns why not, if the cluster is to answer it."""
+    started, index, vectors = time.monotonic(), None, None
     try:
-        if asked.syntax == "text":
-            asked.search  # noqa: B018  # one that cannot gain a leg costs no look-up
-        lacking = yield from _indices_without_vectors(asked)
-    except Refused:  # the cluster refuses the search in its own words
-        return Forward("refused")
-    except EsfusionError as error:
-        return after_failure(asked, known, error)
-    try:
-        engine = yield from engine_of(call.facts)
-        known = Known(engine)
-        pipeline = yield from find_pipeline(engine, call.facts, asked.search, call.config, call.rule)
-        asked, known = asked.under(pipeline), Known(engine, pipeline, lacking)
-        decision = decide(asked, known)
-        if not isinstance(decision, Fuse):
-            return decision
-        return (yield from _run(asked, engine, pipeline, decision.profile))
+        search, index, vectors = yield from look_up_index(call, request)
+        profile = decide(call, request, search, index)
+        if isinstance(profile, Outcome):
+            return profile
+        job = make_job(hiding_vectors(search, index), profile, index, call.config, request.rule)
+        response = yield from run_job(job, vectors, call.watcher)
     except NothingToSearch:
         raise
     except (EsfusionError, Refused) as error:
-        clearer = asked.vectors and asked.vectors.clarify(error)
-        if clearer and asked.syntax != "text":
-            return Refuse(clearer)
-        return after_failure(asked, known, clearer or error)
+        misfit = vectors and vectors.misfit_in(error)
+        if misfit and request.syntax != "text":
+            raise misfit from None
+        return after_failure(call, request, index, misfit or error, embedder_failed=bool(vectors and vectors.failure))
+    warnings = (
+        deprecation_warnings(request.forwarded, index.engine, profile.compat_version)
+        if profile.mode == "compat"
+        else ()
+    )
+    response["took"] = round((time.monotonic() - started) * 1000)
+    return Reply(200, response, {OUTCOME_HEADER: call.tell(_outcome_of(response, vectors))}, warnings)
 
 
-def _run(asked: Asked, engine: Engine, pipeline: FoundPipeline, profile: Profile) -> Plan[Reply]:
-    call = asked.call
-    if asked.vectors:
-        yield from asked.vectors.permit(call.facts, call.params)
-    target = Target(engine, call.facts, call.config.limits, call.text_rule)
-    job = yield from make_job(target, asked.search, profile, pipeline)
-    response = yield from run_job(job, asked.vectors, call.watcher)
-    warnings = deprecation_warnings(asked.body, engine, profile.compat_version) if profile.mode == "compat" else ()
-    return Reply(200, response, {OUTCOME_HEADER: call.tell(_outcome_of(asked, response))}, warnings)
+def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, QueryVectors]]:
+    """Returns a request's search, what is known of its indices, and the vectors that it may have made."""
+    if request.obstacle or not request.search:
+        if request.syntax != "text":  # which tells whether the cluster can answer it
+            yield from engine_of(call.facts)
+        raise request.obstacle or EsfusionError(
+            "this is not a hybrid search, nor a text search under a rule with an embedder"
+        )
+    vectors = QueryVectors(request.rule, call.headers, request.to_embed)
+    plans: list[Plan[Any]] = [
+        look_up(call.facts, request.search, call.config, call.rule),
+        vectors.permit(call.facts, call.params),
+    ]
+    index, _ = yield from together(plans, len(plans))
+    if (
+        index.pipeline.definition
+        and (enrichers := index.pipeline.enrichers)
+        and request.rule
+        and request.syntax != "text"
+    ):
+        request = call.parse(request.given, enrichers)  # its legs may name the embedder only now
+        vectors = QueryVectors(request.rule, call.headers, request.to_embed)
+        yield from vectors.permit(call.facts, call.params)
+    assert request.search
+    return request.search, index, vectors
 
 
-def _outcome_of(asked: Asked, response: Json) -> Outcome:
+def hiding_vectors(search: Search, index: IndexInfo) -> Search:
+    if not index.fields.hidden:
+        return search
+    return replace(search, view=read_view(hide(search.view.rest, {}, index.fields.hidden)[0], search.params))
+
+
+def _outcome_of(response: Json, vectors: QueryVectors) -> Outcome:
     notes = response.get("fusion", {})
     if "failed_legs" in notes:
-        return Outcome("degraded", "embedder" if asked.vectors and asked.vectors.are_to_blame else "leg_failed")
+        return Outcome("degraded", "embedder" if vectors.failure else "leg_failed")
     if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
         return Outcome("degraded", "partial")
     return Outcome("degraded", "no_cut_off") if "cut_off" in notes else Outcome("fused")
 
 
-def _indices_without_vectors(asked: Asked) -> Plan[list[str]]:
-    """Returns the indices of a text search that lack the rule's vector field."""
-    call, rule = asked.call, asked.call.text_rule
-    if asked.syntax != "text" or not rule or call.facts.get(_HAS_VECTORS, rule.vector_field):
-        return []
-    lacking, indices = yield from indices_lacking(call.target, call.params, rule.vector_field)
-    if indices and not lacking:
-        call.facts.put(_HAS_VECTORS, True, rule.vector_field)
-    return lacking
+def _concerns_esfusion(call: Call, request: Parsed) -> bool:
+    if request.chooses or request.asks_to_embed or request.syntax not in (None, "sum"):
+        return True
+    if call.is_concerned and (request.syntax or request.has_pins):
+        return True
+    known = known_fields(call.facts)
+    return bool(request.rule and request.rule.fields and request.shows_documents and (not known or known.hidden))
 
 
-def _forward(asked: Asked, found: Recognized, decision: Forward) -> Plan[Forwarded]:
-    call, body = asked.call, asked.body if decision.reason == "native" else _with_pins(asked.body)
-    if decision.cause:
-        log.warning("forwarded a search that could not be fused: %s", _summary(decision.cause))
-    if asked.vectors and asked.vectors.are_in(body):
-        yield from asked.vectors.permit(call.facts, call.params)
-        yield from asked.vectors.require()
-    names_pipeline = body.get("search_pipeline") or call.params.get("search_pipeline")
-    if asked.syntax == "hybrid" and not names_pipeline and call.rule and call.rule.pipeline:
-        body = body | {"search_pipeline": call.config.pipelines[call.rule.pipeline]}  # the cluster does not know it
-    outcome = call.tell(Outcome("forwarded", decision.reason))
-    detail = as_reply(decision.cause).cause["reason"] if decision.cause else None
-    return Forwarded(call.params, found.raw if body == found.body else dumps(body), outcome, detail)
-
-
-def _degrade(asked: Asked, decision: Degrade) -> Plan[Reply]:
-    """Returns the cluster's answer to a text search as it came, marked."""
-    log.warning("answered a text search without its kNN leg (%s): %s", decision.reason, _summary(decision.cause))
-    outcome = asked.call.tell(Outcome("degraded", decision.reason))
-    reply = yield from search_as_it_is(asked.call, Forwarded(asked.call.params, dumps(_with_pins(asked.body)), outcome))
-    notes = {"failed_legs": ["knn"], "errors": {"knn": as_reply(decision.cause).cause}}
+def _leave_to_cluster(call: Call, request: Parsed, outcome: Outcome) -> Plan[Reply | Forwarded]:
+    """Returns a search as the cluster can take it, or the cluster's answer with the mark of a degraded search."""
+    if outcome.cause:
+        log.warning("did not fuse a search (%s): %s", outcome, _summary(outcome.cause))
+    body, vectors = request.forwarded, QueryVectors(request.rule, call.headers, request.asks_to_embed)
+    fields = yield from vector_fields(call.facts, call.params, call.text_rule if request.shows_documents else None)
+    yield from vectors.permit(call.facts, call.params)
+    yield from vectors.require()
+    body, params = (
+        hide(body, call.params_for_cluster, fields.hidden) if fields.hidden else (body, call.params_for_cluster)
+    )
+    if request.syntax == "hybrid" and call.rule and call.rule.pipeline and "search_pipeline" not in params:
+        body = {"search_pipeline": call.config.pipelines[call.rule.pipeline]} | body  # the cluster does not know it
+    given, raw = request.given
+    if body != given:  # what has not changed keeps its bytes, and so its numbers' digits
+        parts = members(raw) if given else {}
+        raw = dumps(
+            {key: parts[key] if key in parts and value == given[key] else value for key, value in body.items()},
+            vectors.made,
+        )
+    forwarded = Forwarded(params, raw, call.tell(outcome))
+    if outcome.kind == "forwarded" or not outcome.cause:
+        return forwarded
+    reply = yield from search_as_it_is(call, forwarded)
+    notes = {"failed_legs": ["knn"], "errors": {"knn": as_reply(outcome.cause).cause}}
     return replace(reply, body=reply.body | {"fusion": notes}) if reply.ok else reply
 
 
@@ -145,9 +185,26 @@ def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
     return replace(reply, headers={OUTCOME_HEADER: request.outcome})
 
 
-def _with_pins(body: Json) -> Json:
-    """Writes out a `pinned` query, so that it works on any cluster."""
-    return body | {"query": without_pinned(body["query"])} if find(body.get("query"), "pinned") else body
+def _with_passages(call: Call, request: Parsed, answered: Reply | Forwarded) -> Plan[Reply | Forwarded]:
+    """Adds `_passages` to each hit, however it was found, if the rule has passages and the response can show them."""
+    search, rule, known = request.search, request.rule, known_fields(call.facts)
+    if not (search and rule and rule.passages and known and known.hidden and request.shows_documents):
+        return answered
+    if "format" in search.view.features or not filtered(_A_PASSAGE, call.params.get("filter_path", "")):
+        return answered
+    reply = answered if isinstance(answered, Reply) else (yield from search_as_it_is(call, answered))
+    if not reply.ok or not reply.body["hits"]["hits"]:
+        return reply
+    index = yield from look_up(call.facts, search, call.config, call.rule)
+    try:
+        job = make_job(search, BUILT_IN["rrf"], index, call.config, rule)
+    except EsfusionError:  # its documents cannot be read as the request would read them
+        return reply
+    session = Session(
+        job, Attempt.at(job, is_last=True), QueryVectors(rule, call.headers, request.to_embed, only_cached=True)
+    )
+    hits = yield from with_passages(session, reply.body["hits"]["hits"])
+    return replace(reply, body=reply.body | {"hits": reply.body["hits"] | {"hits": hits}})
 
 
 def _summary(error: EsfusionError | Refused) -> str:
@@ -164,3 +221,33 @@ def _refuse(call: Call, error: Failure) -> Plan[Reply]:
         if reply.status in (401, 403):
             return reply
     return call.refusal(error)
+
+
+def _in_point_in_time(call: Call, body: Body) -> Plan[Reply | Forwarded]:
+    """Plans a search that names no index under the rule for the indices of its point in time."""
+    try:
+        indices, rule = yield from call.facts.recall(_PIT, _indices_and_rule(call, body.pit), hash(body.pit["id"]))
+    except Refused as refusal:  # it has expired, or is not this caller's
+        return refusal.reply
+    call = replace(
+        call, facts=replace(call.facts, target=",".join(map(quote, indices))), has_pit=True, rule_of_pit=rule
+    )
+    plan = plan_search(call, body.raw)
+    return (yield from plan) if plan else call.forward_unread(body.raw)
+
+
+def _indices_and_rule(call: Call, pit: object) -> Plan[tuple[list[str], IndexRule | None]]:
+    """Returns a point in time's indices, and the first rule that covers them by their names or by an alias."""
+    indices = yield from indices_in_pit(pit)
+    by_name = call.config.rule_for(indices) if indices else None
+    for rule in call.config.rules if indices else ():
+        if rule is by_name:
+            break
+        patterns = target_of(",".join(rule.patterns))
+        try:
+            behind = yield from index_names(patterns, {"ignore_unavailable": "true"})
+        except Refused:  # another caller's indices
+            continue
+        if set(indices) <= set(behind):
+            return indices, rule
+    return indices, by_name

@@ -1,9 +1,9 @@
 """A caller's request as the router sees it, and what can become of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from esfusion.config import Config
@@ -11,24 +11,37 @@ from esfusion.config.experiment import Experiment
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.memory import Facts
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.search.report import Outcome, Watcher
-from esfusion.wire import PROFILE_HEADER, Plan, Refused, Reply
+from esfusion.request.body import Body
+from esfusion.request.parse import Parsed, parse
+from esfusion.search.report import Report
+from esfusion.wire import PROFILE_HEADER, Json, Plan, Refused, Reply, VectorOf
 
 Failure: TypeAlias = EsfusionError | Refused | RecursionError
 
 
-@dataclass(frozen=True, slots=True)
-class Forwarded:
+class Outcome(NamedTuple):
+    """What became of a search that esfusion was asked to fuse."""
+
+    kind: str  # "fused", "degraded" or "forwarded"
+    reason: str | None = None  # one of those in `decide.py`
+    cause: EsfusionError | Refused | None = None  # that made its profile give way
+
+    def __str__(self) -> str:
+        return f"{self.kind}; reason={self.reason}" if self.reason else self.kind
+
+
+class Forwarded(NamedTuple):
     """The driver sends the caller's request with these, which no longer hold esfusion's keys."""
 
     params: Mapping[str, str]
     body: bytes
     outcome: str | None = None  # for the response's header `X-Esfusion`
-    detail: str | None = None  # the error that made a profile give way. It may quote the search, so it is never logged
 
 
 # None means that the request goes to the cluster as it is.
 Planned: TypeAlias = Plan[Reply | Forwarded] | None
+# Is told of each fused search as it ends, of each outcome, and of each refusal at a limit.
+Watcher: TypeAlias = Callable[[Report | Outcome | OverLimit], None]
 
 
 @dataclass(frozen=True)
@@ -44,16 +57,11 @@ class Call:
     may_be_stranger: bool = False  # the config is not the caller's own
     has_pit: bool = False  # the target is the indices of its point in time, and not in its URL
     rule_of_pit: IndexRule | None = None
-    other_vectors: TextRule | None = None  # those of the rule's `also` that the search has chosen
 
     @property
     def target(self) -> str:
         """The index, alias or pattern, percent-encoded."""
         return self.facts.target
-
-    @property
-    def header_choice(self) -> str | None:
-        return self.headers.get(PROFILE_HEADER)
 
     @cached_property
     def rule(self) -> IndexRule | None:
@@ -61,16 +69,21 @@ class Call:
 
     @property
     def text_rule(self) -> TextRule | None:
-        return self.other_vectors or (self.rule.text if self.rule else None)
+        return self.rule.text if self.rule else None
 
     @property
     def experiment(self) -> Experiment | None:
         return next((each for each in self.config.experiments.values() if each.covers(self._indices())), None)
 
     @property
+    def chooses(self) -> bool:
+        """Whether its URL or a header chooses a profile."""
+        return PROFILE_HEADER in self.headers or "fusion" in self.params
+
+    @property
     def is_concerned(self) -> bool:
         """Whether a rule or a choice applies to the search, whatever its body says."""
-        return bool(self.rule or self.client_choice or self.header_choice is not None or "fusion" in self.params)
+        return bool(self.rule or self.client_choice or self.chooses)
 
     @property
     def reason_without_legs(self) -> str:
@@ -79,6 +92,10 @@ class Call:
     @property
     def params_for_cluster(self) -> dict[str, str]:
         return {key: value for key, value in self.params.items() if key != "fusion"}
+
+    def parse(self, body: Body, enrichers: Sequence[Json] = (), vector_of: Callable[[str], Any] = VectorOf) -> Parsed:
+        standing = [choice for choice in (self.rule and self.rule.profile, self.client_choice) if choice is not None]
+        return parse(body, self.params, self.headers, self.config, self.text_rule, standing, enrichers, vector_of)
 
     def tell(self, outcome: Outcome) -> str:
         """Tells the watcher what became of the search, and returns that as a header's value."""

@@ -1,179 +1,164 @@
-"""Decides whether a search is fused, forwarded or refused. Nothing here does I/O."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+"""Decides whether a search is fused, left to the cluster or refused. Nothing here does I/O."""
 
 from esfusion.config import Profile
-from esfusion.engines.dialect import Engine
+from esfusion.config.settings import TextRule
+from esfusion.engines.identify import ENGINE
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.mappings import parents_of
 from esfusion.errors import EsfusionError, Unsupported
-from esfusion.ranking.traits import traits_of
-from esfusion.routing.asked import Asked
-from esfusion.routing.call import as_reply
-from esfusion.search.pipelines import FoundPipeline
-from esfusion.syntax.retrievers import fuses
-from esfusion.syntax.tree import HybridSearch, legs_of
-from esfusion.vectors.kept import OtherModel
+from esfusion.request.parse import Parsed
+from esfusion.request.search import Search, traits_of
+from esfusion.routing.call import Call, Outcome, as_reply
+from esfusion.search.index_info import IndexInfo, OtherModel
+from esfusion.search.query_vectors import Misfit
 from esfusion.wire import Refused
 
+# The words by which the header `X-Esfusion` says why a search was not fused in full.
+FORWARDED = {
+    "native": "its profile leaves it to the cluster",
+    "no_text": "it ranks by no free text in the rule's text_fields",
+    "two_texts": "it ranks by two different texts, and either may be meant as a restriction",
+    "has_vectors": "it has a vector clause of its own, which the cluster scores",
+    "nothing_to_fuse": "it has only one leg",
+    "no_profile": "no profile is chosen for its top-level query and knn",
+    "raw_scores": "its min_score was written for the sum of its legs' raw scores",
+    "unsupported": "it has something that this profile cannot do",
+    "refused": "the cluster refused a look-up for it, and answers it in its own words",
+    "endpoint": "an asynchronous search cannot be fused",
+}
+DEGRADED = {
+    "embedder": "the embedder is down or busy, or its vectors do not fit the index",
+    "no_vectors": "an index lacks the rule's vector_field",
+    "other_model": "the rule's vector_field holds vectors of another model than its embedder",
+    "no_cut_off": "the kNN leg's cut-off is not measured yet, so far neighbours are among the hits",
+    "leg_failed": "a leg or the reranker failed",
+    "partial": "a shard failed or timed out, or hits kept changing",
+}
 # What each kind of fusion cannot do. A retriever under `compat` also has Elasticsearch's own conflicts.
 _UNSUPPORTED = {
     "own": ("terminate_after", "ext"),
-    "compat retriever": ("slice", "ext"),
-    "compat hybrid": ("terminate_after", "slice", "ext"),
-    "compat sum": (),
+    "retriever": ("slice", "ext", "ubi"),
+    "hybrid": ("terminate_after", "slice", "ext", "ubi"),
+    "sum": (),
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Fuse:
-    profile: Profile
+class NoVectors(EsfusionError):
+    """An index of a text search lacks the rule's vector field."""
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
-    reason: str  # one of `reasons.FORWARDED`
-    cause: EsfusionError | Refused | None = None  # if a profile had to give way
+def forward_at_once(call: Call, request: Parsed) -> Outcome | None:
+    """Says why a search is the cluster's to answer, if that is plain without any look-up."""
+    profile = _profile(call, request, None)
+    reason = _reason_to_forward(call, request, profile)
+    if reason and request.choices.own and profile.mode == "own" and request.has_min_score:
+        raise Unsupported(
+            "min_score", f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
+        )
+    return Outcome("forwarded", reason) if reason else None
 
 
-@dataclass(frozen=True, slots=True)
-class Degrade:
-    """A text search whose added leg cannot run gets the cluster's own answer, marked."""
-
-    reason: str  # one of `reasons.DEGRADED`
-    cause: EsfusionError | Refused
-
-
-@dataclass(frozen=True, slots=True)
-class Refuse:
-    error: EsfusionError | Refused
-
-
-Decision: TypeAlias = Fuse | Forward | Degrade | Refuse
-
-
-@dataclass(frozen=True, slots=True)
-class Known:
-    """What has been looked up for a decision. A search that is forwarded without it costs no look-up."""
-
-    engine: Engine | None = None
-    pipeline: FoundPipeline | None = None
-    indices_without_vectors: Sequence[str] = ()
-
-
-def decide(asked: Asked, known: Known) -> Decision:
-    """Returns what becomes of a search. `Fuse` is final only once the engine and the pipeline are known."""
-    profile = _profile(asked, known)
-    if reason := _reason_to_forward(asked, profile, known):
-        if asked.own_choices and profile.mode == "own" and asked.body.get("min_score") is not None:
-            why = f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
-            return Refuse(Unsupported("min_score", why))
-        return Forward(reason)
-    if known.pipeline is None:
-        return Fuse(profile)
-
+def decide(call: Call, request: Parsed, search: Search, index: IndexInfo) -> Profile | Outcome:
+    """Returns the profile that fuses a search, or why the cluster answers it. Raises what stands in the way."""
+    profile = _profile(call, request, index)
+    if reason := _reason_to_forward(call, request, profile):
+        return Outcome("forwarded", reason)
     # Which profile a `hybrid` query gets, and what `compat` does with it, are both in its pipeline.
-    needs_pipeline = asked.syntax == "hybrid" and (profile.mode == "compat" or not asked.names_a_profile)
-    if known.pipeline.forbidden and needs_pipeline:
-        return Refuse(Refused(known.pipeline.forbidden)) if asked.own_choices else Forward("refused")
-    if error := _obstacle(asked, profile, known):
-        return after_failure(asked, known, error)
-    if asked.syntax == "text" and not asked.own_choices and _was_fitted_for_other_legs(asked, profile):
-        config = asked.call.config
-        return Fuse(config.profile(profile.not_fitted, config.profiles["auto"]))
-    return Fuse(profile)
+    if (
+        index.pipeline.forbidden
+        and search.syntax == "hybrid"
+        and (profile.mode == "compat" or not request.choices.name_a_profile)
+    ):
+        if request.choices.own:
+            raise Refused(index.pipeline.forbidden)
+        return Outcome("forwarded", "refused")
+    _require_support(search, profile, index, request.rule)
+    if search.syntax == "text" and not request.choices.own and _was_fitted_for_other_legs(search, profile):
+        return call.config.profile(profile.not_fitted, call.config.profiles["auto"])
+    return profile
 
 
-def after_failure(asked: Asked, known: Known, error: EsfusionError | Refused) -> Forward | Degrade | Refuse:
-    """Returns what becomes of a search that could not be fused.
+def _require_support(search: Search, profile: Profile, index: IndexInfo, rule: TextRule | None) -> None:
+    if "format" in search.view.features:
+        raise Unsupported("format", "the response is JSON")
+    if search.syntax == "text" and rule:
+        if lacking := index.fields.lacking[rule.vector_field]:
+            raise NoVectors(f"the rule's vector_field [{rule.vector_field}] is not a vector field of [{lacking[0]}]")
+        if "." in rule.vector_field and reads_chunks(search.legs[-1].filters, parents_of(rule.vector_field)):
+            raise Unsupported("filter", f"beside the vectors of [{rule.vector_field}], it must be in a `nested` query")
+    for feature in _UNSUPPORTED.get("own" if profile.mode == "own" else search.syntax, _UNSUPPORTED["retriever"]):
+        if feature in search.view.features:
+            raise Unsupported("ext" if feature == "ubi" else feature)
+
+
+def after_failure(
+    call: Call, request: Parsed, index: IndexInfo | None, error: EsfusionError | Refused, embedder_failed: bool
+) -> Outcome:
+    """Says how the cluster answers a search that could not be fused, or raises the error if it may not.
 
     A request that chose its profile gets that or the error. Any other profile must not break a search that worked.
     """
-    profile = _profile(asked, known)
-    if reason := _reason_to_forward(asked, profile, known):
-        return Forward(reason)
-    if asked.syntax == "text" and profile.is_calibrated and asked.body.get("min_score") is not None:
-        return Refuse(error)  # the text's own scores are on another scale
-    if asked.syntax == "text" and (reason := _reason_to_degrade(asked, known, error)):
-        default = "error" if asked.insists_on_a_profile else "degrade"
-        return Degrade(reason, error) if profile.stated.get("on_leg_failure", default) == "degrade" else Refuse(error)
+    profile = _profile(call, request, index)
+    if reason := _reason_to_forward(call, request, profile):
+        return Outcome("forwarded", reason)
+    if request.syntax == "text":
+        if profile.has_own_scale and request.has_min_score:  # the text's own scores are on another scale
+            raise error
+        if not index and isinstance(error, Refused):  # the cluster refuses the search in its own words
+            return Outcome("forwarded", "refused")
+        if reason := _reason_to_degrade(error, embedder_failed):
+            if profile.stated.get("on_leg_failure", "error" if request.choices.insist else "degrade") == "error":
+                raise error
+            return Outcome("degraded", reason, error)
     fusion_is_to_blame = isinstance(error, Unsupported) or (profile.mode == "own" and as_reply(error).status == 400)
-    if asked.own_choices or not fusion_is_to_blame or not _cluster_can_answer(asked, known):
-        return Refuse(error)
-    return Forward(error.reason if isinstance(error, Unsupported) else "unsupported", error)
+    if request.choices.own or not fusion_is_to_blame or not _cluster_can_answer(call, request, index):
+        raise error
+    return Outcome("forwarded", error.reason if isinstance(error, Unsupported) else "unsupported", error)
 
 
-def _profile(asked: Asked, known: Known) -> Profile:
-    if asked.syntax != "hybrid" or asked.names_a_profile:
-        return asked.profile("compat" if asked.syntax in ("retriever", "rank") else "auto")
-    if known.pipeline is None:  # the choices adjust a default that is not known yet
-        return asked.call.config.profiles["auto"]
-    return asked.profile("compat" if known.pipeline.fuses else "auto")
+def _profile(call: Call, request: Parsed, index: IndexInfo | None) -> Profile:
+    if request.syntax != "hybrid" or request.choices.name_a_profile:
+        return request.choices.profile(call.config, "compat" if request.syntax in ("retriever", "rank") else "auto")
+    if not index:  # the choices adjust a default that is not known yet
+        return call.config.profiles["auto"]
+    return request.choices.profile(call.config, "compat" if index.pipeline.fuses else "auto")
 
 
-def _reason_to_forward(asked: Asked, profile: Profile, known: Known) -> str | None:
-    if profile.mode in ("native", "lexical"):
+def _reason_to_forward(call: Call, request: Parsed, profile: Profile) -> str | None:
+    if profile.mode in ("native", "lexical") or (request.syntax == "text" and profile.mode == "compat"):
         return "native"
-    if asked.syntax is None:
-        return asked.call.reason_without_legs
-    if asked.syntax == "text" and profile.mode == "compat":
-        return "native"
-    if asked.syntax != "sum":
-        return None
-    if not asked.choices:
+    if request.syntax != "sum":
+        return None if request.syntax else call.reason_without_legs
+    if not (request.choices.standing or request.choices.own):
         return "no_profile"
-    if profile.mode == "compat" and known.engine and known.engine.has_knn_section:
+    if profile.mode == "compat" and _adds_up_knn(call):
         return "native"
-    if asked.body.get("min_score") is not None and not (asked.own_choices or profile.is_calibrated):
-        return "raw_scores"
-    return None
+    return "raw_scores" if request.has_min_score and not (request.choices.own or profile.has_own_scale) else None
 
 
-def _reason_to_degrade(asked: Asked, known: Known, error: EsfusionError | Refused) -> str | None:
-    if known.indices_without_vectors:
-        return "no_vectors"
-    if isinstance(error, OtherModel):
-        return "other_model"
-    if asked.vectors and asked.vectors.are_to_blame:
+def _reason_to_degrade(error: EsfusionError | Refused, embedder_failed: bool) -> str | None:
+    if isinstance(error, NoVectors | OtherModel):
+        return "no_vectors" if isinstance(error, NoVectors) else "other_model"
+    if embedder_failed or isinstance(error, Misfit):
         return "embedder"
     status = as_reply(error).status
     return "leg_failed" if status >= 500 or status == 429 else None
 
 
-def _was_fitted_for_other_legs(asked: Asked, profile: Profile) -> bool:
+def _was_fitted_for_other_legs(search: Search, profile: Profile) -> bool:
     """Tells whether the text is in other fields than a fitted profile knows, and no threshold needs that profile."""
-    ids = {leg.id for leg in traits_of(asked.search.root.children)} if profile.stored else set()
-    return bool(profile.stored and ids != profile.stored.fitted.legs.keys() and "min_score" not in asked.body)
+    if not profile.stored or search.view.min_score is not None:
+        return False
+    return {leg.id for leg in traits_of(search.root.children)} != profile.stored.fitted.legs.keys()
 
 
-def _cluster_can_answer(asked: Asked, known: Known) -> bool:
-    if asked.syntax == "sum" or (asked.syntax == "retriever" and not fuses(asked.body["retriever"])):
-        return bool(known.engine and known.engine.has_knn_section)
-    if asked.syntax == "hybrid":
-        return bool(known.pipeline and (known.pipeline.cluster_fuses or known.pipeline.forbidden))
-    return asked.syntax == "text"
+def _adds_up_knn(call: Call) -> bool:
+    """Tells whether the cluster is known to take a top-level `knn`."""
+    engine = call.facts.get(ENGINE)
+    return bool(engine and engine.has_knn_section)
 
 
-def _obstacle(asked: Asked, profile: Profile, known: Known) -> EsfusionError | None:
-    """Returns the first thing in the request that this profile cannot do."""
-    search, rule = asked.search, asked.call.text_rule
-    if search.params.get("format", "json") != "json":
-        return Unsupported("format", "the response is JSON")
-    if asked.syntax == "text" and rule:
-        if known.indices_without_vectors:
-            index = known.indices_without_vectors[0]
-            return EsfusionError(f"the rule's vector_field [{rule.vector_field}] is not a vector field of [{index}]")
-        if reads_chunks(legs_of(search.root)[-1].filters, parents_of(rule.vector_field)):
-            return Unsupported("filter", f"beside the vectors of [{rule.vector_field}], it must be in a `nested` query")
-    return _unsupported_feature(search, profile)
-
-
-def _unsupported_feature(search: HybridSearch, profile: Profile) -> Unsupported | None:
-    kind = search.root.kind
-    fusion = "own" if profile.mode == "own" else f"compat {kind if kind in ('hybrid', 'sum') else 'retriever'}"
-    for feature in _UNSUPPORTED[fusion]:
-        if any(stated.get(feature) not in (None, {}, 0, "0") for stated in (search.body, search.params)):
-            return Unsupported(feature)
-    return None
+def _cluster_can_answer(call: Call, request: Parsed, index: IndexInfo | None) -> bool:
+    if request.syntax == "hybrid":
+        return bool(index and (index.pipeline.cluster_fuses or index.pipeline.forbidden))
+    return request.syntax == "text" or (not request.has_fusing_retriever and _adds_up_knn(call))

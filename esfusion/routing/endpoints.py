@@ -1,23 +1,20 @@
 """The other endpoints that search: `_count` and search templates. Each is answered as the `_search` that it means."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 
 from esfusion.errors import EsfusionError, Unsupported
-from esfusion.routing.answer import search_as_it_is
+from esfusion.request.body import read_object
+from esfusion.routing.answer import plan_search, search_as_it_is
 from esfusion.routing.call import Call, Forwarded, Planned, answer_with
-from esfusion.routing.single import plan_search
-from esfusion.search.report import Outcome
-from esfusion.syntax.body import nests_deeper, parse_body, refuse_repeated_keys
-from esfusion.wire import Json, Plan, Reply, Request, dumps, loads
+from esfusion.wire import PROFILE_HEADER, Json, Plan, Reply, Request, dumps, loads
 
 _MAY_FUSE = re.compile(rb"hybrid|rrf|linear|fusion|wrapper")
 _TEMPLATE = ("id", "source", "params")
 
 
 def plan_count(call: Call, raw: bytes) -> Planned:
-    body = _object(call, raw) if call.is_concerned or _MAY_FUSE.search(raw) else None
+    body = read_object(raw, call.config.limits) if call.is_concerned or _MAY_FUSE.search(raw) else None
     if body is None or not body.keys() <= {"query", "knn", "retriever", "fusion"}:
         return None
     params = dict(call.params)
@@ -41,7 +38,7 @@ def _count(call: Call, body: Json, plan: Plan[Reply | Forwarded]) -> Plan[Reply 
 
 def plan_template(call: Call, raw: bytes) -> Planned:
     """A stored template may hold anything, so the cluster is asked to render it even without a rule."""
-    body = _object(call, raw)
+    body = read_object(raw, call.config.limits)
     if body is None or not ("id" in body or ("source" in body and (call.is_concerned or _MAY_FUSE.search(raw)))):
         return None
     return _template(call, raw, body)
@@ -52,7 +49,7 @@ def _template(call: Call, raw: bytes, body: Json) -> Plan[Reply | Forwarded]:
     (reply,) = yield [Request("POST", "/_render/template", body=dumps(template))]
     rendered = reply.body.get("template_output") if reply.ok else None
     if not isinstance(rendered, dict):
-        if "fusion" in body or "fusion" in call.params or call.header_choice is not None:
+        if "fusion" in body or call.chooses:
             return reply if not reply.ok else call.refusal(EsfusionError("the template gives no search"))
         return call.forward_unread(raw, "refused")
 
@@ -65,19 +62,6 @@ def _template(call: Call, raw: bytes, body: Json) -> Plan[Reply | Forwarded]:
 
 
 def plan_async_search(call: Call, raw: bytes) -> Planned:
-    if call.header_choice not in (None, "native", "lexical"):
+    if call.headers.get(PROFILE_HEADER) not in (None, "native", "lexical"):
         return answer_with(call.refusal(Unsupported("_async_search")))
-    if not call.is_concerned:
-        return None
-    return answer_with(Forwarded(call.params, raw, call.tell(Outcome("forwarded", "endpoint"))))
-
-
-def _object(call: Call, raw: bytes) -> Json | None:
-    """Returns a body that esfusion can read. Any other is the cluster's to judge."""
-    with suppress(ValueError, RecursionError, EsfusionError):
-        call.config.limits.check_values("this request holds", raw)
-        body, plain = parse_body(raw)
-        if isinstance(body, dict) and not nests_deeper(body, plain, call.config.limits.nesting):
-            refuse_repeated_keys(body, plain)
-            return body
-    return None
+    return answer_with(call.forward_unread(raw, "endpoint")) if call.is_concerned else None

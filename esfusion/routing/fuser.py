@@ -11,13 +11,12 @@ from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError, SettingError
-from esfusion.routing.call import Call, Forwarded, Planned, answer_with, as_reply
+from esfusion.request.parse import without_own_keys
+from esfusion.routing.answer import plan_search
+from esfusion.routing.call import Call, Forwarded, Planned, Watcher, answer_with, as_reply
 from esfusion.routing.endpoints import plan_async_search, plan_count, plan_template
 from esfusion.routing.filter_path import filtered
-from esfusion.routing.forward_only import unfused
 from esfusion.routing.msearch import plan_multi
-from esfusion.routing.single import plan_search
-from esfusion.search.report import Watcher
 from esfusion.wire import Plan, Reply, target_of
 
 _SEARCH = re.compile(r"/?(?:(_all|[^/_][^/]*)/)?(_search|_msearch|_count|_m?search/template|_async_search)/?")
@@ -93,8 +92,7 @@ class Fuser:
             body = params["source"].encode()
             params = {key: value for key, value in params.items() if key not in ("source", "source_content_type")}
         if self.config.forward_only:
-            forward = unfused(name, params, body)
-            return answer_with(forward) if forward else None
+            return _forward_only(name, params, body, self.config)
         if not target and params.get("index"):
             target = target_of(params["index"])
         facts = self.memory.of(headers, target)
@@ -105,6 +103,15 @@ class Fuser:
         if plan and params.get("filter_path"):
             plan = _filter(plan, params["filter_path"])
         return _traced(plan) if plan and tracing.is_on() else plan
+
+
+def _forward_only(endpoint: str, params: Mapping[str, str], raw: bytes, config: Config) -> Planned:
+    """Every search goes to the cluster, without what only esfusion would take."""
+    parts = raw.split(b"\n") if endpoint.startswith("_msearch") else [raw]
+    body = b"\n".join(without_own_keys(part, config.limits) for part in parts)
+    if body == raw and "fusion" not in params:
+        return None
+    return answer_with(Forwarded({key: value for key, value in params.items() if key != "fusion"}, body))
 
 
 def _traced(plan: Plan[Reply | Forwarded]) -> Plan[Reply | Forwarded]:

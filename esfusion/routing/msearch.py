@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from esfusion.errors import EsfusionError, OverLimit
+from esfusion.request.body import asks_for_fusion, meant_for_fusion, read_object
 from esfusion.routing.call import Call, Forwarded, Planned, answer_with, as_reply
-from esfusion.routing.recognize import asks_for_fusion, meant_for_fusion
 from esfusion.search.session import PRESENTATION
-from esfusion.syntax.body import nests_deeper, parse_body
 from esfusion.wire import (
     OUTCOME_HEADER,
-    Json,
+    PROFILE_HEADER,
     Plan,
     Refused,
     Reply,
@@ -40,7 +39,10 @@ def plan_multi(endpoint: str, plan_item: Callable[[Call, bytes], Planned], call:
     """Returns the plan for a request of several searches, each of which `plan_item` plans."""
     limits, given, raw = call.config.limits, raw, raw.rstrip()
     try:
-        count, url = (raw.count(b"\n") + 1) // 2, len(call.target) + len(dumps([call.params, call.header_choice]))
+        count, url = (
+            (raw.count(b"\n") + 1) // 2,
+            len(call.target) + len(dumps([call.params, call.headers.get(PROFILE_HEADER)])),
+        )
         limits.check("msearch_items", "the number of searches in this _msearch", count)
         limits.check("search_bytes", "the size of this _msearch's URL, once for each search,", count * url)
     except OverLimit as error:
@@ -61,12 +63,7 @@ def plan_multi(endpoint: str, plan_item: Callable[[Call, bytes], Planned], call:
 
 
 def _item(call: Call, plan_item: Callable[[Call, bytes], Planned], line: bytes, body: bytes) -> _Item:
-    try:
-        call.config.limits.check_values("this header holds", line)
-        header = parse_body(line)[0]
-    except (ValueError, RecursionError, OverLimit):
-        header = None
-    if not isinstance(header, dict) or nests_deeper(header, line, call.config.limits.nesting):
+    if (header := read_object(line, call.config.limits)) is None:
         # OpenSearch skips some such headers, and would then answer a hybrid search unfused.
         error = EsfusionError("the header line of a search in an _msearch must be a JSON object of its options")
         return _Item(line, body, call, answer_with(as_reply(error)) if meant_for_fusion(body, {}) else None)
@@ -101,7 +98,11 @@ def _answer(endpoint: str, call: Call, items: list[_Item], outcomes: list[str | 
     except Refused as error:
         return error.reply
     replies = [answered.pop(0) if item.plan else forwarded.pop(0) for item in items]
-    body = {"took": round((time.monotonic() - started) * 1000), "responses": list(map(_response, replies))}
+    responses = [
+        (each.body if isinstance(each.body, dict) else {"error": each.cause}) | {"status": each.status}
+        for each in replies
+    ]
+    body = {"took": round((time.monotonic() - started) * 1000), "responses": responses}
     outcome = _joined([*((reply.headers or {}).get(OUTCOME_HEADER) for reply in replies), *outcomes])
     warnings = sorted({warning for reply in replies for warning in reply.warnings})
     return Reply(200, body, {OUTCOME_HEADER: outcome} if outcome else None, tuple(warnings))
@@ -110,11 +111,6 @@ def _answer(endpoint: str, call: Call, items: list[_Item], outcomes: list[str | 
 def _joined(outcomes: list[str | None]) -> str:
     """Returns one header for all the searches, with each different outcome once."""
     return ", ".join(dict.fromkeys(filter(None, outcomes)))
-
-
-def _response(reply: Reply) -> Json:
-    body = reply.body if isinstance(reply.body, dict) else {"error": reply.cause}
-    return body | {"status": reply.status}
 
 
 def _run(plan: Plan[Reply | Forwarded]) -> Plan[Reply | Forwarded]:

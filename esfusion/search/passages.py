@@ -1,86 +1,75 @@
 """The passages of a search's hits: for the caller as `_passages`, and for a reranker to read."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-from esfusion.config.settings import TextRule
-from esfusion.engines.identify import engine_of
-from esfusion.engines.knn import is_elastic
-from esfusion.engines.mappings import INDEX_OPTIONS
-from esfusion.engines.memory import Facts
-from esfusion.syntax.queries import all_of, any_of, clause, find
-from esfusion.syntax.tree import HybridSearch, legs_of
-from esfusion.syntax.words import words_of
+from esfusion.engines.documents import BY_ID_ALONE, any_leg_allows
+from esfusion.engines.mappings import parents_of
+from esfusion.request.queries import all_of, any_of, find, query_vector, without_inner_hits
+from esfusion.request.search import Search
+from esfusion.search.legs import Candidates, prepare_leg
+from esfusion.search.session import LearntQuirk, Session, SubSearch
 from esfusion.vectors import paths
-from esfusion.wire import Json, Plan, Request, dumps, path_to
+from esfusion.wire import Json, Plan, VectorOf
 
 _AT_ONCE = 25  # documents, each with all its vectors
 
 
-class Question(NamedTuple):
-    """What a search asks of passages."""
+def passages_in(session: Session, source: Any, may_show: Callable[[str], bool] = lambda field: True) -> list[Json]:
+    """Returns the passages of a document that answer the search best."""
+    from esfusion.vectors.best_passages import best_passages  # which loads NumPy
 
-    rule: TextRule
-    text: str
-    vector: list[float] | None
-
-    @classmethod
-    def of(cls, rule: TextRule, search: HybridSearch) -> "Question":
-        queries = [leg.query for leg in legs_of(search.root)]
-        words, vector = words_of(*queries), None
-        for spec in (each for query in queries for each in find(query, "knn")):
-            field, settings = (spec["field"], spec) if is_elastic(spec) else clause(spec)
-            given = settings.get("query_vector", settings.get("vector"))
-            # One that the embedder could not make is still a placeholder.
-            if (
-                field == rule.vector_field
-                and isinstance(given, list)
-                and all(isinstance(x, int | float) for x in given)
-            ):
-                vector = given
-        return cls(rule, words.text if words else "", vector)
-
-    @classmethod
-    def of_query(cls, rule: TextRule, query: Any) -> "Question":
-        words = words_of(query)
-        return cls(rule, words.text if words else "", None)
-
-    def best_in(self, source: Any) -> list[Json]:
-        from esfusion.vectors.best_passages import best_passages  # which loads NumPy
-
-        return best_passages(self.rule, paths.as_object(source) or {}, self.text, self.vector)
-
-    def text_for_reranker(self, source: Any) -> str:
-        return "\n".join(passage["text"] for passage in self.best_in(source))
+    search, rule = session.job.search, session.job.text_rule
+    assert rule
+    vector = next((query_vector(leg.query) for leg in search.legs if rule.vector_field in leg.vector_fields), None)
+    vector = session.vectors.of(vector.text) if isinstance(vector, VectorOf) else vector
+    vector = vector if vector and all(isinstance(each, int | float) for each in vector) else None
+    return best_passages(
+        rule, paths.as_object(source) or {}, search.text.words if search.text else "", vector, may_show
+    )
 
 
-def with_passages(
-    question: Question, hits: list[Json], facts: Facts, params: Mapping[str, str], pit: Any
-) -> Plan[list[Json]]:
-    """Returns the hits with `_passages`. They must have their `_seq_no`.
+def with_passages(session: Session, hits: list[Json]) -> Plan[list[Json]]:
+    """Returns the hits with `_passages`, which hold only text that this request could have been shown.
 
-    By now an id may stand for a document that the search's filters exclude. So only the very version that was found is
-    read, and a hit that has changed gets the passages of what it shows itself.
+    The documents are read as any trip reads them, under the caller's filters. One may have changed since it was found,
+    so the text that a hit shows itself comes first.
     """
-    options = {
-        key: params[key] for key in (*INDEX_OPTIONS, "routing", "preference", "search_pipeline") if key in params
-    }
-    done, source = [], (yield from engine_of(facts)).whole_source({})
+    job, done = session.job, []
+    readable, searched = Candidates(BY_ID_ALONE, [], _filters(session)), _searched_fields(job.search)
     for start in range(0, len(hits), _AT_ONCE):
-        part, ids = hits[start : start + _AT_ONCE], defaultdict(list)
+        part, stored = hits[start : start + _AT_ONCE], {}
+        body = readable.search_for(job, [BY_ID_ALONE.key(hit) for hit in part if "_id" in hit])
+        with suppress(LearntQuirk):
+            (reply,) = yield from session.send(
+                [SubSearch(body | {"_source": job.index.engine.whole_source({})}, {}, "caller")]
+            )
+            stored = BY_ID_ALONE.by_key(reply.body["hits"]["hits"] if reply.ok else [])
         for hit in part:
-            ids[hit.get("_index", "")].append(hit.get("_id", ""))
-        query = any_of([all_of({"term": {"_index": index}}, {"ids": {"values": own}}) for index, own in ids.items()])
-        body = {"query": query, "size": 2 * len(part), "seq_no_primary_term": True, "_source": source}
-        body |= {"pit": pit} if pit else {}
-        (reply,) = yield [
-            Request("POST", path_to("" if pit else facts.target, "_search"), options, dumps(body), "exact")
-        ]
-        sources = {_version(each): each.get("_source") for each in (reply.body["hits"]["hits"] if reply.ok else ())}
-        done += [hit | {"_passages": question.best_in(sources.get(_version(hit), hit.get("_source")))} for hit in part]
+            read = stored.get(BY_ID_ALONE.key(hit), {}) if "_id" in hit else {}
+            source = paths.merged(*(paths.as_object(each.get("_source")) or {} for each in (read, hit)))
+            done.append(
+                hit | {"_passages": passages_in(session, source, lambda field: job.view.shows_field(field, searched))}
+            )
     return done
 
 
-def _version(hit: Json) -> tuple[Any, ...]:
-    return tuple(hit.get(key) for key in ("_index", "_id", "_seq_no", "_primary_term"))
+def _filters(session: Session) -> list[Json]:
+    """Returns filters that every hit of the request passes."""
+    job, boosts = session.job, session.job.search.boosts
+    legs = [*job.search.legs, *job.search.pinning_legs]
+    allowed = any_leg_allows([prepare_leg(job, session.attempt, leg, 1).restrictions for leg in legs])
+    if boosts:  # pins and alternatives match beside the legs
+        allowed = [any_of([all_of(*allowed), boosts.around({"match_none": {}})])]
+    return without_inner_hits([*allowed, *job.view.part("post_filter").values()])
+
+
+def _searched_fields(search: Search) -> set[str]:
+    """Returns the fields that the text is sought in by name, which the request could have shown by a highlight.
+
+    It may match only some objects of a `nested` field, so none of those is among them.
+    """
+    nested = {str(each.get("path")) for each in find([leg.query for leg in search.legs], "nested")}
+    fields = (field for field in (search.text.fields if search.text else ()) if nested.isdisjoint(parents_of(field)))
+    return {name for field in fields for name in (field, field.rpartition(".")[0])}  # a sub-field has its parent's text

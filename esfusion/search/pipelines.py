@@ -10,9 +10,9 @@ from esfusion.engines.dialect import Engine
 from esfusion.engines.mappings import index_settings, indices_in_pit
 from esfusion.engines.memory import LONG, UNTIL_REFRESH, Fact, Facts
 from esfusion.errors import EsfusionError
-from esfusion.syntax.queries import clause
-from esfusion.syntax.tree import HybridSearch, as_list
-from esfusion.wire import Json, Plan, Reply, Request, ask
+from esfusion.request.queries import as_list, clause
+from esfusion.request.search import Search
+from esfusion.wire import Json, Plan, Reply, Request, ask, together
 
 _NONE = "_none"
 _FUSION = ("normalization-processor", "score-ranker-processor")
@@ -33,9 +33,16 @@ class FoundPipeline:
     def fuses(self) -> bool:
         return _fuses(self.definition)
 
+    @property
+    def enrichers(self) -> list[Json]:
+        """Its processors that name the models of `neural` queries."""
+        processors = as_list(self.definition.get("request_processors"))
+        return [each for each in processors if clause(each)[0] == "neural_query_enricher"]
+
 
 _NAMED = Fact[FoundPipeline]("named pipeline", UNTIL_REFRESH, of_target=False)
-_DEFAULT = Fact[FoundPipeline]("default pipeline", UNTIL_REFRESH)
+DEFAULT_PIPELINE = Fact[FoundPipeline]("default pipeline", UNTIL_REFRESH)
+_LAST_DEFAULT = Fact[str]("name of the default pipeline, if any", LONG, is_shared=True)
 _LAST_READ = Fact[Reply]("last read of a pipeline", LONG, of_target=False)
 
 
@@ -45,9 +52,10 @@ def _fuses(definition: Any) -> bool:
 
 
 def find_pipeline(
-    engine: Engine, facts: Facts, search: HybridSearch, config: Config, rule: IndexRule | None
+    facts: Facts, search: Search, config: Config, rule: IndexRule | None, in_cluster: bool
 ) -> Plan[FoundPipeline]:
-    stated, in_cluster = search.pipeline, engine.has_search_pipelines
+    """`in_cluster` says that the cluster has pipelines, or may have."""
+    stated = search.pipeline
     if stated == _NONE:
         return FoundPipeline(replaces_default=in_cluster)
     if isinstance(stated, dict):
@@ -61,7 +69,9 @@ def find_pipeline(
         if not found.replaces_default:  # it may be stored a moment later
             facts.forget(_NAMED, stated)
     elif in_cluster:
-        found = yield from facts.recall(_DEFAULT, _default(engine, facts, search), str(search.body.get("pit")))
+        found = yield from facts.recall(
+            DEFAULT_PIPELINE, _default(facts, search), search.view.pit and str(search.view.pit)
+        )
 
     ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")
     if ours is not None and not found.fuses:
@@ -77,14 +87,23 @@ def find_pipeline(
     return found
 
 
-def _stored(facts: Facts, name: str) -> Plan[FoundPipeline]:
+def _path_of(name: str) -> str:
+    return "/_search/pipeline/" + quote(name, safe="*", errors="replace")
+
+
+def _ask_master(name: str) -> Plan[Reply]:
+    (reply,) = yield [Request("GET", _path_of(name), {"cluster_manager_timeout": "100ms"})]
+    return reply
+
+
+def _stored(facts: Facts, name: str, reply: Reply | None = None) -> Plan[FoundPipeline]:
     """Reads a stored pipeline. Only the master tells of one, so while there is no master the last reading stands."""
-    path, last = "/_search/pipeline/" + quote(name, safe="", errors="replace"), facts.get(_LAST_READ, name)
+    last = facts.get(_LAST_READ, name)
     if last:
-        reply = yield from ask(Request("GET", path, {"cluster_manager_timeout": "100ms"}), 403, 404, 503)
+        reply = reply or (yield from _ask_master(name))
         reply = last if reply.status == 503 else reply
-    else:
-        reply = yield from ask(Request("GET", path), 403, 404)
+    if not reply or reply.status not in (200, 403, 404):
+        reply = yield from ask(Request("GET", _path_of(name)), 403, 404)
     facts.put(_LAST_READ, reply, name)
     if reply.status == 403:
         return FoundPipeline(forbidden=reply)
@@ -92,22 +111,30 @@ def _stored(facts: Facts, name: str) -> Plan[FoundPipeline]:
     return FoundPipeline() if definition is None else FoundPipeline(definition, True, _fuses(definition))
 
 
-def _default(engine: Engine, facts: Facts, search: HybridSearch) -> Plan[FoundPipeline]:
+def _default(facts: Facts, search: Search) -> Plan[FoundPipeline]:
     target = facts.target
-    if "pit" in search.body:
-        target = ",".join(quote(name) for name in (yield from indices_in_pit(search.body["pit"])))
+    if search.view.pit:
+        target = ",".join(quote(name) for name in (yield from indices_in_pit(search.view.pit)))
     if not target:
         return FoundPipeline()
-    names = yield from index_settings(target, search.params, "index.search.default_pipeline", local=engine.local_reads)
+    # The pipeline that was the default before is read in the same trip, or at first all of them.
+    last = facts.get(_LAST_DEFAULT)
+    plans: list[Plan[Any]] = [index_settings(target, search.params, "index.search.default_pipeline", {"local": "true"})]
+    if last or (last is None and search.syntax == "text"):
+        plans.append(_ask_master(last or "*"))
+    names, *ahead = yield from together(plans, 2)
     if isinstance(names, Reply):
         return FoundPipeline(forbidden=names)
-    # Indices that disagree get no pipeline.
-    if len(set(names)) != 1 or names[0] == _NONE:
-        return FoundPipeline()
-    return (yield from _stored(facts, names[0]))
+    name = names[0] if len(set(names)) == 1 and names[0] != _NONE else ""  # indices that disagree get none
+    facts.put(_LAST_DEFAULT, name)
+    return (
+        (yield from _stored(facts, name, ahead[0] if ahead and last in (None, name) else None))
+        if name
+        else FoundPipeline()
+    )
 
 
-def native_body(engine: Engine, search: HybridSearch, found: FoundPipeline) -> Json:
+def native_body(engine: Engine, search: Search, found: FoundPipeline) -> Json:
     """Returns the body with which the cluster fuses a search by itself, under the pipeline that applies to it."""
     # What the caller may not read may well fuse, and is not ours to replace.
     cluster_fuses = found.cluster_fuses or (found.forbidden is not None and search.root.kind == "hybrid")

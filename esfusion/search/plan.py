@@ -1,102 +1,209 @@
 """One fused search, from its job to its response."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from esfusion.ranking.lists import Ranked
-from esfusion.ranking.refine import head_of, refine
-from esfusion.ranking.scoring import calibrate, fuse, screen
+from esfusion import tracing
+from esfusion.engines.documents import DocKey
+from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen
+from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
-from esfusion.search.consistency import run_consistently
-from esfusion.search.job import Job
+from esfusion.search.cutoff import Floors, cut_off
+from esfusion.search.documents import note_large_fields, read_more, read_vectors
+from esfusion.search.index_info import look_up
+from esfusion.search.legs import Candidates, run_legs
+from esfusion.search.page import Page, fetch_page, respond
 from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
-from esfusion.search.report import Watcher, reporting
-from esfusion.search.results.result_set import result_set
-from esfusion.search.results.views import cluster_applies_min_score, depends_on_order, last_rank_shown, show
-from esfusion.search.retrieval.completion import complete
-from esfusion.search.retrieval.details import Details, fetch_details
-from esfusion.search.retrieval.own_legs import Fusion, Retrieved, outermost_fusion, retrieve_legs
-from esfusion.search.retrieval.rerank import rerank
-from esfusion.search.retrieval.stages import apply_stage
-from esfusion.search.session import Session
-from esfusion.wire import Json, Plan
+from esfusion.search.report import Report
+from esfusion.search.result_set import ResultSet, last_trip, result_set
+from esfusion.search.retrievers import evaluate
+from esfusion.search.session import SAFE_NAMING, Attempt, Job, LearntQuirk, Session, Stale, WrongNames
+from esfusion.search.stages import apply_stage, rerank
+from esfusion.search.trips import Trips, choose_trips
+from esfusion.wire import Json, Plan, Refused, VectorOf, together
 
+if TYPE_CHECKING:
+    from esfusion.ranking.refine import Evidence
 
-def run_job(job: Job, vectors: QueryVectors | None = None, watcher: Watcher | None = None) -> Plan[Json]:
-    """Returns a job's response. `vectors` are those that its legs still wait for."""
-    with reporting(job.profile.name, watcher) as report:
-        response, session = yield from run_consistently(oversampled(job), _search_for(job), vectors, report)
-        response = trimmed(job, response)
-        report.finish(session.health.is_partial)
-        return response
-
-
-def _search_for(job: Job) -> Callable[[Session], Plan[Json]]:
-    if job.profile.mode != "compat":
-        return fused_search
-    return {"hybrid": copy_hybrid, "sum": copy_sum}.get(job.search.root.kind, copy_retrievers)
+T = TypeVar("T")
+_QUICK_ATTEMPTS = 2
 
 
 def fused_search(session: Session) -> Plan[Json]:
-    """Answers a search under one of esfusion's own profiles."""
-    job, fusion = session.job, outermost_fusion(session.job)
-    legs = yield from retrieve_legs(session, fusion, will_refine=_order_matters(job, fusion))
-    fused = yield from _fuse(session, fusion, legs)
-    ranked, details = yield from _refine(session, fusion, legs, fused)
-    ranked, details = yield from _reorder(session, fusion, legs, calibrate(job.profile, ranked), details)
-    ends = _ends_with_list(job, fusion)
-    results = yield from result_set(session, legs.candidates, ranked, ends, legs.rescoring, last_rank_shown(job))
-    return (yield from show(session, results, details))
+    """Answers a search under one of esfusion's own profiles. `compat/` has the engines' own versions of this."""
+    job = session.job
+    trips = choose_trips(job, session.attempt)
+
+    # The first trip runs the legs, and each gives a ranked list. Under `auto` they bring their best documents too.
+    candidates, lists = yield from retrieve(session, trips)
+
+    # Each of these takes a trip only for scores or documents that the legs did not bring.
+    ranked = yield from _fuse(session, trips, candidates, lists)
+    candidates, ranked = yield from _rescore_best(session, trips, candidates, ranked)
+    candidates, ranked = yield from _rerank(session, trips, candidates, calibrate(job.profile, ranked))
+
+    # The last trip sorts, boosts, aggregates and fetches the page. A plain first page needs none.
+    results = yield from result_set(session, trips, candidates, ranked)
+    page = yield from fetch_page(session, results.candidates, last_trip(job, trips, results))
+    if not trips.keeps_fused_scores:
+        return respond(session, candidates, ranked, page, show=None)
+    return respond(session, candidates, ranked, _with_fused_scores(job, results, page), show=float)
 
 
-def _order_matters(job: Job, fusion: Fusion) -> bool:
-    """Tells whether the fused order can show. Under a sort by price it cannot, and is not worth refining."""
-    return bool(depends_on_order(job) or fusion.stages or fusion.node.min_score)
+def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Ranked]]]:
+    """Runs the legs, and returns a list for each child of the fusion. An added leg loses its far neighbours."""
+    job, lists = session.job, []
+    floors = Floors(session) if job.search.syntax == "text" and trips.rules[-1].finds_floor else None
+    plans: list[Plan[Any]] = [run_legs(session, trips.legs, trips.naming), *([floors.borrow()] if floors else [])]
+    candidates, *_ = yield from together(plans, len(plans))
+    for child in trips.fusion.children:
+        lists.append(
+            candidates.list_of(job, child)
+            if isinstance(child, Leg)
+            else (yield from evaluate(session, candidates, child))
+        )
+    if floors:
+        candidates, lists[-1] = yield from cut_off(session, floors, candidates, lists[-1])
+    session.report.best_scores = {
+        leg.id: next(iter(each.scores.values()), 0.0) for leg, each in zip(trips.traits, lists, strict=True)
+    }
+    return candidates, lists
 
 
-def _ends_with_list(job: Job, fusion: Fusion) -> bool:
-    """Tells whether a cascade or a threshold leaves out the matches that are not in the fused list."""
-    thresholds = (fusion.node.min_score, _least_fused_score(job), *(stage.min_score for stage in fusion.stages))
-    has_threshold = any(least and least > 0 for least in thresholds)
-    return has_threshold or job.profile.rule.method == "cascade" or any(stage.ends_list for stage in fusion.stages)
-
-
-def _least_fused_score(job: Job) -> float | None:
-    return None if cluster_applies_min_score(job) else job.body.get("min_score")
-
-
-def _fuse(session: Session, fusion: Fusion, legs: Retrieved) -> Plan[Ranked]:
-    """Combines the legs' lists, after a trip for missing scores if the profile needs them."""
+def _fuse(session: Session, trips: Trips, candidates: Candidates, lists: Sequence[Ranked]) -> Plan[Ranked]:
     profile = session.job.profile
-    group_of = partial(legs.candidates.group_of, field_name=profile.dedup_by) if profile.dedup_by else None
-    lists = screen(profile, legs.lists, fusion.traits, fusion.rules, group_of)
-    completed = yield from complete(session, legs.candidates, legs.children, lists.missing)
-    fused = fuse(profile, fusion.names[fusion.node], lists, completed.by_place)
-    fused = fused.noting(method=profile.rule.method, depth=profile.depth)
-    return fused.noting(not_completed=completed.skipped) if completed.skipped else fused
+    group_of = partial(candidates.group_of, field_name=profile.dedup_by) if profile.dedup_by else None
+    screened = screen(profile, lists, trips.traits, trips.rules, group_of)
+    _, completed = yield from read_more(session, trips, candidates, (), screened.missing, tell_unseen=False)
+    return fuse(profile, session.job.search.names[trips.fusion], screened, completed)
 
 
-def _refine(session: Session, fusion: Fusion, legs: Retrieved, fused: Ranked) -> Plan[tuple[Ranked, Details]]:
-    """Takes a second look at the best candidates, after a trip for whatever the legs did not bring."""
-    head = head_of(session.job.profile, fused, fusion.traits) if _order_matters(session.job, fusion) else None
+def _rescore_best(
+    session: Session, trips: Trips, candidates: Candidates, fused: Ranked
+) -> Plan[tuple[Candidates, Ranked]]:
+    """Takes the second look that a profile's `refine` asks for."""
+    head = head_of(session.job.profile, fused, trips.traits) if trips.order_shows else None
     if not head:
-        return fused, legs.details
-    details, evidence = yield from fetch_details(session, legs.candidates, legs.children, head, legs.details)
-    if details.not_completed:
-        fused = fused.noting(not_completed={**fused.notes.get("not_completed", {}), **details.not_completed})
-    return refine(session.job.profile, fused, fusion.traits, head, evidence), details
+        return candidates, fused
+    from esfusion.ranking.refine import refine
+
+    candidates, evidence = yield from gather_evidence(session, trips, candidates, head)
+    note_large_fields(session, evidence.sources)
+    return candidates, refine(session.job.profile, fused, traits_with_vectors(session, trips), head, evidence)
 
 
-def _reorder(
-    session: Session, fusion: Fusion, legs: Retrieved, ranked: Ranked, details: Details
-) -> Plan[tuple[Ranked, Details]]:
+def gather_evidence(
+    session: Session, trips: Trips, candidates: Candidates, head: Head
+) -> Plan[tuple[Candidates, "Evidence"]]:
+    from esfusion.ranking.refine import Evidence
+
+    candidates, completed = yield from read_more(session, trips, candidates, head.keys, head.missing, tell_unseen=True)
+    field, rule = (
+        next((leg.dense_field for leg in trips.children if leg and leg.dense_field), None),
+        session.job.text_rule,
+    )
+    vectors: dict[DocKey, bytes | None] | None = {} if field else None
+    if field and not (session.job.profile.weighs and rule and rule.passages and field == rule.vector_field):
+        vectors = yield from read_vectors(session, candidates, head.keys, field)
+    return candidates, Evidence({key: candidates.source_of(key) for key in head.keys}, completed, vectors)
+
+
+def traits_with_vectors(session: Session, trips: Trips) -> list[LegTraits]:
+    """Returns what ranking knows of the legs, with the query vectors that the embedder has made by now."""
+    return [
+        leg._replace(vector=session.vectors.of(leg.vector.text)) if isinstance(leg.vector, VectorOf) else leg
+        for leg in trips.traits
+    ]
+
+
+def _rerank(session: Session, trips: Trips, candidates: Candidates, ranked: Ranked) -> Plan[tuple[Candidates, Ranked]]:
     """Applies the retrievers around the fusion and then the profile's reranker, each with its threshold."""
-    job, ranked = session.job, ranked.at_least(fusion.node.min_score)
-    for stage in fusion.stages:
-        ranked = yield from apply_stage(session, legs.candidates, stage, ranked, fusion.names[stage])
-        ranked = ranked.at_least(stage.min_score)
-    if job.profile.rerank and _order_matters(job, fusion):
-        ranked, details = yield from rerank(session, legs.candidates, ranked, details, job.profile.rerank)
-    return ranked.at_least(_least_fused_score(job)), details
+    ranked, reranker = ranked.at_least(trips.fusion.min_score), session.job.profile.rerank
+    for stage in trips.stages:
+        ranked = (yield from apply_stage(session, candidates, stage, ranked)).at_least(stage.min_score)
+    if reranker and trips.order_shows:
+        candidates, ranked = yield from rerank(session, candidates, ranked, reranker, trips.min_fused_score)
+    return candidates, ranked.at_least(trips.min_fused_score)
+
+
+def _with_fused_scores(job: Job, results: ResultSet, page: Page) -> Page:
+    """Gives the page its best score, and each hit its sort value if the request sorts by score."""
+    is_filtered = "post_filter" in job.view.features and not job.view.start
+    best = results.listed.get(next(iter(page.hits if is_filtered else results.listed), None), 0.0)
+    hits = (
+        {key: hit | {"sort": [results.listed.get(key, 0.0)]} for key, hit in page.hits.items()}
+        if job.view.sort
+        else page.hits
+    )
+    return replace(page, hits=hits, max_score=best if hits else None)
+
+
+def run_job(job: Job, vectors: QueryVectors, watcher: Callable[[Report], None] | None = None) -> Plan[Json]:
+    """Returns a job's response, and hands its report to the watcher and the current span however it ends."""
+    copy = {"hybrid": copy_hybrid, "sum": copy_sum}.get(job.search.root.kind, copy_retrievers)
+    report, started = Report(job.profile), time.perf_counter()
+    try:
+        sampled = oversampled(job) if job.pipeline.oversampling else job
+        response, session = yield from until_consistent(
+            sampled, copy if job.profile.mode == "compat" else fused_search, vectors, report
+        )
+        response = trimmed(job, response) if job.pipeline.trimming else response
+        report.outcome = "partial" if session.health.is_partial else "ok"
+        return response
+    except GeneratorExit:
+        report.outcome = "abandoned"
+        raise
+    finally:
+        report.seconds = time.perf_counter() - started
+        if watcher:
+            watcher(report)
+        if tracing.is_on():
+            tracing.describe({f"esfusion.{key}": value for key, value in report.fields().items()})
+
+
+def until_consistent(
+    job: Job, run: Callable[[Session], Plan[T]], vectors: QueryVectors, report: Report | None = None
+) -> Plan[tuple[T, Session]]:
+    """Runs attempts until one holds, and returns its result and its session."""
+
+    for _ in range(_QUICK_ATTEMPTS):
+        try:
+            result, session = yield from _attempt(job, run, vectors, report, is_last=False)
+        except Stale:
+            continue
+        except Refused as refusal:
+            if refusal.reply.status != 400:
+                raise
+            break
+        if session.health.was_refused:
+            break
+        return result, session
+    else:
+        return (yield from _attempt(job, run, vectors, report, is_last=True))
+
+    # The cluster may have refused something remembered, so the search gets the chance that a new process would give.
+    index = yield from look_up(job.index.facts.afresh(), job.search, job.config, job.index.rule)
+    afresh = replace(job, index=replace(index, pipeline=job.index.pipeline))
+    result, session = yield from _attempt(afresh, run, vectors, report, is_last=True)
+    if index.engine == job.index.engine and not session.health.was_refused:
+        index.facts.put(SAFE_NAMING, session.attempt.naming)
+    return result, session
+
+
+def _attempt(
+    job: Job, run: Callable[[Session], Plan[T]], vectors: QueryVectors, report: Report | None, is_last: bool
+) -> Plan[tuple[T, Session]]:
+    while True:
+        session = Session(job, Attempt.at(job, is_last), vectors, report)
+        try:
+            return (yield from run(session)), session
+        except LearntQuirk:
+            continue
+        except WrongNames:
+            job.index.facts.put(SAFE_NAMING, session.attempt.by_id)
+            raise

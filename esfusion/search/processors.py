@@ -5,21 +5,19 @@ from dataclasses import replace
 
 from esfusion.config.pipeline import Collapse, Truncate
 from esfusion.errors import EsfusionError
-from esfusion.search.job import Job
+from esfusion.request.view import read_view
+from esfusion.search.session import Job
 from esfusion.wire import Json, dumps, loads
 
 
 def oversampled(job: Job) -> Job:
     """Returns the job with the larger page that its pipeline asks for."""
-    if not job.pipeline.oversampling:
-        return job
-    return replace(job, search=replace(job.search, body=job.body | {"size": _sizes(job)[0]}))
+    view = read_view(job.view.rest | {"size": _sizes(job)[0]}, job.search.params)
+    return replace(job, search=replace(job.search, view=view), view=view)
 
 
 def trimmed(job: Job, response: Json) -> Json:
     """Returns the response without the hits that the pipeline drops. The job is the one before oversampling."""
-    if not job.pipeline.trimming:
-        return response
     hits = response["hits"]["hits"]
     for processor in job.pipeline.trimming:
         try:
@@ -32,7 +30,7 @@ def trimmed(job: Job, response: Json) -> Json:
 
 def _sizes(job: Job) -> tuple[int, dict[str, int]]:
     """Returns the size after oversampling, and the size that each `oversample` found, by its context's prefix."""
-    size, originals = job.search.size(), {}
+    size, originals = job.view.size, {}
     for processor in job.pipeline.oversampling:
         originals[processor.prefix] = size
         size = min(math.ceil(size * processor.factor), 2**31 - 1)

@@ -1,38 +1,56 @@
-"""Sends the searches of one attempt at a job."""
+"""One attempt at a search: what it assumes, how it sends its searches, and how the shards and the legs did.
 
-import re
-from collections.abc import Mapping, Sequence
+No point in time holds the index still between two trips. Secrets are kept by the caller's filters, which every trip
+repeats. The result is kept right by checks: an attempt that fails one raises `Stale`, and the search starts again.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from esfusion.config.models import EmbedderSpec
-from esfusion.engines.documents import Naming
+from esfusion.config import Config, Profile
+from esfusion.config.pipeline import Pipeline
+from esfusion.config.settings import TextRule
+from esfusion.engines.dialect import Engine, Version
+from esfusion.engines.documents import BY_ID, BY_ID_ALONE, BY_ID_WITHOUT_SEQUENCE, BY_SEQUENCE, DocKey, Naming
 from esfusion.engines.mappings import INDEX_OPTIONS
-from esfusion.engines.memory import Fact
-from esfusion.engines.quirks import REFUSES_PREFERENCE, learn_quirks
-from esfusion.search.health import Health
-from esfusion.search.job import Job
+from esfusion.engines.memory import LONG, Fact
+from esfusion.engines.quirks import QUIRKS_OF_FIELD, REFUSES_PREFERENCE, RESULT_WINDOW, Quirk, learn_quirks
+from esfusion.errors import EsfusionError, Unsupported
+from esfusion.request.search import Search
+from esfusion.request.view import View
+from esfusion.search.index_info import IndexInfo
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
-from esfusion.wire import Json, Plan, Refused, Reply, Request, dump_lines, dumps, path_to, together
+from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, path_to, together
 
 # These URL parameters shape the caller's response, not a search.
 PRESENTATION = ("filter_path", "pretty", "format")
 # Where `_msearch` takes the URL parameters of `_search`. A search with any other goes alone.
-_IN_HEADER = frozenset(
-    {
-        *INDEX_OPTIONS,
-        *("routing", "preference", "search_type", "request_cache", "allow_partial_search_results"),
-        *("ignore_throttled", "ccs_minimize_roundtrips", "cancel_after_time_interval", "phase_took"),
-    }
-)
-_IN_URL = frozenset(
-    {
-        *("typed_keys", "rest_total_hits_as_int", "human", "error_trace"),
-        *("pre_filter_shard_size", "max_concurrent_shard_requests"),
-    }
-)
+_IN_HEADER = {
+    *INDEX_OPTIONS,
+    *("routing", "preference", "search_type", "request_cache", "allow_partial_search_results"),
+    *("ignore_throttled", "ccs_minimize_roundtrips", "cancel_after_time_interval", "phase_took"),
+}
+_IN_URL = {
+    *("typed_keys", "rest_total_hits_as_int", "human", "error_trace"),
+    *("pre_filter_shard_size", "max_concurrent_shard_requests"),
+}
+# A shard fails with one of these because of what it was asked, not because of its own state.
+_BAD_REQUEST = ("illegal_argument_exception", "query_shard_exception", "unsupported_operation_exception")
+
+SAFE_NAMING = Fact[Naming]("naming that works", LONG, is_hint=True)
+LARGE_FIELDS = Fact[frozenset[str]]("very large fields", 3600.0, is_hint=True)
+_SHARDS = Fact[int]("number of shards", LONG, is_hint=True)  # one for routed searches and one for others
 _NO_MSEARCH = Fact[bool]("may not _msearch", 60.0, of_target=False, is_hint=True)
+
+
+class Stale(Exception):
+    """The index has changed since an earlier trip, or since something was remembered of it."""
+
+
+class WrongNames(Stale):
+    """The cheap names of this attempt do not pick out one document each."""
 
 
 class LearntQuirk(Exception):
@@ -40,13 +58,55 @@ class LearntQuirk(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
-    """What one attempt at a search assumes. `consistency.py` chooses and checks it."""
+class Job:
+    """A search that has passed its checks, with all that it runs under. `trips.make_job` makes one."""
+
+    search: Search
+    view: View  # the search's own
+    profile: Profile
+    index: IndexInfo
+    pipeline: Pipeline
+    config: Config
+    text_rule: TextRule | None
+    checksum: int  # of the legs, so it is the same on each page
+
+    def version_of(self, engine: type[Engine]) -> Version:
+        """Returns the version of that engine whose rules this search follows."""
+        return engine.version_to_copy(self.index.engine, self.profile.compat_version)
+
+
+class Attempt(NamedTuple):
+    """What an attempt assumes, from what earlier searches have shown. None of it changes the ranking."""
 
     naming: Naming  # the cheapest way to name documents
     by_id: Naming  # for a search that reads ids anyway
     one_shard: bool
-    is_last: bool  # it assumes nothing, and does not start again when a document changes
+    is_last: bool  # it does not start again when a document changes
+    quirks: Mapping[str, frozenset[Quirk]]  # of the vector fields
+    window: int  # the most hits that one search may ask for
+    large_fields: frozenset[str]
+
+    @classmethod
+    def at(cls, job: Job, is_last: bool) -> "Attempt":
+        facts, view, safe = job.index.facts, job.view, job.index.facts.get(SAFE_NAMING)
+        one_shard = not (is_last or view.pit) and facts.get(_SHARDS, "routing" in job.search.params) == 1
+        naming = by_id = BY_ID_WITHOUT_SEQUENCE if is_last else safe or BY_ID
+        # A scroll's later pages must not show a stamp, and a page that the cluster logs must not be tried twice.
+        if view.scroll is not None or "ubi" in view.features:
+            naming = by_id = BY_ID_ALONE
+        elif one_shard and not (safe or job.profile.rule.stable_ties):
+            naming = BY_SEQUENCE
+        fields = (name for leg in job.search.legs for name in leg.vector_fields)
+        quirks = {name: facts.get(QUIRKS_OF_FIELD, name) or frozenset() for name in fields}
+        return cls(
+            naming,
+            by_id,
+            one_shard,
+            is_last,
+            quirks,
+            facts.get(RESULT_WINDOW) or 10_000,
+            facts.get(LARGE_FIELDS) or frozenset(),
+        )
 
 
 class SubSearch(NamedTuple):
@@ -59,22 +119,21 @@ class SubSearch(NamedTuple):
 
 
 class Session:
-    def __init__(self, job: Job, attempt: Attempt, vectors: QueryVectors | None, report: Report) -> None:
-        self.job, self.attempt, self.report = job, attempt, report
-        self.health = Health(job.profile.degrade)
-        self._vectors = vectors
-        params = {key: value for key, value in job.params.items() if key not in (*PRESENTATION, "index", "scroll")}
-        if "pit" not in job.body and not job.target.facts.get(REFUSES_PREFERENCE):
-            # Every trip and every page of one query go to the same copies, which may have refreshed apart.
-            params.setdefault("preference", f"esfusion-{job.checksum}")
-        self.params: Mapping[str, str] = params
-        self._index = "" if "pit" in job.body else job.target.name  # a point in time names its own
+    """Sends searches with the caller's target, routing, preference and pipeline."""
 
-    @property
-    def embedder(self) -> EmbedderSpec:
-        """The model of the leg that esfusion added."""
-        assert self._vectors
-        return self._vectors.embedder
+    def __init__(self, job: Job, attempt: Attempt, vectors: QueryVectors, report: Report | None = None) -> None:
+        self.job, self.attempt, self.vectors, self.facts = job, attempt, vectors, job.index.facts
+        self.health, self.report = Health(job.profile.degrade), report or Report(job.profile)
+        params = {
+            key: value for key, value in job.search.params.items() if key not in (*PRESENTATION, "index", "scroll")
+        }
+        self._chooses_copies = not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE))
+        if (
+            self._chooses_copies
+        ):  # every trip and every page of one query go to the same, which may have refreshed apart
+            params["preference"] = f"esfusion-{job.checksum}"
+        self.params: Mapping[str, str] = params
+        self._index = "" if job.view.pit else self.facts.target  # a point in time names its own
 
     def search(self, search: SubSearch, leg: str | None = None) -> Plan[Json]:
         """Runs one search, and returns its response."""
@@ -84,84 +143,218 @@ class Session:
     def send(self, searches: Sequence[SubSearch], fail_apart: bool = False) -> Plan[list[Reply]]:
         """Runs searches in one round trip. With `fail_apart`, one that does not parse fails only itself."""
         wanted = sum(search.body.get("size", 0) for search in searches)
-        self.job.target.limits.check("candidates", "the number of hits that this search asks of the cluster", wanted)
-        if not self._vectors or not self._vectors.are_pending():
+        self.job.config.limits.check("candidates", "the number of hits that this search asks of the cluster", wanted)
+        if not self.vectors.pending:
             return (yield from self._send(searches, fail_apart))
 
         # Those that need no vector run while the embedder does.
-        waits = [self._vectors.are_in(search.body) for search in searches]
+        waits = list(map(self._lacks_a_vector, searches))
         ready = [search for search, must_wait in zip(searches, waits, strict=True) if not must_wait]
         waiting = [search for search, must_wait in zip(searches, waits, strict=True) if must_wait]
-        plans: list[Plan[Any]] = [self._send(ready, fail_apart), self._vectors.fill()]
-        early, failure = yield from together(plans, 2)
+        plans: list[Plan[Any]] = [self._send(ready, fail_apart), self.vectors.make()]
+        early, _ = yield from together(plans, 2)
+        failure = self.vectors.failure
         if failure and waiting and not self.health.may_degrade:
             raise Refused(failure)
         late = [failure] * len(waiting) if failure else (yield from self._send(waiting, fail_apart))
         return [(late if must_wait else early).pop(0) for must_wait in waits]
 
-    def wait_for_vectors(self, part: Json) -> Plan[Reply | None]:
-        """Has the embedder make the vectors that this part of the request asks for. Returns its failure, if any."""
-        if self._vectors and self._vectors.are_in(part):
-            return (yield from self._vectors.fill())
-        return None
+    def check_shards(self, total: int) -> None:
+        """Remembers how many shards the target has, and raises Stale if this attempt assumed otherwise."""
+        if not self.job.view.pit:
+            self.facts.put(_SHARDS, total, "routing" in self.params)
+        if self.attempt.one_shard and total > 1:
+            raise Stale
+
+    def check_count(self, naming: Naming, response: Json, expected: int) -> None:
+        """Checks that so many keys picked out as many documents, unless a shard did not answer."""
+        found = response["hits"]["total"]["value"]
+        if found > expected and not naming.is_id:  # shrinking an index puts several shards' sequence numbers into one
+            raise WrongNames
+        if found < expected and not (self.attempt.is_last or self.health.lacks_shards):
+            raise Stale
+
+    def _lacks_a_vector(self, search: SubSearch) -> bool:
+        try:
+            return not dumps(search.body, self.vectors.made)
+        except KeyError:
+            return True
 
     def _send(self, searches: Sequence[SubSearch], fail_apart: bool) -> Plan[list[Reply]]:
-        self.report.count_searches(len(searches))
+        self.report.sub_requests += len(searches)
         replies = (yield from self._packed(searches, fail_apart)) if len(searches) > 1 else None
         if replies is None:
-            replies = (yield [self._alone(search) for search in searches]) if searches else []
+            path = path_to(self._index, "_search")
+            alone = [
+                Request("POST", path, self._params_of(each), self._body_of(each), _sources([each])) for each in searches
+            ]
+            replies = (yield alone) if alone else []
         for search, reply in zip(searches, replies, strict=True):
-            self._learn_from(search.body.get("query"), reply)
-            if reply.ok and self.job.total_as_int:
+            if not reply.ok or reply.body["_shards"].get("failures"):
+                self._learn_from(search.body.get("query"), reply)
+            if reply.ok and self.job.view.total_as_int:
                 _restore_total(reply.body["hits"])
         return replies
 
     def _packed(self, searches: Sequence[SubSearch], fail_apart: bool) -> Plan[list[Reply] | None]:
         """Sends the searches as one `_msearch`. Returns None if they must go one by one."""
-        target = self.job.target
         scrolls = any(search.params.get("scroll") for search in searches)
-        if scrolls or not self.params.keys() <= _IN_HEADER | _IN_URL or target.facts.get(_NO_MSEARCH):
+        if scrolls or not self.params.keys() <= _IN_HEADER | _IN_URL or self.facts.get(_NO_MSEARCH):
             return None
         lines = []
         for search in searches:
             header = {key: value for key, value in self._params_of(search).items() if key in _IN_HEADER}
-            lines += [header, self._body_of(search)]
-        url = {key: value for key, value in self.params.items() if key in _IN_URL}
-        (reply,) = yield [Request("POST", path_to(self._index, "_msearch"), url, dump_lines(lines), _sources(searches))]
+            lines += [dumps(header), self._body_of(search)]
+        url, body = {key: value for key, value in self.params.items() if key in _IN_URL}, b"\n".join([*lines, b""])
+        (reply,) = yield [Request("POST", path_to(self._index, "_msearch"), url, body, _sources(searches))]
         if reply.ok:
             return [
-                Reply(item.pop("status", 500 if "error" in item else 200), item) for item in reply.body["responses"]
+                Reply(each.pop("status", 500 if "error" in each else 200), each) for each in reply.body["responses"]
             ]
         self._learn_from(None, reply)
         if reply.status == 403:  # OpenSearch's security plugin makes `_msearch` a right of its own
-            target.facts.put(_NO_MSEARCH, True)
+            self.facts.put(_NO_MSEARCH, True)
         elif not (fail_apart and reply.status == 400):
             raise Refused(reply)
         return None
 
-    def _alone(self, search: SubSearch) -> Request:
-        path = path_to(self._index, "_search")
-        return Request("POST", path, self._params_of(search), dumps(self._body_of(search)), _sources([search]))
-
     def _params_of(self, search: SubSearch) -> dict[str, str]:
         return {key: value for key, value in {**self.params, **search.params}.items() if value is not None}
 
-    def _body_of(self, search: SubSearch) -> Json:
-        pipeline = self.job.pipeline
+    def _body_of(self, search: SubSearch) -> bytes:
+        body, pipeline = search.body, self.job.pipeline
         on_hits = pipeline.on_hits if search.sources_for == "caller" else []
-        if not (self.job.replaces_default_pipeline or pipeline.on_queries or on_hits):
-            return search.body
-        inline = {"request_processors": pipeline.on_queries, "response_processors": on_hits}
-        return search.body | {"search_pipeline": inline}
+        if self.job.index.pipeline.replaces_default or pipeline.on_queries or on_hits:
+            body = body | {
+                "search_pipeline": {"request_processors": pipeline.on_queries, "response_processors": on_hits}
+            }
+        return dumps(body, self.vectors.made)
 
-    def _learn_from(self, query: Json | None, reply: Reply) -> None:
-        facts = self.job.target.facts
-        chose_copies = "preference" in self.params and "preference" not in self.job.params
-        if reply.status == 400 and chose_copies and re.search(r"\bpreference\b", reply.cause["reason"]):
-            facts.put(REFUSES_PREFERENCE, True)
+    def _learn_from(self, query: Json | None, failure: Reply) -> None:
+        if learn_quirks(self.facts, query, failure, self._chooses_copies):
             raise LearntQuirk
-        if learn_quirks(facts, query, reply):
-            raise LearntQuirk
+
+
+class Health:
+    """Keeps account of how the shards and the legs did, over all the searches of an attempt."""
+
+    def __init__(self, may_degrade: bool) -> None:
+        self.may_degrade = may_degrade
+        self.shards = 0
+        self.failed_legs: dict[str, Json] = {}
+        self.not_completed: dict[str, str] = {}  # why, for each leg that could not give its missing scores
+        self.vanished_hits = 0
+        self.lacks_cut_off = False
+        self._failed_shards = 0
+        self._failures: dict[Hashable, Json] = {}
+        self._timed_out = False
+        self._partial_legs: list[str] = []
+        self._profiles: list[Json] = []
+        self._pit_id: str | None = None
+
+    def accept(self, reply: Reply, leg: str | None = None) -> Json:
+        """Returns a search's response, once its failed shards and time-outs are on record. Raises on an error."""
+        if not reply.ok:
+            if "too_many_" in str(reply.body) and "clause" in str(reply.body):
+                raise Unsupported("depth", "this search takes more clauses than the cluster allows; lower its depth")
+            raise Refused(as_search_error(reply))
+        response: Json = reply.body
+        shards = response["_shards"]
+        # A shard that has no live copy may be counted as neither successful nor failed.
+        failed = max(shards["failed"], shards["total"] - shards["successful"])
+        self.shards = max(self.shards, shards["total"])
+        self._timed_out |= response["timed_out"]
+        self._pit_id = response.get("pit_id", self._pit_id)
+        self._profiles += response.get("profile", {}).get("shards", [])
+        if failed or response["timed_out"]:
+            self.note_failed_shards(failed, shards.get("failures", []), leg)
+        return response
+
+    def note_failed_shards(self, count: int, failures: list[Json], leg: str | None) -> None:
+        for failure in failures:
+            self._failures.setdefault((failure.get("index"), failure.get("shard")), failure)
+        self._failed_shards = max(self._failed_shards, count, len(self._failures))
+        if leg and leg not in self._partial_legs:
+            self._partial_legs.append(leg)
+
+    def fail_leg(self, leg: str, reply: Reply, is_optional: bool = False) -> None:
+        """Goes on without a leg or a reranker if it or the profile allows that, and otherwise ends the search."""
+        if not (self.may_degrade or is_optional):
+            raise Refused(as_search_error(reply))
+        self.failed_legs[leg] = reply.cause
+
+    def fail_part_of_leg(self, leg: str, reply: Reply) -> None:
+        """Does the same for a later search of a leg that has already found its hits."""
+        if not self.may_degrade:
+            raise Refused(as_search_error(reply))
+        self.note_failed_shards(0, [], leg)
+
+    @property
+    def lacks_shards(self) -> bool:
+        """Whether a document may be missing from a reply because its shard did not answer in full."""
+        return bool(self._failed_shards or self._timed_out)
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.lacks_shards or self.failed_legs or self._partial_legs or self.vanished_hits)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether a leg or a shard failed because of what it was asked."""
+        causes = [*self.failed_legs.values(), *(failure.get("reason", {}) for failure in self._failures.values())]
+        return any(cause.get("type") in _BAD_REQUEST for cause in causes)
+
+    def response_keys(self, skipped: int) -> Json:
+        """Returns the keys by which a response tells of every search that went into it."""
+        failed = min(self._failed_shards, self.shards)
+        successful = self.shards - failed
+        shards: Json = {"total": self.shards, "successful": successful, "skipped": min(skipped, successful)}
+        shards["failed"] = failed
+        if self._failures:
+            shards["failures"] = list(self._failures.values())
+        keys: Json = {"timed_out": self._timed_out, "_shards": shards}
+        if self._pit_id:
+            keys["pit_id"] = self._pit_id
+        if self._profiles:
+            keys["profile"] = {"shards": self._profiles}
+        return keys
+
+    def notes(self) -> Json:
+        """Returns what the response's `fusion` block must say of a degraded result."""
+        notes = {
+            "failed_legs": list(self.failed_legs),
+            "errors": self.failed_legs,
+            "partial_legs": self._partial_legs,
+            "vanished_hits": self.vanished_hits,
+            "cut_off": self.lacks_cut_off and "pending",
+        }
+        return {key: value for key, value in notes.items() if value}
+
+
+def as_search_error(reply: Reply) -> Reply:
+    """Returns a failed `_msearch` item as the error that `_search` would have given."""
+    return Reply(reply.status, reply.body | {"status": reply.status}) if isinstance(reply.body, dict) else reply
+
+
+def hits_by_key(naming: Naming, response: Json) -> dict[DocKey, Json]:
+    """Returns a response's hits by their keys. Raises WrongNames if one has no key, or two share one."""
+    listed = response["hits"]["hits"]
+    try:
+        hits = naming.by_key(listed)
+    except KeyError:
+        raise WrongNames from None
+    if len(hits) < len(listed) and not naming.is_id:
+        raise WrongNames
+    return hits
+
+
+def scored_hits(naming: Naming, response: Json) -> dict[DocKey, Json]:
+    """Does the same for a search whose scores will be fused."""
+    hits = hits_by_key(naming, response)
+    for hit in hits.values():
+        if type(hit.get("_score")) is str:  # which is how the engines write one that is not finite
+            raise EsfusionError(f"a hit's score is {hit['_score']}, which cannot be fused; lower the query's boosts")
+    return hits
 
 
 def _sources(searches: Sequence[SubSearch]) -> Literal["whole", "opened"] | None:

@@ -25,7 +25,6 @@ from esfusion.wire import Json, Refused
 Progress = Callable[[int, int], None]
 Key = tuple[str, str]  # a hit's index and id
 DEPTH = 100
-_IDS_ONLY = {"_source": False}
 _KEPT_BEST, _QUANTILES = 200, 81
 
 
@@ -71,12 +70,11 @@ class Recorder:
     def shows_fused_list(self, queries: Sequence[Query]) -> bool:
         """Tells whether recordings alone give the pages. They lack what a boost or a sort does after fusion."""
         own = [query for query in queries if query.body and self.searches.template is None]
-        return all(self.cluster.run(self.prepared(query).shows_fused_list()) for query in [queries[0], *own])
+        return all(self.prepared(query).shows_fused_list() for query in [queries[0], *own])
 
     def live(self, queries: Sequence[Query]) -> Callable[[Profile, int], list[Key]]:
         """Returns a function that has the cluster serve a profile, for the query at a place."""
-        prepared = [self.prepared(query) for query in queries]
-        bare = [replace(each, search=replace(each.search, body=each.search.body | _IDS_ONLY)) for each in prepared]
+        bare = [self.prepared(query).showing(_source=False) for query in queries]
 
         def serve(profile: Profile, place: int) -> list[Key]:
             response = self.cluster.run(bare[place].fused(profile))

@@ -17,9 +17,9 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.adaptive import query_features
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Trees, Weighting
 from esfusion.fusion.learned import Column
+from esfusion.ranking.fuse import words_of
 from esfusion.ranking.recording import Recording
 from esfusion.ranking.refine import number_at
-from esfusion.ranking.traits import text_of
 from esfusion.relevance.inputs.naming import grade_of, judged_names
 from esfusion.stats.metrics import ndcg
 from esfusion.stats.paired import difference
@@ -179,7 +179,7 @@ class Study:
         table = np.array(
             [
                 query_features(
-                    text_of(each.legs),
+                    words_of(each.legs),
                     {leg.id: child.scores for leg, child in zip(each.legs, each.children, strict=True)},
                 )
                 for each in recordings

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,10 +55,12 @@ def passages_of(rule: TextRule, source: Json) -> list[Passage]:
     ]
 
 
-def best_passages(rule: TextRule, source: Json, query: str, vector: Sequence[float] | None) -> list[Json]:
+def best_passages(
+    rule: TextRule, source: Json, query: str, vector: Sequence[float] | None, may_show: Callable[[str], bool]
+) -> list[Json]:
     """Returns a hit's `_passages`, the best first. A score is from 0 to 1, and compares passages of one document."""
     assert rule.passages
-    passages = passages_of(rule, source)
+    passages = [each for each in passages_of(rule, source) if may_show(each.field)]
     signals = [word_scores(query, [each.text for each in passages])] if query and passages else []
     if (
         vector

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from esfusion.syntax.body import parse_body
+from esfusion.request.body import parse_body
 from esfusion.wire import Json
 
 _KINDS = ("index", "create", "update", "delete")

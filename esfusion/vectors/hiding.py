@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from esfusion.syntax.tree import as_list
+from esfusion.request.queries import as_list
 from esfusion.wildcards import matches
 from esfusion.wire import Json
 

@@ -10,8 +10,8 @@ import pytest
 
 import esfusion
 from esfusion.config.settings import read_config
-from esfusion.search.cutoff import floors
-from esfusion.search.cutoff.nonsense import PROBES, SCRIPTS, Shape, probe_texts
+from esfusion.search import cutoff
+from esfusion.search.probes import PROBES, SCRIPTS, Shape, probe_texts
 from tests.embedders import CONFIG, RULE
 from tests.entries import ClientEntry, http
 from tests.indices import RED, hits, ids, knn, match, point_in_time, total
@@ -225,7 +225,7 @@ def test_a_floor_comes_only_from_documents_that_its_caller_sees(client, engine, 
     few = make_index(engine, SHOP[:3], dims=DIMS, space="cosine")
 
     def gateway(seen):
-        if seen.headers.get("x-org") == "small" and seen.searches:
+        if seen.headers.get("x-org") == "small" and seen.searches and seen.searches[0].get("knn") != []:
             return 200, http(engine.url, "POST", seen.path.replace(shop, few), seen.body, seen.params)
         return None
 
@@ -272,7 +272,7 @@ def test_it_follows_a_growing_index_and_a_moved_alias_and_never_lapses(client, c
 
 @pytest.mark.usually_on("opensearch")
 def test_slow_probes_are_left_behind(client, shop, monkeypatch):
-    monkeypatch.setattr(floors, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(cutoff, "WAIT_SECONDS", 0.05)
     release = threading.Event()
 
     def slow(texts):
@@ -294,7 +294,7 @@ def test_probes_that_fail_do_not_show_in_the_search_and_are_tried_again(client, 
     assert (response["_shards"]["failed"], "errors" in response["fusion"]) == (0, False)
     assert {hit["_id"] for hit in hits(response)[:2]} == set(JACKETS)
     tap.before = None
-    monkeypatch.setattr(floors, "CHECK_SECONDS", 0)
+    monkeypatch.setattr(cutoff, "CHECK_SECONDS", 0)
     eventually(lambda: total(entry.search(shop, text("xqzvw"))), lambda found: found == 0)
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
+import esfusion.search.plan
 from esfusion import background
 from esfusion.clients.cluster import Cluster
-from esfusion.search import consistency
 from tests.entries import http
 from tests.indices import COLOURS, RED, hybrid, ids, pipeline, random_docs, rrf, summed
 
@@ -41,7 +41,7 @@ def answers(engine, index, bodies):
 
 def the_long_way(monkeypatch, *arguments):
     with monkeypatch.context() as patch:
-        patch.setattr(consistency, "_QUICK_ATTEMPTS", 0)
+        patch.setattr(esfusion.search.plan, "_QUICK_ATTEMPTS", 0)
         return answers(*arguments)
 
 

@@ -104,7 +104,7 @@ def test_credentials_and_query_text_stay_out_of_logs_and_metrics(proxy, node, do
         node.spoil(fault)
         searches_with_secrets(proxy, docs)
     node.spoil(None)
-    assert proxy.said("without its kNN leg")
+    assert proxy.said("did not fuse a search (degraded")
     assert proxy.said("no whole answer")
     assert SECRET not in json.dumps(proxy.log) + proxy.request("GET", "/_esfusion/metrics")
 

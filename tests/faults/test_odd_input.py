@@ -13,9 +13,9 @@ from esfusion.config.file import load_config
 from esfusion.engines.knn import reads_chunks
 from esfusion.engines.source import texts_in
 from esfusion.errors import EsfusionError
-from esfusion.ranking.traits import names_in
-from esfusion.routing.recognize import asks_for_fusion
-from esfusion.syntax.tree import Compound, Leg
+from esfusion.request.body import asks_for_fusion
+from esfusion.request.search import Compound, Leg, Search
+from esfusion.request.view import read_view
 from esfusion.wildcards import matches
 from tests.entries import Failed
 from tests.indices import RED, hits, hybrid, ids, knn, knn_query, match, pipeline, random_docs, rrf, scores, summed
@@ -198,7 +198,7 @@ def test_filter_path_may_be_long_but_not_endless(entry, five):
 
 def test_many_nodes_of_one_name_get_distinct_names():
     legs = [Leg(match(), name=name) for name in ("a_3", *["a"] * 100_000)]
-    names = names_in(Compound("rrf", tuple(legs)))
+    names = Search("retriever", Compound("rrf", tuple(legs)), read_view({}, {}), {}).names
     assert [names[leg] for leg in legs[:4]] == ["a_3", "a", "a_2", "a_4"]
     assert len(set(names.values())) == len(names)
 

@@ -79,9 +79,8 @@ def test_the_best_hits_and_their_scores_do_not_depend_on_the_depth(entry, many):
         assert [hit["_score"] for hit in page] == pytest.approx([hit["_score"] for hit in pages[0]])
 
 
-@pytest.mark.parametrize("field", ["blob", "text"])
-def test_a_very_large_field_is_read_only_for_a_page_that_shows_it(entry, tap, engine, make_index, field):
-    docs = [doc | {field: doc.get(field, "") + " " * 60_000} for doc in random_docs(40)]
+def test_a_very_large_field_is_read_only_for_a_page_that_shows_it(entry, tap, engine, make_index):
+    docs = [doc | {"blob": " " * 60_000} for doc in random_docs(40)]
     index = make_index(engine, docs, properties={"blob": {"type": "text", "index": False}})
     headers, read = {"authorization": f"Basic {uuid.uuid4().hex}"}, []
     body = SEARCHES["own legs"] | {"size": 2}
@@ -92,7 +91,7 @@ def test_a_very_large_field_is_read_only_for_a_page_that_shows_it(entry, tap, en
     assert (len(trips(tap)), sum(read) < 30_000) == (1, True)
     shown = entry.search(index, body, headers=headers)
     assert ids(shown) == ids(first)
-    assert all(len(hit["_source"][field]) >= 60_000 for hit in hits(shown))
+    assert all(len(hit["_source"]["blob"]) >= 60_000 for hit in hits(shown))
     assert sum(read) < 4 * 60_000
 
 

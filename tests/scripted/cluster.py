@@ -81,13 +81,18 @@ class ScriptedCluster:
         if step.path.endswith("/_msearch"):
             replies = [self._search(loads(line)) for line in step.body.splitlines()[1::2]]
             return Reply(200, {"responses": [reply.body | {"status": reply.status} for reply in replies]})
+        if step.path.startswith("/_search/pipeline/"):
+            return Reply(404, {})
         if step.path.endswith("/_field_caps"):
             return Reply(200, {"indices": [INDEX], "fields": {"vec": {"dense_vector": {}}}})
         assert "/_settings" in step.path or "/_mapping" in step.path, f"the scripted cluster has no {step.path}"
         return Reply(200, {INDEX: {"settings": {}, "mappings": {}}})
 
     def _search(self, body):
+        body = {key: value for key, value in body.items() if key != "aggs"}  # it has no buckets
         assert body.keys() <= _KNOWN_KEYS, f"the scripted cluster has no {body.keys() - _KNOWN_KEYS}"
+        if body.get("knn") == []:  # which tells the engines apart
+            return Reply(200, {}) if self.engine == "elasticsearch" else error(400, "unknown key [knn]")
         shard, found = Shard(list(self.docs.values())), []
         scoring = [body["query"]] if "query" in body else []
         if "knn" in body:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from esfusion.syntax.tree import as_list
+from esfusion.request.queries import as_list
 
 
 class Match(NamedTuple):

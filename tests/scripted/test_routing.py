@@ -3,7 +3,7 @@
 import pytest
 
 from esfusion.routing import Forwarded
-from esfusion.routing.reasons import DEGRADED, FORWARDED
+from esfusion.routing.decide import DEGRADED, FORWARDED
 from esfusion.wire import OUTCOME_HEADER, Reply, loads
 from tests.embedders import CONFIG as TEXT_RULE
 from tests.indices import FIVE, hybrid, ids, knn_query, match, pipeline, rrf, summed
@@ -69,8 +69,8 @@ def test_forwarded_as_it_came_but_for_its_fusion_key(reason, config, body, looks
     assert outcome(answer) == f"forwarded; reason={reason}"
     assert loads(answer.body) == {key: value for key, value in body.items() if key != "fusion"}
     # Under a rule with an embedder, any search must know which fields to hide.
-    trips = [trip for trip in cluster.trips if "_fingerprint" not in str(trip)]
-    assert bool(trips) == looks_up
+    requests = [each for trip in cluster.trips for each in trip if "_fingerprint" not in str(each)]
+    assert bool(requests) == looks_up
 
 
 @pytest.mark.parametrize(("config", "body", "look_up"), [({}, hybrid(), "_settings"), (TEXT_RULE, TEXT, "_field_caps")])

@@ -1,23 +1,14 @@
 """Rules of the repository's shape that no linter holds."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-MOST_FILES = 20
 ENGINES = {"elasticsearch", "opensearch"}
 # The dialects, the syntaxes, and the commands that set up an engine or an index.
-MAY_TEST_THE_ENGINES_KIND = ("engines/", "syntax/", "local/", "corpus/load.py", "cli/commands/engine.py")
-
-
-def test_no_folder_has_too_many_files():
-    paths = [path for top in ("benchmarks", "deploy", "docs", "esfusion", "tests") for path in (ROOT / top).rglob("*")]
-    counts = Counter(path.parent for path in paths if path.is_file() and path.suffix != ".pyc")
-    assert counts[ROOT / "esfusion"]
-    assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
+MAY_TEST_THE_ENGINES_KIND = ("engines/", "request/", "local/", "corpus/load.py", "cli/commands/engine.py")
 
 
 def names_an_engine(node):

@@ -19,11 +19,10 @@ from esfusion.fusion.adaptive import CLASSES, classify, read_classes
 from esfusion.fusion.drift import drift
 from esfusion.fusion.fitted import Fitted, LegScores, interpolated
 from esfusion.fusion.learned import Forest
-from esfusion.ranking.lists import Ranked
+from esfusion.ranking.fuse import Ranked
 from esfusion.ranking.recording import Documents, Recording
-from esfusion.ranking.traits import traits_of
 from esfusion.relevance.inputs.clicks import judgments_from
-from esfusion.syntax.tree import Leg
+from esfusion.request.search import Leg, traits_of
 from esfusion.tuning import trees
 from esfusion.tuning.derive import Origin
 from esfusion.tuning.record import leg_scores

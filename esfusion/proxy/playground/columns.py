@@ -6,8 +6,9 @@ from esfusion.fusion.rule import leg_rules
 from esfusion.proxy.playground.documents import documents, key_of
 from esfusion.proxy.playground.rankings import PAGE, hits_in, problem_in, rankings
 from esfusion.proxy.playground.setting import Setting
-from esfusion.ranking.traits import traits_of
-from esfusion.syntax.text import read_text_search
+from esfusion.request.parse import text_search
+from esfusion.request.search import traits_of
+from esfusion.request.text import Text
 from esfusion.wire import Json, Plan
 
 
@@ -41,8 +42,8 @@ def _is_a_candidate(hit: Json) -> bool:
 
 def _controls(setting: Setting, text: str) -> Json:
     profile, rule = setting.profile, setting.rule.with_vectors(setting.profile.vector_field)
-    # The legs' names need no vector, which the embedder may just have failed to make.
-    traits = traits_of(read_text_search({"query": setting.query(text)}, {}, rule, lambda _: []).root.children)
+    search, _ = text_search({"query": setting.query(text)}, {}, rule, [Text(text, rule.fields)])
+    traits = traits_of(search.root.children)
     legs = leg_rules(profile.rule, [leg.kind for leg in traits], ("fusion",), None, [leg.id for leg in traits])
     normalizers = {leg.normalizer.name for leg in legs}
     return {

@@ -5,7 +5,6 @@ from esfusion.proxy.playground.setting import Setting
 from esfusion.responses import gap_in
 from esfusion.routing.call import Call, as_reply
 from esfusion.routing.plans import Prepared, reply_of, served
-from esfusion.syntax.tree import legs_of
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, together
 
 PAGE = 10
@@ -23,7 +22,7 @@ def rankings(setting: Setting, text: str, with_native: bool) -> Plan[dict[str, R
     except (EsfusionError, Refused) as error:  # without a query vector, the proxy may still answer
         replies = dict.fromkeys(names, as_reply(error))
     else:
-        plans["vector"] = prepared.leg_alone(legs_of(prepared.search.root)[-1], depth)
+        plans["vector"] = prepared.leg_alone(prepared.search.legs[-1], depth)
         if with_native:
             plans["native"] = _native(setting.call, prepared, depth)
     answers = yield from together([reply_of(plan) for plan in plans.values()], len(plans))

@@ -9,7 +9,7 @@ from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.normalize import NEEDS, NORMALIZERS
 from esfusion.routing import Fuser
 from esfusion.routing.call import Call
-from esfusion.search.query_vectors import NothingToSearch
+from esfusion.search.index_info import NothingToSearch
 from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, target_of
 
 

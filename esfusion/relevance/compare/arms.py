@@ -10,13 +10,13 @@ from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.engines import knn
 from esfusion.engines.native import NotNative
 from esfusion.errors import EsfusionError
-from esfusion.ranking.traits import names_in, traits_of
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
 from esfusion.relevance.native import NoNativeFusion
 from esfusion.relevance.serving import Answer, Server
+from esfusion.request.search import Leg, traits_of
+from esfusion.request.view import BY_SCORE
 from esfusion.routing.plans import Prepared, reply_of
-from esfusion.syntax.tree import BY_SCORE, Leg, as_list, legs_of
 from esfusion.wire import Json, Refused
 
 _MOST_EXAMPLES = 20  # queries that are tried, to learn which legs the request has
@@ -36,9 +36,8 @@ class Arms:
         self.native = self._server.native
 
         example, prepared = self._example(queries)
-        root = prepared.search.root
-        names = names_in(root)
-        self.legs = [f"{names[leg]} alone" for leg in legs_of(root)]
+        search, root = prepared.search, prepared.search.root
+        self.legs = [f"{search.names[leg]} alone" for leg in search.legs]
         if not self.legs:
             raise EsfusionError("a leg cannot run alone if it is written as `query` and `fields`. List `retrievers`")
         self.is_text, self.is_default = searches.is_text(example), searches.is_default(example)
@@ -46,7 +45,7 @@ class Arms:
             self.legs[0] = next((name for name in profiles if self.profiles[name].mode == "lexical"), self.legs[0])
         self.names = list(dict.fromkeys([*self.profiles, *self.legs]))
         self.window, self.leg_ids = root.window, {leg.id for leg in traits_of(root.children)}
-        self.is_sorted = any(key not in BY_SCORE for key in as_list(prepared.search.body.get("sort"))[:1])
+        self.is_sorted = any(key not in BY_SCORE for key in search.view.sort[:1])
         self._check_profiles(root.kind)
 
     def _example(self, queries: Sequence[Query]) -> tuple[Query, Prepared]:
@@ -111,12 +110,12 @@ class Arms:
         place, prepared = self.legs.index(name), self._prepare(query, changes=changes)
         if not prepared:  # the text is its only leg
             return Answer() if place else self._as_it_is(self.searches.body(query) | changes)
-        legs = legs_of(prepared.search.root)
+        legs = prepared.search.legs
         if len(legs) != len(self.legs):
             raise EsfusionError(f"the requests must have the same legs, but have {len(self.legs)} and {len(legs)}")
         if plain := _as_plain_search(prepared, legs[place]):  # its time shows what a search costs with no fusion
             return self._as_it_is(plain)
-        plan = reply_of(prepared.leg_alone(legs[place], prepared.search.size()))
+        plan = reply_of(prepared.leg_alone(legs[place], prepared.search.view.size))
         return self._server.timed(partial(self.cluster.run, plan))
 
     def _prepare(self, query: Query, profile: str = "auto", changes: Json | None = None) -> Prepared | None:
@@ -138,15 +137,20 @@ class Arms:
 
 def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:
     """Returns a leg as an ordinary search, or None if it needs something that only esfusion applies."""
-    search, pipeline, engine = prepared.search, prepared.pipeline, prepared.target.engine
+    search, pipeline, engine = prepared.search, prepared.index.pipeline, prepared.index.engine
     is_nested = leg.section and "." in leg.query["knn"]["field"]
-    if pipeline.definition.get("request_processors") or pipeline.forbidden or is_nested or "post_filter" in search.body:
+    if (
+        pipeline.definition.get("request_processors")
+        or pipeline.forbidden
+        or is_nested
+        or "post_filter" in search.view.features
+    ):
         return None
     try:
-        query = engine.leg_query(replace(leg, query=knn.deepened(leg.query, search.size())[0]))
+        query = engine.leg_query(replace(leg, query=knn.deepened(leg.query, search.view.size)[0]))
     except NotNative:
         return None
-    body = {key: value for key, value in search.body.items() if key != "min_score"}  # it is about fused scores
+    body = {key: value for key, value in search.view.rest.items() if key != "min_score"}  # it is about fused scores
     if search.pipeline and engine.has_search_pipelines:
         body["search_pipeline"] = {}  # the request's own pipeline keeps the index's default out, and so does this
     if leg.section and engine.has_knn_section:

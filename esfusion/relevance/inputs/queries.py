@@ -21,7 +21,7 @@ from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qr
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
 from esfusion.relevance.inputs.workbench import read_rows
-from esfusion.syntax import syntax_of
+from esfusion.request.parse import syntax_of
 from esfusion.wire import Json, loads
 
 _TEXT = (*judgments.QUERY_TEXT, "text", "title", "keyword")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from esfusion.corpus.files import json_values, open_text, refuse_decimal_commas
 from esfusion.errors import EsfusionError
-from esfusion.syntax import syntax_of
+from esfusion.request.parse import syntax_of
 from esfusion.wire import Json
 
 

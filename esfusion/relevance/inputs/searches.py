@@ -13,7 +13,7 @@ from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.template import fill, places, read_json
-from esfusion.syntax import syntax_of
+from esfusion.request.parse import syntax_of
 from esfusion.wire import Json
 
 if TYPE_CHECKING:

@@ -8,9 +8,8 @@ from typing import Any
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.fusion.float32 import f32
 from esfusion.relevance.native import NativeSearcher
-from esfusion.syntax import syntax_of
-from esfusion.syntax.queries import clause
-from esfusion.syntax.tree import as_list
+from esfusion.request.parse import syntax_of
+from esfusion.request.queries import as_list, clause
 from esfusion.wire import Json, Reply, dumps
 
 _MOST_SHRINKING_TRIES = 300

@@ -1,60 +1,51 @@
 """`compat` for Elasticsearch's syntax: the answer of a licensed cluster."""
 
 from dataclasses import replace
+from functools import partial
 
 from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import SMALLEST, f32, printed
-from esfusion.ranking.lists import Ranked
-from esfusion.ranking.traits import names_in
-from esfusion.search.health import as_search_error
-from esfusion.search.job import Job
-from esfusion.search.results.page import Page, PageSpec, aggs_read_scores, fetch_page, paged, with_scores
-from esfusion.search.results.response import render, seal
-from esfusion.search.retrieval.candidates import Candidates, Failures, retrieve, words_to_highlight
-from esfusion.search.retrieval.details import Details
-from esfusion.search.retrieval.legs import prepare_leg
-from esfusion.search.retrieval.one_trip import fits_one_trip, retrieve_with_documents
-from esfusion.search.retrieval.retrievers import Evaluator, prepare_below
-from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.queries import any_of
-from esfusion.syntax.tree import Compound, Leg, legs_of, nodes
+from esfusion.ranking.fuse import Ranked
+from esfusion.request.queries import any_of
+from esfusion.request.search import Compound, Leg, nodes
+from esfusion.search.legs import Candidates, Failures, prepare_leg, run_legs
+from esfusion.search.page import PageSpec, fetch_page, paged, respond, seal, with_scores, words_to_highlight
+from esfusion.search.retrievers import evaluate
+from esfusion.search.session import Job, Session, SubSearch, as_search_error
+from esfusion.search.trips import legs_below, naming_for, with_documents_if_few
 from esfusion.wire import Json, Plan, Reply
 
 
 def copy_retrievers(session: Session) -> Plan[Json]:
     """Answers a tree of retrievers, or `rank.rrf`."""
-    job, root = session.job, session.job.search.root
-    names = names_in(root)
-    specs = yield from prepare_below(session, root, names)
+    job, view, root, attempt = session.job, session.job.view, session.job.search.root, session.attempt
+    legs = legs_below(job, attempt, root)
+    legs = legs if root.is_stage else with_documents_if_few(job, attempt, legs)
+    candidates = yield from run_legs(session, legs, naming_for(attempt, legs), partial(_child_failure, root))
 
-    def as_error(failures: Failures) -> Reply:
-        return _child_failure(root, failures)
-
-    if not root.is_stage and fits_one_trip(session, specs):
-        candidates, details = yield from retrieve_with_documents(session, specs, as_error)
-    else:
-        candidates, details = (yield from retrieve(session, specs, session.attempt.naming, as_error)), Details()
-
-    needs_whole_list = _cluster_pages(job) or _min_score(job)
-    needed = None if needs_whole_list else job.search.start + job.search.size(root.window or 0)
-    fused = yield from Evaluator(session, candidates, names).evaluate(root, needed)
+    least, cluster_pages = _min_score(job), _cluster_pages(job)
+    fused = yield from evaluate(session, candidates, root, None if cluster_pages or least else view.start + _size(job))
     # A fused 0 is lifted above the matches that were not ranked.
     fused = replace(fused, scores={key: score or f32(SMALLEST) for key, score in fused.scores.items()})
     fused = fused.noting(method=root.kind, depth=root.window, reachable=len(fused.scores))
 
-    page = yield from fetch_page(session, candidates, details, _page_spec(job, candidates, fused, _min_score(job)))
-    if page.hits and _min_score(job) and job.body.get("collapse", {}).get("inner_hits"):
-        page = yield from _with_whole_groups(session, candidates, fused, page)
-    max_score = page.max_score
-    if page.hits and not (_cluster_pages(job) and job.search.start):
-        best = next(iter(page.hits if _cluster_pages(job) else fused.scores))
-        max_score = printed(fused.scores.get(best, 0.0))
-    return render(session, candidates.naming, fused, page, max_score, printed)
+    page = yield from fetch_page(session, candidates, _page_spec(job, candidates, fused, least))
+    if page.hits and least and "inner_hits" in view.features:  # `min_score` does not hold for a collapse's
+        whole = yield from fetch_page(session, candidates, _page_spec(job, candidates, fused, 0))
+        page = replace(page, hits={key: whole.hits.get(key, hit) for key, hit in page.hits.items()})
+    if page.hits and not (cluster_pages and view.start):
+        best = next(iter(page.hits if cluster_pages else fused.scores))
+        page = replace(page, max_score=printed(fused.scores.get(best, 0.0)))
+    return respond(session, candidates, fused, page, printed)
+
+
+def _size(job: Job) -> int:
+    return (job.search.root.window or 0) if job.view.stated_size is None else job.view.stated_size
 
 
 def _cluster_pages(job: Job) -> bool:
     """Tells whether the cluster must be given the whole list, since it moves hits up the page or reads their scores."""
-    return "post_filter" in job.body or "collapse" in job.body or aggs_read_scores(job)
+    return job.view.is_narrowed or job.view.aggs_read_scores
 
 
 def _min_score(job: Job) -> float:
@@ -65,27 +56,23 @@ def _min_score(job: Job) -> float:
         )
         if node.min_score is not None and takes_effect:
             return SMALLEST  # which shrinks the match set to the fused list
-    return max(float(job.body.get("min_score", 0)), 0)
-
-
-def _with_whole_groups(session: Session, candidates: Candidates, fused: Ranked, page: Page) -> Plan[Page]:
-    """Fetches a collapsed page again without `min_score`, which does not hold for its inner hits."""
-    whole = yield from fetch_page(session, candidates, Details(), _page_spec(session.job, candidates, fused, 0))
-    return replace(page, hits={key: whole.hits.get(key, hit) for key, hit in page.hits.items()})
+    return max(job.view.min_score or 0, 0)
 
 
 def _page_spec(job: Job, candidates: Candidates, fused: Ranked, least: float) -> PageSpec:
-    start = job.search.start
-    size = max(0, min(job.search.size(job.search.root.window or 0), len(fused.scores) - start))
+    start = job.view.start
+    size = max(0, min(_size(job), len(fused.scores) - start))
     # The threshold is applied here, since document-level security adds to the scores that the cluster would see.
     listed = [key for key, score in fused.scores.items() if score >= f32(least)]
     spec = PageSpec(candidates.match_set(job), words_to_highlight(leg.spec for leg in candidates.working))
 
     # Unless something needs the other matches, Elasticsearch searches the fused list alone.
-    track = job.body.get("track_total_hits", True)
-    counts_all = track is True or track > len(fused.scores) or any(map(job.body.get, ("aggs", "explain", "profile")))
-    if least or not counts_all:
+    track = job.view.stated_total
+    counts_all = track is None or track is True or track > len(fused.scores)
+    if least or not (counts_all or job.view.features & {"aggs", "explain", "profile"}):
         spec = replace(spec, within=candidates.naming.select(listed))
+    else:
+        spec = replace(spec, count=candidates.count())
     if not _cluster_pages(job):
         return paged(job, spec, listed, size)
     query = with_scores(candidates, fused.scores, *filter(None, [spec.matches, spec.within]))
@@ -111,19 +98,19 @@ def _child_failure(root: Compound, failures: Failures) -> Reply:
 
 def copy_sum(session: Session) -> Plan[Json]:
     """Answers top-level `query` and `knn` on OpenSearch: each document scores the sum of its raw scores."""
-    job, specs = session.job, []
-    names = names_in(job.search.root)
-    for leg in legs_of(job.search.root):
-        specs.append((yield from prepare_leg(job, leg, names[leg], leg.query["knn"]["k"] if leg.section else 0)))
-    candidates = yield from retrieve(session, [spec for spec in specs if spec.leg.section], session.attempt.by_id)
+    job = session.job
+    specs = [
+        prepare_leg(job, session.attempt, leg, leg.query["knn"]["k"] if leg.section else 0) for leg in job.search.legs
+    ]
+    candidates = yield from run_legs(session, [spec for spec in specs if spec.leg.section], session.attempt.by_id)
 
     clauses = [spec.query for spec in specs if not spec.leg.section]
     for result in candidates.working:
         if result.hits:
             clauses.append(with_scores(candidates, result.ranked().scores, candidates.matches_of(job, result)))
-    body = job.body | {"query": any_of(clauses)}
+    body = job.view.rest | {"query": any_of(clauses)}
     # Beside a `knn` section, Elasticsearch scores with the term statistics of all shards.
-    params = {"search_type": "dfs_query_then_fetch", "scroll": job.params.get("scroll")}
+    params = {"search_type": "dfs_query_then_fetch", "scroll": job.view.scroll}
     response = yield from session.search(SubSearch(body, params, "caller"))
     if any("sort" not in hit and not isinstance(hit.get("_score"), float | int) for hit in response["hits"]["hits"]):
         raise EsfusionError("the sum of a hit's scores is not finite; lower the query's boosts")

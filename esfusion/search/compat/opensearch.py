@@ -1,6 +1,7 @@
 """`compat` for OpenSearch's `hybrid` query: candidates are taken from each shard and pooled uncut."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -9,22 +10,17 @@ from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import SMALLEST, f32, printed
 from esfusion.fusion.opensearch import Pools, Processor, fuse_pools, pooled
-from esfusion.ranking import engine_words
-from esfusion.ranking.lists import Part, Ranked
-from esfusion.ranking.traits import names_in
+from esfusion.ranking import explain
+from esfusion.ranking.fuse import Part, Ranked
+from esfusion.request import queries
+from esfusion.request.queries import all_of, any_of, as_list, at_least, without_inner_hits
+from esfusion.request.view import CONTEXT
 from esfusion.search.compat.shards import retrieve_by_shard
-from esfusion.search.compat.sorting import field_sort, in_sort_order, sort_values
-from esfusion.search.job import EVERY_SEARCH, Job
-from esfusion.search.results.page import PageSpec, aggs_read_scores, collapsed, fetch_page, paged
-from esfusion.search.results.response import render
-from esfusion.search.results.result_set import listed_only
-from esfusion.search.results.views import show
-from esfusion.search.retrieval.candidates import Candidates, words_to_highlight
-from esfusion.search.retrieval.details import Details
-from esfusion.search.retrieval.legs import LegSpec, group_fields, prepare_leg
-from esfusion.search.session import Session
-from esfusion.syntax.queries import VECTOR_QUERIES, all_of, any_of, at_least, clause, without_inner_hits
-from esfusion.syntax.tree import as_int, as_list, as_object, legs_of, malformed
+from esfusion.search.compat.sorting import field_sort, in_sort_order
+from esfusion.search.legs import Candidates, LegSpec, prepare_leg
+from esfusion.search.page import PageSpec, fetch_page, paged, respond, words_to_highlight
+from esfusion.search.result_set import ResultSet, callers_request
+from esfusion.search.session import Job, Session
 from esfusion.wire import Json, Plan
 
 _MOST_LEGS = 5
@@ -35,10 +31,10 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     job = session.job
     depth, processor = _depth(job), _processor(job)
     sort = [] if job.search.boosts else field_sort(job)
-    specs = yield from _prepare(job, depth)
+    specs = _prepare(session, depth)
     if sort:  # a match that scores 0 would take the place of a hit
         specs = [spec.but(sort=[*sort, "_doc"], min_score=SMALLEST) for spec in specs]
-    if "rescore" in job.body:
+    if "rescore" in job.view.features:
         candidates, pools = yield from _retrieve_rescored(session, specs, depth)
     else:
         candidates, pools = yield from retrieve_by_shard(session, specs)
@@ -46,19 +42,22 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     fused = _fuse(job, candidates, pools, processor)
     max_score = printed(next(iter(fused.scores.values()), 0.0))
     if _cuts_fused_scores(job):
-        fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.body["min_score"])})
+        fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.view.min_score or 0)})
     if job.search.boosts:  # OpenSearch cannot do this, so there is nothing to copy
-        return (yield from show(session, listed_only(candidates, fused), Details()))
+        spec = callers_request(
+            job, ResultSet(candidates, fused.scores), True, on_text_scale=False, applies_min_score=True
+        )
+        return respond(session, candidates, fused, (yield from fetch_page(session, candidates, spec)), show=None)
     if sort:
         order = yield from in_sort_order(session, candidates, pools, fused)
         fused = replace(fused, scores={key: fused.scores[key] for key in order})
     spec, reachable = _page_spec(job, candidates, fused)
     fused = fused.noting(method=processor.combination, depth=depth, reachable=reachable)
-    page = yield from fetch_page(session, candidates, Details(), spec)
-    response = render(session, candidates.naming, fused, page, max_score, printed)
+    page = yield from fetch_page(session, candidates, spec)
+    response = respond(session, candidates, fused, replace(page, max_score=max_score), printed)
     if sort:
         for key, hit in zip(page.hits, response["hits"]["hits"], strict=True):
-            hit["sort"] = sort_values(candidates.hits[key], sort)
+            hit["sort"] = candidates.hits[key]["sort"][: len(sort)]  # without the key that was added to break ties
             if session.health.shards != 1:  # only a search of one shard keeps the scores of sorted hits
                 hit["_score"] = None
     return response
@@ -67,15 +66,15 @@ def copy_hybrid(session: Session) -> Plan[Json]:
 def _depth(job: Job) -> int:
     """Returns the number of hits to take from each shard, once the request has passed OpenSearch's checks."""
     if len(job.search.root.children) > _MOST_LEGS:
-        raise malformed("Number of sub-queries exceeds maximum supported by [hybrid] query")
-    if "scroll" in job.params:
+        raise queries.malformed("Number of sub-queries exceeds maximum supported by [hybrid] query")
+    if job.view.scroll is not None:
         raise EsfusionError("Scroll operation is not supported in hybrid query")
     depth = job.profile.stated.get("depth", job.search.root.window)
-    if depth is None and job.search.start:
+    if depth is None and job.view.start:
         raise EsfusionError("pagination_depth param is missing in the search request")
     if depth is not None and depth < 1:
         raise EsfusionError("pagination_depth must not be zero" if not depth else "pagination_depth must be positive")
-    return int(depth or job.search.size())
+    return int(depth or job.view.size)
 
 
 def _processor(job: Job) -> Processor:
@@ -100,32 +99,38 @@ def _processor(job: Job) -> Processor:
 
 
 def _cuts_fused_scores(job: Job) -> bool:
-    return "min_score" in job.body and not job.search.boosts and job.version_of(OpenSearch) >= (3, 5)
+    return job.view.min_score is not None and not job.search.boosts and job.version_of(OpenSearch) >= (3, 5)
 
 
 def _raw_threshold(job: Job, specs: list[LegSpec]) -> Json | None:
     """Returns `min_score` as versions before 3.5 apply it: to the sum of a document's raw scores."""
-    if "min_score" not in job.body or job.search.boosts or _cuts_fused_scores(job):
+    if job.view.min_score is None or job.search.boosts or _cuts_fused_scores(job):
         return None
-    return at_least(any_of([spec.query for spec in specs]), job.body["min_score"])
+    return at_least(any_of([spec.query for spec in specs]), job.view.min_score)
 
 
-def _prepare(job: Job, depth: int) -> Plan[list[LegSpec]]:
-    names, specs = names_in(job.search.root), []
-    for leg in legs_of(job.search.root):
-        spec = yield from prepare_leg(job, leg, names[leg], depth, prefilter=clause(leg.query)[0] in VECTOR_QUERIES)
+def _prepare(session: Session, depth: int) -> list[LegSpec]:
+    job, specs = session.job, []
+    for leg in job.search.legs:
+        spec = prepare_leg(
+            job, session.attempt, leg, depth, prefilter=queries.clause(leg.query)[0] in queries.VECTOR_QUERIES
+        )
         if job.version_of(OpenSearch) < (3, 0):  # a hybrid query had no inner hits yet
             spec = spec.but(query=without_inner_hits(spec.query))
         specs.append(spec)
-    filters = [without_inner_hits(each) for each in (job.body.get("post_filter"), _raw_threshold(job, specs)) if each]
-    common: Json = {"inherits": (*EVERY_SEARCH, "indices_boost"), "group_fields": group_fields(job)}
+    filters = [
+        without_inner_hits(each)
+        for each in (*job.view.part("post_filter").values(), _raw_threshold(job, specs))
+        if each
+    ]
+    common: Json = {"inherits": (*CONTEXT, "indices_boost"), "group_fields": as_list(job.view.collapse_field)}
     common |= {"sort": ["_score", "_doc"], "post_filter": all_of(*filters) if filters else None}
     return [spec.but(**common) for spec in specs]
 
 
 def _retrieve_rescored(session: Session, specs: list[LegSpec], depth: int) -> Plan[tuple[Candidates, Pools]]:
     """Runs each leg twice: rescored, which cannot be sorted, and sorted, which tells its Lucene numbers."""
-    stages = [_within(stage, depth) for stage in as_list(session.job.body["rescore"])]
+    stages = [_within(stage, depth) for stage in as_list(session.job.view.part("rescore")["rescore"])]
     rescored = [spec.but(sort=(), rescore=stages) for spec in specs]
     candidates, pools = yield from retrieve_by_shard(session, [*rescored, *specs])
     count = len(specs)
@@ -136,7 +141,7 @@ def _retrieve_rescored(session: Session, specs: list[LegSpec], depth: int) -> Pl
 
 def _within(stage: Any, depth: int) -> Json:
     """Narrows a rescorer's window, since the engine rescores no more than it collected."""
-    window = as_int(as_object(stage, "rescore").get("window_size", 10), "window_size")
+    window = queries.as_int(queries.as_object(stage, "rescore").get("window_size", 10), "window_size")
     return dict(stage, window_size=min(window, depth))
 
 
@@ -144,7 +149,7 @@ def _fuse(job: Job, candidates: Candidates, pools: Pools, processor: Processor) 
     scores, values = fuse_pools(pools, processor, len(candidates.legs))
     if not math.isfinite(sum(scores.values())):
         raise EsfusionError("a fused score is too large for float32; lower the weights or the query's boosts")
-    if job.search.start > len(scores):
+    if job.view.start > len(scores):
         raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
     weights = processor.weights or [1.0] * len(candidates.legs)
     share = (sum(weights) or 1.0) if processor.combination == "arithmetic_mean" else 1.0
@@ -153,10 +158,10 @@ def _fuse(job: Job, candidates: Candidates, pools: Pools, processor: Processor) 
         raw = {hit.key: hit.score for hit in pooled([shard[place] for shard in pools])}
         parts.append(Part(replace(leg.ranked(), scores=raw), values[place], weights[place] / share))
 
-    def explain(key: DocKey) -> Json:
-        return engine_words.hybrid(processor, parts, scores[key], key)
+    def explain_hit(key: DocKey) -> Json:
+        return explain.hybrid(processor, parts, scores[key], key)
 
-    return Ranked("hybrid", scores, explain, parts)
+    return Ranked("hybrid", scores, explain_hit, parts)
 
 
 def _page_spec(job: Job, candidates: Candidates, fused: Ranked) -> tuple[PageSpec, int]:
@@ -170,8 +175,15 @@ def _page_spec(job: Job, candidates: Candidates, fused: Ranked) -> tuple[PageSpe
         spec = replace(spec, within=without_inner_hits(threshold))
     elif _cuts_fused_scores(job):
         spec = replace(spec, within=candidates.naming.select(fused.scores))
-    if _cuts_fused_scores(job) or aggs_read_scores(job):
+    if _cuts_fused_scores(job) or job.view.aggs_read_scores:
         spec = replace(spec, aggs_query=threshold or any_of([each.query for each in specs]))
-    if "collapse" in job.body and job.version_of(OpenSearch) >= (3, 1):
-        return collapsed(job, spec, candidates, fused.scores)
-    return paged(job, spec, list(fused.scores), job.search.size()), len(fused.scores)
+    if not (field := job.view.collapse_field) or job.version_of(OpenSearch) < (3, 1):
+        return paged(job, spec, list(fused.scores), job.view.size), len(fused.scores)
+
+    heads: dict[Hashable, DocKey] = {}
+    for key in fused.scores:  # documents without the field form a group, as in the engines
+        heads.setdefault(candidates.group_of(key, field), key)
+    shown = dict(list(heads.items())[job.view.start : job.view.start + job.view.size])
+    members = {key: score for key, score in fused.scores.items() if candidates.group_of(key, field) in shown}
+    spec = replace(spec, members=members) if "inner_hits" in job.view.features else spec
+    return replace(spec, keys=list(shown.values()), collapses=True), len(heads)

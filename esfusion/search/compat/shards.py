@@ -4,24 +4,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from esfusion.engines.documents import DocKey
+from esfusion.engines.documents import DocKey, any_leg_allows
 from esfusion.engines.mappings import index_names, indices_in_pit
 from esfusion.engines.memory import LONG, Fact
 from esfusion.engines.quirks import REFUSES_PREFERENCE
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
-from esfusion.search.compat.sorting import cursor_for_legs
-from esfusion.search.consistency import Stale, check_shards
-from esfusion.search.health import as_search_error
-from esfusion.search.report import has_failed, leg_report
-from esfusion.search.retrieval.candidates import Candidates, LegResult, fail_legs, scored_hits
-from esfusion.search.retrieval.legs import LegSpec
-from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.url import flag
+from esfusion.request.queries import flag
+from esfusion.search.legs import Candidates, LegResult, LegSpec, fail_legs, leg_report
+from esfusion.search.session import Session, Stale, SubSearch, as_search_error, scored_hits
 from esfusion.wire import Json, Plan, Refused, Reply
 
 _NOTHING = {"size": 0, "query": {"match_none": {}}, "track_total_hits": False}
 _MOST_SHARDS = 1024  # of one index
+_AFTER_EVERY_DOCUMENT = 2**31 - 1
 _UNCACHED = {"request_cache": "false"}
 
 
@@ -39,11 +35,11 @@ def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[
     """Runs the legs, and returns their hits both by leg and by shard."""
     layout, by_shard = yield from _search_shards(session, specs)
     by_leg = dict(zip(specs, zip(*by_shard, strict=True), strict=True))
-    failures = [(spec, max(row, key=lambda reply: reply.status)) for spec, row in by_leg.items() if has_failed(row)]
+    failures = [(spec, max(row, key=lambda reply: reply.status)) for spec, row in by_leg.items() if _has_failed(row)]
     failed = {spec for spec, _ in failures}
 
     hits: dict[LegSpec, dict[DocKey, Json]] = {spec: {} for spec in specs}
-    session.report.note_legs([leg_report(spec.is_vector, by_leg[spec], hits[spec].keys()) for spec in specs])
+    session.report.legs = [leg_report(spec, by_leg[spec], hits[spec].keys(), spec in failed) for spec in specs]
     fail_legs(session, failures, len(specs))
     pools = []
     for shard, row in zip(layout, by_shard, strict=True):
@@ -54,19 +50,30 @@ def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[
             hits[spec].update(on_shard)
         pools.append([_as_pool(found.get(spec, {})) for spec in specs])
     legs = [LegResult(spec, hits[spec], failed=spec in failed) for spec in specs]
-    return Candidates(session.attempt.naming, legs), pools
+    allowed = any_leg_allows([spec.restrictions for spec in specs if spec not in failed])
+    return Candidates(session.attempt.naming, legs, allowed), pools
+
+
+def _has_failed(replies: Sequence[Reply]) -> bool:
+    """Tells whether a leg failed on every shard that its searches reached."""
+    return not any(reply.ok and reply.body["_shards"]["total"] for reply in replies) and not all(
+        reply.ok for reply in replies
+    )
 
 
 def _search_shards(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[list[_Shard], list[list[Reply]]]]:
     """Returns the target's shards, and for each of them a reply for each leg."""
     job, attempt = session.job, session.attempt
-    remembered = None if attempt.one_shard or attempt.is_last or "pit" in job.body else job.target.facts.get(_LAYOUT)
+    remembered = None if attempt.one_shard or attempt.is_last or job.view.pit else session.facts.get(_LAYOUT)
     layout = [_WHOLE] if attempt.one_shard else remembered or (yield from _look_up_layout(session))
-    if layout != [_WHOLE] and job.params.get("search_type", "").startswith("dfs"):
+    if layout != [_WHOLE] and job.search.params.get("search_type", "").startswith("dfs"):
         raise EsfusionError("[search_type=dfs_query_then_fetch] is not supported in a hybrid query on several shards")
 
-    whole = [spec.to_search(job, attempt.naming) for spec in specs]
-    whole = [search._replace(body=search.body | cursor_for_legs(job)) for search in whole]
+    after = job.view.search_after  # the legs also sort by `_doc`
+    cursor = {} if after is None else {"search_after": [*after, _AFTER_EVERY_DOCUMENT]}
+    whole = [
+        search._replace(body=search.body | cursor) for spec in specs for search in spec.searches(job, attempt.naming)
+    ]
     searches = [_on_shard(session, search, shard, len(layout)) for shard in layout for search in whole]
     if remembered:  # it is checked on the same trip
         searches.append(SubSearch(_NOTHING, _UNCACHED))
@@ -76,7 +83,7 @@ def _search_shards(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[lis
         firsts = [row[0] for shard, row in zip(layout, by_shard, strict=True) if _is_wanted(session, shard)]
         reached = [reply.body["_shards"]["total"] if reply.ok else 1 for reply in firsts]
         if sum(reached) != _count_shards(session, replies[-1]) or max(reached, default=0) > 1:
-            job.target.facts.forget(_LAYOUT)
+            session.facts.forget(_LAYOUT)
             raise Stale
     return layout, by_shard
 
@@ -90,7 +97,7 @@ def _hits_on(session: Session, shard: _Shard, replies: dict[LegSpec, Reply]) -> 
     for spec, reply in replies.items():
         if shard is _WHOLE:
             total = reply.body["_shards"]["total"]
-            check_shards(session, total)
+            session.check_shards(total)
             if total > 1 and not session.attempt.is_last:
                 raise Stale
         hits = scored_hits(session.attempt.naming, reply.body)
@@ -136,19 +143,19 @@ def _is_wanted(session: Session, shard: _Shard) -> bool:
 
 def _look_up_layout(session: Session) -> Plan[list[_Shard]]:
     """Returns the target's shards in the engine's order: by number, then by index. The right to search is enough."""
-    job, pit = session.job, session.job.inherit("pit")
+    job, pit = session.job, session.job.view.part("pit")
     unrouted = {"routing": None, "preference": None} | _UNCACHED
     (reply,) = yield from session.send([SubSearch(_NOTHING | pit, unrouted)])
     total = _count_shards(session, reply)
-    if "routing" not in job.params:
-        check_shards(session, total)
+    if "routing" not in job.search.params:
+        session.check_shards(total)
     if total <= 1:
         return [_WHOLE]
     if pit:
-        if not job.target.engine.slices_by_shard or len((yield from indices_in_pit(pit["pit"]))) > 1:
+        if not job.index.engine.slices_by_shard or len((yield from indices_in_pit(pit["pit"]))) > 1:
             raise Unsupported("pit", "compat can address the shards of a point in time only on one OpenSearch index")
         return [_Shard(number) for number in range(total)]
-    if job.target.facts.get(REFUSES_PREFERENCE):
+    if session.facts.get(REFUSES_PREFERENCE):
         raise Unsupported("hybrid", "compat must address each shard by `preference`, which this cluster refuses")
 
     # An alias can be routed to some shards only, so their numbers need not start at 0.
@@ -160,10 +167,10 @@ def _look_up_layout(session: Session) -> Plan[list[_Shard]]:
     numbers = [number for number, count in counts.items() if count]
     if max(counts.values()) == 1:
         layout = [_Shard(number) for number in numbers]
-        job.target.facts.put(_LAYOUT, layout)
+        session.facts.put(_LAYOUT, layout)
         return layout
     # Which indices an alias or pattern stands for can change unnoticed, so this is never remembered.
-    indices = yield from index_names(job.target.name, job.params)
+    indices = yield from index_names(session.facts.target, job.search.params)
     return [_Shard(number, index) for number in numbers for index in indices]
 
 

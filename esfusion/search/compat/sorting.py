@@ -9,67 +9,43 @@ from esfusion.engines.documents import DocKey
 from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Pools
-from esfusion.ranking.lists import Ranked
-from esfusion.search.consistency import hits_by_key
-from esfusion.search.job import Job
-from esfusion.search.retrieval.candidates import Candidates
-from esfusion.search.session import Session, SubSearch
-from esfusion.syntax.tree import BY_SCORE, as_list
+from esfusion.ranking.fuse import Ranked
+from esfusion.request.view import BY_SCORE
+from esfusion.search.legs import Candidates
+from esfusion.search.session import Job, Session, SubSearch, hits_by_key
 from esfusion.wire import Json, Plan, dumps
 
-_AFTER_EVERY_DOCUMENT = 2**31 - 1
+_SCORE_AND_FIELD = (
+    "_score sort criteria cannot be applied with any other criteria. Please select one sort criteria out of them."
+)
+_TRACKS_SCORES = "Hybrid search results when sorted by any field, docId or _id, track_scores must be set to false."
 
 
 def field_sort(job: Job) -> list[Any]:
     """Returns the request's sort keys, or none if it goes by score, once they have passed OpenSearch's checks."""
-    keys, after = _sort_keys(job.body.get("sort")), job.body.get("search_after")
-    if after is not None and job.search.start:
+    view, keys, after = job.view, job.view.sort, job.view.search_after
+    if after is not None and view.start:
         raise EsfusionError("`from` parameter must be set to 0 when `search_after` is used.")
     if keys == [] or (len(keys) == 1 and keys[0] in BY_SCORE):
         if after is not None:
             raise EsfusionError("Sort must contain at least one field.")
         return []
-
     by_score = [key == "_score" or (isinstance(key, dict) and "_score" in key) for key in keys]
     if all(by_score):
         raise Unsupported("sort", "a `hybrid` query is sorted by fields, or once by descending `_score`")
-    if any(by_score):
-        raise EsfusionError(
-            "_score sort criteria cannot be applied with any other criteria. "
-            "Please select one sort criteria out of them."
-        )
-    if job.body.get("track_scores"):
-        raise EsfusionError(
-            "Hybrid search results when sorted by any field, docId or _id, track_scores must be set to false."
-        )
-    if "rescore" in job.body:
-        raise EsfusionError("Cannot use [sort] option in conjunction with [rescore].")
-    if "min_score" in job.body and job.version_of(OpenSearch) >= (3, 5):
-        raise EsfusionError("[min_score] cannot be used in a hybrid query that is sorted by a field")
-    if after is not None and not isinstance(after, list):
-        raise EsfusionError("[search_after] must be a list of sort values")
+    refuses_min_score = view.min_score is not None and job.version_of(OpenSearch) >= (3, 5)
+    problems = {
+        _SCORE_AND_FIELD: any(by_score),
+        _TRACKS_SCORES: "track_scores" in view.features,
+        "Cannot use [sort] option in conjunction with [rescore].": "rescore" in view.features,
+        "[min_score] cannot be used in a hybrid query that is sorted by a field": refuses_min_score,
+        "[search_after] must be a list of sort values": not isinstance(after, list | None),
+    }
+    if problem := next(filter(problems.get, problems), None):
+        raise EsfusionError(problem)
     if after is not None and len(after) != len(keys):
         raise EsfusionError(f"search_after has {len(after)} value(s) but sort has {len(keys)}.")
     return keys
-
-
-def _sort_keys(sort: Any) -> list[Any]:
-    """Returns one key for each field, since one object may name several."""
-    keys: list[Any] = []
-    for key in as_list(sort):
-        keys += [{name: options} for name, options in key.items()] if isinstance(key, dict) else [key]
-    return keys
-
-
-def cursor_for_legs(job: Job) -> Json:
-    """Returns the caller's `search_after` for legs that also sort by `_doc`."""
-    return {"search_after": [*job.body["search_after"], _AFTER_EVERY_DOCUMENT]} if "search_after" in job.body else {}
-
-
-def sort_values(hit: Json, sort: list[Any]) -> list[Any]:
-    """Returns a hit's values for the caller's sort keys, without any that were added to break ties."""
-    values: list[Any] = hit["sort"]
-    return values[: len(sort)]
 
 
 def in_sort_order(session: Session, candidates: Candidates, pools: Pools, fused: Ranked) -> Plan[list[DocKey]]:
@@ -80,10 +56,10 @@ def in_sort_order(session: Session, candidates: Candidates, pools: Pools, fused:
     """
     sort = field_sort(session.job)
     by_cluster = yield from _sorted_by_cluster(session, candidates, sort)
-    places = {dumps(sort_values(hit, sort)): place for place, hit in enumerate(by_cluster.values())}
+    places = {dumps(hit["sort"][: len(sort)]): place for place, hit in enumerate(by_cluster.values())}
 
     def place_of(key: DocKey) -> float:
-        return places.get(dumps(sort_values(candidates.hits[key], sort)), math.inf)
+        return places.get(dumps(candidates.hits[key]["sort"][: len(sort)]), math.inf)
 
     its_shard: dict[DocKey, Iterator[DocKey]] = {}
     for shard in pools:
@@ -99,10 +75,9 @@ def in_sort_order(session: Session, candidates: Candidates, pools: Pools, fused:
 
 
 def _sorted_by_cluster(session: Session, candidates: Candidates, sort: list[Any]) -> Plan[dict[DocKey, Json]]:
-    job, naming = session.job, candidates.naming
+    view = session.job.view
     if not candidates.hits:
         return {}
-    reach = len(candidates.hits) if "collapse" in job.body else job.search.start + job.search.size()
-    body = {"query": candidates.pick(candidates.hits), "sort": sort, "size": min(reach, len(candidates.hits))}
-    body |= {"track_total_hits": False, **naming.asks, **job.inherit("pit", "timeout", "runtime_mappings", "derived")}
-    return hits_by_key(naming, (yield from session.search(SubSearch(body))))
+    body = candidates.search_for(session.job, candidates.hits) | {"sort": sort, **candidates.naming.asks}
+    reach = body["size"] if view.collapse_field else min(body["size"], view.start + view.size)
+    return hits_by_key(candidates.naming, (yield from session.search(SubSearch(body | {"size": reach}))))

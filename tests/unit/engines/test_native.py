@@ -7,7 +7,7 @@ from esfusion.config.pipeline import read_pipeline
 from esfusion.engines.elasticsearch import Elasticsearch
 from esfusion.engines.native import NotNative
 from esfusion.engines.opensearch import OpenSearch
-from esfusion.syntax import read_search, syntax_of
+from esfusion.request.parse import read_search, syntax_of
 
 MATCH = {"match": {"text": "fox"}}
 KNN = {"field": "v", "query_vector": [1], "k": 10, "num_candidates": 20}

@@ -7,11 +7,10 @@ from esfusion.config.profile import BUILT_IN
 from esfusion.fusion.neighbours import packed
 from esfusion.fusion.rule import leg_rules
 from esfusion.fusion.wording import wording_in
-from esfusion.ranking.lists import Ranked
-from esfusion.ranking.refine import Evidence, head_of, refine
-from esfusion.ranking.scoring import fuse, screen
-from esfusion.ranking.traits import traits_of
-from esfusion.syntax.tree import Leg
+from esfusion.ranking.fuse import Ranked, fuse, head_of, screen
+from esfusion.ranking.refine import Evidence, refine
+from esfusion.request.search import Leg, traits_of
+from esfusion.request.text import Text
 from esfusion.tuning.one_weight import FACTORS, fit_weight
 
 AUTO, DOCUMENTS, DIMENSIONS, SEEDS = BUILT_IN["auto"], 500, 64, range(20)
@@ -33,7 +32,7 @@ def search(seed, words_know=False, model_knows=False):
 
 def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, tells_vector=True, text="a few words"):
     knn = {"knn": {"vec": {"vector": query.tolist()}}} if tells_vector else {"neural": {"vec": {"query_text": "a"}}}
-    traits = traits_of([Leg({"match": {"text": text}}), Leg(knn)])
+    traits = traits_of([Leg({"match": {"text": text}}, text=Text(text, ["text"])), Leg(knn)])
     lists = [
         Ranked(name, {int(at): float(scores[at]) for at in np.argsort(-scores)[:50]}, None)
         for name, scores in (("lexical", lexical), ("knn", score_of(vectors @ query)))

@@ -1,0 +1,263 @@
+"""Finds the words that a person typed, in a query that an application built around them.
+
+A clause that gives up its text stops restricting the kNN leg, so this fails closed. It knows a short list of clauses
+and keys, and any other clause stays whole. So does one that may only happen to hold the words that the user typed.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+from esfusion.request.boosts import BOOL_KEYS, WRAPPERS, inner_queries
+from esfusion.request.queries import all_of, as_list, clause
+from esfusion.wildcards import matches
+from esfusion.wire import Json
+
+_ANY_CLAUSE = {"boost", "_name"}
+_ANY_TEXT = _ANY_CLAUSE | {
+    *("query", "operator", "minimum_should_match", "analyzer", "lenient", "zero_terms_query", "cutoff_frequency"),
+    *("fuzziness", "prefix_length", "max_expansions", "fuzzy_transpositions", "fuzzy_rewrite"),
+    "auto_generate_synonyms_phrase_query",
+}
+_ON_FIELDS = _ANY_TEXT | {"fields", "type", "tie_breaker", "slop"}
+_WITH_SYNTAX = _ON_FIELDS | {
+    *("default_field", "default_operator", "flags", "escape", "analyze_wildcard", "allow_leading_wildcard", "rewrite"),
+    *("fuzzy_max_expansions", "fuzzy_prefix_length", "max_determinized_states", "enable_position_increments"),
+    *("phrase_slop", "quote_analyzer", "quote_field_suffix", "time_zone"),
+}
+_FUNCTIONS = {"functions", "weight", "field_value_factor", "script_score", "random_score", "gauss", "exp", "linear"}
+# The clauses that can hold the text, with all the keys that they may have. A `min_score` is none of them.
+_TEXT_CLAUSES = {
+    "match": _ANY_TEXT,
+    "multi_match": _ON_FIELDS,
+    "combined_fields": _ON_FIELDS,
+    "query_string": _WITH_SYNTAX,
+    "simple_query_string": _WITH_SYNTAX,
+}
+_COMPOUNDS = {
+    "bool": BOOL_KEYS,
+    "dis_max": _ANY_CLAUSE | {"queries", "tie_breaker"},
+    "nested": _ANY_CLAUSE | {"query", "path", "score_mode", "ignore_unmapped", "inner_hits"},
+    "function_score": _ANY_CLAUSE | _FUNCTIONS | {"query", "score_mode", "boost_mode", "max_boost"},
+    "script_score": _ANY_CLAUSE | {"query", "script"},
+    "boosting": _ANY_CLAUSE | {"positive", "negative", "negative_boost"},
+    "pinned": _ANY_CLAUSE | {"organic", "ids", "docs"},
+}
+_PHRASES = ("match_phrase", "match_phrase_prefix", "match_bool_prefix")
+_WORD_BY_WORD = ("best_fields", "most_fields", "cross_fields")
+_MOST_FIELDS = 256  # each is looked for in each of the best hits
+_EVERYTHING: Json = {"match_all": {}}
+
+_ESCAPED = re.compile(r"\\.", re.DOTALL)
+# A sign is an operator wherever a term can start, but `c++` is a word. Quotes after digits are inch marks.
+_OPERATORS = r'[|*]|~\d|(^|[\s()"])[-+]|\+-|(?<!\d)"[^"]*"|"[^"]*(?<!\d)"'
+_SYNTAX = {
+    "simple_query_string": re.compile(_OPERATORS),
+    "query_string": re.compile(_OPERATORS + r'|["~:=<>!{}\[\]^?/]|&&|\b(AND|OR|NOT)\b'),
+}
+_CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")  # a word with a letter and several digits
+
+
+class Text(NamedTuple):
+    words: str
+    fields: Sequence[str]  # names or patterns; none if the index's defaults are searched
+
+    @classmethod
+    def of(cls, query: Any, text_fields: Sequence[str] = ()) -> "Text | None":
+        """Returns what a leg looks for: its free text in `text_fields`, or else in any field, or else its phrase."""
+        texts = (text_fields and free_texts(query, text_fields)) or free_texts(query, None) or scored_texts(query)
+        return cls.among(texts, query) if texts else None
+
+    @classmethod
+    def among(cls, texts: Sequence["Text"], query: Any) -> "Text":
+        """Returns the longest of a query's texts, with every field in which the query looks for it."""
+        longest = max(texts, key=lambda text: len(text.words.split()))
+        return next((each for each in scored_texts(query) if each.words == longest.words), longest)
+
+
+@dataclass(frozen=True, slots=True)
+class FreeText:
+    """Tells which clauses of a query hold its one free text."""
+
+    text: Text
+    text_fields: Sequence[str] | None  # None if any field will do
+
+    def is_in(self, query: Any) -> bool:
+        return any(_same_words(each, self.text) for each in free_texts(query, self.text_fields))
+
+    def is_repeated_by(self, query: Any) -> bool:
+        scored = [] if inner_queries(query, "must", "should") else scored_texts(query)
+        return bool(scored) and _same_words(scored[0], self.text)
+
+    def is_repeated_by_filter(self, query: Any, beside_required_text: bool) -> bool:
+        """A filter on one of the text's fields may name a shop or a brand, and must hold if the user types that."""
+        found = _free_text(query, self.text_fields)
+        if not (found and _same_words(found, self.text)):
+            return False
+        own, theirs = found.fields, self.text.fields
+        on_its_fields = set(own) == set(theirs) or (len(own) > 1 and set(own) < set(theirs) and own[0] == theirs[0])
+        # If it asks no more than the text does, it was not written for the text.
+        is_stricter = not _settings(query).keys().isdisjoint(("operator", "default_operator", "minimum_should_match"))
+        return on_its_fields and (is_stricter or not beside_required_text)
+
+    def restrictions_of(self, query: Any) -> list[Json]:
+        """Returns what a query would still require if the text matched every document."""
+        allowed = self._allowed(query)
+        return [] if allowed is _EVERYTHING else [allowed]
+
+    def _allowed(self, query: Any) -> Any:
+        kind, spec = clause(query)
+        if not self.is_in(query):
+            return query
+        if kind in WRAPPERS:
+            return self._allowed(spec[WRAPPERS[kind]])
+        if kind == "nested":
+            inner = self._allowed(spec["query"])
+            return inner if inner is _EVERYTHING else {kind: spec | {"query": inner}}
+        if kind == "dis_max":
+            return self._allowed_by_bool({"should": spec["queries"]})
+        return self._allowed_by_bool(spec) if kind == "bool" else _EVERYTHING
+
+    def _allowed_by_bool(self, spec: Json) -> Json:
+        must, given = as_list(spec.get("must")), as_list(spec.get("filter"))
+        text_is_required = any(map(self.is_in, must))
+        filters = [each for each in map(self._allowed, must) if each is not _EVERYTHING]
+        filters += [each for each in given if not self.is_repeated_by_filter(each, text_is_required)]
+        should, least = [self._allowed(each) for each in as_list(spec.get("should"))], spec.get("minimum_should_match")
+        one_will_do = least in (None, 1, "1") and any(each is _EVERYTHING for each in should)
+        if not one_will_do and (least is not None or not (must or given)):
+            counted: Json = {"should": should} if least is None else {"should": should, "minimum_should_match": least}
+            if must or given:  # beside a required clause, `should` can be optional, so one stands in for those
+                counted["filter"] = _EVERYTHING
+            filters.append({"bool": counted})
+        if spec.get("must_not"):
+            filters.append({"bool": {"must_not": spec["must_not"]}})
+        return all_of(*filters) if filters else _EVERYTHING
+
+
+def free_texts(query: Any, text_fields: Sequence[str] | None) -> list[Text]:
+    """Returns the different free texts that a query ranks by. One that only boosts a required text is not listed."""
+    if found := _free_text(query, text_fields):
+        return [found]
+    kind, spec = clause(query)
+    if kind not in _COMPOUNDS or not spec.keys() <= _COMPOUNDS[kind]:
+        return []
+
+    def texts_at(*places: str) -> list[list[Text]]:
+        return [free_texts(inner, text_fields) for at in places for inner in as_list(spec.get(at))]
+
+    branches, least = texts_at("should", "queries"), str(spec.get("minimum_should_match", 0))
+    required, optional = list(chain(*texts_at("must", WRAPPERS.get(kind, "query")))), list(chain(*branches))
+    if required:
+        counted = [text for text in optional if least != "0" and _same_words(text, required[0])]
+        return _all_needed([*required, *counted])
+    any_will_do = least in ("0", "1") and all(len(texts) < 2 for texts in branches)
+    return _any_will_do(optional) if any_will_do else _all_needed(optional)
+
+
+def _all_needed(texts: Sequence[Text]) -> list[Text]:
+    """The same words in other fields are another text, since they may be there to restrict."""
+    return list({(_tokens(text), frozenset(text.fields)): text for text in reversed(texts)}.values())[::-1]
+
+
+def _any_will_do(texts: Sequence[Text]) -> list[Text]:
+    """Applications try the words in one field after another, and some of them again, such as without stop words."""
+    by_tokens: dict[tuple[str, ...], list[Text]] = {}
+    for text in texts:
+        by_tokens.setdefault(_tokens(text), []).append(text)
+    longest = max(map(set, by_tokens), key=len, default=set[str]())
+    return [_joined(same) for tokens, same in by_tokens.items() if not set(tokens) < longest]
+
+
+def scored_texts(query: Any) -> list[Text]:
+    """Returns every text that adds to a query's score, phrases too, each with all the fields that it is sought in."""
+    by_words: dict[str, list[Text]] = {}
+    for text in _scored(query):
+        by_words.setdefault(text.words, []).append(text)
+    return list(map(_joined, by_words.values()))
+
+
+def _scored(query: Any) -> Iterator[Text]:
+    kind, spec = clause(query)
+    if text := _text_of(query):
+        yield text
+    elif kind in _COMPOUNDS:
+        for place in ("must", "should", "queries", WRAPPERS.get(kind, "query")):
+            for inner in as_list(spec.get(place)):
+                yield from _scored(inner)
+
+
+def _joined(texts: Sequence[Text]) -> Text:
+    return Text(texts[0].words, list(dict.fromkeys(field for text in texts for field in text.fields))[:_MOST_FIELDS])
+
+
+def _tokens(text: Text) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", text.words.casefold()))
+
+
+def _same_words(one: Text, other: Text) -> bool:
+    return one.words == other.words or _tokens(one) == _tokens(other)
+
+
+def _settings(query: Any) -> Json:
+    """Returns a text clause's settings, which a clause on one field keeps under that field."""
+    kind, spec = clause(query)
+    if kind not in ("match", *_PHRASES):
+        return spec
+    return {
+        key: each
+        for value in spec.values()
+        for key, each in (value if isinstance(value, dict) else {"query": value}).items()
+    }
+
+
+def _text_of(query: Any) -> Text | None:
+    kind, spec = clause(query)
+    if kind in ("match", *_PHRASES):
+        return Text(str(_settings(query).get("query")), list(spec)) if len(spec) == 1 else None
+    if kind not in _TEXT_CLAUSES:
+        return None
+    words, fields = str(spec.get("query")), as_list(spec.get("fields") or spec.get("default_field"))
+    words = _ESCAPED.sub(lambda found: found[0][1], words) if _has_syntax(kind, spec) else words
+    return Text(words, [str(field).partition("^")[0] for field in fields])
+
+
+def _has_syntax(kind: str, spec: Json) -> bool:
+    return kind in _SYNTAX and str(spec.get("flags", "ALL")).upper() != "NONE"
+
+
+def _free_text(query: Any, text_fields: Sequence[str] | None) -> Text | None:
+    """Returns a clause's text, if it looks for each word by itself in one of these fields."""
+    kind = clause(query)[0]
+    if kind not in _TEXT_CLAUSES or not (text := _text_of(query)):
+        return None
+    settings = _settings(query)
+    typed = settings.get("query")
+    if not (settings.keys() <= _TEXT_CLAUSES[kind] and settings.get("type", "best_fields") in _WORD_BY_WORD):
+        return None
+    if not (isinstance(typed, str) and any(map(str.isalnum, typed))):
+        return None
+    if _has_syntax(kind, settings) and _SYNTAX[kind].search(_ESCAPED.sub("_", typed)):
+        return None
+    searched = text.fields or ["*"]
+    return (
+        text if text_fields is None or any(matches(each, name) for each in searched for name in text_fields) else None
+    )
+
+
+def first_code(terms: list[str]) -> str | None:
+    """Returns the first of these words that is a code, such as a SKU or an error number."""
+    codes = (_CODE.match(term[:64].lstrip("\"'([")) for term in terms if not term.isalpha())
+    return next((code[0] for code in codes if code), None)
+
+
+def is_only_codes(text: str) -> bool:
+    """Tells whether each word of a query is a code or a number, with at least three digits in all."""
+    terms = [term for term in text.split() if any(map(str.isalnum, term))]
+    # Scripts without case, such as Chinese, also do without spaces, so a whole sentence can look like a code.
+    if any(letter.isalpha() and letter.upper() == letter.lower() for letter in text):
+        return False
+    has_digits = len(re.findall(r"\d", text)) >= 3
+    return has_digits and all(first_code([term]) or not any(map(str.isalpha, term)) for term in terms)

@@ -1,0 +1,179 @@
+"""The one set of documents that every view of a search shows, and the query that stands for it in the last trip.
+
+esfusion picks a plain page of the fused list by itself. For any other view the cluster runs the caller's own request,
+with the fused scores in the text's place, and so sorts, pages, counts, collapses and boosts by its own rules.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from esfusion.engines.documents import DocKey
+from esfusion.fusion.float32 import above
+from esfusion.ranking.fuse import Ranked
+from esfusion.request.queries import all_of, any_of, without_inner_hits
+from esfusion.request.view import CONTEXT
+from esfusion.search.legs import Candidates, LegResult, LegSpec
+from esfusion.search.page import PageSpec, descending, paged, words_to_highlight
+from esfusion.search.session import Job, Session, SubSearch, scored_hits
+from esfusion.search.trips import Trips
+from esfusion.wire import Json, Plan
+
+# A boost multiplies, so no hit may score 0 or nearly: one that is buried must fall below all that are not.
+_LEAST_SHARE = 0.01
+_NARROWEST = 1.001  # a range of text scores that still leaves room for an order
+_RANGE_OF_TIES = 1.1  # for scores that are all equal, where no threshold depends on them
+_NEARLY_ZERO = 1e-12
+_NEGLIGIBLE = 1e-20
+
+
+@dataclass(frozen=True, slots=True)
+class ResultSet:
+    candidates: Candidates
+    listed: Mapping[DocKey, float]  # in order: the fused list, and at 0 the other documents that are known by name
+    open_legs: Sequence[LegResult] = ()  # whose further matches follow those
+    rescoring: Sequence[LegSpec] = ()  # a cascade's other legs. They add no documents, only names and highlights
+    count: int | None = None  # if it is known
+
+    @property
+    def legs_returned_all(self) -> bool:
+        return all(len(leg.hits) < leg.spec.size and not leg.spec.collapse_on for leg in self.open_legs)
+
+    def further_matches(self, job: Job) -> Json:
+        return any_of(without_inner_hits([self.candidates.matches_of(job, leg) for leg in self.open_legs]))
+
+    def annotations(self, job: Job) -> Json:
+        """Returns a query for all that the legs match, which carries their names and inner hits."""
+        rescored = [all_of(self.candidates.pick(self.listed), leg.query) for leg in self.rescoring]
+        matches = self.candidates.match_set(job)
+        return any_of([matches, *rescored]) if rescored and job.search.annotates else matches
+
+
+def result_set(session: Session, trips: Trips, candidates: Candidates, ranked: Ranked) -> Plan[ResultSet]:
+    """Returns every lexical match and every kNN candidate, or only the fused list if the search ends with that."""
+    job, limits = session.job, session.job.profile.max_per
+    results = ResultSet(
+        candidates, ranked.scores, rescoring=[leg for leg in trips.children if leg and leg.only_rescores]
+    )
+    if not trips.ends_with_list:  # neighbours that fusion left out keep their order
+        neighbours = (key for leg in candidates.working if leg.spec.matches_only_its_hits for key in leg.hits)
+        listed = ranked.scores | {key: 0.0 for key in neighbours if key not in ranked.scores}
+        open_legs = [leg for leg in candidates.working if not leg.spec.matches_only_its_hits]
+        results = replace(results, listed=listed, open_legs=open_legs, count=candidates.count())
+    if not limits:
+        return results
+
+    # The cluster can only collapse to one hit, and would merge the documents that lack the field.
+    kept = _within_limits(candidates, results.listed, limits)
+    is_plain_page = trips.may_pick_page and not job.view.features & {"aggs", "suggest"}
+    needs_names = not is_plain_page or job.view.start + job.view.size > len(kept)
+    further = yield from _further_matches(session, results, needs_names)
+    everyone = candidates.with_hits(further)
+    whole = _within_limits(everyone, [*results.listed, *further], limits)
+    listed = {key: results.listed.get(key, 0.0) for key in (whole if needs_names else kept)}
+    return ResultSet(everyone if needs_names else candidates, listed, (), results.rescoring, len(whole))
+
+
+def _further_matches(session: Session, results: ResultSet, needs_names: bool) -> Plan[Mapping[DocKey, Json]]:
+    """Returns the group values of the lexical matches after the list, best first, as far as a page can reach.
+
+    Reading their ids is most of the cost, so matches that are only counted get numbers instead.
+    """
+    job, naming = session.job, results.candidates.naming
+    if results.legs_returned_all:
+        return {key: hit for leg in results.open_legs for key, hit in leg.hits.items() if key not in results.listed}
+    body: Json = {"query": {"bool": {"must": results.further_matches(job), "must_not": naming.select(results.listed)}}}
+    body |= {"size": session.attempt.window, "track_total_hits": False, "docvalue_fields": list(job.profile.max_per)}
+    body |= naming.asks if needs_names else {"stored_fields": "_none_"}
+    response = yield from session.search(SubSearch(body | job.view.part(*CONTEXT)))
+    return scored_hits(naming, response) if needs_names else dict(enumerate(response["hits"]["hits"]))
+
+
+def _within_limits(candidates: Candidates, keys: Iterable[DocKey], limits: Mapping[str, int]) -> list[DocKey]:
+    """Keeps the first few documents of each value. One that lacks a field is not limited by it."""
+    kept, counts = [], Counter[tuple[str, Hashable]]()
+    for key in keys:
+        groups = [(name, value) for name in limits if (value := candidates.group_of(key, name)) is not None]
+        if all(counts[group] < limits[group[0]] for group in groups):
+            counts.update(groups)
+            kept.append(key)
+    return kept
+
+
+def last_trip(job: Job, trips: Trips, results: ResultSet) -> PageSpec:
+    """Returns what is left to ask of the cluster, to show the set as the caller wants it."""
+    view, end = job.view, job.view.start + job.view.size
+    all_are_listed = results.legs_returned_all and all(
+        key in results.listed for leg in results.open_legs for key in leg.hits
+    )
+    if trips.may_pick_page and (not view.size or end <= len(results.listed) or (all_are_listed and end <= 10_000)):
+        within = None if results.open_legs else results.candidates.naming.select(results.listed)
+        return paged(
+            job, replace(_matches(job, results), within=within, count=results.count), list(results.listed), view.size
+        )
+    return callers_request(job, results, trips.order_shows, trips.on_text_scale, trips.min_fused_score is None)
+
+
+def callers_request(
+    job: Job, results: ResultSet, order_shows: bool, on_text_scale: bool, applies_min_score: bool
+) -> PageSpec:
+    """Returns the last trip in which the cluster runs the caller's request, with the set in the text's place."""
+    search, candidates, others = job.search, results.candidates, results.further_matches(job)
+    if order_shows:
+        scores, others_boost = _scaled(job, results, on_text_scale)
+        listed = {"bool": {"must": candidates.naming.with_scores(scores), "filter": candidates.allowed}}
+        unlisted = {"bool": {"must": others, "must_not": candidates.naming.select(scores), "boost": others_boost}}
+        query = any_of([listed, unlisted]) if results.open_legs else listed
+    else:
+        query = any_of([candidates.pick(results.listed), others])
+    if search.annotates:
+        query = {"bool": {"must": query, "should": all_of(results.annotations(job))}}
+    if search.boosts:
+        neighbours = [candidates.found_by(leg) for leg in candidates.working if leg.spec.is_vector]
+        query = search.boosts.around(query, exempt=any_of(neighbours) if search.boosts_of_leg else None)
+    if search.annotates:  # a filter of the legs' stands around them too, but the engines take its inner hits only once
+        query = without_inner_hits(query, repeats_only=True)
+    body = job.view.part("from", "sort", "search_after", "rescore", "track_scores", *["min_score"] * applies_min_score)
+    return replace(
+        _matches(job, results), collapses=True, paged_by_cluster=body | {"query": query, "size": job.view.size}
+    )
+
+
+def _matches(job: Job, results: ResultSet) -> PageSpec:
+    highlighted: Json = {}
+    if "highlight" in job.view.features:
+        highlighted = words_to_highlight([*(leg.spec for leg in results.candidates.working), *results.rescoring])
+        highlighted = without_inner_hits(job.search.boosts.around(highlighted)) if job.search.boosts else highlighted
+    return PageSpec(results.annotations(job), highlighted)
+
+
+def _scaled(job: Job, results: ResultSet, on_text_scale: bool) -> tuple[dict[DocKey, float], float]:
+    """Returns the scores that the cluster is given for the list, and the boost that keeps other matches below it."""
+    import numpy as np  # which is slow to import
+
+    fused, top = list(results.listed.values()), max(next(iter(results.listed.values()), 0.0), 2 * _NEARLY_ZERO)
+    lexical = [leg.ranked().scores.values() for leg in results.candidates.working if not leg.spec.is_vector]
+    last, best = (sum(pick(scores, default=0.0) for scores in lexical) for pick in (min, max))
+    if on_text_scale:
+        scores, others_boost = np.interp(fused, (0.0, top), _text_scale(job, results, last, best)), 1.0
+    elif job.search.boosts:
+        least = top * _LEAST_SHARE
+        scores, others_boost = np.maximum(fused, least), 0.999 * least / max(last, least)
+    else:
+        scores, others_boost = np.maximum(fused, _NEARLY_ZERO), _NEGLIGIBLE
+    # Hits that tie are told apart by their places in the list, unless the request has a sort key for that.
+    ties = [math.isclose(*pair, rel_tol=1e-7) for pair in pairwise(fused)] if job.view.breaks_ties else []
+    return descending(dict(zip(results.listed, scores.tolist(), strict=True)), ties), others_boost
+
+
+def _text_scale(job: Job, results: ResultSet, last: float, best: float) -> tuple[float, float]:
+    """Returns the range for the fused scores, given the lexical leg's last score and its best."""
+    low, high = (above(max(last, best * _LEAST_SHARE)), best) if best else (0.5, 1.0)
+    # The text scores all its other hits 0. Within the narrow range of a few matches, any boost would lift those.
+    if job.search.boosts and job.search.boosts.only_multiply and results.legs_returned_all and not job.view.needs_scale:
+        return high * _LEAST_SHARE, high
+    if high < low * _NARROWEST:
+        return low, low * (_RANGE_OF_TIES if job.view.min_score is None else _NARROWEST)
+    return low, high

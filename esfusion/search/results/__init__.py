@@ -1,1 +1,0 @@
-"""The last trip, and the response."""

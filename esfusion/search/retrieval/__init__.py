@@ -1,1 +1,0 @@
-"""The trips that find and score the candidates."""

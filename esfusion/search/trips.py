@@ -1,0 +1,315 @@
+"""Decides what a search has to do, and in which round trips. Nothing here does I/O."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import unquote
+
+from esfusion.config import Config, Profile
+from esfusion.config.pipeline import Pipeline, read_pipeline
+from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.config.settings import TextRule
+from esfusion.engines.documents import Naming
+from esfusion.engines.elasticsearch import Elasticsearch
+from esfusion.engines.opensearch import OpenSearch
+from esfusion.engines.quirks import Quirk
+from esfusion.errors import Unsupported
+from esfusion.fusion.rule import LegRule, leg_rules
+from esfusion.request.parse import check_size, with_boosts_outside
+from esfusion.request.retrievers import expand
+from esfusion.request.search import Compound, LegTraits, Pins, Search, nodes, traits_of, with_legs
+from esfusion.request.stages import with_pins_outermost
+from esfusion.request.validation import check_version, validate
+from esfusion.request.view import CONTEXT
+from esfusion.search.index_info import IndexInfo
+from esfusion.search.legs import LegSpec, prepare_leg, with_counting
+from esfusion.search.session import Attempt, Job
+from esfusion.wildcards import matches
+
+_MOST_DOCUMENTS = 24  # beyond this, reading those that miss the page costs more than a trip
+_MOST_PINNED = 200  # there are at most 100 pins, but an id may be in several indices
+
+
+@dataclass(frozen=True, slots=True)
+class Trips:
+    """How a search runs under one of esfusion's own profiles, which replaces the request's outermost fusion."""
+
+    fusion: Compound
+    stages: Sequence[Compound]  # the retrievers around it, innermost first
+    # For each of its children: what ranking knows of it, what the profile says of it, and its search if it is a leg.
+    traits: Sequence[LegTraits]
+    rules: Sequence[LegRule]
+    children: Sequence[LegSpec | None]
+    stated_weights: Sequence[float] | None  # by the request or its pipeline
+
+    legs: Sequence[LegSpec]  # the first trip. Each says what it fetches, and whether it counts
+    naming: Naming
+    order_shows: bool  # under a sort by price it does not, and is not worth refining
+    on_text_scale: bool  # the request was written for its text's scores, so the fused ones are mapped onto those
+    min_fused_score: float | None  # the request's `min_score`, unless the cluster holds it against the final scores
+    ends_with_list: bool  # a cascade or a threshold leaves out the matches that were not fused
+    keeps_fused_scores: bool  # on the hits, and not those that the cluster works out from them
+    may_pick_page: bool  # esfusion can take it from the fused list, with no need for the cluster to sort
+
+
+def choose_trips(job: Job, attempt: Attempt) -> Trips:
+    search, view, profile = job.search, job.view, job.profile
+    fusion, stages = search.root, list[Compound]()
+    while fusion.is_stage and isinstance(fusion.children[0], Compound):
+        fusion, stages = fusion.children[0], [fusion, *stages]
+    traits = traits_of(fusion.children)
+    ids, names = [leg.id for leg in traits], [search.names[child] for child in fusion.children]
+    if profile.stored:
+        profile.stored.require_legs(ids)
+    weights = fusion.weights or (job.pipeline.fusion and job.pipeline.fusion.weights) or None
+    rules = leg_rules(profile.rule, names, ("fusion",), weights, ids)
+
+    on_text_scale = _is_for_text_scale(job)
+    on_final_score = on_text_scale if search.syntax == "text" else search.boosts and not search.boosts_of_leg
+    min_fused_score = None if on_final_score else view.min_score
+    thresholds = [
+        least for least in (min_fused_score, *(node.min_score for node in (fusion, *stages))) if least and least > 0
+    ]
+    is_cascade = profile.rule.method == "cascade"
+    keeps_fused_scores = not (view.is_reordered or search.boosts or on_text_scale)
+    may_pick_page = keeps_fused_scores and not (view.is_narrowed or view.aggs_read_scores)
+    order_shows = bool(
+        view.reads_scores or profile.max_per.keys() - {profile.dedup_by} or profile.explain or stages or thresholds
+    )
+    order_shows |= bool(search.boosts and not search.boosts.are_linear)  # they may hold a threshold
+
+    children, legs = _legs(job, attempt, fusion, rules)
+    legs += [spec for stage in stages for spec in pinning_leg(job, attempt, stage)]
+    is_flat = all(children)
+    takes_second_look = (
+        is_cascade
+        or profile.complete
+        or profile.refine
+        or profile.rerank
+        or (search.syntax == "text" and rules[-1].finds_floor)
+    )
+    if profile.refine and is_flat and may_pick_page and not (is_cascade or "aggs" in view.features):
+        legs = with_counting(job, legs)
+    if profile.weighs and order_shows and is_flat and not attempt.is_last:
+        left_out = _unread_fields(job, attempt)
+        legs = [
+            leg.but(fetches=min(profile.refine, leg.size), source={"excludes": left_out} if left_out else True)
+            for leg in legs
+        ]
+    elif not takes_second_look:
+        legs = with_documents_if_few(job, attempt, legs)
+    return Trips(
+        *(fusion, stages, traits, rules, children, weights, legs, naming_for(attempt, legs)),
+        order_shows=order_shows,
+        on_text_scale=on_text_scale,
+        min_fused_score=min_fused_score,
+        ends_with_list=bool(thresholds) or is_cascade or any(stage.ends_list for stage in stages),
+        keeps_fused_scores=keeps_fused_scores,
+        may_pick_page=may_pick_page,
+    )
+
+
+def _is_for_text_scale(job: Job) -> bool:
+    search = job.search
+    if job.profile.has_own_scale:
+        return False
+    if search.syntax == "text":
+        return bool(search.boosts) or job.view.needs_scale
+    return bool(search.boosts and search.boosts_of_leg and not search.boosts.only_multiply)
+
+
+def _legs(
+    job: Job, attempt: Attempt, fusion: Compound, rules: Sequence[LegRule]
+) -> tuple[list[LegSpec | None], list[LegSpec]]:
+    """Returns the search of each child that is a leg, and all the legs that retrieve."""
+    profile, children, legs = job.profile, list[LegSpec | None](), []
+    # One hit more shows whether the cut falls inside a tie. A depth that nobody stated gives way to the index's limit.
+    depth = min(profile.depth + profile.rule.stable_ties, 10_000 if "depth" in profile.stated else attempt.window)
+    for place, (child, rule) in enumerate(zip(fusion.children, rules, strict=True)):
+        if isinstance(child, Compound):
+            children.append(None)
+            legs += legs_below(job, attempt, child)
+            continue
+        spec = prepare_leg(job, attempt, child, depth, deepen=True, prefilter=True)
+        floor = max(
+            child.min_score or 0, rule.floor or 0
+        )  # with the floor on the cluster, what is below it is no match
+        rescores = profile.rule.method == "cascade" and place != profile.rule.retriever and not why_not_scoring(spec)
+        children.append(spec := spec.but(min_score=floor if floor > 0 else None, only_rescores=rescores))
+        legs += [] if rescores else [spec]
+    return children, [leg.but(inherits=(*CONTEXT, "indices_boost"), group_fields=list(profile.max_per)) for leg in legs]
+
+
+def why_not_scoring(leg: LegSpec | None) -> str | None:
+    """Says why a fusion's child cannot score chosen documents, if it cannot."""
+    if leg is None:
+        return "it is a retriever of other legs"
+    if Quirk.NO_FILTER in leg.quirks:
+        return "its vector engine takes no filter"
+    return "it has [collapse]" if leg.collapse_on else None
+
+
+def legs_below(job: Job, attempt: Attempt, node: Compound) -> list[LegSpec]:
+    """Returns every leg below a retriever that follows Elasticsearch's rules, each as deep as its parent's window."""
+    legs = []
+    for child in node.children:
+        if isinstance(child, Compound):
+            legs += legs_below(job, attempt, child)
+            continue
+        leg = prepare_leg(job, attempt, child, node.window or 0)
+        if not (child.section and job.profile.mode == "compat"):  # Elasticsearch loses a `knn` child's threshold
+            leg = leg.but(min_score=child.min_score)
+        if node.kind == "rescorer":
+            leg = leg.but(rescore=node.rescore)
+        elif attempt.one_shard:  # Lucene's numbers then settle every tie, and cost nothing
+            leg = leg.but(sort=[*(leg.sort or ["_score"]), "_doc"])
+        legs.append(leg)
+    return legs + pinning_leg(job, attempt, node)
+
+
+def pinning_leg(job: Job, attempt: Attempt, stage: Compound) -> list[LegSpec]:
+    """Returns the leg that finds a `pinned` retriever's documents, and takes no part in fusion."""
+    if not isinstance(stage.settings, Pins):
+        return []
+    leg = prepare_leg(job, attempt, stage.settings.leg, min(_MOST_PINNED, attempt.window))
+    return [
+        leg.but(
+            name=job.search.names[stage],
+            matches_only_its_hits=True,
+            inherits=CONTEXT,
+            group_fields=list(job.profile.max_per),
+        )
+    ]
+
+
+def with_documents_if_few(job: Job, attempt: Attempt, legs: list[LegSpec]) -> list[LegSpec]:
+    """Has the legs of a shallow search count, and fetch all their hits for the caller, so that it takes one trip."""
+    search, view = job.search, job.view
+    is_shallow = (
+        view.size > 0 and sum(leg.size for leg in legs) <= _MOST_DOCUMENTS and list(search.root.children) == search.legs
+    )
+    asks_more = view.is_reordered or view.features & {"aggs", "suggest", "min_score"} or not view.shows_only_sources
+    adds_more = search.annotates or search.boosts or job.pipeline.on_hits or any(leg.group_fields for leg in legs)
+    if not is_shallow or asks_more or adds_more or attempt.is_last:
+        return legs
+    return [leg.but(fetches=leg.size, source=view.source) for leg in with_counting(job, legs)]
+
+
+def naming_for(attempt: Attempt, legs: Sequence[LegSpec]) -> Naming:
+    """Ids cost nothing more if the legs fetch all their hits."""
+    return attempt.by_id if all(leg.fetches == leg.size and not leg.group_fields for leg in legs) else attempt.naming
+
+
+def _unread_fields(job: Job, attempt: Attempt) -> list[str]:
+    """Returns the fields that weighing does not read, and that are too large to fetch for hits that miss the page."""
+    searched = [
+        name for leg in job.search.legs for name in (*(leg.text.fields if leg.text else ()), *leg.vector_fields)
+    ]
+    tops = {name.partition(".")[0] for name in searched}
+    large = [name for name in attempt.large_fields if not any(matches(top, name.partition(".")[0]) for top in tops)]
+    return sorted([*large, job.text_rule.stored_field] if job.text_rule and job.text_rule.passages else large)
+
+
+def make_job(search: Search, profile: Profile, index: IndexInfo, config: Config, text_rule: TextRule | None) -> Job:
+    """Checks a search, and writes out what its profile, its shorthands and its pipeline mean for the legs."""
+    if ":" in unquote(index.facts.target).partition("<")[0]:  # date math has colons too
+        raise Unsupported("cross-cluster search")
+    pipeline, is_text = _pipeline(search, profile, index), search.syntax == "text"
+    profile = profile if is_text else profile.for_own_legs()
+    _check_depth(search, profile, config)
+    search = _validated(search, profile, index)
+    if profile.mode == "own" and not is_text:
+        search = with_boosts_outside(search)
+    root, params = search.root, dict(search.params)
+    if pipeline.filters or index.default_fields:
+        root = expand(root, index.semantic_text, index.default_fields)
+        root = with_legs(root, lambda leg: replace(leg, filters=(*leg.filters, *pipeline.filters)))
+    if profile.mode == "own" and root.kind not in ("hybrid", "sum"):
+        if all(node.is_stage for node in nodes(root) if isinstance(node, Compound)):
+            root, profile = _with_fusion_of_one(root), _keeping_scores(profile)
+        root = with_pins_outermost(root)
+    elif root.kind not in (
+        "hybrid",
+        "sum",
+    ):  # a retriever's children do not inherit it, and its last search does not score
+        params.pop("search_type", None)
+    if index.pipeline.unread_name:  # the cluster applies it to every search, so its filters hold
+        params["search_pipeline"] = index.pipeline.unread_name
+    if root is not search.root or params != search.params:
+        search = replace(search, root=root, params=params)
+    return Job(
+        search, search.view, profile, index, pipeline, config, text_rule, zlib.crc32(check_size(search, config.limits))
+    )
+
+
+def _pipeline(search: Search, profile: Profile, index: IndexInfo) -> Pipeline:
+    if not index.pipeline.definition:
+        return Pipeline()
+    pipeline = read_pipeline(
+        index.pipeline.definition, OpenSearch.version_to_copy(index.engine, profile.compat_version)
+    )
+    if pipeline.others:
+        raise Unsupported(pipeline.others[0], "esfusion cannot apply this processor of the search pipeline")
+    if not any(leg.keys & {"neural", "neural_sparse"} for leg in search.legs):
+        pipeline = replace(pipeline, on_queries=[])  # they only name models, and none is left to name
+    if pipeline.run_by_cluster and not index.engine.has_search_pipelines:
+        raise Unsupported(pipeline.run_by_cluster[0], "only OpenSearch can run this processor of the search pipeline")
+    return pipeline
+
+
+def _check_depth(search: Search, profile: Profile, config: Config) -> None:
+    depths = [node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)]
+    if profile.mode == "own" or "depth" in profile.stated:
+        depths[0] = profile.depth
+    config.limits.check("depth", "the number of candidates from one leg", max(depths))
+    if profile.complete:  # each leg is asked about the candidates of all the others
+        legs = len(search.legs)
+        config.limits.check("candidates", "the number of scores to complete", profile.depth * legs * (legs - 1))
+
+
+def _validated(search: Search, profile: Profile, index: IndexInfo) -> Search:
+    """Applies the checks of the engine that defines the syntax: all of them under `compat`, and otherwise few."""
+    kind, version = search.root.kind, None
+    if profile.mode == "compat" and kind != "sum":
+        copied = OpenSearch if kind == "hybrid" else Elasticsearch
+        version = copied.version_to_copy(index.engine, profile.compat_version)
+        check_version(search, copied.name, version)
+    if kind not in ("sum", "hybrid"):
+        search = replace(search, root=_adjusted(search.root, profile)) if version else search
+        validate(search, version)
+    return search
+
+
+def _adjusted(node: Compound, profile: Profile) -> Compound:
+    """Gives the outermost fusion the `k`, `depth` and `weights` of a profile that starts from `compat`."""
+    if node.is_stage and isinstance(child := node.children[0], Compound):
+        return replace(node, children=(_adjusted(child, profile),))
+    return replace(
+        node,
+        constant=profile.stated.get("k", node.constant),
+        window=profile.stated.get("depth", node.window),
+        weights=profile.weights_in_order or node.weights,
+    )
+
+
+def _with_fusion_of_one(stage: Compound) -> Compound:
+    """Returns stages around a single leg with a fusion of that leg alone, since an own profile needs one to replace."""
+    (child,) = stage.children
+    inner = _with_fusion_of_one(child) if isinstance(child, Compound) else Compound("sum", (child,))
+    return replace(stage, children=(inner,))
+
+
+def _keeping_scores(profile: Profile) -> Profile:
+    """Returns the profile for a single leg, whose order and scores stay its own."""
+    plain = read_profile({"method": "combsum", "normalize": "none", "weights": [1]}, BUILT_IN, profile, ())
+    return replace(
+        profile,
+        rule=plain.rule,
+        complete=False,
+        refine=0,
+        weighs=False,
+        classes=None,
+        stored=None,
+        probability=None,
+        has_own_scale=bool(profile.rerank),
+    )
