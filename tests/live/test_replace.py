@@ -39,6 +39,11 @@ class Site:
         self.clear()
         self.call("PUT", f"/{self.index}", {"aliases": {self.alias: RED}} | definition)
         self.call("PUT", f"/{self.index}/_doc/old", {"text": "old", "team": "red"})
+        self._wait_for_mapping()
+
+    def _wait_for_mapping(self):
+        """A write can be answered a moment before the field that it added shows in the mapping."""
+        self.call("GET", f"/_cluster/health/{self.index}", params={"wait_for_events": "languid"})
 
     def clear(self):
         for name in self.indices():
@@ -55,7 +60,9 @@ class Site:
         return sorted(hit["_id"] for hit in self.cluster.search(name or self.index, {})["hits"]["hits"])
 
     def write(self):
-        return self.cluster.answer("PUT", f"/{self.index}/_doc/written", {"text": "late", "team": "red"}).ok
+        reply = self.cluster.answer("PUT", f"/{self.index}/_doc/written", {"text": "late", "team": "red"})
+        self._wait_for_mapping()
+        return reply.ok
 
     def require_whole(self):
         assert (self.ids(), self.ids(self.alias)) in ((OLD, OLD), (NEW, ["new-red"]))
