@@ -219,6 +219,7 @@ def text_search(
     # The profile raises k to its depth.
     knn = {"field": rule.vector_field, "query_vector": vector_of(texts[0].words), "k": 1, "num_candidates": _BEAM}
     legs = Leg(lexical, text=Text.among(texts, lexical)), Leg({"knn": knn}, True, tuple(filters))
+    # The profile replaces the sum.
     return replace(_search("text", Compound("sum", legs), body, params), boosts=parts.boosts), None
 
 

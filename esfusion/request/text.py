@@ -151,10 +151,17 @@ def free_texts(query: Any, text_fields: Sequence[str] | None) -> list[Text]:
     branches, least = texts_at("should", "queries"), str(spec.get("minimum_should_match", 0))
     required, optional = list(chain(*texts_at("must", WRAPPERS.get(kind, "query")))), list(chain(*branches))
     if required:
+        # Other words in other fields may be what the user typed, and the required ones a restriction.
+        rivals = [text for text in optional if not _may_boost(text, required[0])]
         counted = [text for text in optional if least != "0" and _same_words(text, required[0])]
-        return _all_needed([*required, *counted])
+        return _all_needed([*required, *rivals, *counted])
     any_will_do = least in ("0", "1") and all(len(texts) < 2 for texts in branches)
     return _any_will_do(optional) if any_will_do else _all_needed(optional)
+
+
+def _may_boost(optional: Text, required: Text) -> bool:
+    in_its_fields = all(any(matches(each, name) for each in required.fields or ["*"]) for name in optional.fields)
+    return in_its_fields or set(_tokens(optional)) <= set(_tokens(required))
 
 
 def _all_needed(texts: Sequence[Text]) -> list[Text]:

@@ -41,7 +41,7 @@ class View:
     features: frozenset[str]  # the keys and parameters that ask for something, such as "aggs" or "explain"
 
     is_reordered: bool  # by a sort, a cursor or a rescorer, so that hits get their scores from the cluster
-    is_narrowed: bool  # by a post filter, groups or a slice, or else logged by the cluster, which must then page
+    cluster_must_page: bool  # by a post filter, groups or a slice, or else logged by the cluster, which must then page
     breaks_ties: bool  # by a further sort key after the score
     reads_scores: bool  # the response depends on them
     aggs_read_scores: bool
@@ -110,7 +110,7 @@ def read_view(body: Json, params: Mapping[str, str]) -> View:
         total_as_int=total_as_int,
         features=features,
         is_reordered=is_sorted or "scroll" in params or "search_after" in body or "rescore" in body,
-        is_narrowed=not body.keys().isdisjoint(("post_filter", "collapse", "slice")) or "ubi" in features,
+        cluster_must_page=not body.keys().isdisjoint(("post_filter", "collapse", "slice")) or "ubi" in features,
         breaks_ties=any(by_score[:-1]),
         reads_scores="min_score" in body or aggs_read_scores or bool(body.get("size", 10) and hits_show_scores),
         aggs_read_scores=aggs_read_scores,

@@ -61,7 +61,7 @@ def plan_search(call: Call, raw: bytes) -> Planned:
 def answer(call: Call, request: Parsed) -> Plan[Reply | Forwarded]:
     """Returns a search's response, its error, or the request to forward."""
     try:
-        outcome = forward_at_once(call, request) or (yield from _fuse(call, request))
+        outcome = forward_at_once(call, request) or (yield from _run_hybrid_search(call, request))
         answered = outcome if isinstance(outcome, Reply) else (yield from _leave_to_cluster(call, request, outcome))
         return (yield from _with_passages(call, request, answered))
     except NothingToSearch as nothing:
@@ -70,7 +70,7 @@ def answer(call: Call, request: Parsed) -> Plan[Reply | Forwarded]:
         return (yield from _refuse(call, error))
 
 
-def _fuse(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
+def _run_hybrid_search(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
     """Looks up the index, chooses the profile and runs the search. Returns why not, if the cluster is to answer it."""
     started, index, vectors = time.monotonic(), None, None
     try:
@@ -107,7 +107,7 @@ def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, 
     vectors = QueryVectors(request.rule, call.headers, request.to_embed)
     plans: list[Plan[Any]] = [
         look_up(call.facts, request.search, call.config, call.rule),
-        vectors.permit(call.facts, call.params),
+        vectors.check_access(call.facts, call.params),
     ]
     index, _ = yield from together(plans, len(plans))
     if (
@@ -118,7 +118,7 @@ def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, 
     ):
         request = call.parse(request.given, enrichers)  # its legs may name the embedder only now
         vectors = QueryVectors(request.rule, call.headers, request.to_embed)
-        yield from vectors.permit(call.facts, call.params)
+        yield from vectors.check_access(call.facts, call.params)
     assert request.search
     return request.search, index, vectors
 
@@ -153,11 +153,9 @@ def _leave_to_cluster(call: Call, request: Parsed, outcome: Outcome) -> Plan[Rep
         log.warning("did not fuse a search (%s): %s", outcome, _summary(outcome.cause))
     body, vectors = request.forwarded, QueryVectors(request.rule, call.headers, request.asks_to_embed)
     fields = yield from vector_fields(call.facts, call.params, call.text_rule if request.shows_documents else None)
-    yield from vectors.permit(call.facts, call.params)
+    yield from vectors.check_access(call.facts, call.params)
     yield from vectors.require()
-    body, params = (
-        hide(body, call.params_for_cluster, fields.hidden) if fields.hidden else (body, call.params_for_cluster)
-    )
+    body, params = hide(body, call.params_for_cluster, fields.hidden)
     if request.syntax == "hybrid" and call.rule and call.rule.pipeline and "search_pipeline" not in params:
         body = {"search_pipeline": call.config.pipelines[call.rule.pipeline]} | body  # the cluster does not know it
     given, raw = request.given

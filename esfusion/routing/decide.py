@@ -11,6 +11,7 @@ from esfusion.request.search import Search, traits_of
 from esfusion.routing.call import Call, Outcome, as_reply
 from esfusion.search.index_info import IndexInfo, OtherModel
 from esfusion.search.query_vectors import Misfit
+from esfusion.search.session import RerankerFailed
 from esfusion.wire import Refused
 
 # The words by which the header `X-Esfusion` says why a search was not fused in full.
@@ -142,7 +143,7 @@ def _reason_to_degrade(error: EsfusionError | Refused, embedder_failed: bool) ->
     if embedder_failed or isinstance(error, Misfit):
         return "embedder"
     status = as_reply(error).status
-    return "leg_failed" if status >= 500 or status == 429 else None
+    return "leg_failed" if (status >= 500 or status == 429) and not isinstance(error, RerankerFailed) else None
 
 
 def _was_fitted_for_other_legs(search: Search, profile: Profile) -> bool:

@@ -17,6 +17,8 @@ def plan_count(call: Call, raw: bytes) -> Planned:
     body = read_object(raw, call.config.limits) if call.is_concerned or _MAY_FUSE.search(raw) else None
     if body is None or not body.keys() <= {"query", "knn", "retriever", "fusion"}:
         return None
+    if call.params.keys() & {"rest_total_hits_as_int", "track_total_hits"}:  # which the cluster refuses for a count
+        return None
     params = dict(call.params)
     search = body | {"size": 0, "track_total_hits": True}
     if "min_score" in params:

@@ -80,7 +80,7 @@ def _near(session: Session, candidates: Candidates, result: LegResult, floor: fl
     hits = result.hits
     if "indices_boost" in session.job.view.features and math.isfinite(floor):
         # Only the cluster knows what they score without their indices' boosts.
-        search = search_for_scores(session.job, candidates, result.spec, list(hits), tell_unseen=False)
+        search = search_for_scores(session.job, candidates, result.spec, list(hits), find_unseen=False)
         unboosted = {key: value for key, value in search.body.items() if key != "indices_boost"}
         hits = scored_hits(candidates.naming, (yield from session.search(search._replace(body=unboosted))))
     return {key for key, hit in hits.items() if hit["_score"] > floor}
@@ -134,7 +134,7 @@ class Floors:
     def _prober(self) -> Prober:
         return Prober(self._session, self._params, self._pit, self._shape)
 
-    def borrow(self) -> Plan[None]:
+    def load(self) -> Plan[None]:
         """Gives a new caller another's measurement, if it holds. This runs beside the legs."""
         if not self._facts.get(_OF_CALLER, self._own):
             yield from self._check()

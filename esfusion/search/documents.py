@@ -39,11 +39,11 @@ def read_more(
     candidates: Candidates,
     keys: Collection[DocKey],
     missing: Missing,
-    tell_unseen: bool,
+    find_unseen: bool,
 ) -> Plan[tuple[Candidates, dict[int, Completed]]]:
     """Fetches these documents and each leg's missing scores, in one round trip if any are not at hand.
 
-    With `tell_unseen`, each leg also tells which documents lack the field that it searches.
+    With `find_unseen`, each leg also tells which documents lack the field that it searches.
     """
     job, health, completed, asked = session.job, session.health, {}, {}
     for place, wanted in missing.items():
@@ -54,7 +54,7 @@ def read_more(
             asked[place] = leg
         else:
             completed[place] = Completed()
-    searches = [search_for_scores(job, candidates, leg, missing[place], tell_unseen) for place, leg in asked.items()]
+    searches = [search_for_scores(job, candidates, leg, missing[place], find_unseen) for place, leg in asked.items()]
     replies = yield from session.send([*searches, *_documents_search(job, candidates, keys)], fail_apart=True)
     candidates = _with_documents(session, candidates, keys, replies[len(asked) :])
     for (place, leg), reply in zip(asked.items(), replies, strict=False):
@@ -81,13 +81,13 @@ def _with_documents(
 
 
 def search_for_scores(
-    job: Job, candidates: Candidates, leg: LegSpec, keys: Sequence[DocKey], tell_unseen: bool
+    job: Job, candidates: Candidates, leg: LegSpec, keys: Sequence[DocKey], find_unseen: bool
 ) -> SubSearch:
     chosen, query = candidates.naming.select(keys), without_inner_hits(leg.query)
     if leg.is_vector and not joins(query):
         query = job.index.engine.prefilter(knn.deepened(query, len(keys))[0], [chosen])
     either = [at_least(query, leg.min_score)]
-    if tell_unseen and not joins(query) and (seen := _has_searched_field(leg)):
+    if find_unseen and not joins(query) and (seen := _has_searched_field(leg)):
         either.append({"bool": {"must_not": seen, "filter": candidates.allowed, "_name": _UNSEEN, "boost": 0}})
     body = candidates.search_for(job, keys) | job.view.part("indices_boost", "explain") | dict(candidates.naming.asks)
     body["query"] = {

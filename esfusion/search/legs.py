@@ -37,7 +37,7 @@ class LegSpec(Struct, frozen=True, eq=False):
     section: Json | None  # the same as a top-level `knn`, if it runs as that
     restrictions: Sequence[Json]  # the filters that its hits have passed
     is_vector: bool
-    matches_only_its_hits: bool  # and not all that its query would match in another search
+    is_top_k: bool  # it matches only its hits, and not all that its query would match in another search
     quirks: Set[Quirk]
     dense_field: str | None  # whose vectors its hits' own sources hold
     sort: Sequence[Any] = ()
@@ -124,7 +124,7 @@ def prepare_leg(
         section=section,
         restrictions=restrictions(queries.without_clauses_on(query, dense_text)),
         is_vector=is_vector,
-        matches_only_its_hits=leg.section or (deepen and is_vector) or bool(dense_text),
+        is_top_k=leg.section or (deepen and is_vector) or bool(dense_text),
         quirks=quirks,
         dense_field=None if Quirk.SPARSE in quirks or joins else next(iter(leg.vector_fields), None),
         sort=queries.as_list(leg.options.get("sort")),
@@ -149,8 +149,8 @@ def with_counting(job: Job, legs: Sequence[LegSpec]) -> list[LegSpec]:
 
     That one counts its own. The others get a filter that lets every hit pass, and marks those that it matches too.
     """
-    open_ended, limit = [leg for leg in legs if not leg.matches_only_its_hits], job.view.counts_up_to
-    counter = open_ended[0] if len(open_ended) == 1 and limit is not False else None
+    unbounded, limit = [leg for leg in legs if not leg.is_top_k], job.view.counts_up_to
+    counter = unbounded[0] if len(unbounded) == 1 and limit is not False else None
     # Marks are scored by one shard's statistics and the leg may not be, so they cannot apply its threshold.
     if not counter or counter.rescore or counter.collapse_on or counter.min_score is not None:
         return list(legs)
@@ -248,7 +248,7 @@ class Candidates:
     def matches_of(self, job: Job, leg: LegResult) -> Json:
         """Returns a query for all that one leg matches, which carries its names and inner hits."""
         spec = leg.spec
-        if spec.matches_only_its_hits:
+        if spec.is_top_k:
             query = self.found_by(leg)
             if spec.leg.annotates:
                 query = any_of([query, all_of(query, spec.query)])

@@ -80,7 +80,7 @@ def fetch_page(session: Session, candidates: Candidates, spec: PageSpec) -> Plan
     # The last attempt cannot start again, so it also fetches the next hits, in case some of the page have gone.
     wanted = [*spec.keys, *spec.following] if is_last and spec.keys else spec.keys
     searches = _searches(session, candidates, spec, wanted if found is None else ())
-    if searches and candidates.hits and not naming.is_id:  # a candidate that has changed has lost its name
+    if searches and candidates.hits and not naming.is_id:  # a candidate that has changed has a new sequence number
         body = {"query": naming.select(candidates.hits), "size": 0, "track_total_hits": True}
         searches["names"] = SubSearch(body, {"request_cache": "false"})
     replies = yield from session.send(list(searches.values()))
@@ -139,33 +139,33 @@ def _at_hand(job: Job, candidates: Candidates, keys: Sequence[DocKey]) -> dict[D
 def _searches(
     session: Session, candidates: Candidates, spec: PageSpec, to_fetch: Sequence[DocKey]
 ) -> dict[str, SubSearch]:
-    """Returns the last trip's searches by name. The first that can takes the counting on."""
+    """Returns the last trip's searches by name. Aggregations and the total go with the page's, if there is one."""
     job, view, searches = session.job, session.job.view, {}
     matching = [spec.matches, spec.within] if spec.within else [spec.matches]
-    counting = view.part("aggs", "suggest")
+    summary = view.part("aggs", "suggest")
     if spec.count is None and view.counts_up_to is not False:
-        counting["track_total_hits"] = view.counts_up_to
+        summary["track_total_hits"] = view.counts_up_to
     # These searches name documents, so they would only push others out of the cluster's request cache.
     uncached = {"request_cache": session.params.get("request_cache", "false")}
     without_hits = view.part(*CONTEXT) | {"size": 0, "track_total_hits": False}
     showing = _showing(job, candidates, spec)
 
-    if spec.aggs_query and "aggs" in counting:
-        searches["aggs"] = SubSearch(without_hits | {"query": spec.aggs_query, "aggs": counting.pop("aggs")}, uncached)
+    if spec.aggs_query and "aggs" in summary:
+        searches["aggs"] = SubSearch(without_hits | {"query": spec.aggs_query, "aggs": summary.pop("aggs")}, uncached)
     if to_fetch:
-        if counting or spec.members:  # the page is lifted above the other matches, which the same search counts
+        if summary or spec.members:  # the page is lifted above the other matches, which the same search counts
             lifted = descending(spec.members) if spec.members else dict.fromkeys(to_fetch, _ABOVE_ALL)
             query = with_scores(candidates, lifted, *matching)
         elif session.attempt.is_last or job.search.annotates:
             query = all_of(candidates.naming.select(to_fetch), *matching)
         else:
             query = candidates.pick(to_fetch)
-        searches["page"] = SubSearch(showing | counting | {"query": query, "size": len(to_fetch)}, {}, "caller")
-        counting = {}
+        searches["page"] = SubSearch(showing | summary | {"query": query, "size": len(to_fetch)}, {}, "caller")
+        summary = {}
     if spec.paged_by_cluster:
-        searches["further"] = SubSearch(showing | counting | spec.paged_by_cluster, {"scroll": view.scroll}, "caller")
-    elif counting:
-        body = without_hits | counting | view.part("post_filter") | {"query": all_of(*matching)}
+        searches["further"] = SubSearch(showing | summary | spec.paged_by_cluster, {"scroll": view.scroll}, "caller")
+    elif summary:
+        body = without_hits | summary | view.part("post_filter") | {"query": all_of(*matching)}
         searches["counts"] = SubSearch(body, uncached)
     return searches
 
@@ -178,23 +178,23 @@ def _showing(job: Job, candidates: Candidates, spec: PageSpec) -> Json:
         shown["docvalue_fields"] = [*as_list(shown.get("docvalue_fields")), job.view.collapse_field]
     if job.view.hides_ids and candidates.naming.is_id:  # but esfusion needs them
         shown |= {"stored_fields": [], "_source": False}
-    if isinstance(shown.get("highlight"), dict):
+    if isinstance(shown.get("highlight"), dict) and shown["highlight"]:
         # Left to the whole query, a highlighter could mark a routing value, or fail on a vector search.
         shown["highlight"] = {"highlight_query": spec.highlighted} | shown["highlight"]
     return shown
 
 
 def respond(
-    session: Session, candidates: Candidates, ranked: Ranked, page: Page, show: Callable[[float], float] | None
+    session: Session, candidates: Candidates, ranked: Ranked, page: Page, format_score: Callable[[float], float] | None
 ) -> Json:
-    """Returns the response for a page. `show` writes a hit's fused score, and with None the cluster's scores stay."""
+    """Returns the response for a page. `format_score` writes a fused score, and with None the cluster's scores stay."""
     job, view, hits = session.job, session.job.view, []
     unasked = [name for asks, names in candidates.naming.stamps.items() if asks not in view.features for name in names]
     unasked += ["_id", "_routing"] if view.hides_ids else []
     for key, found in page.hits.items():
         hit = {name: value for name, value in found.items() if name not in unasked}
-        if show:
-            hit["_score"] = show(ranked.scores.get(key, 0.0))
+        if format_score:
+            hit["_score"] = format_score(ranked.scores.get(key, 0.0))
         # A sort may leave the score out, and the engines write one that is not finite as text.
         score = ranked.scores.get(key, 0.0) if hit.get("_score") is None else float(hit["_score"])
         if "explain" in view.features:
@@ -204,22 +204,20 @@ def respond(
         hits.append(hit)
     total: Json = {"total": page.total} if page.total else {}
     response = page.rest | {"hits": total | {"max_score": page.max_score, "hits": hits}}
-    return seal(session, response, _explained(session, ranked, page) if job.profile.explain else {})
+    return with_health(session, response, _explained(session, ranked, page) if job.profile.explain else {})
 
 
-def seal(session: Session, response: Json, notes: Json) -> Json:
+def with_health(session: Session, response: Json, notes: Json) -> Json:
     """Returns the response with the health of every search that went into it, and with its `fusion` block."""
     view, health = session.job.view, session.health
     skipped = response.get("_shards", {}).get("skipped", 0)
-    sealed: Json = {"took": 0, "timed_out": False, "_shards": {}} | response | health.response_keys(skipped)
+    whole: Json = {"took": 0, "timed_out": False, "_shards": {}} | response | health.response_keys(skipped)
     if "terminate_after" not in view.features:  # OpenSearch 3 also says so when it merely skipped a count
-        sealed.pop("terminated_early", None)
+        whole.pop("terminated_early", None)
     if view.total_as_int:
-        sealed["hits"] = (
-            {"total": None} | sealed["hits"] | {"total": sealed["hits"].get("total", {"value": -1})["value"]}
-        )
+        whole["hits"] = {"total": None} | whole["hits"] | {"total": whole["hits"].get("total", {"value": -1})["value"]}
     notes = notes | health.notes()
-    return sealed | {"fusion": notes} if notes else sealed
+    return whole | {"fusion": notes} if notes else whole
 
 
 def _explained(session: Session, ranked: Ranked, page: Page) -> Json:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from esfusion import tracing
-from esfusion.engines.documents import DocKey
 from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen
 from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
@@ -20,7 +19,7 @@ from esfusion.search.page import Page, fetch_page, respond
 from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
-from esfusion.search.result_set import ResultSet, last_trip, result_set
+from esfusion.search.result_set import ResultSet, page_spec, result_set
 from esfusion.search.retrievers import evaluate
 from esfusion.search.session import SAFE_NAMING, Attempt, Job, LearntQuirk, Session, Stale, WrongNames
 from esfusion.search.stages import apply_stage, rerank
@@ -39,7 +38,7 @@ def fused_search(session: Session) -> Plan[Json]:
     job = session.job
     trips = choose_trips(job, session.attempt)
 
-    # The first trip runs the legs, and each gives a ranked list. Under `auto` they bring their best documents too.
+    # The first trip runs the legs, and each gives a ranked list. The query is embedded while the lexical leg runs.
     candidates, lists = yield from retrieve(session, trips)
 
     # Each of these takes a trip only for scores or documents that the legs did not bring.
@@ -49,17 +48,17 @@ def fused_search(session: Session) -> Plan[Json]:
 
     # The last trip sorts, boosts, aggregates and fetches the page. A plain first page needs none.
     results = yield from result_set(session, trips, candidates, ranked)
-    page = yield from fetch_page(session, results.candidates, last_trip(job, trips, results))
+    page = yield from fetch_page(session, results.candidates, page_spec(job, trips, results))
     if not trips.keeps_fused_scores:
-        return respond(session, candidates, ranked, page, show=None)
-    return respond(session, candidates, ranked, _with_fused_scores(job, results, page), show=float)
+        return respond(session, candidates, ranked, page, format_score=None)
+    return respond(session, candidates, ranked, _with_fused_scores(job, results, page), format_score=float)
 
 
 def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Ranked]]]:
     """Runs the legs, and returns a list for each child of the fusion. An added leg loses its far neighbours."""
     job, lists = session.job, []
     floors = Floors(session) if job.search.syntax == "text" and trips.rules[-1].finds_floor else None
-    plans: list[Plan[Any]] = [run_legs(session, trips.legs, trips.naming), *([floors.borrow()] if floors else [])]
+    plans: list[Plan[Any]] = [run_legs(session, trips.legs, trips.naming), *([floors.load()] if floors else [])]
     candidates, *_ = yield from together(plans, len(plans))
     for child in trips.fusion.children:
         lists.append(
@@ -79,7 +78,7 @@ def _fuse(session: Session, trips: Trips, candidates: Candidates, lists: Sequenc
     profile = session.job.profile
     group_of = partial(candidates.group_of, field_name=profile.dedup_by) if profile.dedup_by else None
     screened = screen(profile, lists, trips.traits, trips.rules, group_of)
-    _, completed = yield from read_more(session, trips, candidates, (), screened.missing, tell_unseen=False)
+    _, completed = yield from read_more(session, trips, candidates, (), screened.missing, find_unseen=False)
     return fuse(profile, session.job.search.names[trips.fusion], screened, completed)
 
 
@@ -87,7 +86,7 @@ def _rescore_best(
     session: Session, trips: Trips, candidates: Candidates, fused: Ranked
 ) -> Plan[tuple[Candidates, Ranked]]:
     """Takes the second look that a profile's `refine` asks for."""
-    head = head_of(session.job.profile, fused, trips.traits) if trips.order_shows else None
+    head = head_of(session.job.profile, fused, trips.traits) if trips.order_matters else None
     if not head:
         return candidates, fused
     from esfusion.ranking.refine import refine
@@ -102,14 +101,9 @@ def gather_evidence(
 ) -> Plan[tuple[Candidates, "Evidence"]]:
     from esfusion.ranking.refine import Evidence
 
-    candidates, completed = yield from read_more(session, trips, candidates, head.keys, head.missing, tell_unseen=True)
-    field, rule = (
-        next((leg.dense_field for leg in trips.children if leg and leg.dense_field), None),
-        session.job.text_rule,
-    )
-    vectors: dict[DocKey, bytes | None] | None = {} if field else None
-    if field and not (session.job.profile.weighs and rule and rule.passages and field == rule.vector_field):
-        vectors = yield from read_vectors(session, candidates, head.keys, field)
+    candidates, completed = yield from read_more(session, trips, candidates, head.keys, head.missing, find_unseen=True)
+    field = next((leg.dense_field for leg in trips.children if leg and leg.dense_field), None)
+    vectors = (yield from read_vectors(session, candidates, head.keys, field)) if field else None
     return candidates, Evidence({key: candidates.source_of(key) for key in head.keys}, completed, vectors)
 
 
@@ -126,15 +120,17 @@ def _rerank(session: Session, trips: Trips, candidates: Candidates, ranked: Rank
     ranked, reranker = ranked.at_least(trips.fusion.min_score), session.job.profile.rerank
     for stage in trips.stages:
         ranked = (yield from apply_stage(session, candidates, stage, ranked)).at_least(stage.min_score)
-    if reranker and trips.order_shows:
+    if reranker and trips.order_matters:
         candidates, ranked = yield from rerank(session, candidates, ranked, reranker, trips.min_fused_score)
     return candidates, ranked.at_least(trips.min_fused_score)
 
 
 def _with_fused_scores(job: Job, results: ResultSet, page: Page) -> Page:
     """Gives the page its best score, and each hit its sort value if the request sorts by score."""
-    is_filtered = "post_filter" in job.view.features and not job.view.start
-    best = results.listed.get(next(iter(page.hits if is_filtered else results.listed), None), 0.0)
+    is_filtered = "post_filter" in job.view.features
+    best: float | None = results.listed.get(next(iter(page.hits if is_filtered else results.listed), None), 0.0)
+    if is_filtered and job.view.start:  # only the cluster knows the best hit that passed
+        best = page.max_score
     hits = (
         {key: hit | {"sort": [results.listed.get(key, 0.0)]} for key, hit in page.hits.items()}
         if job.view.sort

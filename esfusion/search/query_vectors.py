@@ -39,7 +39,7 @@ class QueryVectors:
     def of(self, text: str) -> list[float] | None:
         return loads(self.made[text]) if text in self.made else None
 
-    def permit(self, facts: Facts, params: Mapping[str, str]) -> Plan[None]:
+    def check_access(self, facts: Facts, params: Mapping[str, str]) -> Plan[None]:
         """Checks that the index holds this model's vectors, and that the caller may search before it costs money."""
         if self._rule and self._texts:
             may_cost = self.pending and not self._rule.embedder.is_local

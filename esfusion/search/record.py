@@ -26,7 +26,7 @@ def record_job(job: Job, documents: Documents) -> Plan[Recording]:
         candidates, lists = yield from retrieve(session, trips)
         keys = list(dict.fromkeys(chain.from_iterable(ranked.scores for ranked in lists)))
         missing = {place: [key for key in keys if key not in each.scores] for place, each in enumerate(lists)}
-        _, completed = yield from read_more(session, trips, candidates, (), missing, tell_unseen=True)
+        _, completed = yield from read_more(session, trips, candidates, (), missing, find_unseen=True)
         new = [key for key in keys if key not in documents.sources] if documents.wanted else []
         for start in range(0, len(new), _AT_ONCE):
             _, evidence = yield from gather_evidence(

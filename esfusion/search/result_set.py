@@ -33,16 +33,16 @@ _NEGLIGIBLE = 1e-20
 class ResultSet:
     candidates: Candidates
     listed: Mapping[DocKey, float]  # in order: the fused list, and at 0 the other documents that are known by name
-    open_legs: Sequence[LegResult] = ()  # whose further matches follow those
+    unbounded_legs: Sequence[LegResult] = ()  # whose further matches follow those
     rescoring: Sequence[LegSpec] = ()  # a cascade's other legs. They add no documents, only names and highlights
     count: int | None = None  # if it is known
 
     @property
     def legs_returned_all(self) -> bool:
-        return all(len(leg.hits) < leg.spec.size and not leg.spec.collapse_on for leg in self.open_legs)
+        return all(len(leg.hits) < leg.spec.size and not leg.spec.collapse_on for leg in self.unbounded_legs)
 
     def further_matches(self, job: Job) -> Json:
-        return any_of(without_inner_hits([self.candidates.matches_of(job, leg) for leg in self.open_legs]))
+        return any_of(without_inner_hits([self.candidates.matches_of(job, leg) for leg in self.unbounded_legs]))
 
     def annotations(self, job: Job) -> Json:
         """Returns a query for all that the legs match, which carries their names and inner hits."""
@@ -58,37 +58,39 @@ def result_set(session: Session, trips: Trips, candidates: Candidates, ranked: R
         candidates, ranked.scores, rescoring=[leg for leg in trips.children if leg and leg.only_rescores]
     )
     if not trips.ends_with_list:  # neighbours that fusion left out keep their order
-        neighbours = (key for leg in candidates.working if leg.spec.matches_only_its_hits for key in leg.hits)
+        neighbours = (key for leg in candidates.working if leg.spec.is_top_k for key in leg.hits)
         listed = ranked.scores | {key: 0.0 for key in neighbours if key not in ranked.scores}
-        open_legs = [leg for leg in candidates.working if not leg.spec.matches_only_its_hits]
-        results = replace(results, listed=listed, open_legs=open_legs, count=candidates.count())
+        unbounded_legs = [leg for leg in candidates.working if not leg.spec.is_top_k]
+        results = replace(results, listed=listed, unbounded_legs=unbounded_legs, count=candidates.count())
     if not limits:
         return results
 
     # The cluster can only collapse to one hit, and would merge the documents that lack the field.
     kept = _within_limits(candidates, results.listed, limits)
     is_plain_page = trips.may_pick_page and not job.view.features & {"aggs", "suggest"}
-    needs_names = not is_plain_page or job.view.start + job.view.size > len(kept)
-    further = yield from _further_matches(session, results, needs_names)
+    needs_keys = not is_plain_page or job.view.start + job.view.size > len(kept)
+    further = yield from _further_matches(session, results, needs_keys)
     everyone = candidates.with_hits(further)
     whole = _within_limits(everyone, [*results.listed, *further], limits)
-    listed = {key: results.listed.get(key, 0.0) for key in (whole if needs_names else kept)}
-    return ResultSet(everyone if needs_names else candidates, listed, (), results.rescoring, len(whole))
+    listed = {key: results.listed.get(key, 0.0) for key in (whole if needs_keys else kept)}
+    return ResultSet(everyone if needs_keys else candidates, listed, (), results.rescoring, len(whole))
 
 
-def _further_matches(session: Session, results: ResultSet, needs_names: bool) -> Plan[Mapping[DocKey, Json]]:
+def _further_matches(session: Session, results: ResultSet, needs_keys: bool) -> Plan[Mapping[DocKey, Json]]:
     """Returns the group values of the lexical matches after the list, best first, as far as a page can reach.
 
     Reading their ids is most of the cost, so matches that are only counted get numbers instead.
     """
     job, naming = session.job, results.candidates.naming
     if results.legs_returned_all:
-        return {key: hit for leg in results.open_legs for key, hit in leg.hits.items() if key not in results.listed}
+        return {
+            key: hit for leg in results.unbounded_legs for key, hit in leg.hits.items() if key not in results.listed
+        }
     body: Json = {"query": {"bool": {"must": results.further_matches(job), "must_not": naming.select(results.listed)}}}
     body |= {"size": session.attempt.window, "track_total_hits": False, "docvalue_fields": list(job.profile.max_per)}
-    body |= naming.asks if needs_names else {"stored_fields": "_none_"}
+    body |= naming.asks if needs_keys else {"stored_fields": "_none_"}
     response = yield from session.search(SubSearch(body | job.view.part(*CONTEXT)))
-    return scored_hits(naming, response) if needs_names else dict(enumerate(response["hits"]["hits"]))
+    return scored_hits(naming, response) if needs_keys else dict(enumerate(response["hits"]["hits"]))
 
 
 def _within_limits(candidates: Candidates, keys: Iterable[DocKey], limits: Mapping[str, int]) -> list[DocKey]:
@@ -102,30 +104,30 @@ def _within_limits(candidates: Candidates, keys: Iterable[DocKey], limits: Mappi
     return kept
 
 
-def last_trip(job: Job, trips: Trips, results: ResultSet) -> PageSpec:
+def page_spec(job: Job, trips: Trips, results: ResultSet) -> PageSpec:
     """Returns what is left to ask of the cluster, to show the set as the caller wants it."""
     view, end = job.view, job.view.start + job.view.size
     all_are_listed = results.legs_returned_all and all(
-        key in results.listed for leg in results.open_legs for key in leg.hits
+        key in results.listed for leg in results.unbounded_legs for key in leg.hits
     )
     if trips.may_pick_page and (not view.size or end <= len(results.listed) or (all_are_listed and end <= 10_000)):
-        within = None if results.open_legs else results.candidates.naming.select(results.listed)
+        within = None if results.unbounded_legs else results.candidates.naming.select(results.listed)
         return paged(
             job, replace(_matches(job, results), within=within, count=results.count), list(results.listed), view.size
         )
-    return callers_request(job, results, trips.order_shows, trips.on_text_scale, trips.min_fused_score is None)
+    return callers_request(job, results, trips.order_matters, trips.on_text_scale, trips.min_fused_score is None)
 
 
 def callers_request(
-    job: Job, results: ResultSet, order_shows: bool, on_text_scale: bool, applies_min_score: bool
+    job: Job, results: ResultSet, order_matters: bool, on_text_scale: bool, applies_min_score: bool
 ) -> PageSpec:
     """Returns the last trip in which the cluster runs the caller's request, with the set in the text's place."""
     search, candidates, others = job.search, results.candidates, results.further_matches(job)
-    if order_shows:
+    if order_matters:
         scores, others_boost = _scaled(job, results, on_text_scale)
         listed = {"bool": {"must": candidates.naming.with_scores(scores), "filter": candidates.allowed}}
         unlisted = {"bool": {"must": others, "must_not": candidates.naming.select(scores), "boost": others_boost}}
-        query = any_of([listed, unlisted]) if results.open_legs else listed
+        query = any_of([listed, unlisted]) if results.unbounded_legs else listed
     else:
         query = any_of([candidates.pick(results.listed), others])
     if search.annotates:

@@ -53,6 +53,10 @@ class WrongNames(Stale):
     """The cheap names of this attempt do not pick out one document each."""
 
 
+class RerankerFailed(Refused):
+    """Unlike an added leg's failure, this ends a text search by default."""
+
+
 class LearntQuirk(Exception):
     """The cluster refused something that esfusion can do without. The search starts again."""
 
@@ -128,9 +132,7 @@ class Session:
             key: value for key, value in job.search.params.items() if key not in (*PRESENTATION, "index", "scroll")
         }
         self._chooses_copies = not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE))
-        if (
-            self._chooses_copies
-        ):  # every trip and every page of one query go to the same, which may have refreshed apart
+        if self._chooses_copies:  # replicas refresh at different times, so each trip and page goes to the same ones
             params["preference"] = f"esfusion-{job.checksum}"
         self.params: Mapping[str, str] = params
         self._index = "" if job.view.pit else self.facts.target  # a point in time names its own

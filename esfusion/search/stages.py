@@ -16,7 +16,7 @@ from esfusion.request.search import Compound, Diversity, Leg, Pins, Reranking
 from esfusion.search.documents import read_documents, read_vectors
 from esfusion.search.legs import Candidates
 from esfusion.search.passages import passages_in
-from esfusion.search.session import Job, Session, SubSearch, scored_hits
+from esfusion.search.session import Job, RerankerFailed, Session, SubSearch, as_search_error, scored_hits
 from esfusion.wire import Json, Plan, Rerank, VectorOf
 
 _BEST_ORGANIC = 2.0**127  # Elasticsearch caps other scores here, and the pins stand just above
@@ -45,6 +45,8 @@ def rerank(
         raise SettingError(("fusion", "rerank", "fields"), f"no hit has text in its `_source` at {', '.join(fields)}")
     (reply,) = yield [Rerank(settings.model, query, texts)]
     if not reply.ok:
+        if not job.profile.degrade:
+            raise RerankerFailed(as_search_error(reply))
         session.health.fail_leg("rerank", reply)
         return candidates, ranked
     scores = dict(zip(head, reply.body, strict=True))

@@ -44,7 +44,7 @@ class Trips:
 
     legs: Sequence[LegSpec]  # the first trip. Each says what it fetches, and whether it counts
     naming: Naming
-    order_shows: bool  # under a sort by price it does not, and is not worth refining
+    order_matters: bool  # under a sort by price it does not, and is not worth refining
     on_text_scale: bool  # the request was written for its text's scores, so the fused ones are mapped onto those
     min_fused_score: float | None  # the request's `min_score`, unless the cluster holds it against the final scores
     ends_with_list: bool  # a cascade or a threshold leaves out the matches that were not fused
@@ -54,59 +54,59 @@ class Trips:
 
 def choose_trips(job: Job, attempt: Attempt) -> Trips:
     search, view, profile = job.search, job.view, job.profile
-    fusion, stages = search.root, list[Compound]()
-    while fusion.is_stage and isinstance(fusion.children[0], Compound):
-        fusion, stages = fusion.children[0], [fusion, *stages]
+    fusion, stages = _outermost_fusion(search.root)
     traits = traits_of(fusion.children)
     ids, names = [leg.id for leg in traits], [search.names[child] for child in fusion.children]
     if profile.stored:
         profile.stored.require_legs(ids)
     weights = fusion.weights or (job.pipeline.fusion and job.pipeline.fusion.weights) or None
     rules = leg_rules(profile.rule, names, ("fusion",), weights, ids)
+    children, legs = _legs(job, attempt, fusion, rules)
+    legs += [spec for stage in stages for spec in pinning_leg(job, attempt, stage)]
 
     on_text_scale = _is_for_text_scale(job)
     on_final_score = on_text_scale if search.syntax == "text" else search.boosts and not search.boosts_of_leg
     min_fused_score = None if on_final_score else view.min_score
-    thresholds = [
-        least for least in (min_fused_score, *(node.min_score for node in (fusion, *stages))) if least and least > 0
-    ]
-    is_cascade = profile.rule.method == "cascade"
+    has_threshold = max(min_fused_score or 0, *(node.min_score or 0 for node in (fusion, *stages))) > 0
+    picks_by_order = has_threshold or stages or profile.max_per.keys() - {profile.dedup_by}
+    boosts_may_cut = search.boosts and not search.boosts.are_linear
     keeps_fused_scores = not (view.is_reordered or search.boosts or on_text_scale)
-    may_pick_page = keeps_fused_scores and not (view.is_narrowed or view.aggs_read_scores)
-    order_shows = bool(
-        view.reads_scores or profile.max_per.keys() - {profile.dedup_by} or profile.explain or stages or thresholds
-    )
-    order_shows |= bool(search.boosts and not search.boosts.are_linear)  # they may hold a threshold
-
-    children, legs = _legs(job, attempt, fusion, rules)
-    legs += [spec for stage in stages for spec in pinning_leg(job, attempt, stage)]
-    is_flat = all(children)
-    takes_second_look = (
-        is_cascade
-        or profile.complete
-        or profile.refine
-        or profile.rerank
-        or (search.syntax == "text" and rules[-1].finds_floor)
-    )
-    if profile.refine and is_flat and may_pick_page and not (is_cascade or "aggs" in view.features):
-        legs = with_counting(job, legs)
-    if profile.weighs and order_shows and is_flat and not attempt.is_last:
-        left_out = _unread_fields(job, attempt)
-        legs = [
-            leg.but(fetches=min(profile.refine, leg.size), source={"excludes": left_out} if left_out else True)
-            for leg in legs
-        ]
-    elif not takes_second_look:
-        legs = with_documents_if_few(job, attempt, legs)
-    return Trips(
-        *(fusion, stages, traits, rules, children, weights, legs, naming_for(attempt, legs)),
-        order_shows=order_shows,
+    trips = Trips(
+        *(fusion, stages, traits, rules, children, weights, legs, attempt.naming),
+        order_matters=bool(view.reads_scores or profile.explain or picks_by_order or boosts_may_cut),
         on_text_scale=on_text_scale,
         min_fused_score=min_fused_score,
-        ends_with_list=bool(thresholds) or is_cascade or any(stage.ends_list for stage in stages),
+        ends_with_list=has_threshold or profile.rule.method == "cascade" or any(each.ends_list for each in stages),
         keeps_fused_scores=keeps_fused_scores,
-        may_pick_page=may_pick_page,
+        may_pick_page=keeps_fused_scores and not (view.cluster_must_page or view.aggs_read_scores),
     )
+    legs = _with_what_saves_a_trip(job, attempt, trips)
+    return replace(trips, legs=legs, naming=naming_for(attempt, legs))
+
+
+def _outermost_fusion(node: Compound) -> tuple[Compound, list[Compound]]:
+    """Returns the fusion that a profile replaces, and the stages around it, innermost first."""
+    stages = list[Compound]()
+    while node.is_stage and isinstance(node.children[0], Compound):
+        node, stages = node.children[0], [node, *stages]
+    return node, stages
+
+
+def _with_what_saves_a_trip(job: Job, attempt: Attempt, trips: Trips) -> list[LegSpec]:
+    """Has the legs count the total, and bring their best documents, where a later trip would have to."""
+    profile, legs, is_cascade = job.profile, list(trips.legs), job.profile.rule.method == "cascade"
+    if not profile.refine:
+        has_cut_off = job.search.syntax == "text" and trips.rules[-1].finds_floor
+        needs_more = is_cascade or profile.complete or profile.rerank or has_cut_off
+        return legs if needs_more else with_documents_if_few(job, attempt, legs)
+    if not all(trips.children):  # a retriever among them has its own legs
+        return legs
+    if trips.may_pick_page and not (is_cascade or "aggs" in job.view.features):
+        legs = with_counting(job, legs)
+    if not (profile.weighs and trips.order_matters) or attempt.is_last:
+        return legs
+    source = {"excludes": left_out} if (left_out := _unread_fields(job, attempt)) else True
+    return [leg.but(fetches=min(profile.refine, leg.size), source=source) for leg in legs]
 
 
 def _is_for_text_scale(job: Job) -> bool:
@@ -173,12 +173,7 @@ def pinning_leg(job: Job, attempt: Attempt, stage: Compound) -> list[LegSpec]:
         return []
     leg = prepare_leg(job, attempt, stage.settings.leg, min(_MOST_PINNED, attempt.window))
     return [
-        leg.but(
-            name=job.search.names[stage],
-            matches_only_its_hits=True,
-            inherits=CONTEXT,
-            group_fields=list(job.profile.max_per),
-        )
+        leg.but(name=job.search.names[stage], is_top_k=True, inherits=CONTEXT, group_fields=list(job.profile.max_per))
     ]
 
 
@@ -207,7 +202,7 @@ def _unread_fields(job: Job, attempt: Attempt) -> list[str]:
     ]
     tops = {name.partition(".")[0] for name in searched}
     large = [name for name in attempt.large_fields if not any(matches(top, name.partition(".")[0]) for top in tops)]
-    return sorted([*large, job.text_rule.stored_field] if job.text_rule and job.text_rule.passages else large)
+    return sorted(large)
 
 
 def make_job(search: Search, profile: Profile, index: IndexInfo, config: Config, text_rule: TextRule | None) -> Job:
@@ -258,10 +253,10 @@ def _pipeline(search: Search, profile: Profile, index: IndexInfo) -> Pipeline:
 
 
 def _check_depth(search: Search, profile: Profile, config: Config) -> None:
-    depths = [node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)]
+    depths = {node: node.window or 0 for node in nodes(search.root) if isinstance(node, Compound)}
     if profile.mode == "own" or "depth" in profile.stated:
-        depths[0] = profile.depth
-    config.limits.check("depth", "the number of candidates from one leg", max(depths))
+        depths[_outermost_fusion(search.root)[0]] = profile.depth
+    config.limits.check("depth", "the number of candidates from one leg", max(depths.values()))
     if profile.complete:  # each leg is asked about the candidates of all the others
         legs = len(search.legs)
         config.limits.check("candidates", "the number of scores to complete", profile.depth * legs * (legs - 1))

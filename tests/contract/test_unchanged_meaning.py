@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.embedders import CONFIG, RULE, asked_of_reranker, read_by_reranker
-from tests.entries import http
+from tests.entries import Failed, http
 from tests.indices import COLOURS, hits, ids, knn, match, random_docs, scores, summed, total
 
 RERANKERS = {name: {"function": f"tests.embedders:{name}"} for name in ("noting_reranker", "unimpressed", "by_logit")}
@@ -134,3 +134,36 @@ def test_esfusion_asks_for_no_more_hits_than_the_index_allows(entry, engine, mak
             assert len({hit["_source"]["product"] for hit in page}) == 10
     refusal = entry.refusal(index, {"query": match(), "sort": ["price"], "from": window, "fusion": "auto"})
     assert "Result window is too large" in str(refusal)
+
+
+def test_an_empty_highlight_is_taken(entry, five):
+    assert ids(entry.search(five, {"query": match(), "highlight": {}, "fusion": "auto"})) == ids(
+        entry.search(five, {"query": match()})
+    )
+
+
+def test_a_required_match_beside_optional_text_in_another_field_restricts(configured, five):
+    entry = configured(**CONFIG | {"rules": [RULE | {"text_fields": ["text", "colour"]}]})
+    query = {"bool": {"should": match(), "must": {"match": {"colour": "blue"}}}}
+    assert sorted(ids(entry.search(five, {"query": query}))) == ["2", "4"]
+
+
+def test_the_best_score_of_a_later_page_is_that_of_a_hit_which_passes_the_post_filter(entry, five):
+    body = {"query": match(), "post_filter": {"term": {"colour": "blue"}}}
+    first, second = (entry.search(five, body | {"from": start})["hits"]["max_score"] for start in (0, 1))
+    assert second == pytest.approx(first)
+
+
+def test_a_count_with_a_parameter_of_searches_is_refused_by_the_cluster(entry, five):
+    with pytest.raises(Failed, match=r"400.*track_total_hits"):
+        entry.request("POST", f"/{five}/_count", {"query": match()}, {"track_total_hits": "false"})
+
+
+def test_a_failed_reranker_fails_a_text_search_and_is_not_taken_for_its_knn_leg(configured, five):
+    careful = {"careful": {"profile": "auto", "rerank": "broken"}}
+    more = {
+        "rerankers": {"broken": {"function": "math:sqrt"}},
+        "profiles": careful,
+        "rules": [RULE | {"profile": "careful"}],
+    }
+    assert "reranker" in str(configured(**CONFIG | more).refusal(five, {"query": match()}))

@@ -9,7 +9,7 @@ from esfusion.ranking.fuse import Ranked
 from esfusion.request.queries import any_of
 from esfusion.request.search import Compound, Leg, nodes
 from esfusion.search.legs import Candidates, Failures, prepare_leg, run_legs
-from esfusion.search.page import PageSpec, fetch_page, paged, respond, seal, with_scores, words_to_highlight
+from esfusion.search.page import PageSpec, fetch_page, paged, respond, with_health, with_scores, words_to_highlight
 from esfusion.search.retrievers import evaluate
 from esfusion.search.session import Job, Session, SubSearch, as_search_error
 from esfusion.search.trips import legs_below, naming_for, with_documents_if_few
@@ -45,7 +45,7 @@ def _size(job: Job) -> int:
 
 def _cluster_pages(job: Job) -> bool:
     """Tells whether the cluster must be given the whole list, since it moves hits up the page or reads their scores."""
-    return job.view.is_narrowed or job.view.aggs_read_scores
+    return job.view.cluster_must_page or job.view.aggs_read_scores
 
 
 def _min_score(job: Job) -> float:
@@ -114,4 +114,4 @@ def copy_sum(session: Session) -> Plan[Json]:
     response = yield from session.search(SubSearch(body, params, "caller"))
     if any("sort" not in hit and not isinstance(hit.get("_score"), float | int) for hit in response["hits"]["hits"]):
         raise EsfusionError("the sum of a hit's scores is not finite; lower the query's boosts")
-    return seal(session, response, {})
+    return with_health(session, response, {})

@@ -47,7 +47,9 @@ def copy_hybrid(session: Session) -> Plan[Json]:
         spec = callers_request(
             job, ResultSet(candidates, fused.scores), True, on_text_scale=False, applies_min_score=True
         )
-        return respond(session, candidates, fused, (yield from fetch_page(session, candidates, spec)), show=None)
+        return respond(
+            session, candidates, fused, (yield from fetch_page(session, candidates, spec)), format_score=None
+        )
     if sort:
         order = yield from in_sort_order(session, candidates, pools, fused)
         fused = replace(fused, scores={key: fused.scores[key] for key in order})
