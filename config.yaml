@@ -35,6 +35,5 @@ rules:
     profile: mostly-semantic # for a search that chooses no profile
 #  - index: products
 #    text_fields: [title, text] # by the names that your queries use
-#    vector_field: embedding
 #    embedder: minilm
 #    embed_writes: true

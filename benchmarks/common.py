@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import VECTOR_INDICES
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.queries import Query
 
@@ -36,3 +38,9 @@ def print_table(heading: Iterable[object], rows: Iterable[Iterable[object]]) -> 
     for row in (heading, ["---"] * len(heading), *rows):
         print("|", " | ".join(map(str, row)), "|")
     print(flush=True)
+
+
+def delete_with_vectors(cluster: Cluster, index: str, stem: str) -> None:
+    """Deletes an index, and the vector indices whose names go on with this stem."""
+    vectors = cluster.call("GET", f"/{VECTOR_INDICES}{stem}*", params={"expand_wildcards": "all"})
+    cluster.call("DELETE", "/" + ",".join([index, *vectors]))

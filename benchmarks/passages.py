@@ -16,14 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import print_table
+from benchmarks.common import delete_with_vectors, print_table
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import read_config
 from esfusion.corpus.load import load
-from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import ENGINES, run_engine
 from esfusion.models.embedder import Embedder
 from esfusion.vectors.best_passages import meaning_scores, passages_of, word_scores
+from esfusion.vectors.entries import EVERYTHING
+from esfusion.vectors.index import entries_search, entry_of
+from esfusion.vectors.recipe import vector_index_of
 
 RULE = {"text_fields": ["text"], "vector_field": "embedding", "embedder": "minilm"}
 CONFIG = {
@@ -40,8 +42,10 @@ def measure(cluster: Cluster, name: str, queries: list[dict[str, Any]]) -> None:
     index, whole = f"{name}-passages", f"{name}-whole"
     rule = cluster.config.text_rule_for(index)
     assert rule
-    stored = cluster.search(index, {"size": 100, "_source": ["text", "embedding"]})["hits"]["hits"]
-    meetings = {hit["_id"]: passages_of(rule, hit["_source"]) for hit in stored}
+    stored = cluster.search(index, {"size": 100, "_source": ["text"]})["hits"]["hits"]
+    search = entries_search({"terms": {"id": [hit["_id"] for hit in stored]}}, 1000, EVERYTHING)
+    (entries,) = cluster.run(vector_index_of(rule).entries([search]))
+    meetings = {hit["_id"]: passages_of(rule, hit["_source"], entry_of(hit["_source"], entries)) for hit in stored}
     vectors = Embedder(rule.embedder).embed([query["text"] for query in queries]).tolist()
     found, ranks = defaultdict(list), defaultdict(list)
     for query, vector in zip(queries, vectors, strict=True):
@@ -83,7 +87,7 @@ def main() -> None:
         name = f"bench-{uuid.uuid4().hex[:8]}"
         for index in (f"{name}-passages", f"{name}-whole"):
             load(cluster, index, args.folder, embedder="minilm")
-            stack.callback(delete_index, cluster, index)
+            stack.callback(delete_with_vectors, cluster, index, "passages-")
         measure(cluster, name, queries)
 
 

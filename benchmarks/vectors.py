@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 import urllib3
 import yaml
 
-from benchmarks.common import print_table
+from benchmarks.common import delete_with_vectors, print_table
 from benchmarks.corpora import instant
 from benchmarks.proxy import running_proxy
 from esfusion.clients.cluster import Cluster
@@ -46,7 +45,7 @@ class Bench:
         fields = {"text": {"type": "text"}} | ({"vec": engine.vector_mapping(dimensions)} if dimensions else {})
         settings = {"number_of_replicas": 0, **engine.vector_settings}
         self.cluster.call("PUT", f"/{name}", {"settings": settings, "mappings": {"properties": fields}})
-        self._stack.callback(self.cluster.call, "DELETE", f"/{name}")
+        self._stack.callback(delete_with_vectors, self.cluster, name, self.prefix)
         for start in range(0, len(texts), 5000):
             numbered = enumerate(texts[start : start + 5000], start)
             lines = [line for n, text in numbered for line in ({"index": {"_id": n}}, {"text": text})]
@@ -111,7 +110,7 @@ def instant_model(bench: Bench) -> list[Any]:
 
     texts = texts_of(8000)
     scan_and_update(bench.index(texts[:1000], 384))  # warms the engine up
-    ours = _seconds(bench.embed, bench.index(texts, 384), "instant")
+    ours = _seconds(bench.embed, bench.index(texts), "instant")
     theirs = _seconds(scan_and_update, bench.index(texts, 384))
     return ["Documents a second with an instant model, against scan and bulk", len(texts) / ours, len(texts) / theirs]
 
@@ -127,7 +126,7 @@ def bulk(bench: Bench) -> list[Any]:
         lines = [line for n, each in enumerate(documents, start) for line in ({"index": {"_id": n}}, each)]
         return b"".join(msgspec.json.encode(line, enc_hook=lambda array: array.tolist()) + b"\n" for line in lines)
 
-    texts, through, direct = texts_of(6000), bench.index([], 384), bench.index([], 384)
+    texts, through, direct = texts_of(6000), bench.index([]), bench.index([], 384)
     ours, theirs = [], []
     with running_proxy(folder=bench.folder, config=bench.config("instant")) as proxy:
         for start in range(0, len(texts), 500):
@@ -137,19 +136,6 @@ def bulk(bench: Bench) -> list[Any]:
             theirs.append(_seconds(send, bench.url, direct, body_of(with_vectors, start)))
     what = "Milliseconds for a bulk of 500 by the proxy, against one sent direct with its vectors"
     return [what, 1000 * statistics.median(ours), 1000 * statistics.median(theirs)]
-
-
-def memory(bench: Bench) -> list[Any]:
-    def peak(count: int) -> float:
-        most = 0
-        with bench.embedding(bench.index(texts_of(count, words=10)), "tiny") as process:
-            while process.poll() is None:
-                most = max(most, psutil.Process(process.pid).memory_info().rss)
-                time.sleep(0.1)
-        assert process.returncode == 0
-        return most / 2**20
-
-    return ["Peak MB of `embed` at 200,000 documents, against 20,000", peak(200_000), peak(20_000)]
 
 
 def searches(bench: Bench) -> list[Any]:
@@ -178,7 +164,7 @@ def searches(bench: Bench) -> list[Any]:
         return ["A text search's p95 ms during a backfill, against none", during, p95(proxy.url, 10)]
 
 
-PARTS = {each.__name__: each for each in (real_model, instant_model, bulk, memory, searches)}
+PARTS = {each.__name__: each for each in (real_model, instant_model, bulk, searches)}
 
 
 def main() -> None:

@@ -14,9 +14,8 @@ from typing import Any
 
 from esfusion import forks
 from esfusion.experiments.log import flush_logs
-from esfusion.wire import Plan
+from esfusion.wire import Background, Plan
 
-MOST_OF_A_KIND = 4  # further plans are dropped without being started, so slow ones cannot pile up
 LIFE_SECONDS = 30
 CLOSE_SECONDS = 5
 
@@ -65,11 +64,11 @@ class _Jobs:
         self._inherited += self._running  # collecting them would run their `finally` blocks a second time
         self._running, self._lock = [], threading.Lock()
 
-    def admit(self, job: _Job) -> bool:
+    def admit(self, job: _Job, most: int) -> bool:
         with self._lock:
             # A task never ends once its event loop is closed.
             self._running = [each for each in self._running if not (each.task and each.task.get_loop().is_closed())]
-            if sum(1 for each in self._running if each.kind == job.kind) >= MOST_OF_A_KIND:
+            if sum(1 for each in self._running if each.kind == job.kind) >= most:
                 return False
             self._running.append(job)
             return True
@@ -86,16 +85,16 @@ class _Jobs:
 _jobs = _Jobs()
 
 
-def start(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], None]) -> bool:
+def start(step: Background, owner: object, drive: Callable[[Plan[None]], None]) -> bool:
     """Runs a plan in a thread, and tells whether there was room. The plan reports its own failures."""
-    job = _Job(plan, owner)
+    job = _Job(step.plan, owner)
 
     def run() -> None:
         with suppress(Exception):
             drive(job.steps())
         _jobs.remove(job)
 
-    if not _jobs.admit(job):
+    if not _jobs.admit(job, step.most):
         return False
     try:
         threading.Thread(target=run, name="esfusion-background", daemon=True).start()
@@ -105,16 +104,16 @@ def start(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], None]) 
     return True
 
 
-def start_async(plan: Plan[None], owner: object, drive: Callable[[Plan[None]], Awaitable[None]]) -> bool:
+def start_async(step: Background, owner: object, drive: Callable[[Plan[None]], Awaitable[None]]) -> bool:
     """Runs a plan in a task, and tells whether there was room. The plan reports its own failures."""
-    job = _Job(plan, owner)
+    job = _Job(step.plan, owner)
 
     async def run() -> None:
         with suppress(Exception):
             async with asyncio.timeout(LIFE_SECONDS):
-                await drive(plan)
+                await drive(step.plan)
 
-    if not _jobs.admit(job):
+    if not _jobs.admit(job, step.most):
         return False
     job.task = asyncio.create_task(run())
     job.task.add_done_callback(lambda _: _jobs.remove(job))

@@ -61,7 +61,7 @@ def drive(plan: Plan[T], send: Callable[[Request], Reply], owner: object = None)
         if isinstance(step, Request):
             return send(step)
         if isinstance(step, Background):
-            return _DONE if background.start(step.plan, owner, lambda plan: drive(plan, send, owner)) else _NO_ROOM
+            return _DONE if background.start(step, owner, lambda plan: drive(plan, send, owner)) else _NO_ROOM
         if isinstance(step, Wait):
             wait([step.done], step.until - time.monotonic())
             return _DONE
@@ -108,7 +108,7 @@ async def drive_async(
         if isinstance(step, Request):
             return await send(step)
         if isinstance(step, Background):
-            started = background.start_async(step.plan, owner, lambda plan: drive_async(plan, send, owner))
+            started = background.start_async(step, owner, lambda plan: drive_async(plan, send, owner))
             return _DONE if started else _NO_ROOM
         if isinstance(step, Wait):
             await _wait_async(step, deadline)

@@ -66,7 +66,7 @@ class _ManyFound(_Found, total=False):
 
 
 _hits, _one, _many = Decoder(_Hits).decode, Decoder(dict[str, Raw]).decode, Decoder(_Many).decode
-_found, _list = Decoder(_ManyFound).decode, Decoder(list[Raw]).decode
+_found = Decoder(_ManyFound).decode
 _NEXT_VALUE = re.compile(r"[^\s,:]")
 
 
@@ -103,42 +103,19 @@ def members(data: bytes | Raw) -> Json:
     try:
         return _one(data)
     except ValueError:
-        parts = _parts(data, "{")
+        parts = _parts(data)
         return {loads(key): value for key, value in zip(parts, parts, strict=True)}
 
 
-def elements(data: bytes | Raw) -> list[Raw]:
-    """Returns a list's values, unparsed. Raises ValueError if it is no list."""
-    try:
-        return _list(data)
-    except ValueError:
-        return list(_parts(data, "["))
-
-
-def _parts(data: bytes | Raw, bracket: str) -> Iterator[Raw]:
-    """Yields the keys and values in a list or an object that holds comments, or half of a surrogate pair."""
+def _parts(data: bytes | Raw) -> Iterator[Raw]:
+    """Yields the keys and values in an object that holds comments, or half of a surrogate pair."""
     text = parse_body(bytes(data))[1].decode().strip()
-    if not text.startswith(bracket):
-        raise ValueError(f"expected {bracket}")
+    if not text.startswith("{"):
+        raise ValueError("expected an object")
     end = 1
     while (found := _NEXT_VALUE.search(text, end)) and found.end() < len(text):
         _, end = json.JSONDecoder().raw_decode(text, found.start())
         yield Raw(text[found.start() : end].encode())
-
-
-def _with_exact_source(hit: Raw) -> Json:
-    return {key: raw if key == "_source" else loads(raw) for key, raw in members(hit).items()}
-
-
-def _loads_exactly(data: bytes) -> Any:
-    response = {key: raw if key in ("hits", "docs") else loads(raw) for key, raw in members(data).items()}
-    if "docs" in response:
-        response["docs"] = [_with_exact_source(each) for each in elements(response["docs"])]
-    if "hits" in response:
-        parts = members(response["hits"])
-        hits = [_with_exact_source(each) for each in elements(parts.pop("hits"))]
-        response["hits"] = {key: loads(raw) for key, raw in parts.items()} | {"hits": hits}
-    return response
 
 
 def with_source_opened(hit: Json) -> Json:
@@ -153,8 +130,6 @@ def with_source_opened(hit: Json) -> Json:
 
 
 def parser_for(request: Request) -> Callable[[bytes], Any]:
-    if request.sources == "exact":
-        return _loads_exactly
     if request.sources != "whole":
         return _loads_documents if request.sources else loads
     return _loads_msearch if request.media_type == NDJSON else _loads_search

@@ -5,6 +5,7 @@ A driver (a client, the proxy) sends the batch concurrently.
 """
 
 import json
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -89,8 +90,8 @@ class Request:
     params: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
     # A driver may leave the reply's sources as bytes: each one "whole", or each of its values if "opened".
-    # With "exact" it must leave each one whole, of a search or an `_mget`, since they will be written back.
-    sources: Literal["whole", "opened", "exact"] | None = None
+    sources: Literal["whole", "opened"] | None = None
+    is_for_vectors: bool = False  # it goes to a vector index, for which the proxy may have a login of its own
 
     @property
     def media_type(self) -> str:
@@ -131,6 +132,7 @@ class Background:
     """A plan for the driver to run by itself, if it has room. The reply comes at once, and is an error if not."""
 
     plan: "Plan[None]"
+    most: int = 4  # of its kind at once, so that slow ones cannot pile up
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +153,10 @@ class Reply:
     @property
     def ok(self) -> bool:
         return self.status < 300
+
+    def items(self) -> list["Reply"]:
+        """Returns the reply to each search of an `_msearch`."""
+        return [Reply(each.pop("status", 500 if "error" in each else 200), each) for each in self.body["responses"]]
 
     @property
     def cause(self) -> Json:
@@ -215,3 +221,22 @@ def together(plans: Sequence[Plan[T]], at_once: int) -> Plan[list[T]]:
         answers = iter((yield batch) if batch else ())
         due = [(position, plan, [next(answers) for _ in requests]) for position, plan, requests in asked]
     return [results[position] for position in range(len(plans))]
+
+
+class Turn:
+    """Lets one plan at a time do some work, while others wait for it."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self._ended = Future[None]()
+        self._ended.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it for the others
+
+    def end(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    def wait(self, until: float) -> Plan[bool]:
+        """Waits for the turn to end, and tells whether it did so by this time of `time.monotonic`."""
+        if not self._ended.done() and time.monotonic() < until:
+            yield [Wait(self._ended, until)]
+        return self._ended.done()

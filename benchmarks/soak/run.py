@@ -19,6 +19,7 @@ from benchmarks.embedding_service import Service, running_service
 from benchmarks.proxy import Proxy, running_proxy
 from benchmarks.soak.load import RELOADED, Load
 from benchmarks.soak.nodes import Node, two_nodes
+from benchmarks.soak.twin import Application
 from benchmarks.soak.vectors import KeptVectors
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
@@ -125,6 +126,8 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: 
 
                 callers = (*load.callers(proxy.url, pause), *kept.writers(proxy.url, load.stop, 2 * pause))
                 running = [pool.submit(each) for each in (*callers, watch, disturb_embedding)]
+                application = Application(cluster.url, proxy.url, seed)
+                running.append(pool.submit(application.run, load.stop, pause))
                 by_name = {node.name: node for node in nodes}
                 try:
                     _disturb(result, seconds, proxy, configs, [by_name[name] for name in victims], nodes[0])
@@ -135,7 +138,8 @@ def soak(engine: str, seconds: float, victims: list[str], seed: int = 1, pause: 
             audits = [load.audit(node.name) for node in nodes]
             result.harm = kept.audit()
         result.lost, result.twice = map(max, zip(*audits, strict=True))
-        result.counts, result.wrong, result.log = load.counts + kept.counts, load.wrong, proxy.log
+        result.counts, result.wrong = load.counts + kept.counts + application.counts, load.wrong + application.wrong
+        result.log = proxy.log
     return result
 
 

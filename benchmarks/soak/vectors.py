@@ -4,7 +4,6 @@ Each document has one writer, which therefore knows what it must hold in the end
 """
 
 import json
-import math
 import random
 import subprocess
 import sys
@@ -15,12 +14,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import urllib3
 import yaml
 
 from benchmarks.embedding_service import Service, vector_of
+from benchmarks.soak import twin
 from benchmarks.soak.load import WORDS
 from esfusion.clients.cluster import Cluster
+from esfusion.config.settings import read_config
+from esfusion.vectors.index import LIVE, entries_search
+from esfusion.vectors.recipe import vector_index_of
 
 INDEX = "kept"
 _DOCUMENTS = 40  # of each writer
@@ -38,11 +42,11 @@ class KeptVectors:
         self._versions = Counter[str]()
         self._refused_versions = 0
         self._follower: subprocess.Popen[bytes] | None = None
-        rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "vec", "embedder": "one", "embed_writes": True}
-        self.config = {"embedders": {"one": {"url": service.url, "model": "one"}}, "rules": [rule]}
+        rule = {"index": INDEX, "text_fields": ["text"], "embedder": "one", "embed_writes": True}
+        self.config = {"embedders": {"one": {"url": service.url, "model": "one"}}, "rules": [rule, twin.RULE]}
         (file := folder / "embed.yaml").write_text(yaml.safe_dump(self.config | {"upstream": nodes}))
         self._command = [sys.executable, "-m", "esfusion", "embed", "--config", str(file)]
-        settings = {"number_of_shards": 2, "number_of_replicas": 1, **cluster.engine.vector_settings}
+        settings = {"number_of_shards": 2, "number_of_replicas": 1}
         fields = {"text": {"type": "text"}, "price": {"type": "integer"}}
         cluster.call(
             "PUT", f"/{INDEX}", {"settings": settings, "mappings": {"dynamic": "strict", "properties": fields}}
@@ -111,17 +115,24 @@ class KeptVectors:
         return [outcome["status"] for item in response.json()["items"] for outcome in item.values()]
 
     def _is_stored(self, id_: str, document: Document) -> bool:
-        return _without_vector(self._cluster.answer("GET", f"/{INDEX}/_doc/{id_}").body.get("_source")) == document
+        return bool(self._cluster.answer("GET", f"/{INDEX}/_doc/{id_}").body.get("_source") == document)
 
     def _stored(self) -> dict[str, dict[str, Any]]:
         found = self._cluster.call("POST", f"/{INDEX}/_mget", {"ids": list(self._possible)})["docs"]
         return {each["_id"]: each["_source"] for each in found if each["found"]}
 
     def _not_fresh(self) -> int:
-        def is_fresh(source: dict[str, Any]) -> bool:
-            return bool(source.get("vec")) and math.dist(source["vec"], vector_of(source["text"])) < 1e-5
-
-        return sum(1 for source in self._stored().values() if not is_fresh(source))
+        """Counts the documents that lack their vector, and the live entries that stand for no document."""
+        index = vector_index_of(read_config(self.config).rules[0].text)
+        (entries,) = self._cluster.run(index.entries([entries_search({"exists": {"field": LIVE}}, 10_000, ["vector"])]))
+        wanted = {id_: np.array(vector_of(source["text"])) for id_, source in self._stored().items()}
+        fresh = [
+            each
+            for each in entries
+            if each.id in wanted
+            and np.allclose(each.vector(), wanted[each.id] / np.linalg.norm(wanted[each.id]), atol=5e-4)
+        ]
+        return len(wanted.keys() - {each.id for each in fresh}) + len(entries) - len(fresh)
 
     def audit(self) -> dict[str, int]:
         """Gives the follower time to catch up, and counts each kind of harm."""
@@ -130,7 +141,7 @@ class KeptVectors:
                 break
             time.sleep(0.5)
         stored = self._stored()
-        wrong = [id_ for id_, possible in self._possible.items() if _without_vector(stored.get(id_)) not in possible]
+        wrong = [id_ for id_, possible in self._possible.items() if stored.get(id_) not in possible]
         returned = sum(1 for id_ in wrong if self._possible[id_] == [None])
         return {
             "embedded documents lost or changed": len(wrong) - returned,
@@ -138,7 +149,3 @@ class KeptVectors:
             "external versions refused": self._refused_versions,
             "vectors missing or stale": self._not_fresh(),
         }
-
-
-def _without_vector(source: Document) -> Document:
-    return source and {key: value for key, value in source.items() if not key.startswith("vec")}

@@ -9,6 +9,15 @@ services:
     depends_on:
       elasticsearch: {condition: service_healthy}
 
+  keeper:
+    extends: {file: proxy.yaml, service: keeper}
+    environment:
+      ESFUSION_UPSTREAM: http://elasticsearch:9200
+      ESFUSION_USER: elastic
+      ESFUSION_PASSWORD: ${ENGINE_PASSWORD:-}
+    depends_on:
+      elasticsearch: {condition: service_healthy}
+
   elasticsearch:
     image: elasticsearch:8.19.21
     environment:

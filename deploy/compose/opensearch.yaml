@@ -9,6 +9,15 @@ services:
     depends_on:
       opensearch: {condition: service_healthy}
 
+  keeper:
+    extends: {file: proxy.yaml, service: keeper}
+    environment:
+      ESFUSION_UPSTREAM: http://opensearch:9200
+      ESFUSION_USER: admin
+      ESFUSION_PASSWORD: ${ENGINE_PASSWORD:-}
+    depends_on:
+      opensearch: {condition: service_healthy}
+
   opensearch:
     image: opensearchproject/opensearch:2.19.1
     # The image has demo users such as `readall`, whose passwords are public. This keeps only `admin`.

@@ -1,7 +1,7 @@
-# The proxy, which elasticsearch.yaml and opensearch.yaml extend. Its health check is the image's.
+# The proxy and the keeper, which elasticsearch.yaml and opensearch.yaml extend. The proxy's health check is the image's.
 services:
   esfusion:
-    build:
+    build: &build
       context: ../..
       dockerfile: deploy/Dockerfile
       args:
@@ -18,3 +18,17 @@ services:
     security_opt: ["no-new-privileges:true"]
     mem_limit: 1g
     stop_grace_period: 35s # more than timeouts.drain
+
+  keeper:
+    profiles: [keeper] # it needs a rule with `text_fields`
+    build: *build
+    entrypoint: [esfusion, embed, --config, /etc/esfusion/config.yaml, --follow]
+    healthcheck: {disable: true}
+    restart: unless-stopped
+    volumes:
+      - ./config:/etc/esfusion:ro
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    mem_limit: 1g

@@ -52,7 +52,7 @@ def plan_call(
     if endpoint:
         return fuser.plan(endpoint, texts, _encode_body(path, body, serializer), lowered)
     call = write_call(fuser, method, path, texts, lowered)
-    return call.plan(_encode_body(path, body, serializer)) if call else None
+    return call.plan(method, path, _encode_body(path, body, serializer)) if call else None
 
 
 def takes_lines(path: str) -> bool:

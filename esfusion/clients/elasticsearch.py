@@ -97,7 +97,8 @@ class _Call:
 
     def reply(self, outcome: Any) -> Reply:
         """From a response or an `ApiError`."""
-        self.meta = outcome.meta
+        if is_search(self.method, self.path) or not self.meta:  # a write's own comes first
+            self.meta = outcome.meta
         return Reply(outcome.meta.status, outcome.body)
 
     def forwarded(self, answer: Forwarded | None) -> dict[str, Any]:

@@ -23,15 +23,15 @@ def split_login(urls: str) -> tuple[tuple[str, ...], str | None]:
     return read_upstream(bare), next(iter(logins), None)
 
 
-def authorization_in(environment: Mapping[str, str]) -> str | None:
+def authorization_in(environment: Mapping[str, str], prefix: str = "ESFUSION") -> str | None:
     """Returns the Authorization header for the environment's user or API key, if it has one."""
-    user, password, key = (environment.get(f"ESFUSION_{name}", "").strip() for name in ("USER", "PASSWORD", "API_KEY"))
+    user, password, key = (environment.get(f"{prefix}_{name}", "").strip() for name in ("USER", "PASSWORD", "API_KEY"))
     if bool(user) != bool(password) or (user and key):
-        raise EsfusionError("set both ESFUSION_USER and ESFUSION_PASSWORD, or else only ESFUSION_API_KEY")
+        raise EsfusionError(f"set both {prefix}_USER and {prefix}_PASSWORD, or else only {prefix}_API_KEY")
     if user:
         return _basic(f"{user}:{password}")
     if key and not re.fullmatch(r"[\w+/=-]+", key, re.ASCII):
-        raise EsfusionError("ESFUSION_API_KEY must be the key's `encoded` form")
+        raise EsfusionError(f"{prefix}_API_KEY must be the key's `encoded` form")
     return f"ApiKey {key}" if key else None
 
 

@@ -21,7 +21,7 @@ _SWITCHES = {
 _TEXTS = {
     *("index", "profile", "pipeline", "embedder", "vector_field", "text_fields", "model_ids", "plugins"),
     *("model", "api_key", "query_prefix", "document_prefix", "dedup_by", "fields", "patterns", "fitted"),
-    *("arms", "log", "ca", "cert", "key", "client_ca"),
+    *("filter_fields", "name", "arms", "log", "ca", "cert", "key", "client_ca"),
 }
 _WHOLE = re.compile(r"[-+]?([0-9]+(_[0-9]+)*|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)")
 _FRACTION = re.compile(r"[-+]?(([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)")

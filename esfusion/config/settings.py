@@ -1,12 +1,14 @@
 """Everything that `config.yaml` can say."""
 
+import hashlib
 import importlib
 import ipaddress
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from esfusion import checks
 from esfusion.config import access
@@ -26,6 +28,15 @@ KEYS = (
     *("playground", "access_log"),
 )
 _TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids", "embed_writes", "passages", "also")
+_OF_VECTOR_INDEX = ("filter_fields", "vector_index")
+VECTOR_INDICES = "esfusion-vectors-"  # how their names begin
+DEFAULT_VECTOR_FIELD = "esfusion_vector"  # which is not one of the application's own
+
+
+class VectorIndexSettings(NamedTuple):
+    name: str = ""  # between the prefix and the model's hash
+    shards: int = 1
+    replicas: int | None = None  # by default one, if there is a node for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,8 @@ class TextRule:
     embed_writes: bool = False
     passages: Passages | None = None  # with these, `vector_field` is the vector inside each passage
     others: tuple["TextRule", ...] = ()  # further vectors of the same text, which a profile can choose
+    filter_fields: tuple[str, ...] = ()  # that are copied to the vector index
+    vector_index: VectorIndexSettings = VectorIndexSettings()  # noqa: RUF009
 
     @property
     def stored_field(self) -> str:
@@ -95,6 +108,7 @@ class Config:
     access_log: bool = False
     # The Authorization header of esfusion's own login, which comes from a URL or the environment and never the file.
     authorization: str | None = field(default=None, repr=False)
+    vector_authorization: str | None = field(default=None, repr=False)  # the same, for the vector indices alone
     stated: frozenset[str] = field(default=frozenset(), compare=False)  # the file's keys, and those inside `sigv4`
     file: Path | None = field(default=None, compare=False)  # where it was read from
 
@@ -139,6 +153,8 @@ class Config:
 
     def rule_for(self, indices: Sequence[str]) -> IndexRule | None:
         """Returns the first rule that covers every index, alias or pattern that a request names."""
+        if any(name.startswith(VECTOR_INDICES) for name in indices):
+            return None
         return next((rule for rule in self.rules if covered(indices, rule.patterns)), None)
 
     def text_rule_for(self, index: str) -> TextRule | None:
@@ -244,14 +260,16 @@ def _rule(
     embedders: Mapping[str, EmbedderSpec],
     path: checks.Path,
 ) -> IndexRule:
-    rule = checks.mapping(given, path, ("index", "profile", "pipeline", *_TEXT_KEYS))
+    rule = checks.mapping(given, path, ("index", "profile", "pipeline", *_TEXT_KEYS, *_OF_VECTOR_INDEX))
     if "index" not in rule or len(rule) == 1:
         raise SettingError(path, "needs an `index` pattern, and a `profile`, a `pipeline` or an `embedder`")
+    patterns = index_patterns(rule["index"], (*path, "index"))
+    vector_index = _vector_index(rule.get("vector_index", {}), patterns, (*path, "vector_index"))
     read = IndexRule(
-        index_patterns(rule["index"], (*path, "index")),
+        patterns,
         checks.one_of(rule["profile"], (*path, "profile"), profiles) if "profile" in rule else None,
         checks.one_of(rule["pipeline"], (*path, "pipeline"), pipelines) if "pipeline" in rule else None,
-        _text_rule(rule, embedders, path) if rule.keys() & _TEXT_KEYS else None,
+        _text_rule(rule, embedders, vector_index, path) if rule.keys() & {*_TEXT_KEYS, *_OF_VECTOR_INDEX} else None,
     )
     if read.text and read.profile and (field := profiles[read.profile].vector_field):
         kept = [each.stored_field for each in (read.text, *read.text.others)]
@@ -261,32 +279,70 @@ def _rule(
     return read
 
 
-def _text_rule(rule: Mapping[str, Any], embedders: Mapping[str, EmbedderSpec], path: checks.Path) -> TextRule:
+def _vector_index(given: Any, patterns: Sequence[str], path: checks.Path) -> VectorIndexSettings:
+    stated = checks.mapping(given, path, ("name", "shards", "replicas"))
+    readable, whole = re.sub("[^a-z0-9]+", "-", min(patterns).lower())[:40].strip("-"), ",".join(sorted(patterns))
+    name = stated.get("name", f"{readable or 'all'}-{hashlib.sha256(whole.encode(errors='replace')).hexdigest()[:6]}")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,99}", checks.text(name, (*path, "name"))):
+        raise SettingError((*path, "name"), "must be up to 100 lower-case letters, digits, - and _")
+    replicas = checks.whole(stated["replicas"], (*path, "replicas"), 0) if "replicas" in stated else None
+    return VectorIndexSettings(
+        name.removeprefix(VECTOR_INDICES), checks.whole(stated.get("shards", 1), (*path, "shards"), 1, 1024), replicas
+    )
+
+
+def _text_rule(
+    rule: Mapping[str, Any], embedders: Mapping[str, EmbedderSpec], vector_index: VectorIndexSettings, path: checks.Path
+) -> TextRule:
     def names(key: str) -> list[str]:
         given = rule.get(key, [])
         listed = [given] if isinstance(given, str) else checks.listed(given, (*path, key))
         return [checks.text(each, (*path, key)) for each in listed]
 
-    if "embedder" not in rule or "vector_field" not in rule:
-        raise SettingError(path, "needs both an `embedder` and a `vector_field` to make query vectors")
+    if "embedder" not in rule or not ("vector_field" in rule or rule.get("text_fields")):
+        raise SettingError(path, "needs an `embedder`, and `text_fields` or a `vector_field`, to make query vectors")
     if not embedders:
         raise SettingError((*path, "embedder"), "must be a name under `embedders`, and the config has none")
     embedder = embedders[checks.one_of(rule["embedder"], (*path, "embedder"), embedders)]
-    vector_field = checks.text(rule["vector_field"], (*path, "vector_field"))
-    if patterns := [name for name in names("text_fields") if "*" in name or "^" in name]:
-        raise SettingError((*path, "text_fields"), f"must be whole names without boosts, not {patterns[0]!r}")
+    vector_field = checks.text(rule.get("vector_field", DEFAULT_VECTOR_FIELD), (*path, "vector_field"))
+    for key in ("text_fields", "filter_fields"):
+        if patterns := [name for name in names(key) if "*" in name or "^" in name]:
+            raise SettingError((*path, key), f"must be whole names without boosts, not {patterns[0]!r}")
     model_ids = (embedder.name, embedder.model or embedder.name, *names("model_ids"))
     fields = tuple(names("text_fields"))
     embed_writes = checks.flag(rule.get("embed_writes", False), (*path, "embed_writes"))
     passages = read_passages(rule.get("passages", False), (*path, "passages"))
-    if not fields and (needing := [key for key in ("embed_writes", "passages", "also") if rule.get(key)]):
+    if not fields and (
+        needing := [key for key in ("embed_writes", "passages", "also", *_OF_VECTOR_INDEX) if rule.get(key)]
+    ):
         raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what to embed")
     others = []
     for place, given in enumerate(checks.listed(rule.get("also", []), (*path, "also"))):
         other = checks.mapping(given, where := (*path, "also", place), ("embedder", "vector_field", "passages"))
-        others.append(_text_rule({"text_fields": list(fields), **other}, embedders, where))
+        shared = {key: names(key) for key in ("text_fields", "filter_fields")}
+        others.append(_text_rule({**shared, **other}, embedders, vector_index, where))
     taken = [*fields, vector_field, *(other.stored_field for other in others)]
     if any(taken.count(name) > 1 for name in taken[len(fields) :]):
         raise SettingError(path, "each `vector_field` must differ from the others, and from the `text_fields`")
     searched = f"{vector_field}.vector" if passages else vector_field
-    return TextRule(embedder, searched, fields, model_ids, embed_writes, passages, tuple(others))
+    read = TextRule(
+        embedder, searched, fields, model_ids, embed_writes, passages, (), tuple(names("filter_fields")), vector_index
+    )
+    return replace(read, others=tuple(_apart_from([read, *others[:at]], other) for at, other in enumerate(others)))
+
+
+def _apart_from(earlier: Sequence[TextRule], rule: TextRule) -> TextRule:
+    """A vector index is named after its model, so a second use of one model needs a name of its own."""
+    models = [
+        (
+            each.embedder.model or each.embedder.url or each.embedder.function,
+            each.embedder.pooling,
+            each.embedder.dimensions,
+            bool(each.passages),
+        )
+        for each in (*earlier, rule)
+    ]
+    if models[-1] not in models[:-1]:
+        return rule
+    name = f"{rule.vector_index.name}-{re.sub('[^a-z0-9]', '_', rule.stored_field.lower())}"
+    return replace(rule, vector_index=rule.vector_index._replace(name=name))

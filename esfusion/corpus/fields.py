@@ -78,11 +78,16 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
     if not texts:
         raise EsfusionError(f"{index} has no field of type text. Name a field to match with --text-field")
 
+    rule = cluster.fuser.config.text_rule_for(index)
+    for each in (rule, *rule.others) if rule and rule.fields else ():  # whose vectors may be in a vector index
+        if each.vector_field == vector:
+            fields.setdefault(each.vector_field, {"type": VECTOR_TYPES[0]})
     vectors = [name for name, field in fields.items() if field.get("type") in VECTOR_TYPES]
     if not vectors:
         raise EsfusionError(
             f"{index} has no vector field (an indexed dense_vector or knn_vector, not nested). "
-            "esfusion load makes one when given --embedder"
+            "esfusion load makes one when given --embedder."
+            " For the vectors that esfusion embed made, give its --config"
         )
     if vector is None and len(vectors) > 1:
         raise EsfusionError(f"{index} has several vector fields: {', '.join(vectors)}. Choose one with --vector-field")

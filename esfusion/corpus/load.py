@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.definition import SHARDS, analyzer_of, define
 from esfusion.corpus.documents import VECTOR_FIELD, Columns, Corpus, Document
-from esfusion.corpus.load_vectors import Vectors, make_room_for, rule_to_follow
+from esfusion.corpus.load_vectors import Vectors
 from esfusion.corpus.staging import check_free, new_index, replacement
 from esfusion.errors import EsfusionError
 
@@ -70,13 +70,10 @@ def load(
     )
     definition["settings"] |= settings or {}
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
-    rule = rule_to_follow(cluster, index, corpus, definition, embedder)
-    if rule:
-        make_room_for(rule, definition)
+    vectors = Vectors(cluster, index, corpus, embedder, definition)
     copy_id = _needs_id_copy(corpus, definition)
 
     with replacement(cluster, index, definition, old) if old else new_index(cluster, index, definition) as staging:
-        vectors = Vectors(cluster, corpus, embedder, rule, staging)
         done = dropped = 0
         progress(done, corpus.count)
         for batch in _batches(corpus):
@@ -86,12 +83,11 @@ def load(
             if old:
                 old.require_no_writes(cluster)  # to stop early; the swap has its own check
         _require_count(cluster, staging, corpus.count - dropped)
-    warnings += vectors.warnings()
+    warnings += vectors.finish(progress)
     if dropped:
         warnings.append(f"the index's ingest pipeline dropped {dropped:,} of the documents")
     analyzer = analyzer_of(definition, corpus.columns.text[0])
-    field = rule.vector_field if rule else VECTOR_FIELD
-    return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings), field)
+    return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings), vectors.field)
 
 
 def _embedder_for(

@@ -1,100 +1,92 @@
-"""The vectors of the documents that `load` writes. Under a rule they are made as `esfusion embed` would make them."""
+"""The vectors of the documents that `load` writes. Under a rule they get a fingerprint, for `embed` to copy them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from esfusion.clients.cluster import Cluster
-from esfusion.config.settings import TextRule
-from esfusion.corpus.backfill import patient
+from esfusion.config.settings import DEFAULT_VECTOR_FIELD, TextRule
+from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus, Document
-from esfusion.errors import EsfusionError
-from esfusion.vectors import paths
-from esfusion.vectors.layout import Layout, describe, with_fields
-from esfusion.vectors.making import Maker, Wanted
-from esfusion.vectors.recipe import whole_text
-from esfusion.wire import Json, dumps, loads
+from esfusion.vectors.entries import Writer
+from esfusion.vectors.layout import Layout
+from esfusion.vectors.recipe import MARK, OWN, SHARED, Recipe, has_text, whole_text
+from esfusion.wire import Json
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
 
 
-def rule_to_follow(
-    cluster: Cluster, index: str, corpus: Corpus, definition: Json, embedder: "Embedder | None"
-) -> TextRule | None:
-    """Returns the index's rule if it says how to make vectors, or if it describes those that `load` makes anyway."""
-    rule = cluster.config.text_rule_for(index)
-    if not (rule and rule.fields and embedder and embedder.spec == rule.embedder):
-        return None
-    columns = tuple(filter(None, (corpus.columns.title, *corpus.columns.text)))
-    is_as_usual = Layout.of(cluster.engine, index, definition, rule).recipes[0].paths == columns
-    return rule if _manages_vectors(rule) or (is_as_usual and rule.vector_field == VECTOR_FIELD) else None
-
-
-def _manages_vectors(rule: TextRule) -> bool:
-    return bool(rule.embed_writes or rule.passages or rule.others)
-
-
-def make_room_for(rule: TextRule, definition: Json) -> None:
-    """Takes from a new index's definition the vector fields that the rule will map in its own way."""
-    fields = definition["mappings"]["properties"]
-    for name in {VECTOR_FIELD, rule.stored_field, *(other.stored_field for other in rule.others)}:
-        if name != rule.vector_field or name != VECTOR_FIELD:
-            fields.pop(name, None)
+def _needs_vector_index(rule: TextRule) -> bool:
+    return bool(rule.embed_writes or rule.passages or rule.others or rule.filter_fields)
 
 
 class Vectors:
     def __init__(
-        self, cluster: Cluster, corpus: Corpus, embedder: "Embedder | None", rule: TextRule | None, index: str
+        self, cluster: Cluster, index: str, corpus: Corpus, embedder: "Embedder | None", definition: Json
     ) -> None:
-        self._cluster, self._corpus, self._embedder, self._rule = cluster, corpus, embedder, rule
-        self._cut_short = 0
-        self._layout = None
-        if rule:
-            definition = cluster.run(describe(cluster.engine, index))[index]
-            is_shared = not rule.passages and (corpus.dimensions is not None or not _manages_vectors(rule))
-            layout = Layout.of(cluster.engine, index, definition, patient(rule))
-            self._layout = cluster.run(with_fields(layout, shared=is_shared))
+        """Maps the vectors in the new index's definition as its rule says, if that describes them."""
+        self._cluster, self._index, self._corpus, self._embedder = cluster, index, corpus, embedder
+        self._cut_short, self._recipe = 0, None
+        self._rule = rule = cluster.config.text_rule_for(index)
+        if not (rule and rule.fields and embedder and embedder.spec == rule.embedder):
+            return
+        recipes = Layout.of(cluster.engine, index, definition, rule).recipes
+        is_ours = _needs_vector_index(rule) or rule.vector_field == DEFAULT_VECTOR_FIELD
+        columns = tuple(filter(None, (corpus.columns.title, *corpus.columns.text)))
+        if not (is_ours or (recipes[0].paths, rule.vector_field) == (columns, VECTOR_FIELD)):
+            return
+        self._recipe, fields = recipes[0], definition["mappings"]["properties"]
+        vector = fields.pop(VECTOR_FIELD)
+        for name in (name for each in recipes for name in (each.field, each.fingerprint_field)):
+            fields.pop(name, None)
+        if not rule.passages:  # which only a vector index holds
+            mark = OWN if is_ours and corpus.dimensions is None else SHARED
+            fields |= {
+                rule.vector_field: vector,
+                self._recipe.fingerprint_field: {"type": "keyword", "meta": {MARK: mark}},
+            }
+
+    @property
+    def field(self) -> str:
+        return self._recipe.rule.vector_field if self._recipe else VECTOR_FIELD
 
     def sources_of(self, batch: list[Document]) -> list[Json]:
         """Returns the documents with their vectors."""
-        if self._layout:
-            return self._by_the_rule(self._layout, batch)
-        texts = [document.text for document in batch if document.vector is None]
-        self._count_cut_short(texts)
-        made: Iterator[list[float]] = iter(())
+        recipe = self._recipe
+        if recipe and recipe.rule.passages:
+            return [each.source for each in batch]
+        texts = [recipe.texts(each.source) if recipe else [each.text] for each in batch]
+        is_due = [each.vector is None and (not recipe or has_text(own)) for each, own in zip(batch, texts, strict=True)]
+        due, made = (
+            [whole_text(own) for own, wanted in zip(texts, is_due, strict=True) if wanted],
+            iter(list[list[float]]()),
+        )
         if self._embedder:
             from esfusion.models.embedder import shortest_decimals
 
-            made = map(shortest_decimals, self._embedder.embed(texts, documents=True))
-        vectors = [document.vector or next(made, None) for document in batch]
-        pairs = zip(batch, vectors, strict=True)
-        return [each.source if vector is None else each.source | {VECTOR_FIELD: vector} for each, vector in pairs]
+            self._cut_short += self._embedder.count_cut_short(due)
+            made = map(shortest_decimals, self._embedder.embed(due, documents=True))
+        sources = []
+        for each, own, wanted in zip(batch, texts, is_due, strict=True):
+            vector = next(made, None) if wanted else each.vector
+            stamp = {recipe.fingerprint_field: recipe.fingerprint(own)} if recipe else {}
+            sources.append(each.source if vector is None else each.source | {self.field: vector} | stamp)
+        return sources
 
-    def _by_the_rule(self, layout: Layout, batch: list[Document]) -> list[Json]:
-        recipe = layout.recipes[0]
-        sources = [
-            paths.with_values(each.source, recipe.values(None if recipe.rule.passages else each.vector, None))
-            for each in batch
-        ]
-        if not recipe.rule.passages:
-            self._count_cut_short([whole_text(recipe.texts(each.source)) for each in batch if each.vector is None])
-        made = self._cluster.run(Maker().make(layout.recipes, [Wanted(each, trusts_vector=True) for each in sources]))
-        for document, (_, problem) in zip(batch, made, strict=True):
-            if problem:
-                raise EsfusionError(f"{self._corpus.path}, line {document.line} (id {document.id!r}): {problem}")
-        return [
-            paths.with_values(source, loads(dumps(each.values))) for source, each in zip(sources, made, strict=True)
-        ]
-
-    def _count_cut_short(self, texts: list[str]) -> None:
-        if self._embedder:
-            self._cut_short += self._embedder.count_cut_short(texts)
-
-    def warnings(self) -> Iterator[str]:
+    def finish(self, progress: Callable[[int, int], None]) -> Iterator[str]:
+        """Fills the rule's vector index, if it needs one or searches would use it. Yields the load's warnings."""
+        rule, cluster, said = self._rule, self._cluster, list[str]()
+        if (
+            rule
+            and rule.fields
+            and (_needs_vector_index(rule) or cluster.run(Writer(cluster.engine, Recipe(rule, ())).uuid()))
+        ):
+            Backfill(cluster, Options(self._index), said.append, progress).run()
+        yield from said
         if self._cut_short:
             yield (
                 f"{self._cut_short:,} of the texts were cut short, as the embedder reads only so much. "
                 "With `passages: true` in the index's rule, it reads all of each"
             )
-        if self._rule and self._rule.passages and self._corpus.dimensions:
+        if self._recipe and self._recipe.rule.passages and self._corpus.dimensions:
             yield "the data's own vectors were not loaded, since the rule has `passages`"

@@ -17,7 +17,7 @@ from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.vectors import VectorCheck
 from esfusion.engines.identify import probe_search, reached_an_index
-from esfusion.engines.mappings import index_settings, indices_lacking, read
+from esfusion.engines.mappings import alias_filters, index_settings, indices_lacking, read
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
@@ -25,7 +25,11 @@ from esfusion.request.parse import read_search
 from esfusion.request.search import traits_of
 from esfusion.routing import Fuser
 from esfusion.routing.plans import reply_of, served
-from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, path_to, target_of
+from esfusion.vectors.filters import fields_in
+from esfusion.vectors.index import find
+from esfusion.vectors.recipe import vector_index_of
+from esfusion.vectors.survey import Freshness, survey
+from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
 
 _DEFAULT_WINDOW = 10_000
 _TEXTS = (*TEXT_TYPES, "search_as_you_type")
@@ -68,9 +72,7 @@ class _Mapping:
         if (found := self.types.get(name)) and found <= set(types):
             return True
         problem = f"is of type {' and '.join(sorted(found))}" if found else "is no field"
-        can_be_added = setting == "vector_field" and not found
-        fix = self.suggestion(types) + (". `esfusion embed` can also add it" if can_be_added else "")
-        notes.fail(f"{name}, from `{setting}`, {problem}", fix)
+        notes.fail(f"{name}, from `{setting}`, {problem}", self.suggestion(types))
         return False
 
     def suggestion(self, types: Sequence[str]) -> str:
@@ -111,16 +113,25 @@ class IndexCheck:
         profiles = [self._checkup.config.profiles[name] for name in profile_names]
         mapping = yield from _read_mapping(target_of(self._pattern))
         self._check_rule_overlap(mapping.indices)
-        if not (fields := self._check_fields(mapping)):
+        surveyed = yield from self._survey()
+        own = next((each for each in surveyed if each.rule is self._text_rule), None)
+        if not (fields := self._check_fields(mapping, own)):
             return
         vectors, texts = fields
         fitted = [name for each in profiles for name in _fitted_fields(each, "knn") if name in vectors]
         field = (fitted or vectors)[0]
 
-        target = yield from self._indices_with(field)
+        target = target_of(self._pattern) if own and own.index else (yield from self._indices_with(field))
         sample = yield from _sample_of(target)
-        vector = yield from self._query_vector(target, field, sample)
-        yield from self._check_vectors(target, mapping, field, texts, can_embed=bool(vector))
+        vector = (
+            self._embedders_vector() if own and own.index else (yield from self._query_vector(target, field, sample))
+        )
+        nested = [name for name, kinds in mapping.types.items() if "nested" in kinds and field.startswith(f"{name}.")]
+        check = VectorCheck(self.notes, target, field, nested, self._found.engine)
+        for each in surveyed:
+            check.check_freshness(each, "fail" if each is own else "warn")
+        yield from self._check_vectors(check, own, texts, can_embed=bool(vector))
+        yield from self._check_alias(own)
         window = yield from self._result_window(target)
 
         index = _Index(target, mapping, texts, sample, window)
@@ -148,7 +159,7 @@ class IndexCheck:
             checked = {pattern for rule in config.rules for pattern in rule.patterns}
             check_names(config, [name for name in indices if name not in checked], self._checkup.notes)
 
-    def _check_fields(self, mapping: _Mapping) -> tuple[list[str], list[str]] | None:
+    def _check_fields(self, mapping: _Mapping, own: Freshness | None) -> tuple[list[str], list[str]] | None:
         """Returns the vector fields and the text fields to search, or None if no vector field will do."""
         rule = self._text_rule
         vectors = [rule.vector_field] if rule else mapping.of_type(VECTOR_TYPES)
@@ -158,10 +169,22 @@ class IndexCheck:
             )
             return None
         texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(_TEXTS)
-        if rule and not mapping.require(self.notes, "vector_field", rule.vector_field, VECTOR_TYPES):
+        if rule and rule.fields and not (own and own.index) and rule.vector_field not in mapping.types:
+            fields = _some(mapping.of_type(VECTOR_TYPES))
+            fix = "Run `esfusion embed`" + (f", or name its own vectors as `vector_field`: {fields}" if fields else "")
+            self.notes.fail(
+                f"has no vectors in {rule.vector_field}, and no vector index that this caller may read", fix
+            )
             return None
+        if (
+            rule
+            and not (own and own.index)
+            and not mapping.require(self.notes, "vector_field", rule.vector_field, VECTOR_TYPES)
+        ):
+            return None
+        place = own.index.name if own and own.index else _some(vectors)
         matches = f"{len(mapping.indices)} indices" if len(mapping.indices) > 1 else "one index"
-        self.notes.ok(f"{matches}, with vectors in {_some(vectors)} and text in {_some(texts) or 'no field'}")
+        self.notes.ok(f"{matches}, with vectors in {place} and text in {_some(texts) or 'no field'}")
         return vectors, texts
 
     def _check_text_fields(self, mapping: _Mapping, names: Sequence[str]) -> list[str]:
@@ -199,9 +222,9 @@ class IndexCheck:
                 self.notes.warn(f"no search was tried, since {unknown}", fix)
             return stored or ([1, *[0] * (sizes[0] - 1)] if sizes else None)
         embedder = self._text_rule.embedder
-        if not (vector := self._answers.get(embedder)):
-            self.notes.warn(f"no search was tried, since the embedder {embedder.name} failed", "Fix that first")
-        elif not sizes:
+        if not (vector := self._embedders_vector()):
+            return None
+        if not sizes:
             self.notes.warn(unknown, fix)
         elif sizes == [len(vector)]:
             self.notes.ok(f"{field} has the {len(vector)} dimensions of the embedder {embedder.name}")
@@ -211,18 +234,41 @@ class IndexCheck:
             return None
         return vector
 
+    def _embedders_vector(self) -> list[Any] | None:
+        assert self._text_rule
+        if not (vector := self._answers.get(embedder := self._text_rule.embedder)):
+            self.notes.warn(f"no search was tried, since the embedder {embedder.name} failed", "Fix that first")
+        return vector
+
+    def _survey(self) -> Plan[list[Freshness]]:
+        rule = self._checkup.config.rule_for(self._pattern.split(","))
+        try:
+            return (yield from survey(self._found.engine, self._pattern, rule)) if rule and rule.adds_a_leg else []
+        except Refused as refusal:
+            if refusal.reply.status != 403:
+                raise
+        assert rule
+        assert rule.text
+        self.notes.warn("this caller may not read its mapping, so its vectors' freshness is not known", _MAY_NOT_READ)
+        index = yield from find(vector_index_of(rule.text), rule.patterns, self._pattern.split(","))
+        return [Freshness(rule.text, index, 0, 0, is_exact=False)] if index else []
+
     def _check_vectors(
-        self, target: str, mapping: _Mapping, field: str, texts: list[str], can_embed: bool
+        self, check: VectorCheck, own: Freshness | None, texts: list[str], can_embed: bool
     ) -> Plan[None]:
-        nested = [name for name, kinds in mapping.types.items() if "nested" in kinds and field.startswith(f"{name}.")]
-        check, rule = VectorCheck(self.notes, target, field, nested, self._found.engine), self._text_rule
-        if rule and rule.fields and (freshness := (yield from check.check_freshness(rule))):
-            # Fresh vectors are still compared, since a service can change its model under one name.
-            count = freshness.stamped if freshness.share >= 0.9 else 0
-        else:
-            count = yield from check.check_presence()
-        if rule and can_embed and count:
-            yield from check.check_model(rule, texts, count)
+        if own and own.index:
+            if can_embed and own.examples:
+                check.check_examples(own)
+            return
+        count = (own.fresh if own.share >= 0.9 else 0) if own else (yield from check.check_presence())
+        if self._text_rule and can_embed and count:
+            yield from check.check_model(self._text_rule, texts, count)
+
+    def _check_alias(self, own: Freshness | None) -> Plan[None]:
+        fields = fields_in((yield from alias_filters(target_of(self._pattern))))
+        if own and own.index and (unlisted := sorted(fields - set(own.rule.filter_fields))):
+            problem = "its filter is applied after the kNN search, which on a large index is slow and can miss hits"
+            self.notes.warn(problem, f"Add {', '.join(unlisted)} to the rule's `filter_fields`")
 
     def _result_window(self, target: str) -> Plan[int]:
         windows = yield from index_settings(target, {}, "index.max_result_window", self._found.engine.local_reads)
@@ -265,6 +311,8 @@ class IndexCheck:
             return None  # the check of the cluster has reported that it cannot fuse
 
         if profile.mode == "native" or (profile.mode == "compat" and engine.has_knn_section):  # the cluster's to answer
+            if knn["field"] not in index.mapping.types:
+                return None  # it has no kNN leg to run
             native = dumps(engine.native_body(search, False))
             (reply,) = yield [Request("POST", path_to(index.target, "_search"), body=native)]
         else:
@@ -311,7 +359,9 @@ def _mismatches(index: _Index, profile: Profile, rule: TextRule | None) -> Itera
         names = [*_fitted_fields(profile, "lexical"), *vectors, *(fitted.trees.fields if fitted.trees else ())]
         fitted_for = f"was fitted for {' and '.join(fitted.legs)}"
         refit = "Run `esfusion tune` or `calibrate` on this index"
-        if absent := [name for name in names if not fnmatch.filter(types, name)]:
+        if absent := [
+            name for name in names if not (fnmatch.filter(types, name) or (rule and name == rule.vector_field))
+        ]:
             yield f"{fitted_for}, but there is no {_some(absent)}", refit
         elif rule and rule.vector_field not in vectors:
             yield f"{fitted_for}, but the rule's vectors are in {rule.vector_field}", refit

@@ -64,7 +64,16 @@ def explain_request(config: Config, request: SavedRequest, notes: Notes) -> Plan
         notes.ok(f"fused, {_describe(events)}")
     elif outcome.kind == "degraded" and isinstance(answer, Reply):
         errors = answer.body.get("fusion", {}).get("errors", {}).values()
-        notes.fail(f"{outcome}: {DEGRADED[str(outcome.reason)]}", " ".join(error["reason"] for error in errors))
+        fields = (
+            ", ".join(answer.body.get("fusion", {}).get("narrow_filter", {}).get("fields", ()))
+            or "the field that it filters by"
+        )
+        fix = {
+            "narrow_filter": f"Add {fields} to the rule's `filter_fields`, and run `esfusion embed`",
+            "missing_vectors": "Run `esfusion embed`",
+        }
+        causes = " ".join(error["reason"] for error in errors)
+        notes.fail(f"{outcome}: {DEGRADED[str(outcome.reason)]}", fix.get(str(outcome.reason), causes))
     elif outcome.reason == "no_text":
         notes.warn(f"{outcome}: {FORWARDED['no_text']}", _advice_on_text_fields(fuser, request))
     else:

@@ -7,7 +7,7 @@ from esfusion.config.settings import IndexRule
 from esfusion.doctor.findings import Notes
 from esfusion.wildcards import covered
 
-_MERGE = "Only the first rule for an index applies, so give that one `embedder`, `vector_field` and `text_fields`"
+_MERGE = "Only the first rule for an index applies, so give that one `embedder` and `text_fields`"
 
 
 def check_rules(config: Config, notes: Notes) -> None:

@@ -5,18 +5,16 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
 from esfusion.config.settings import TextRule
 from esfusion.doctor.findings import Level, Notes
 from esfusion.engines.dialect import Engine
-from esfusion.engines.source import texts_in, values_at
+from esfusion.engines.source import text_at, texts_in, values_at
 from esfusion.models.embedder import Embedder
-from esfusion.vectors import paths
-from esfusion.vectors.survey import Freshness, survey
-from esfusion.wire import Json, Plan, Refused, Request, ask, dumps, path_to
+from esfusion.vectors.survey import Freshness
+from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
 
 _SAMPLE = 7  # documents
 _OTHER_TEXTS = 3  # of each document, beside those that the rule searches
@@ -49,31 +47,26 @@ class VectorCheck:
             self.notes.warn(f"{problem}, so no kNN leg finds them", fix)
         return vectors
 
-    def check_freshness(self, rule: TextRule) -> Plan[Freshness | None]:
-        """Reports on the fields that have fingerprints. Returns the state of the rule's own, if it is one of them."""
-        try:
-            surveyed = yield from survey(self.engine, unquote(self.target), rule)
-        except Refused as refusal:
-            if refusal.reply.status != 403:
-                raise
-            return None
-        for found in surveyed:
-            self._judge_freshness(found, "fail" if found.rule is rule else "warn")
-        return next((found for found in surveyed if found.rule is rule), None)
-
-    def _judge_freshness(self, found: Freshness, level: Level) -> None:
-        field, embedder, fix = found.rule.stored_field, found.rule.embedder.name, "Run `esfusion embed`"
-        share = f"{math.floor(100 * found.share)}% of the documents have a fresh vector in {field}"
+    def check_freshness(self, found: Freshness, level: Level) -> None:
+        place, embedder = found.index.name if found.index else found.rule.stored_field, found.rule.embedder.name
+        share = f"{math.floor(100 * found.share)}% of the documents have a fresh vector in {place}"
         share += f" ({found.fresh:,} of {'' if found.is_exact else 'a sample of '}{found.sampled:,})"
         if found.of_other_models:
-            problem = (
-                f"{found.of_other_models:,} vectors in {field} are from another model than the embedder {embedder}"
-            )
+            problem = f"{place} holds vectors from another model than the embedder {embedder}"
             self.notes.problem(level, f"{problem}, so searches leave them out", "Use their model, or embed again")
-        if found.share == 1:
+        if found.share == 1 and (found.sampled or found.is_exact):
             self.notes.ok(share)
-        else:
-            self.notes.problem("warn" if found.fresh else level, share, fix)
+        elif found.share < 1:
+            self.notes.problem("warn" if found.fresh else level, share, "Run `esfusion embed`")
+        if found.index and (unused := [name for name in found.rule.filter_fields if name not in found.index.columns]):
+            fix = "Run `esfusion embed`, once each index maps it in the same way"
+            self.notes.warn(f"{place} cannot yet filter by {', '.join(unused)}, from `filter_fields`", fix)
+
+    def check_examples(self, found: Freshness) -> None:
+        """Embeds a few texts again, since a service can change its model under one name."""
+        made = Embedder(found.rule.embedder).embed([text for text, _ in found.examples], True)
+        cosines = [_best_cosine([stored], [new]) or 0.0 for (_, stored), new in zip(found.examples, made, strict=True)]
+        self._judge_cosine(statistics.median(cosines), found.rule.embedder.name)
 
     def check_model(self, rule: TextRule, fields: Sequence[str], count: int) -> Plan[None]:
         """Embeds a few of the `count` documents that have a vector again, and compares."""
@@ -135,8 +128,8 @@ class VectorCheck:
 
 
 def _first_passage(source: Json, rule: TextRule) -> list[str]:
-    passages = paths.get(source, rule.stored_field) or []
-    return [paths.text_at(source, each["field"])[each["start"] : each["end"]] for each in passages[:1]]
+    first = [next(values_at(source, f"{rule.stored_field}.{name}"), None) for name in ("field", "start", "end")]
+    return [text_at(source, first[0])[first[1] : first[2]]] if first[0] else []
 
 
 def _likely_texts(source: Json, fields: Sequence[str]) -> list[str]:

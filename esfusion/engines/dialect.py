@@ -33,6 +33,7 @@ class Engine(ABC):
     assumed_version: ClassVar[Version]  # for writing searches to a cluster that does not tell its own
     native_fusion: ClassVar[NativeFusion]
     steady_preference: ClassVar[str]  # a `preference` that sends every search to the same copy of each shard
+    primary_preference: ClassVar[str | None]  # for the primaries, if a refreshed replica can be behind them
     has_search_pipelines: ClassVar[bool]
     has_knn_section: ClassVar[bool]  # a top-level `knn`, whose scores it adds to those of `query`
     has_semantic_text: ClassVar[bool]  # fields on which a `match` is a search by meaning

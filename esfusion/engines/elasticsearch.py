@@ -24,6 +24,7 @@ class Elasticsearch(Engine):
         needs_licence=True,
     )
     steady_preference = "esfusion-verify"  # any fixed text will do
+    primary_preference = None
     has_search_pipelines = False
     has_knn_section = True
     has_semantic_text = True

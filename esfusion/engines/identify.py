@@ -50,7 +50,7 @@ def _identify(target: str, in_one_trip: bool) -> Plan[Engine]:
             return OpenSearch(version)
         if about.get("build_flavor") == "serverless":  # always says 8.11, and runs the newest code
             return Elasticsearch(Elasticsearch.newest)
-        if version >= (8, 0):
+        if version != (7, 10):
             return Elasticsearch(version)
     (reply,) = probed or (yield [probe])
     if not reply.ok and reply.status != 400 and reply.cause["type"] != "index_not_found_exception":

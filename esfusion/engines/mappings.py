@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url, path_to
 
@@ -49,6 +50,15 @@ def index_settings(
         return reply
     indices = reply.body.values() if reply.ok else ()
     return [index["settings"][name] for index in indices if name in index["settings"]]
+
+
+def alias_filters(target: str) -> Plan[list[Json]]:
+    """Returns the filter of a filtered alias, if the caller may read it."""
+    (reply,) = yield [Request("GET", path_to(target, "_alias"))]
+    filters = [
+        each["aliases"].get(unquote(target), {}).get("filter") for each in (reply.body.values() if reply.ok else ())
+    ]
+    return [{"bool": {"should": filters}}] if filters and all(filters) else []
 
 
 def index_names(target: str, params: Mapping[str, str]) -> Plan[list[str]]:

@@ -23,7 +23,7 @@ class OpenSearch(Engine):
         why_missing="this OpenSearch lacks the neural-search plugin, so it has no `hybrid` query",
         needs_licence=False,
     )
-    steady_preference = "_primary"
+    steady_preference = primary_preference = "_primary"
     has_search_pipelines = True
     has_knn_section = False
     has_semantic_text = False

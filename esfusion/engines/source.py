@@ -12,6 +12,7 @@ from esfusion.wire import Json, loads
 
 _MOST_LEVELS = 50  # the engines take 20 unless told otherwise
 _ONE_VECTOR = re.compile(rb"\[\s*[-\d]")  # how a list of numbers begins
+_QUOTE = ord('"')
 _SPECIAL = re.compile(r"[*.\\]")
 
 
@@ -36,6 +37,14 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
                 yield from values_at(item, path[len(key) + 1 :])
     elif value is not None and not path:
         yield value
+
+
+def text_at(source: Json, path: str) -> str:
+    """Returns a field's text, as it is embedded. The values of a list are joined by line breaks."""
+    value = None if "." in path else source.get(path)
+    if type(value) is Raw and memoryview(value)[0] == _QUOTE:  # as is usual
+        return str(loads(value))
+    return "\n".join(str(value) for value in values_at(source, path) if isinstance(value, str | int | float))
 
 
 def vectors_at(source: Any, path: str) -> list[list[float]]:
@@ -73,7 +82,7 @@ def text_keys(source: Json) -> list[str]:
 
 
 def _is_text(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == ord('"'))
+    return isinstance(value, str) or (isinstance(value, Raw) and memoryview(value)[0] == _QUOTE)
 
 
 def texts_in(source: Json, fields: Sequence[str]) -> list[str]:

@@ -160,13 +160,14 @@ def wording_in(texts: Sequence[str], query: str) -> Wording:
     searchable = [Str(text.encode(errors="replace")) for text in folded]
     lengths = {word[:_STEM]: len(word) for word in words}
     pairs = [f"{first[-_AT_A_GAP:]} {second[:_AT_A_GAP]}" for first, second in pairwise(words)]
-    found = bytes([term in text for term in (*lengths, *pairs) for text in searchable])
-    inside, of_pairs = np.split(np.frombuffer(found, np.uint8).reshape(-1, len(texts)), [len(lengths)])
-    at_start = [
-        [is_inside and _starts_a_word(stem, text) for is_inside, text in zip(row, folded, strict=True)]
-        for stem, row in zip(lengths, inside.tolist(), strict=True)
-    ]
-    holds, letters = np.array(at_start, np.uint8), np.array(list(lengths.values()))
+    # Most words stand between spaces, which is quick to find.
+    spaced = [f" {stem}" if len(stem) >= _SHORTEST_WORD else f" {stem} " for stem in lengths]
+    found = bytes([term in text for term in (*lengths, *spaced, *pairs) for text in searchable])
+    table = np.frombuffer(found, np.uint8).reshape(-1, len(texts))
+    inside, holds, of_pairs = np.split(table.copy(), [len(lengths), 2 * len(lengths)])
+    stems, letters = list(lengths), np.array(list(lengths.values()))
+    for row, column in np.argwhere(inside > holds).tolist():
+        holds[row, column] = _starts_a_word(stems[row], folded[column])
     share = letters @ holds / letters.sum()
     share[(share < 1) & (sizes > _MOST_CHARACTERS)] = np.nan
     holds[letters >= _STEM] = inside[letters >= _STEM]

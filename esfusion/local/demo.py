@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from esfusion.clients.cluster import Cluster
-from esfusion.config.settings import Config, read_config
+from esfusion.config.settings import DEFAULT_VECTOR_FIELD, Config, read_config
 from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Rankings, ShownHit, rank_three_ways
@@ -27,7 +27,6 @@ from esfusion.relevance.compare.verdict import Comparison
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
-from esfusion.relevance.native import NoNativeFusion
 from esfusion.wire import Json, dumps
 
 INDEX = "esfusion-demo"
@@ -68,7 +67,7 @@ class Example:
 
 def settings() -> Json:
     """Returns the config file that gives the index hybrid search."""
-    rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "minilm"}
+    rule = {"index": INDEX, "text_fields": ["text"], "embedder": "minilm"}
     return {"embedders": {"minilm": {"model": MODEL}}, "rules": [rule]}
 
 
@@ -89,7 +88,7 @@ class Demo:
         return self.search(body | {"fusion": "lexical"})
 
     def embed(self, say: Callable[[str], None], progress: Callable[[int, int], None]) -> int:
-        """Runs `esfusion embed`, with the model's answers from the cache, and returns how many documents it wrote."""
+        """Runs `esfusion embed`, with the model's answers from the cache, and returns how many got a vector."""
         texts = [f"{document['title']} {document['text']}" for document in self.documents]
         known = dict(zip(texts, cached_vectors(texts, self.embedder, progress), strict=True))
 
@@ -103,7 +102,7 @@ class Demo:
         cluster = Cluster(config=replace(self.cluster.config, rules=(rule,)))
         backfill = Backfill(cluster, Options(), say, lambda done, total: None)
         backfill.run()
-        return backfill.tally.embedded
+        return backfill.tally.examined
 
     def search(self, body: Json) -> Json:
         """Returns the `hits` object of the answer that the proxy would give."""
@@ -112,7 +111,7 @@ class Demo:
 
     @cached_property
     def fields(self) -> IndexFields:
-        return read_fields(self.cluster, INDEX)
+        return read_fields(self.cluster, INDEX, vector=DEFAULT_VECTOR_FIELD)
 
     def examples(self) -> Iterator[Example]:
         vectors = self.embedder.embed(list(EXAMPLES)).tolist()
@@ -121,13 +120,10 @@ class Demo:
             yield Example(query, wanted, rankings)
 
     def comparison(self) -> Comparison:
-        """The cluster's own fusion against ours, or `compat` in its place if the cluster has none."""
+        """Ours against the engine's fusion, as `compat` copies it: the engine cannot reach a vector index."""
         vectors = self.embedder.embed(list(JUDGMENTS))
         queries = [Query(text, text, vector) for text, vector in zip(JUDGMENTS, vectors, strict=True)]
-        try:
-            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["native", PROFILE], queries)
-        except NoNativeFusion:
-            arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries)
+        arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries)
         return compare(arms, Dataset(queries, JUDGMENTS))
 
     def proxy_config(self, port: int) -> Config:
@@ -155,9 +151,7 @@ def _load_text(cluster: Cluster, documents: list[dict[str, str]]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "docstrings.jsonl")
         file.write_bytes(b"\n".join(map(dumps, documents)))
-        # `esfusion search` finds the model by its recorded name. Without the settings, `embed` would need --copy.
-        meta = {"demo": True, "embedder": MODEL}
-        load(cluster, INDEX, file, meta=meta, settings=cluster.engine.vector_settings)
+        load(cluster, INDEX, file, meta={"demo": True})
 
 
 def free_port(preferred: int) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TypeVar
 
+from esfusion.config import Config
 from esfusion.drive import drive_async
 from esfusion.errors import OverLimit
 from esfusion.proxy import metrics
@@ -19,8 +20,9 @@ ABOUT_BODY = ("accept", "accept-encoding", "content-type", "content-length", "co
 class Driver:
     """Sends a plan's requests with the caller's credentials, and gathers the headers that its answer should have."""
 
-    def __init__(self, upstream: Upstream, exchange: Exchange, seconds: float) -> None:
-        self._upstream, self._exchange, self._seconds = upstream, exchange, seconds
+    def __init__(self, upstream: Upstream, exchange: Exchange, config: Config) -> None:
+        self._upstream, self._exchange, self._seconds = upstream, exchange, config.timeouts.search
+        self._vector_login = None if config.sigv4 else config.vector_authorization
         self._latest: RawHeaders = []
         self._warnings: dict[tuple[bytes, bytes], None] = {}
         self._deadline: asyncio.Timeout | None = None
@@ -55,6 +57,9 @@ class Driver:
 
     async def _send(self, request: Request) -> Reply:
         sent = [pair for pair in self._exchange.passed_on if pair[0] not in ABOUT_BODY]
+        if request.is_for_vectors:  # nothing of the caller's goes with the proxy's login, and nothing comes back
+            own = [("authorization", self._vector_login)] if self._vector_login else None
+            return (await self._upstream.send(request, own or sent))[0]
         reply, headers = await self._upstream.send(request, sent)
         self._latest = []
         for pair in headers:

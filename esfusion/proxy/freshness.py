@@ -38,10 +38,9 @@ class _Surveys:
 def _measure(fuser: Fuser, headers: dict[str, str]) -> Plan[None]:
     for rule in fuser.config.rules:
         for pattern in rule.patterns if rule.adds_a_leg else ():
-            assert rule.text
-            with suppress(Refused):
+            with suppress(Refused, EsfusionError):
                 engine = yield from engine_of(fuser.call(pattern, headers).facts)
-                for found in (yield from survey(engine, pattern, rule.text)):
+                for found in (yield from survey(engine, pattern, rule)):
                     metrics.FRESH_VECTORS.labels(pattern, found.rule.stored_field).set(found.share)
 
 

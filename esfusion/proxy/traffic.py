@@ -12,11 +12,11 @@ from esfusion.config.settings import import_plugins
 from esfusion.drive import models
 from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.proxy import routes, sniffing
+from esfusion.proxy import metrics, routes, sniffing
 from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
-from esfusion.proxy.writes import ProxiedWrite
+from esfusion.proxy.writes import relay_write
 from esfusion.request.body import asks_for_fusion
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.writes import write_call
@@ -51,7 +51,7 @@ class Traffic:
             self._has_prefix and re.search(r"/\.\.([/\\;]|$)", unquote(exchange.path))
         ):
             raise EsfusionError("the request's target must be a path in the cluster")
-        driver = Driver(self.upstream, exchange, self.config.timeouts.search)
+        driver = Driver(self.upstream, exchange, self.config)
         if exchange.path.startswith(routes.PREFIX):
             exchange.route = "own"
             return await routes.serve_esfusion_path(exchange, self._fuser, driver)
@@ -69,8 +69,18 @@ class Traffic:
                 return await exchange.reply(answer, driver.response_headers)
             exchange.route, forward = "forwarded", answer
         headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "", driver)
-        if forward is None and await self._embed_write(exchange, headers):
-            return None
+        if self._fuser.embeds_writes and (
+            call := write_call(
+                self._fuser,
+                exchange.method,
+                exchange.path,
+                exchange.params,
+                exchange.headers,
+                metrics.WRITES_WITHOUT_VECTOR.inc,
+            )
+        ):
+            exchange.route = "embedded"
+            return await relay_write(call, exchange, self.upstream, driver, headers)
         if forward is None:
             passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
             return await self.upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
@@ -80,13 +90,6 @@ class Traffic:
         if forward.outcome:
             exchange.add_header(OUTCOME_HEADER, forward.outcome)
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
-
-    async def _embed_write(self, exchange: Exchange, headers: Headers) -> bool:
-        """Carries out a write that gets vectors. Returns False for any other request."""
-        if not self._fuser.embeds_writes:
-            return False
-        call = write_call(self._fuser, exchange.method, exchange.path, exchange.params, exchange.headers)
-        return call is not None and await ProxiedWrite(call, exchange, self.upstream, self.config).carry(headers)
 
     def _log_in(self, exchange: Exchange) -> bool:
         """Checks a caller against `users`. The cluster then gets the proxy's own credentials, if it has any."""

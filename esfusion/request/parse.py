@@ -71,6 +71,7 @@ class Parsed:
     has_min_score: bool
     has_fusing_retriever: bool
     shows_documents: bool
+    names_vectors: bool  # it has a kNN search of its own on its rule's field
     search: Search | None = None
     obstacle: EsfusionError | None = None  # why it cannot be fused, which matters only if its profile would fuse it
 
@@ -117,6 +118,9 @@ def parse(
         has_min_score=body.get("min_score") is not None,
         has_fusing_retriever=syntax == "rank" or (syntax == "retriever" and fuses(body["retriever"])),
         shows_documents=body.get("size") != 0 or "size" in url or b"top_hits" in given.raw,
+        names_vectors=bool(
+            rule and rule.fields and (asked or b'"knn"' in given.raw) and _names_field(body, rule.vector_field)
+        ),
     )
     try:
         if rule and texts:
@@ -294,6 +298,11 @@ def _with_vectors(
         return vector_of(text)
 
     return with_vectors(body, rule.model_ids, counted)
+
+
+def _names_field(body: Json, field: str) -> bool:
+    clauses = (each for key, value in members_in(body) if key == "knn" for each in as_list(value))
+    return any(isinstance(each, dict) and (field in each or each.get("field") == field) for each in clauses)
 
 
 def _rule_of_vectors(rule: TextRule, raw: bytes, text_profile: Profile | None) -> TextRule:

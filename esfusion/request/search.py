@@ -13,6 +13,9 @@ from esfusion.request.text import Text, scored_texts
 from esfusion.request.view import View
 from esfusion.wire import Json, VectorOf
 
+_KNN_NUMBERS = {"k", "num_candidates", "boost", "similarity", "min_score"}
+_OF_PLAIN_KNN = _KNN_NUMBERS | {"field", "query_vector", "vector", "filter", "_name", "method_parameters"}
+
 
 @dataclass(frozen=True, eq=False)
 class Leg:
@@ -40,10 +43,50 @@ class Leg:
         """Every key in its query and its filters."""
         return frozenset(key for key, _ in queries.members_in([self.query, self.filters]))
 
+    @cached_property
+    def nearest(self) -> "Nearest | None":
+        return None if self.options else Nearest.of(self.query, self.filters)
+
     @property
     def annotates(self) -> bool:
         """Whether it adds names or inner hits to the documents that it matches."""
         return bool(self.name or "_name" in self.keys or "inner_hits" in self.keys)
+
+
+class Nearest(NamedTuple):
+    """A kNN search that needs nothing but a field's vectors, and so can run wherever those are."""
+
+    field: str
+    vector: Any
+    k: int | None
+    beam: int
+    filters: Sequence[Any]
+    least: float  # of a score, before the boost
+    boost: float
+    name: Any
+
+    @classmethod
+    def of(cls, query: Any, filters: Sequence[Any] = ()) -> "Nearest | None":
+        kind, spec = queries.clause(query)
+        if (
+            kind == "bool"
+            and spec.keys() <= {"must", "filter", "must_not"}
+            and len(queries.as_list(spec.get("must"))) == 1
+        ):
+            others = {key: value for key, value in spec.items() if key != "must"}
+            return cls.of(queries.as_list(spec["must"])[0], [*filters, *[{"bool": others}] * bool(others)])
+        if kind == "nested" and spec.keys() <= {"path", "query", "score_mode", "ignore_unmapped"}:
+            return cls.of(spec.get("query"), filters)
+        field, given = (spec["field"], spec) if queries.is_elastic(spec) else queries.clause(spec)
+        vector = given.get("query_vector", given.get("vector"))
+        if kind != "knn" or not given.keys() <= _OF_PLAIN_KNN or not isinstance(vector, list | VectorOf):
+            return None
+        numbers = {key: queries.as_number(given[key], key) for key in given.keys() & _KNN_NUMBERS}
+        least = (1 + numbers["similarity"]) / 2 if "similarity" in numbers else numbers.get("min_score", 0.0)
+        return cls(
+            *(field, vector, int(numbers["k"]) if "k" in numbers else None, int(numbers.get("num_candidates", 0))),
+            *([*filters, *queries.as_list(given.get("filter"))], least, numbers.get("boost", 1.0), given.get("_name")),
+        )
 
 
 class Shorthand(NamedTuple):

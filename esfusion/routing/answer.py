@@ -21,13 +21,24 @@ from esfusion.responses import members
 from esfusion.routing.call import Call, Failure, Forwarded, Outcome, Planned, answer_with, as_reply
 from esfusion.routing.decide import after_failure, decide, forward_at_once
 from esfusion.routing.filter_path import filtered
-from esfusion.search.index_info import IndexInfo, NothingToSearch, known_fields, look_up, vector_fields
+from esfusion.search.index_info import (
+    IndexInfo,
+    NothingToSearch,
+    OtherModel,
+    forget_vectors,
+    known_fields,
+    look_up,
+    only_in_vector_index,
+    other_model,
+    vector_fields,
+)
 from esfusion.search.passages import with_passages
 from esfusion.search.plan import run_job
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.session import PRESENTATION, Attempt, Session
 from esfusion.search.trips import make_job
 from esfusion.vectors.hiding import hide
+from esfusion.vectors.index import NoVectors
 from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, dumps, path_to, target_of, together
 
 log = logging.getLogger("esfusion")
@@ -83,6 +94,8 @@ def _run_hybrid_search(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
     except NothingToSearch:
         raise
     except (EsfusionError, Refused) as error:
+        if request.rule and isinstance(error, NoVectors | OtherModel):
+            forget_vectors(call.facts, request.rule)
         misfit = vectors and vectors.misfit_in(error)
         if misfit and request.syntax != "text":
             raise misfit from None
@@ -106,7 +119,7 @@ def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, 
         )
     vectors = QueryVectors(request.rule, call.headers, request.to_embed)
     plans: list[Plan[Any]] = [
-        look_up(call.facts, request.search, call.config, call.rule),
+        look_up(call.facts, request.search, call.config, call.rule, request.rule if request.to_embed else None),
         vectors.check_access(call.facts, call.params),
     ]
     index, _ = yield from together(plans, len(plans))
@@ -135,11 +148,13 @@ def _outcome_of(response: Json, vectors: QueryVectors) -> Outcome:
         return Outcome("degraded", "embedder" if vectors.failure else "leg_failed")
     if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
         return Outcome("degraded", "partial")
+    if reason := next((each for each in ("missing_vectors", "narrow_filter") if each in notes), None):
+        return Outcome("degraded", reason)
     return Outcome("degraded", "no_cut_off") if "cut_off" in notes else Outcome("fused")
 
 
 def _concerns_esfusion(call: Call, request: Parsed) -> bool:
-    if request.chooses or request.asks_to_embed or request.syntax not in (None, "sum"):
+    if request.chooses or request.asks_to_embed or request.names_vectors or request.syntax not in (None, "sum"):
         return True
     if call.is_concerned and (request.syntax or request.has_pins):
         return True
@@ -152,7 +167,14 @@ def _leave_to_cluster(call: Call, request: Parsed, outcome: Outcome) -> Plan[Rep
     if outcome.cause:
         log.warning("did not fuse a search (%s): %s", outcome, _summary(outcome.cause))
     body, vectors = request.forwarded, QueryVectors(request.rule, call.headers, request.asks_to_embed)
-    fields = yield from vector_fields(call.facts, call.params, call.text_rule if request.shows_documents else None)
+    needs_fields = request.shows_documents or request.names_vectors
+    fields = yield from vector_fields(call.facts, call.params, call.text_rule if needs_fields else None)
+    if request.names_vectors and request.rule and fields.is_nowhere(request.rule.vector_field):
+        fields = yield from vector_fields(call.facts.afresh(), call.params, call.text_rule)  # it may just be mapped
+        if fields.is_nowhere(request.rule.vector_field):
+            raise only_in_vector_index(request.rule.vector_field)
+    if error := (yield from other_model(call.facts, call.params, request.rule if request.asks_to_embed else None)):
+        raise error
     yield from vectors.check_access(call.facts, call.params)
     yield from vectors.require()
     body, params = hide(body, call.params_for_cluster, fields.hidden)
@@ -185,18 +207,18 @@ def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
 
 def _with_passages(call: Call, request: Parsed, answered: Reply | Forwarded) -> Plan[Reply | Forwarded]:
     """Adds `_passages` to each hit, however it was found, if the rule has passages and the response can show them."""
-    search, rule, known = request.search, request.rule, known_fields(call.facts)
-    if not (search and rule and rule.passages and known and known.hidden and request.shows_documents):
+    search, rule = request.search, request.rule
+    if not (search and rule and rule.passages and request.shows_documents):
         return answered
     if "format" in search.view.features or not filtered(_A_PASSAGE, call.params.get("filter_path", "")):
         return answered
     reply = answered if isinstance(answered, Reply) else (yield from search_as_it_is(call, answered))
     if not reply.ok or not reply.body["hits"]["hits"]:
         return reply
-    index = yield from look_up(call.facts, search, call.config, call.rule)
     try:
+        index = yield from look_up(call.facts, search, call.config, call.rule)
         job = make_job(search, BUILT_IN["rrf"], index, call.config, rule)
-    except EsfusionError:  # its documents cannot be read as the request would read them
+    except (EsfusionError, Refused):  # its documents cannot be read as the request would read them
         return reply
     session = Session(
         job, Attempt.at(job, is_last=True), QueryVectors(rule, call.headers, request.to_embed, only_cached=True)

@@ -12,6 +12,7 @@ from esfusion.routing.call import Call, Outcome, as_reply
 from esfusion.search.index_info import IndexInfo, OtherModel
 from esfusion.search.query_vectors import Misfit
 from esfusion.search.session import RerankerFailed
+from esfusion.vectors.index import NoVectors
 from esfusion.wire import Refused
 
 # The words by which the header `X-Esfusion` says why a search was not fused in full.
@@ -29,7 +30,9 @@ FORWARDED = {
 }
 DEGRADED = {
     "embedder": "the embedder is down or busy, or its vectors do not fit the index",
-    "no_vectors": "an index lacks the rule's vector_field",
+    "no_vectors": "there is no vector index that the caller may read, and an index lacks the rule's vector_field",
+    "missing_vectors": "most of its lexical hits have no vector yet",
+    "narrow_filter": "its filter leaves too few of the nearest documents, so the kNN leg may have missed some",
     "other_model": "the rule's vector_field holds vectors of another model than its embedder",
     "no_cut_off": "the kNN leg's cut-off is not measured yet, so far neighbours are among the hits",
     "leg_failed": "a leg or the reranker failed",
@@ -42,10 +45,6 @@ _UNSUPPORTED = {
     "hybrid": ("terminate_after", "slice", "ext", "ubi"),
     "sum": (),
 }
-
-
-class NoVectors(EsfusionError):
-    """An index of a text search lacks the rule's vector field."""
 
 
 def forward_at_once(call: Call, request: Parsed) -> Outcome | None:
@@ -82,9 +81,10 @@ def decide(call: Call, request: Parsed, search: Search, index: IndexInfo) -> Pro
 def _require_support(search: Search, profile: Profile, index: IndexInfo, rule: TextRule | None) -> None:
     if "format" in search.view.features:
         raise Unsupported("format", "the response is JSON")
-    if search.syntax == "text" and rule:
+    if rule and rule.fields and rule.vector_field not in index.vector_indices and search.syntax == "text":
         if lacking := index.fields.lacking[rule.vector_field]:
-            raise NoVectors(f"the rule's vector_field [{rule.vector_field}] is not a vector field of [{lacking[0]}]")
+            where = f"[{rule.vector_field}] of [{lacking[0]}], nor in a vector index that this caller may read"
+            raise NoVectors(f"there are no vectors in {where}. Run `esfusion embed`")
         if "." in rule.vector_field and reads_chunks(search.legs[-1].filters, parents_of(rule.vector_field)):
             raise Unsupported("filter", f"beside the vectors of [{rule.vector_field}], it must be in a `nested` query")
     for feature in _UNSUPPORTED.get("own" if profile.mode == "own" else search.syntax, _UNSUPPORTED["retriever"]):

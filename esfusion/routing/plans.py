@@ -17,7 +17,7 @@ from esfusion.request.search import Compound, Leg, Search
 from esfusion.request.view import read_view
 from esfusion.routing.answer import hiding_vectors, look_up_index, plan_search
 from esfusion.routing.call import Call, Forwarded, as_reply
-from esfusion.search.index_info import IndexInfo
+from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.pipelines import native_body
 from esfusion.search.plan import run_job
 from esfusion.search.query_vectors import QueryVectors
@@ -66,7 +66,16 @@ class Prepared:
 
     def native_body(self) -> Json:
         """Returns the body with which the cluster fuses this search by itself."""
+        if self.cluster_lacks:
+            raise self.cluster_lacks
         return native_body(self.index.engine, self.search, self.index.pipeline)
+
+    @property
+    def cluster_lacks(self) -> EsfusionError | None:
+        """Why the cluster cannot run this search by itself, if its vectors are only in a vector index."""
+        return next(
+            (only_in_vector_index(name) for name in self.index.vector_indices if self.index.fields.lacking[name]), None
+        )
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""

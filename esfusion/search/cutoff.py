@@ -23,9 +23,9 @@ from esfusion.request.queries import all_of
 from esfusion.request.text import Text, is_only_codes
 from esfusion.search.documents import search_for_scores
 from esfusion.search.legs import Candidates, LegResult
-from esfusion.search.probes import LONGEST_WORD, SCRIPTS, Measurement, Prober, Shape, Turn
+from esfusion.search.probes import LONGEST_WORD, SCRIPTS, Measurement, Prober, Shape
 from esfusion.search.session import LearntQuirk, Session, SubSearch, scored_hits
-from esfusion.wire import Background, Json, Plan, Refused, dumps
+from esfusion.wire import Background, Json, Plan, Refused, Turn, dumps
 
 log = logging.getLogger("esfusion")
 
@@ -51,9 +51,11 @@ def cut_off(
     """Returns a text search's candidates without the added leg's far hits, and that leg's list with those marked."""
     lexical, added = map(candidates.of, session.job.search.legs)
     # A leg with hits also shows that the cluster lets this caller search, so probes may cost money.
-    if not added or not added.hits:
+    if not added or not (added.hits or session.health.starved):
         return candidates, ranked
     floor, notes = yield from _floor(session, floors)
+    if session.health.starved and session.health.starved.horizon <= floor:  # all that it missed is too far
+        session.health.starved = None
     near = yield from _near(session, candidates, added, floor)
     if math.isfinite(floor) and lexical and not (lexical.hits or lexical.failed):
         near |= yield from _respelt(session, candidates, floors.text, added.hits.keys() - near)
@@ -78,12 +80,12 @@ def _floor(session: Session, floors: "Floors") -> Plan[tuple[float, Json]]:
 def _near(session: Session, candidates: Candidates, result: LegResult, floor: float) -> Plan[set[DocKey]]:
     """Returns the leg's hits that score above the floor."""
     hits = result.hits
-    if "indices_boost" in session.job.view.features and math.isfinite(floor):
+    if "indices_boost" in session.job.view.features and math.isfinite(floor) and not result.spec.nearest:
         # Only the cluster knows what they score without their indices' boosts.
         search = search_for_scores(session.job, candidates, result.spec, list(hits), find_unseen=False)
         unboosted = {key: value for key, value in search.body.items() if key != "indices_boost"}
         hits = scored_hits(candidates.naming, (yield from session.search(search._replace(body=unboosted))))
-    return {key for key, hit in hits.items() if hit["_score"] > floor}
+    return {key for key, hit in hits.items() if (hit.get("_nearness") or hit["_score"]) > floor}
 
 
 def _respelt(session: Session, candidates: Candidates, text: Text, far: Set[DocKey]) -> Plan[set[DocKey]]:
@@ -104,7 +106,7 @@ def _respelt(session: Session, candidates: Candidates, text: Text, far: Set[DocK
 
 def _shape_of(text: str) -> Shape:
     """Returns a text's shape. Its script is that of most of its letters, or Latin if it is none of those known."""
-    letters = map(ord, text[:200].lower())
+    letters = () if text.isascii() else map(ord, text[:200].lower())
     counts = Counter(name for letter in letters for name, (first, last) in SCRIPTS.items() if first <= letter <= last)
     return Shape(max(SCRIPTS, key=lambda name: counts[name]), len(text.strip()) <= LONGEST_WORD)
 
@@ -127,7 +129,7 @@ class Floors:
         }
         self._pit = job.view.pit.get("id") if isinstance(job.view.pit, dict) else None
         scope = dumps([sorted(self._params.items()), job.pipeline.filters])
-        self._subject = rule.embedder, rule.vector_field, self._shape, scope
+        self._subject = rule.embedder, rule.vector_field, bool(job.index.vector_indices), self._shape, scope
         self._own = (self._subject, self._pit)
 
     @cached_property

@@ -17,6 +17,7 @@ from esfusion.ranking.fuse import Completed, Missing
 from esfusion.request.queries import any_of, at_least, find, joins, without_inner_hits
 from esfusion.responses import with_source_opened
 from esfusion.search.legs import Candidates, LegSpec, leg_report
+from esfusion.search.neighbours import Neighbours, vectors_of
 from esfusion.search.session import LARGE_FIELDS, Job, Session, SubSearch, hits_by_key, scored_hits
 from esfusion.search.trips import Trips, why_not_scoring
 from esfusion.wire import Json, Plan, Reply, dumps
@@ -50,6 +51,8 @@ def read_more(
         leg, name = trips.children[place], job.search.names[trips.fusion.children[place]]
         if why := "it failed" if name in health.failed_legs else why_not_scoring(leg):
             health.not_completed[name] = why
+        elif leg and leg.nearest and wanted:
+            completed[place] = yield from Neighbours(session, leg).complete(wanted)
         elif leg and wanted:
             asked[place] = leg
         else:
@@ -131,6 +134,8 @@ def read_vectors(
     """Returns these fetched documents' vectors as float32. If their sources lack them, that takes a trip."""
     from esfusion.fusion.neighbours import packed  # NumPy is slow to import
 
+    if index := session.job.index.vector_indices.get(field):
+        return (yield from vectors_of(session, index, {key: candidates.source_of(key) for key in keys}))
     vectors = packed_vectors({key: candidates.source_of(key) for key in keys}, field)
     # What a leg found in this field has a vector for sure. If it found none of these, any of them may.
     leg = next((leg for leg in candidates.legs if leg.spec.dense_field == field), None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from esfusion.config import Config
 from esfusion.config.settings import IndexRule, TextRule
@@ -13,10 +14,11 @@ from esfusion.engines.identify import ENGINE, engine_of, probe_search, reached_a
 from esfusion.engines.memory import SHORT, UNTIL_REFRESH, Fact, Facts
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.request.queries import as_list, find, is_elastic, text_fields
-from esfusion.request.search import Compound, Search, nodes
+from esfusion.request.search import Compound, Diversity, Search, nodes
 from esfusion.search.pipelines import DEFAULT_PIPELINE, FoundPipeline, find_pipeline
-from esfusion.vectors.layout import MARK, OWN
-from esfusion.vectors.recipe import SUFFIX, model_prefix
+from esfusion.vectors.index import VectorIndex
+from esfusion.vectors.index import find as find_vector_index
+from esfusion.vectors.recipe import MARK, OWN, SUFFIX, model_prefix, vector_index_of
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, together
 
 _FINGERPRINT = re.compile(r"\d+:[0-9a-f]{12}:")
@@ -29,7 +31,11 @@ class Fields(NamedTuple):
     fingerprints: Sequence[str] = ()
     lacking: Mapping[str, Sequence[str]] = {}  # for each vector field, the indices in which it is none
     nested: Collection[str] = ()  # those of the objects around them that are `nested`
+    indices: int = 0
     refusal: Reply | None = None
+
+    def is_nowhere(self, name: str) -> bool:
+        return 0 < self.indices == len(self.lacking[name])
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +48,9 @@ class IndexInfo:
     pipeline: FoundPipeline
     fields: Fields
     dense_text: frozenset[str]  # fields on which a `match` is a kNN search in disguise
+    vector_indices: Mapping[str, VectorIndex]  # by the vector field that each stands for
+    is_behind: bool = False  # written documents get their vectors in a vector index that the search cannot use yet
+    other_model: "OtherModel | None" = None
     # Only a leg with a `similarity` needs the first, and only a retriever with `query` and `fields` the others.
     spaces: Mapping[str, str] = field(default_factory=dict)
     semantic_text: Sequence[str] = ()
@@ -50,6 +59,18 @@ class IndexInfo:
 
 class OtherModel(EsfusionError):
     """A query's vector would be held against those of another model."""
+
+    def __init__(self, rule: TextRule) -> None:
+        why = f"[{rule.stored_field}] holds vectors of another model than the embedder [{rule.embedder.name}]"
+        super().__init__(f"{why}. Use their model, or run `esfusion embed`")
+        self.field = rule.vector_field
+
+
+def only_in_vector_index(name: str) -> EsfusionError:
+    return EsfusionError(
+        f"the vectors of [{name}] are in esfusion's own index, so the cluster cannot search them. "
+        "Fuse a plain kNN leg on them with another leg, under a profile such as auto"
+    )
 
 
 class NothingToSearch(EsfusionError):
@@ -60,15 +81,21 @@ class NothingToSearch(EsfusionError):
 
 LIKELY_ENGINE = Fact[type[Engine]]("engine that any caller saw", 86_400.0, of_target=False, is_shared=True)
 _FIELDS = Fact[Fields]("vector fields", SHORT)
-_FIELDS_SO_FAR = Fact[Fields]("vector fields, of which more may be added at any moment", UNTIL_REFRESH)
+_VECTOR_INDEX = Fact[VectorIndex | None]("vector index", SHORT)
+_ALIAS_FILTERS = Fact[list[Json]]("filter of an alias", UNTIL_REFRESH)
 _DENSE_TEXT = Fact[frozenset[str]]("dense semantic_text fields", SHORT)
 _MAPPING = Fact[Reply]("mapping", UNTIL_REFRESH)
 _DEFAULT_FIELDS = Fact[list[Any] | Reply]("default fields", UNTIL_REFRESH)
 _HAS_OTHER_MODELS = Fact[bool]("holds another model's vectors", UNTIL_REFRESH)
 
 
-def look_up(facts: Facts, search: Search, config: Config, rule: IndexRule | None) -> Plan[IndexInfo]:
-    """Returns what is known of a search's indices. Raises `Refused` if the cluster will not tell."""
+def look_up(
+    facts: Facts, search: Search, config: Config, rule: IndexRule | None, embeds: TextRule | None = None
+) -> Plan[IndexInfo]:
+    """Returns what is known of a search's indices. Raises `Refused` if the cluster will not tell.
+
+    `embeds` is the rule whose embedder makes the search's vectors, if any does.
+    """
     engine = facts.get(ENGINE)
     if not engine and (search.syntax != "text" or search.pipeline):
         engine = yield from engine_of(facts)
@@ -81,13 +108,15 @@ def look_up(facts: Facts, search: Search, config: Config, rule: IndexRule | None
         vector_fields(facts, search.params, rule.text if rule else None, dotted),
         _pipeline(facts, search, config, rule, likely),
         _dense_text(facts, search, likely, has_shorthand, is_new_caller=not engine),
+        _vector_indices(facts, search, rule),
+        other_model(facts, search.params, embeds),
     ]
-    engine, fields, pipeline, dense_text = yield from together(plans, len(plans))
+    engine, fields, pipeline, dense_text, vector_indices, other = yield from together(plans, len(plans))
     if likely not in (None, type(engine)):
-        return (yield from look_up(facts, search, config, rule))
+        return (yield from look_up(facts, search, config, rule, embeds))
     if fields.refusal and (dotted or search.syntax == "text"):
         raise Refused(fields.refusal)
-    index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text)
+    index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text, vector_indices, other_model=other)
     if has_shorthand:
         index = yield from _with_fields_to_expand(index, search)
     if not engine.has_knn_section and any("similarity" in leg.keys for leg in search.legs):
@@ -112,8 +141,44 @@ def _pipeline(
     return (yield from find_pipeline(facts, search, config, rule, in_cluster))
 
 
+def _vector_indices(facts: Facts, search: Search, rule: IndexRule | None) -> Plan[dict[str, VectorIndex]]:
+    """Returns the vector index of each of the rule's fields that the search reads, if it has one."""
+    if not (rule and rule.text and rule.text.fields):
+        return {}
+    stages = (node.settings for node in nodes(search.root) if isinstance(node, Compound))
+    read = {name for leg in search.legs for name in leg.vector_fields} | {
+        each.field for each in stages if isinstance(each, Diversity)
+    }
+    rules = [each for each in (rule.text, *rule.text.others) if each.vector_field in read]
+    plans: list[Plan[Any]] = [
+        facts.recall(_VECTOR_INDEX, _vector_index(facts, rule, each), each.vector_field) for each in rules
+    ]
+    has_one_name = rule.text.filter_fields and re.fullmatch("[^,*]+", facts.target) and not search.view.pit
+    plans += [facts.recall(_ALIAS_FILTERS, mappings.alias_filters(facts.target))] if rules and has_one_name else []
+    found = yield from together(plans, len(plans))
+    filters = found.pop() if len(found) > len(rules) else []
+    return {
+        each.vector_field: replace(index, alias_filters=filters)
+        for each, index in zip(rules, found, strict=True)
+        if index
+    }
+
+
+def _vector_index(facts: Facts, rule: IndexRule, of: TextRule) -> Plan[VectorIndex | None]:
+    index = yield from find_vector_index(vector_index_of(of), rule.patterns, unquote(facts.target).split(","))
+    return index and replace(
+        index, columns={name: index.columns[name] for name in of.filter_fields if name in index.columns}
+    )
+
+
+def forget_vectors(facts: Facts, rule: TextRule) -> None:
+    """After a search has found none, the next looks again."""
+    facts.forget(_VECTOR_INDEX, rule.vector_field)
+    facts.forget(_FIELDS, ())
+
+
 def known_fields(facts: Facts, more: Sequence[str] = ()) -> Fields | None:
-    return facts.get(_FIELDS, tuple(more)) or facts.get(_FIELDS_SO_FAR, tuple(more))
+    return facts.get(_FIELDS, tuple(more))
 
 
 def vector_fields(
@@ -135,11 +200,14 @@ def vector_fields(
     vectors = [name.removesuffix(SUFFIX) for name in fingerprints if marks[name] == [OWN]]  # and not the application's
     lacking = {name: mappings.indices_lacking(reply.body, name) for name in names}
     fields = Fields(
-        [*vectors, *fingerprints], fingerprints, lacking, [name for name in found if "nested" in found[name]]
+        [*vectors, *fingerprints],
+        fingerprints,
+        lacking,
+        [name for name in found if "nested" in found[name]],
+        len(reply.body["indices"]),
     )
-    awaited = [each.stored_field + SUFFIX for each in rules if rule and rule.embed_writes]
-    is_settled = reply.body["indices"] and not more and not any(lacking.values()) and found.keys() >= set(awaited)
-    facts.put(_FIELDS if is_settled else _FIELDS_SO_FAR, fields, tuple(more))
+    if reply.body["indices"] and all(name in found for name in more):  # or else they may be there at any moment
+        facts.put(_FIELDS, fields, tuple(more))
     return fields
 
 
@@ -208,26 +276,26 @@ def _with_spaces(index: IndexInfo, search: Search) -> Plan[IndexInfo]:
     return replace(index, spaces=spaces)
 
 
-def require_own_model(facts: Facts, params: Mapping[str, str], rule: TextRule) -> Plan[None]:
-    """Raises `OtherModel` if the rule's field holds any vector that its embedder's cannot be compared with."""
+def other_model(facts: Facts, params: Mapping[str, str], rule: TextRule | None) -> Plan[OtherModel | None]:
+    """Returns an error if the rule's field, in the application's index, holds a vector of another model."""
+    if not (rule and rule.fields):
+        return None
     name, fields = rule.stored_field + SUFFIX, known_fields(facts)
-    if not rule.fields or (fields and name not in fields.fingerprints):
-        return
+    if fields and name not in fields.fingerprints:
+        return None
     if (has_others := facts.get(_HAS_OTHER_MODELS, rule)) is None:
         # Only the first fingerprint, and the first after this model's. A cluster may forbid a `range` on a keyword.
         prefix, first = model_prefix(rule.embedder), {"size": 1, "sources": [{"print": {"terms": {"field": name}}}]}
         aggs = {"first": {"composite": first}, "next": {"composite": first | {"after": {"print": f"{prefix}~"}}}}
         (reply,) = yield [_search(facts, params, aggs=aggs)]
         if not reply.ok:  # and so will the search, unless the field is none of esfusion's
-            return
+            return None
         found = [
             str(each["key"]["print"]) for agg in reply.body.get("aggregations", {}).values() for each in agg["buckets"]
         ]
         has_others = any(_FINGERPRINT.match(each) and not each.startswith(prefix) for each in found)
         facts.put(_HAS_OTHER_MODELS, has_others, rule)
-    if has_others:
-        why = f"[{rule.stored_field}] holds vectors of another model than the embedder [{rule.embedder.name}]"
-        raise OtherModel(f"{why}. Use their model, or run `esfusion embed`")
+    return OtherModel(rule) if has_others else None
 
 
 def require_right_to_search(facts: Facts, params: Mapping[str, str]) -> Plan[None]:

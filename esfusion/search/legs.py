@@ -17,9 +17,10 @@ from esfusion.ranking.fuse import ANOTHER_COPY, Ranked
 from esfusion.request import queries
 from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import VECTOR_QUERIES, all_of, any_of, at_least, without_inner_hits
-from esfusion.request.search import Leg
+from esfusion.request.search import Leg, Nearest
 from esfusion.request.view import CONTEXT
 from esfusion.responses import with_source_opened
+from esfusion.search.neighbours import Neighbours
 from esfusion.search.report import LegReport
 from esfusion.search.session import Attempt, Job, Session, Stale, SubSearch, as_search_error, scored_hits
 from esfusion.wire import Json, Plan, Refused, Reply
@@ -51,6 +52,7 @@ class LegSpec(Struct, frozen=True, eq=False):
     fetches: int = 0  # how many of its best hits it brings whole
     source: Any = True  # the `_source` option for those
     only_rescores: bool = False  # in a cascade, it retrieves nothing
+    nearest: Nearest | None = None  # if its vectors are in a vector index. `query` is then only its filters
 
     def but(self, **changes: Any) -> Self:
         """Returns a copy with these changes. A search makes many, and a dataclass takes ten times as long over each."""
@@ -58,6 +60,8 @@ class LegSpec(Struct, frozen=True, eq=False):
 
     def searches(self, job: Job, naming: Naming) -> list[SubSearch]:
         """Returns the search for the hits that the leg fetches, and the one for those that it only names."""
+        if self.nearest:
+            return []
         query = without_inner_hits(self.query) if "inner_hits" in self.leg.keys else self.query
         # Document-level security adds to the score that the body's own `min_score` would see.
         body: Json = (
@@ -89,6 +93,8 @@ def prepare_leg(
     `deepen` raises a vector leg's k to `size`. `prefilter` puts its filters inside the vector search, as a `knn`
     section always has them.
     """
+    if leg.nearest and leg.nearest.field in job.index.vector_indices:
+        return _in_vector_index(job, leg, leg.nearest, size, deepen)
     engine, filters, section = job.index.engine, list(leg.filters), None
     quirks = {quirk for name in leg.vector_fields for quirk in attempt.quirks.get(name, ())}
     is_vector, joins = leg.is_vector and Quirk.SPARSE not in quirks, queries.joins(leg.query)
@@ -129,6 +135,27 @@ def prepare_leg(
         dense_field=None if Quirk.SPARSE in quirks or joins else next(iter(leg.vector_fields), None),
         sort=queries.as_list(leg.options.get("sort")),
         collapse_on=str(collapse.get("field")) if "collapse" in leg.options else None,
+    )
+
+
+def _in_vector_index(job: Job, leg: Leg, nearest: Nearest, size: int, deepen: bool) -> LegSpec:
+    size, k = size or job.view.size, nearest.k or size or job.view.size
+    filters = [job.index.engine.translate(each, job.index.spaces) for each in nearest.filters]
+    query = {"bool": {"filter": filters or [{"match_all": {}}]} | ({"_name": nearest.name} if nearest.name else {})}
+    return LegSpec(
+        *(
+            leg,
+            job.search.names.get(leg, ""),
+            max(size, k) if deepen else min(size, k),
+            query,
+            None,
+            restrictions(query),
+        ),
+        is_vector=True,
+        is_top_k=True,
+        quirks=set(),
+        dense_field=nearest.field,
+        nearest=nearest,
     )
 
 
@@ -273,10 +300,15 @@ Failures = Sequence[tuple[LegSpec, Reply]]
 def run_legs(
     session: Session, specs: Sequence[LegSpec], naming: Naming, as_error: Callable[[Failures], Reply] | None = None
 ) -> Plan[Candidates]:
-    """Runs the legs in one round trip. `as_error` words the error if some of them fail."""
+    """Runs the legs in one round trip, and then those that use a vector index. `as_error` words their error."""
     searches = [spec.searches(session.job, naming) for spec in specs]
     sent = iter((yield from session.send(list(chain(*searches)), fail_apart=session.health.may_degrade)))
     replies = {spec: list(islice(sent, len(asked))) for spec, asked in zip(specs, searches, strict=True)}
+    lexical = next((each for spec, each in replies.items() if not spec.is_vector), [])
+    for spec in specs:
+        if spec.nearest:
+            found = [hit for reply in lexical if reply.ok for hit in reply.body["hits"]["hits"]]
+            replies[spec] = [(yield from Neighbours(session, spec).search(found))]
     failures = {spec: reply for spec in specs for reply in reversed(replies[spec]) if not reply.ok}
     if session.health.may_degrade and any(spec.counts_up_to for spec in failures):
         # The counting leg's query may have failed the others, which can answer without its marks.
@@ -289,7 +321,9 @@ def run_legs(
     session.report.legs = [leg_report(leg.spec, replies[leg.spec], leg.hits.keys(), leg.failed) for leg in legs]
     fail_legs(session, list(failures.items()), len(specs), as_error)
 
-    fetched = (islice(leg.hits.items(), leg.spec.fetches) for leg in legs)
+    fetched = (
+        islice(leg.hits.items(), leg.spec.fetches and (None if leg.spec.nearest else leg.spec.fetches)) for leg in legs
+    )
     documents = {key: with_source_opened(hit) for key, hit in chain.from_iterable(fetched)}
     if not naming.is_id and len(BY_ID.by_key(list(documents.values()))) < len(documents):
         raise Stale  # one was written between two legs' searches, and has two sequence numbers

@@ -14,7 +14,7 @@ from esfusion.search.legs import Candidates, LegSpec
 from esfusion.search.session import Job, Session, Stale, SubSearch, hits_by_key
 from esfusion.wire import Json, Plan
 
-_OF_A_LEG = ("sort", "matched_queries", "fields", "_explanation")  # in a hit that a leg fetched
+_OF_A_LEG = ("sort", "matched_queries", "fields", "_explanation", "_nearness")  # in a hit that a leg fetched
 _ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _SPARES = 20

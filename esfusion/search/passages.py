@@ -1,33 +1,46 @@
 """The passages of a search's hits: for the caller as `_passages`, and for a reranker to read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Raw
+
 from esfusion.engines.documents import BY_ID_ALONE, any_leg_allows
 from esfusion.engines.mappings import parents_of
+from esfusion.errors import EsfusionError
 from esfusion.request.queries import all_of, any_of, find, query_vector, without_inner_hits
 from esfusion.request.search import Search
+from esfusion.responses import members
 from esfusion.search.legs import Candidates, prepare_leg
+from esfusion.search.neighbours import entries_of
 from esfusion.search.session import LearntQuirk, Session, SubSearch
-from esfusion.vectors import paths
-from esfusion.wire import Json, Plan, VectorOf
+from esfusion.vectors.index import Entry, entry_of
+from esfusion.wire import Json, Plan, Refused, VectorOf
 
 _AT_ONCE = 25  # documents, each with all its vectors
 
 
-def passages_in(session: Session, source: Any, may_show: Callable[[str], bool] = lambda field: True) -> list[Json]:
-    """Returns the passages of a document that answer the search best."""
-    from esfusion.vectors.best_passages import best_passages  # which loads NumPy
+def passages_in(
+    session: Session, sources: Sequence[tuple[str, Json]], may_show: Callable[[str], bool] = lambda field: True
+) -> Plan[list[list[Json]]]:
+    """Returns the passages that answer the search best, for each of these ids and sources."""
+    from esfusion.vectors.best_passages import best_passages, passages_of  # which load NumPy
 
     search, rule = session.job.search, session.job.text_rule
     assert rule
     vector = next((query_vector(leg.query) for leg in search.legs if rule.vector_field in leg.vector_fields), None)
     vector = session.vectors.of(vector.text) if isinstance(vector, VectorOf) else vector
     vector = vector if vector and all(isinstance(each, int | float) for each in vector) else None
-    return best_passages(
-        rule, paths.as_object(source) or {}, search.text.words if search.text else "", vector, may_show
-    )
+    entries: dict[str, list[Entry]] = {}
+    if index := session.job.index.vector_indices.get(rule.vector_field):
+        with suppress(Refused, EsfusionError):  # the words alone then pick them
+            entries = yield from entries_of(
+                session, index, {id_ for id_, _ in sources}, ("vector", "passages", "details")
+            )
+    found = [passages_of(rule, source, entry_of(source, entries.get(id_, ()))) for id_, source in sources]
+    words = search.text.words if search.text else ""
+    return [best_passages(rule, [each for each in own if may_show(each.field)], words, vector) for own in found]
 
 
 def with_passages(session: Session, hits: list[Json]) -> Plan[list[Json]]:
@@ -46,13 +59,24 @@ def with_passages(session: Session, hits: list[Json]) -> Plan[list[Json]]:
                 [SubSearch(body | {"_source": job.index.engine.whole_source({})}, {}, "caller")]
             )
             stored = BY_ID_ALONE.by_key(reply.body["hits"]["hits"] if reply.ok else [])
-        for hit in part:
-            read = stored.get(BY_ID_ALONE.key(hit), {}) if "_id" in hit else {}
-            source = paths.merged(*(paths.as_object(each.get("_source")) or {} for each in (read, hit)))
-            done.append(
-                hit | {"_passages": passages_in(session, source, lambda field: job.view.shows_field(field, searched))}
-            )
+        read = [stored.get(BY_ID_ALONE.key(hit), {}) if "_id" in hit else {} for hit in part]
+        sources = [
+            (hit.get("_id", ""), _merged(each.get("_source", {}), hit.get("_source", {})))
+            for each, hit in zip(read, part, strict=True)
+        ]
+        found = yield from passages_in(session, sources, lambda field: job.view.shows_field(field, searched))
+        done += [hit | {"_passages": passages} for hit, passages in zip(part, found, strict=True)]
     return done
+
+
+def _merged(stored: Any, shown: Any) -> Any:
+    """Returns a source with the values that a hit shows of it."""
+    stored, shown = (
+        members(each) if isinstance(each, Raw) and memoryview(each)[0] == ord("{") else each for each in (stored, shown)
+    )
+    if not (isinstance(stored, dict) and isinstance(shown, dict)):
+        return shown
+    return stored | {key: _merged(stored.get(key), value) for key, value in shown.items()}
 
 
 def _filters(session: Session) -> list[Json]:

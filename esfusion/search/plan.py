@@ -184,7 +184,12 @@ def until_consistent(
 
     # The cluster may have refused something remembered, so the search gets the chance that a new process would give.
     index = yield from look_up(job.index.facts.afresh(), job.search, job.config, job.index.rule)
-    afresh = replace(job, index=replace(index, pipeline=job.index.pipeline))
+    afresh = replace(
+        job,
+        index=replace(
+            index, pipeline=job.index.pipeline, vector_indices=job.index.vector_indices, is_behind=job.index.is_behind
+        ),
+    )
     result, session = yield from _attempt(afresh, run, vectors, report, is_last=True)
     if index.engine == job.index.engine and not session.health.was_refused:
         index.facts.put(SAFE_NAMING, session.attempt.naming)

@@ -7,7 +7,6 @@ import hashlib
 import math
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from esfusion.request.view import read_view
 from esfusion.search.legs import prepare_leg
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.session import Session, SubSearch
-from esfusion.wire import Embed, Json, Plan, Wait, ask, loads
+from esfusion.wire import Embed, Json, Plan, Turn, ask, loads
 
 Vector = Sequence[float]
 
@@ -52,24 +51,6 @@ SCRIPTS = {
     "Han": (0x4E00, 0x9FA5),
     "Hangul": (0xAC00, 0xD7A3),
 }
-
-
-class Turn:
-    """Lets one plan at a time do some work, while others wait for it."""
-
-    def __init__(self) -> None:
-        self.began = time.monotonic()
-        self._ended = Future[None]()
-        self._ended.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it for the others
-
-    def end(self) -> None:
-        self._ended.set_result(None)
-
-    def wait(self, until: float) -> Plan[bool]:
-        """Waits for the turn to end, and tells whether it did so by this time of `time.monotonic`."""
-        if not self._ended.done() and time.monotonic() < until:
-            yield [Wait(self._ended, until)]
-        return self._ended.done()
 
 
 _BATCH_OF_VECTORS = Fact[list[Vector]]("vectors of probes", math.inf)
@@ -128,6 +109,16 @@ class Prober:
     def _run(self, vectors: Sequence[Vector]) -> Plan[tuple[int, list[float]]]:
         """Returns the number of documents, and each probe's best score."""
         job, filters = self._job, self._job.pipeline.filters
+        if index := job.index.vector_indices.get(self._rule.vector_field):
+            # Like BM25's statistics, this takes in documents that the caller may not see.
+            probes = [
+                each
+                for vector in vectors
+                for each in index.nearest_searches(job.index.engine, vector, 1, (), (), _BEAM)
+            ]
+            size, *nearest = yield from index.send([{"size": 0, "track_total_hits": True}, *probes])
+            best = [each["max_score"] or 0.0 for each in nearest]
+            return size["total"]["value"], list(map(max, best[::2], best[1::2]))
         counting: Json = {"size": 0, "track_total_hits": True, "query": all_of({"match_all": {}}, *filters)}
         searches = [SubSearch(counting | job.view.rest)]
         for vector in vectors:

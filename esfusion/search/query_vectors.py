@@ -9,8 +9,8 @@ from msgspec import Raw
 from esfusion.config.settings import TextRule
 from esfusion.engines.memory import Fact, Facts, Memory
 from esfusion.errors import EsfusionError
-from esfusion.search.index_info import require_own_model, require_right_to_search
-from esfusion.wire import Embed, Plan, Refused, Reply, dumps, loads, together
+from esfusion.search.index_info import require_right_to_search
+from esfusion.wire import Embed, Plan, Refused, Reply, dumps, loads
 
 # Each caller has its own, so that a quick answer tells nobody what others have searched for.
 _VECTOR = Fact[Raw]("query vector", 3600.0, of_target=False)  # as JSON, which is a third of a list's size
@@ -40,11 +40,9 @@ class QueryVectors:
         return loads(self.made[text]) if text in self.made else None
 
     def check_access(self, facts: Facts, params: Mapping[str, str]) -> Plan[None]:
-        """Checks that the index holds this model's vectors, and that the caller may search before it costs money."""
-        if self._rule and self._texts:
-            may_cost = self.pending and not self._rule.embedder.is_local
-            checks = [require_right_to_search(facts, params)] if may_cost else []
-            yield from together([*checks, require_own_model(facts, params, self._rule)], 2)
+        """Checks that the caller may search, before a vector costs money."""
+        if self._rule and self.pending and not self._rule.embedder.is_local:
+            yield from require_right_to_search(facts, params)
 
     def make(self) -> Plan[None]:
         """Asks the embedder for the pending vectors, unless it has failed before."""

@@ -22,6 +22,7 @@ from esfusion.request.view import View
 from esfusion.search.index_info import IndexInfo
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
+from esfusion.vectors.index import Entry
 from esfusion.wire import Json, Plan, Refused, Reply, Request, dumps, path_to, together
 
 # These URL parameters shape the caller's response, not a search.
@@ -93,7 +94,8 @@ class Attempt(NamedTuple):
     @classmethod
     def at(cls, job: Job, is_last: bool) -> "Attempt":
         facts, view, safe = job.index.facts, job.view, job.index.facts.get(SAFE_NAMING)
-        one_shard = not (is_last or view.pit) and facts.get(_SHARDS, "routing" in job.search.params) == 1
+        needs_ids = is_last or view.pit or job.index.vector_indices
+        one_shard = not needs_ids and facts.get(_SHARDS, "routing" in job.search.params) == 1
         naming = by_id = BY_ID_WITHOUT_SEQUENCE if is_last else safe or BY_ID
         # A scroll's later pages must not show a stamp, and a page that the cluster logs must not be tried twice.
         if view.scroll is not None or "ubi" in view.features:
@@ -128,12 +130,15 @@ class Session:
     def __init__(self, job: Job, attempt: Attempt, vectors: QueryVectors, report: Report | None = None) -> None:
         self.job, self.attempt, self.vectors, self.facts = job, attempt, vectors, job.index.facts
         self.health, self.report = Health(job.profile.degrade), report or Report(job.profile)
+        self.health.lacks_vectors = job.index.is_behind
         params = {
             key: value for key, value in job.search.params.items() if key not in (*PRESENTATION, "index", "scroll")
         }
         self._chooses_copies = not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE))
         if self._chooses_copies:  # replicas refresh at different times, so each trip and page goes to the same ones
             params["preference"] = f"esfusion-{job.checksum}"
+        self.preference = params["preference"] if self._chooses_copies else None
+        self.entries: dict[str, dict[DocKey, Entry | None]] = {}  # that came with their vectors, by vector index
         self.params: Mapping[str, str] = params
         self._index = "" if job.view.pit else self.facts.target  # a point in time names its own
 
@@ -210,9 +215,7 @@ class Session:
         url, body = {key: value for key, value in self.params.items() if key in _IN_URL}, b"\n".join([*lines, b""])
         (reply,) = yield [Request("POST", path_to(self._index, "_msearch"), url, body, _sources(searches))]
         if reply.ok:
-            return [
-                Reply(each.pop("status", 500 if "error" in each else 200), each) for each in reply.body["responses"]
-            ]
+            return reply.items()
         self._learn_from(None, reply)
         if reply.status == 403:  # OpenSearch's security plugin makes `_msearch` a right of its own
             self.facts.put(_NO_MSEARCH, True)
@@ -237,6 +240,13 @@ class Session:
             raise LearntQuirk
 
 
+class Starved(NamedTuple):
+    """A kNN leg could not look far enough to find all its neighbours among the documents that pass its filters."""
+
+    horizon: float  # the score below which it may have missed some
+    fields: Sequence[str]  # of the filters that the vector index could not apply
+
+
 class Health:
     """Keeps account of how the shards and the legs did, over all the searches of an attempt."""
 
@@ -246,7 +256,8 @@ class Health:
         self.failed_legs: dict[str, Json] = {}
         self.not_completed: dict[str, str] = {}  # why, for each leg that could not give its missing scores
         self.vanished_hits = 0
-        self.lacks_cut_off = False
+        self.lacks_cut_off = self.lacks_vectors = False
+        self.starved: Starved | None = None
         self._failed_shards = 0
         self._failures: dict[Hashable, Json] = {}
         self._timed_out = False
@@ -329,6 +340,8 @@ class Health:
             "partial_legs": self._partial_legs,
             "vanished_hits": self.vanished_hits,
             "cut_off": self.lacks_cut_off and "pending",
+            "missing_vectors": self.lacks_vectors,
+            "narrow_filter": self.starved and {"fields": self.starved.fields},
         }
         return {key: value for key, value in notes.items() if value}
 

@@ -38,7 +38,14 @@ def rerank(
     candidates = yield from read_documents(session, candidates, head)
     sources = list(map(candidates.source_of, head))
     if job.text_rule and job.text_rule.passages and not settings.fields:
-        texts = ["\n".join(each["text"] for each in passages_in(session, source)) for source in sources]
+        found = yield from passages_in(
+            session,
+            [
+                (candidates.documents.get(key, {}).get("_id", ""), source)
+                for key, source in zip(head, sources, strict=True)
+            ],
+        )
+        texts = ["\n".join(each["text"] for each in passages) for passages in found]
     else:
         texts = ["\n".join(texts_in(source, fields)) for source in sources]
     if not any(texts):

@@ -21,7 +21,7 @@ from esfusion.request.search import Compound, LegTraits, Pins, Search, nodes, tr
 from esfusion.request.stages import with_pins_outermost
 from esfusion.request.validation import check_version, validate
 from esfusion.request.view import CONTEXT
-from esfusion.search.index_info import IndexInfo
+from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.legs import LegSpec, prepare_leg, with_counting
 from esfusion.search.session import Attempt, Job
 from esfusion.wildcards import matches
@@ -185,7 +185,7 @@ def with_documents_if_few(job: Job, attempt: Attempt, legs: list[LegSpec]) -> li
     )
     asks_more = view.is_reordered or view.features & {"aggs", "suggest", "min_score"} or not view.shows_only_sources
     adds_more = search.annotates or search.boosts or job.pipeline.on_hits or any(leg.group_fields for leg in legs)
-    if not is_shallow or asks_more or adds_more or attempt.is_last:
+    if not is_shallow or asks_more or adds_more or attempt.is_last or job.index.vector_indices:
         return legs
     return [leg.but(fetches=leg.size, source=view.source) for leg in with_counting(job, legs)]
 
@@ -200,15 +200,17 @@ def _unread_fields(job: Job, attempt: Attempt) -> list[str]:
     searched = [
         name for leg in job.search.legs for name in (*(leg.text.fields if leg.text else ()), *leg.vector_fields)
     ]
-    tops = {name.partition(".")[0] for name in searched}
+    indices = job.index.vector_indices.values()
+    tops = {name.partition(".")[0] for name in (*searched, *(path for each in indices for path in each.paths or "*"))}
     large = [name for name in attempt.large_fields if not any(matches(top, name.partition(".")[0]) for top in tops)]
-    return sorted(large)
+    return sorted({*large, *(job.index.fields.hidden if indices else ())})
 
 
 def make_job(search: Search, profile: Profile, index: IndexInfo, config: Config, text_rule: TextRule | None) -> Job:
     """Checks a search, and writes out what its profile, its shorthands and its pipeline mean for the legs."""
     if ":" in unquote(index.facts.target).partition("<")[0]:  # date math has colons too
         raise Unsupported("cross-cluster search")
+    index = _with_vectors_to_search(search, profile, index)
     pipeline, is_text = _pipeline(search, profile, index), search.syntax == "text"
     profile = profile if is_text else profile.for_own_legs()
     _check_depth(search, profile, config)
@@ -235,6 +237,23 @@ def make_job(search: Search, profile: Profile, index: IndexInfo, config: Config,
     return Job(
         search, search.view, profile, index, pipeline, config, text_rule, zlib.crc32(check_size(search, config.limits))
     )
+
+
+def _with_vectors_to_search(search: Search, profile: Profile, index: IndexInfo) -> IndexInfo:
+    """Keeps the vector indices that the legs will use. The application's own vectors serve until one is complete."""
+    used = {}
+    for name, found in index.vector_indices.items():
+        can_run = all(leg.nearest for leg in search.legs if name in leg.vector_fields)
+        if index.fields.lacking[name] and not can_run:
+            raise only_in_vector_index(name)
+        if index.fields.lacking[name] or (found.is_complete and can_run and profile.mode == "own"):
+            used[name] = found
+    if index.other_model and index.other_model.field not in used:
+        raise index.other_model
+    if len(used) == len(index.vector_indices):
+        return index
+    embeds_writes = bool(index.rule and index.rule.text and index.rule.text.embed_writes)
+    return replace(index, vector_indices=used, is_behind=embeds_writes and search.syntax == "text")
 
 
 def _pipeline(search: Search, profile: Profile, index: IndexInfo) -> Pipeline:

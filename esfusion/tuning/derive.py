@@ -78,6 +78,9 @@ def _give_profile(root: Any, origin: Origin, profile: str) -> None:
     if covering and set(covering.patterns) == set(names):
         nodes[place] = rule
     else:  # the other indices of a wider rule keep their profile
+        if covering and covering.text and covering.text.fields:  # and both go on with one vector index
+            settings = covering.text.vector_index._asdict()
+            _set(rule, "vector_index", _node({key: value for key, value in settings.items() if value is not None}))
         nodes.insert(place, rule)
     _set(root, "rules", yaml.SequenceNode("tag:yaml.org,2002:seq", nodes))
 

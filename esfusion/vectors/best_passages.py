@@ -3,15 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esfusion.config.settings import TextRule
-from esfusion.vectors import paths
-from esfusion.vectors.making import stored_passages
+from esfusion.engines.source import text_at, values_at, vectors_at
+from esfusion.vectors.index import Entry
 from esfusion.vectors.passages import cut_by_length
 from esfusion.vectors.recipe import Recipe
 from esfusion.wire import Json
@@ -31,23 +31,29 @@ class Passage(NamedTuple):
     vector: Any = None
 
 
-def passages_of(rule: TextRule, source: Json) -> list[Passage]:
+def passages_of(rule: TextRule, source: Json, entry: Entry | None) -> list[Passage]:
     """Returns a document's stored passages, or if they are not those of its text, new ones without vectors."""
     assert rule.passages
-    recipe, texts, found = Recipe(rule, rule.fields), dict[str, str](), []
-    for stored in stored_passages(paths.get(source, rule.stored_field)):
-        field, start, end, key = (paths.parsed(stored.get(name)) for name in ("field", "start", "end", "key"))
-        if not (isinstance(field, str) and isinstance(start, int) and isinstance(end, int)):
-            break
-        if field not in texts:
-            texts[field] = paths.text_at(source, field)
-        if key != recipe.passage_key(text := texts[field][start:end]):
-            break
-        found.append(Passage(field, start, end, text, paths.parsed(stored.get("vector"))))
-    else:
-        if found:
-            return found
-    texts |= {field: paths.text_at(source, field) for field in rule.fields if field not in texts}
+    if entry:
+        parts, vectors = entry.details["parts"], list(entry.vectors())
+    else:  # the document may hold them itself
+        names = (f"{rule.stored_field}.{name}" for name in ("field", "start", "end", "key"))
+        parts, vectors = (
+            list(zip(*(values_at(source, name) for name in names), strict=False)),
+            vectors_at(source, rule.vector_field),
+        )
+    if not all(
+        isinstance(field, str) and isinstance(start, int) and isinstance(end, int) for field, start, end, _ in parts
+    ):
+        parts = []
+    texts = {field: text_at(source, field) for field in (*(part[0] for part in parts), *rule.fields)}
+    found = [Passage(field, start, end, texts[field][start:end]) for field, start, end, _ in parts]
+    if found and (entry or [Recipe(rule, ()).passage_key(each.text) for each in found] == [part[3] for part in parts]):
+        return (
+            [each._replace(vector=row) for each, row in zip(found, vectors, strict=True)]
+            if len(vectors) == len(found)
+            else found
+        )
     return [
         Passage(field, start, end, text[start:end])
         for field, text in texts.items()
@@ -56,17 +62,12 @@ def passages_of(rule: TextRule, source: Json) -> list[Passage]:
 
 
 def best_passages(
-    rule: TextRule, source: Json, query: str, vector: Sequence[float] | None, may_show: Callable[[str], bool]
+    rule: TextRule, passages: Sequence[Passage], query: str, vector: Sequence[float] | None
 ) -> list[Json]:
     """Returns a hit's `_passages`, the best first. A score is from 0 to 1, and compares passages of one document."""
     assert rule.passages
-    passages = [each for each in passages_of(rule, source) if may_show(each.field)]
     signals = [word_scores(query, [each.text for each in passages])] if query and passages else []
-    if (
-        vector
-        and passages
-        and all(isinstance(each.vector, list) and len(each.vector) == len(vector) for each in passages)
-    ):
+    if vector and passages and all(each.vector is not None and len(each.vector) == len(vector) for each in passages):
         signals.append(meaning_scores(vector, [each.vector for each in passages]))
     scores = np.mean([_from_0_to_1(each) for each in signals], axis=0) if signals else np.zeros(len(passages))
     best = [

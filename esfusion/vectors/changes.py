@@ -4,17 +4,13 @@ Each write has a sequence number in its shard, so the index is its own queue, an
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from esfusion.errors import EsfusionError
-from esfusion.responses import gap_in
-from esfusion.vectors.layout import Layout, path_in
-from esfusion.vectors.rewrite import Stored
-from esfusion.wire import Json, Plan, Request, ask, dumps
-
-Run = tuple[int, int]  # sequence numbers from the first to the last
-_MOST_RUNS = 256  # a query takes only so many clauses
+from esfusion.vectors.layout import Layout, path_in, read_documents
+from esfusion.wire import Json, Plan, Refused, Request, ask
 
 
 class Shard(NamedTuple):
@@ -51,17 +47,6 @@ def refresh(index: str) -> Plan[None]:
         raise EsfusionError(f"some shards of {index} could not be refreshed", status=503)
 
 
-def with_numbers(runs: Sequence[Run], numbers: Sequence[int]) -> list[Run]:
-    """Adds sequence numbers to runs of them. Of too many runs, the longest are kept."""
-    joined: list[Run] = []
-    for first, last in sorted([*runs, *((number, number) for number in numbers)]):
-        if joined and first <= joined[-1][1] + 1:
-            joined[-1] = joined[-1][0], max(last, joined[-1][1])
-        else:
-            joined.append((first, last))
-    return sorted(joined, key=lambda run: run[0] - run[1])[:_MOST_RUNS]
-
-
 @dataclass(frozen=True)
 class Stretch:
     """The documents of a shard whose last write came after one sequence number, and no later than another."""
@@ -70,29 +55,29 @@ class Stretch:
     shard: int
     after: int
     until: int
-    skipped: Sequence[Run] = ()  # esfusion's own writes
     filters: Sequence[Json] = ()
 
     def count(self) -> Plan[int]:
-        response = yield from self._search({"size": 0, "track_total_hits": True})
-        return int(response["hits"]["total"]["value"])
+        return int((yield from self._search({"size": 0, "track_total_hits": True}))["total"]["value"])
 
-    def first(self, size: int) -> Plan[list[Stored]]:
-        body = {"size": size, "sort": ["_seq_no"], "track_total_hits": False, "version": True}
-        body |= {"seq_no_primary_term": True, "_source": self.layout.whole_source}
-        return [Stored.of(hit) for hit in (yield from self._search(body))["hits"]["hits"]]
+    def first(self, size: int) -> Plan[list[Json]]:
+        """Returns up to so many documents. One that the cluster cannot read has a `_problem` in place of its source."""
+        body = {"size": size, "sort": ["_seq_no"], "track_total_hits": False, "_source": False}
+        whole = body | {"_source": self.layout.source_filter()}
+        with suppress(Refused, EsfusionError):
+            return list((yield from self._search(whole))["hits"])
+        hits = (yield from self._search(body))["hits"]  # which fails too, unless a document is to blame
+        for hit in hits:
+            alone = replace(self, after=hit["sort"][0] - 1, until=hit["sort"][0])
+            try:
+                hit |= next(iter((yield from alone._search(whole))["hits"]), {})
+            except (Refused, EsfusionError):
+                yield from alone._search(body)
+                hit["_problem"] = "the cluster cannot read its `_source`"
+        return list(hits)
 
     def _search(self, body: Json) -> Plan[Json]:
-        within = {"range": {"_seq_no": {"gt": self.after, "lte": self.until}}}
-        own = [{"range": {"_seq_no": {"gte": first, "lte": last}}} for first, last in self.skipped]
-        query = {"bool": {"filter": [within, *self.filters], "must_not": own}}
-        params = {"preference": f"_shards:{self.shard}", "request_cache": "false"}
-        if self.layout.engine.has_search_pipelines:  # the index's default one could change what a hit shows
-            params["search_pipeline"] = "_none"
-        request = Request(
-            "POST", path_in(self.layout.index, "_search"), params, dumps(body | {"query": query}), "exact"
-        )
-        response: Json = (yield from ask(request)).body
-        if gap := gap_in(response, self.layout.index):
-            raise EsfusionError(gap, status=503)
-        return response
+        engine, within = self.layout.engine, {"range": {"_seq_no": {"gt": self.after, "lte": self.until}}}
+        preference = "|".join(filter(None, [f"_shards:{self.shard}", engine.primary_preference]))
+        body = body | {"query": {"bool": {"filter": [within, *self.filters]}}}
+        return read_documents(engine, self.layout.index, body, preference=preference)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from esfusion.config.models import EmbedderSpec, Passages
-from esfusion.vectors.recipe import digest
+from esfusion.vectors.index import digest
 from esfusion.wire import Measure, Plan, ask
 
 Span = tuple[int, int]

@@ -1,6 +1,6 @@
-"""What a vector is made from, and the fingerprint that records this beside it.
+"""What a vector is made from, and the hashes that record this.
 
-Fingerprints are stored in users' documents, so every later release must read them. docs/vectors.md has the format.
+They are stored in vector indices and in users' documents, so every later release must read them. See docs/vectors.md.
 If anything here changes what a digest is made of, every user pays for embedding their documents again.
 """
 
@@ -8,26 +8,20 @@ import functools
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from msgspec import Raw
 
 from esfusion.config.models import EmbedderSpec
-from esfusion.config.settings import TextRule
-from esfusion.vectors import paths
+from esfusion.config.settings import VECTOR_INDICES, TextRule
+from esfusion.engines.source import text_at
+from esfusion.vectors.index import VectorIndex, digest, text_digest
 from esfusion.wire import Json
 
 VERSION = "1"
 SUFFIX = "_fingerprint"  # after the name of the vector's field
 _WEIGHTS = ("model.onnx", "onnx/model.onnx", "model.safetensors")
 _SAMPLED_BYTES = 2**20
-_LOST = Raw(b"1")  # what OpenSearch 3 shows in the place of a vector that it cannot put back into `_source`
-
-
-def digest(length: int, *parts: object) -> str:
-    """Returns the first hexadecimal digits of the SHA-256 of the parts, as text joined by NUL. None is empty."""
-    text = "\0".join("" if part is None else str(part) for part in parts)
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+# In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
+# vectors are esfusion's alone, or shared with an application that had written some and so expects to see them.
+MARK, OWN, SHARED = "esfusion", "own", "shared"
 
 
 @functools.lru_cache(maxsize=64)
@@ -59,7 +53,6 @@ class Recipe:
 
     rule: TextRule
     paths: tuple[str, ...]  # where `_source` holds the text that the rule's fields search
-    dimensions: int | None = None  # as the mapping states them
 
     @property
     def field(self) -> str:
@@ -78,7 +71,7 @@ class Recipe:
         return f"{model_prefix(spec)}{digest(8, spec.document_prefix, limit, *cutting)}:"
 
     def texts(self, source: Json) -> list[str]:
-        return [paths.text_at(source, path) for path in self.paths]
+        return [text_at(source, path) for path in self.paths]
 
     def fingerprint(self, texts: list[str]) -> str:
         return self.prefix + text_digest(texts)
@@ -87,27 +80,18 @@ class Recipe:
         """Returns what is stored with a passage, so that its vector can be used again."""
         return digest(24, model_prefix(self.rule.embedder), self.rule.embedder.document_prefix, text)
 
-    def stored(self, source: Json) -> tuple[Any, Any]:
-        """Returns a document's vector or passages, which may be unparsed, and its fingerprint. Either may be None."""
-        vectors = paths.get(source, self.field)
-        if isinstance(vectors, Raw) and vectors == _LOST:
-            vectors = None
-        return vectors, paths.parsed(paths.get(source, self.fingerprint_field))
+    def text_key(self, texts: list[str]) -> str:
+        """Returns what documents share if they can share their vectors."""
+        return digest(32, self.prefix, *(texts if self.rule.passages else [whole_text(texts)]))
 
-    def values(self, vectors: Any, fingerprint: str | None) -> Json:
-        """Returns the two fields by their paths."""
-        return {self.field: vectors, self.fingerprint_field: fingerprint}
-
-    def is_fresh(self, source: Json, texts: list[str]) -> bool:
-        """Tells whether a document with these texts needs nothing. One without text needs no vector."""
-        vectors, fingerprint = self.stored(source)
-        if fingerprint is None:
-            return not has_text(texts)
-        return vectors is not None and fingerprint == self.fingerprint(texts)
+    @property
+    def index(self) -> VectorIndex:
+        return vector_index_of(self.rule)
 
 
-def text_digest(texts: list[str]) -> str:
-    return digest(32, *texts)
+def vector_index_of(rule: TextRule) -> VectorIndex:
+    name = f"{VECTOR_INDICES}{rule.vector_index.name}-{model_prefix(rule.embedder)[2:10]}"
+    return VectorIndex(f"{name}-passages" if rule.passages else name, has_passages=bool(rule.passages))
 
 
 def has_text(texts: list[str]) -> bool:

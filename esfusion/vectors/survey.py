@@ -1,66 +1,88 @@
-"""Finds what share of documents has a fresh vector, for `doctor` and the metrics."""
+"""Finds what share of documents has a vector of its present text, for `doctor` and the metrics."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from esfusion.config.settings import TextRule
+from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.dialect import Engine
-from esfusion.vectors.layout import Layout, describe, path_in
-from esfusion.vectors.recipe import Recipe, has_text, model_prefix
-from esfusion.wire import Json, Plan, Request, ask, dumps
+from esfusion.engines.source import text_at
+from esfusion.vectors.entries import Wanted, embedded_of
+from esfusion.vectors.index import VectorIndex, entries_search, find
+from esfusion.vectors.layout import Layout, describe, read_documents
+from esfusion.vectors.recipe import model_prefix, whole_text
+from esfusion.wire import Plan
 
-SAMPLE = 500  # documents, since only its text tells whether a document's fingerprint is fresh
+SAMPLE = 500  # documents, since only its text tells whether a document's vector is fresh
 _SAMPLE_OF_LONG_TEXTS = 100
+_EXAMPLES = 7
 
 
 @dataclass(frozen=True)
 class Freshness:
-    """The state of one vector field."""
+    """The state of one model's vectors."""
 
     rule: TextRule
-    documents: int
-    stamped: int  # of them, with a fingerprint
-    of_other_models: int  # judged by the sample
-    sampled: int  # with text
-    fresh: int  # of the sampled
+    index: VectorIndex | None  # None if the documents hold them
+    sampled: int  # documents with text
+    fresh: int
     is_exact: bool  # the sample was all of them
+    of_other_models: int = 0
+    examples: tuple[tuple[str, Any], ...] = ()  # from a vector index: a few texts, each with its vector
 
     @property
     def share(self) -> float:
         return self.fresh / self.sampled if self.sampled else 1.0
 
 
-def survey(engine: Engine, name: str, rule: TextRule) -> Plan[list[Freshness]]:
-    """Returns the state of each of a rule's vector fields that esfusion keeps, or is meant to, behind a name."""
-    layouts = {
-        index: Layout.of(engine, index, each, rule) for index, each in (yield from describe(engine, name)).items()
+def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
+    """Returns the state of each of a rule's kinds of vector behind a name, unless the application keeps them."""
+    assert rule.text
+    described = yield from describe(engine, name)
+    if not (layouts := {index: Layout.of(engine, index, each, rule.text) for index, each in described.items()}):
+        return []
+    one = next(iter(layouts.values()))
+    source = {path for each in layouts.values() for path in each.paths} | {
+        each.fingerprint_field for each in one.recipes
     }
-    found = []
-    for place, each in enumerate((rule, *rule.others)):
-        recipes = {index: layout.recipes[place] for index, layout in layouts.items()}
-        is_kept = any(layout.keeps(recipes[index]) for index, layout in layouts.items())
-        if recipes and (is_kept or rule.embed_writes or rule.others or each.passages):
-            found.append((yield from _survey_field(name, recipes)))
+    size = min(_SAMPLE_OF_LONG_TEXTS if rule.text.passages else SAMPLE, *(each.window for each in layouts.values()))
+    body = {"size": size, "query": {"function_score": {"random_score": {}}}, "_source": sorted(source)}
+    hits, found = (yield from read_documents(engine, name, body))["hits"], []
+    for place, recipe in enumerate(one.recipes):
+        pairs = [(layouts.get(hit["_index"], one), hit) for hit in hits]
+        wanted = [
+            (each, layout.recipes[place])
+            for layout, hit in pairs
+            if (each := Wanted.of(layout, layout.recipes[place], hit))
+        ]
+        index = yield from find(recipe.index, rule.patterns, name.split(","))
+        is_stamped = all(recipe.fingerprint_field in each.old_fields for each in layouts.values())
+        if index and (index.is_complete or not is_stamped):
+            fresh, examples = yield from _in_vector_index(index, [each for each, _ in wanted])
+            found.append(Freshness(recipe.rule, index, len(wanted), fresh, len(hits) < size, examples=examples))
+        elif is_stamped or rule.text.embed_writes or place:
+            stamps = [
+                (text_at(each.source, own.fingerprint_field), own.fingerprint(each.texts)) for each, own in wanted
+            ]
+            others = sum(bool(has) and not has.startswith(model_prefix(recipe.rule.embedder)) for has, _ in stamps)
+            found.append(
+                Freshness(
+                    recipe.rule, None, len(wanted), sum(has == due for has, due in stamps), len(hits) < size, others
+                )
+            )
     return found
 
 
-def _survey_field(name: str, recipes: dict[str, Recipe]) -> Plan[Freshness]:
-    one = next(iter(recipes.values()))
-    body = {
-        "size": _SAMPLE_OF_LONG_TEXTS if one.rule.passages else SAMPLE,
-        "query": {"function_score": {"random_score": {}, "boost_mode": "replace"}},
-        "_source": sorted({one.fingerprint_field, *(path for recipe in recipes.values() for path in recipe.paths)}),
-        "track_total_hits": True,
-        "aggs": {"stamped": {"filter": {"exists": {"field": one.fingerprint_field}}}},
-    }
-    response: Json = (yield from ask(Request("POST", path_in(name, "_search"), body=dumps(body)))).body
-    hits, total = response["hits"]["hits"], response["hits"]["total"]["value"]
-    sampled = fresh = other = 0
-    for hit in hits:
-        recipe, source = recipes.get(hit["_index"], one), hit.get("_source", {})
-        fingerprint = recipe.stored(source)[1]
-        other += bool(fingerprint and not str(fingerprint).startswith(model_prefix(one.rule.embedder)))
-        if has_text(texts := recipe.texts(source)):
-            sampled += 1
-            fresh += fingerprint == recipe.fingerprint(texts)
-    stamped = response.get("aggregations", {}).get("stamped", {}).get("doc_count", 0)
-    return Freshness(one.rule, total, stamped, other * total // max(1, len(hits)), sampled, fresh, len(hits) == total)
+def _in_vector_index(index: VectorIndex, wanted: list[Wanted]) -> Plan[tuple[int, tuple[tuple[str, Any], ...]]]:
+    by_key = {each.entry.key: each for each in wanted}
+    query = {"ids": {"values": list(by_key)}}
+    searches = [entries_search(query, len(by_key)), entries_search(query, _EXAMPLES, ("vector", "passages", "details"))]
+    present, whole = yield from index.entries(searches)
+    examples = []
+    for entry in whole:
+        (vectors, parts), document = embedded_of(entry), by_key[entry.key]
+        first = (
+            text_at(document.source, parts[0][0])[parts[0][1] : parts[0][2]] if parts else whole_text(document.texts)
+        )
+        examples.append((first, vectors[0]))
+    keys = {entry.key for entry in present}
+    return sum(each.entry.key in keys for each in wanted), tuple(examples)

@@ -182,7 +182,7 @@ def test_a_rule_that_does_not_fit_the_index_gives_the_lexical_answer_and_says_wh
     mistaken = configured(**CONFIG | {"rules": [RULE | {"vector_field": "price"}]})
     for searcher, text, words in (
         (entry, "wide fox", "embedder [origin] makes vectors of 3 dimensions"),
-        (mistaken, "fox", "vector_field [price] is not a vector field"),
+        (mistaken, "fox", "there are no vectors in [price]"),
     ):
         response = searcher.search(five, {"query": match(text)})
         assert (ids(response), words in response["fusion"]["errors"]["knn"]["reason"]) == (list("4321"), True)

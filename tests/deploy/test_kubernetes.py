@@ -71,7 +71,7 @@ def apply(tmp_path_factory):
         yield lambda text: call("apply", "--dry-run=server", "--validate=strict", "-f-", text=text)
 
 
-@both
+@pytest.mark.parametrize("name", ["service", "sidecar", "keeper", "backfill"])
 def test_the_api_server_accepts_every_object_at_the_restricted_level(apply, name):
     answer = apply((DEPLOY / f"kubernetes/{name}.yaml").read_text())
     assert answer.count("created (server dry run)") == len(manifest(name))

@@ -15,6 +15,7 @@ def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
         if (fewest := min(result.counts[what] for what in LOAD)) > 100:
             break
     assert fewest > 100
+    assert result.counts["application: requests compared with the twin's"] > 10
     said = [line["message"] for line in result.log]
     assert said.count("reloaded the config") == 2 * WORKERS
     assert any("is down" in each for each in said)

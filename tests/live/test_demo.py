@@ -41,7 +41,7 @@ def test_the_index_gains_vectors_and_fusion_finds_what_each_leg_misses(engine):
         # Under the model itself, and not the cache, every vector is fresh.
         again = Backfill(demo.cluster, Options(dry_run=True), print, lambda done, total: None)
         again.run()
-        assert again.tally.due == 0
+        assert (again.tally.embedded, again.tally.copied) == (0, 0)
 
         found = ids(demo.search(text_search(BY_MEANING)))
         assert "os.walk" in set(found) - set(ids(demo.search_by_words(text_search(BY_MEANING))))

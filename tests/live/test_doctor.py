@@ -77,7 +77,7 @@ def test_native_is_a_problem_only_where_the_cluster_lacks_it_and_the_config_uses
 @pytest.mark.parametrize(
     ("change", "level", "words"),
     [
-        ({"vector_field": "vector"}, "fail", "vector, from `vector_field`, is no field. Name one that fits: vec"),
+        ({"vector_field": "vector"}, "fail", "or name its own vectors as `vector_field`: vec"),
         ({"vector_field": "price"}, "fail", "is of type integer"),
         ({"text_fields": ["text", "body"]}, "fail", "body, from `text_fields`, is no field"),
         ({"text_fields": ["price"]}, "fail", "is of type integer"),

@@ -25,7 +25,7 @@ def entry(connect, engine, tap, clock):
 
 
 def trips(tap):
-    return [seen for seen in tap.seen if seen.searches]
+    return [seen for seen in tap.seen if seen.searches and "esfusion-vectors" not in seen.path]
 
 
 @pytest.mark.parametrize("body", SEARCHES.values(), ids=SEARCHES)

@@ -74,6 +74,8 @@ class ScriptedCluster:
         for part, reply in self.replies.items():
             if part in step.path:
                 return reply
+        if step.is_for_vectors or step.path.startswith("/_search/pipeline/"):  # it has neither
+            return Reply(404, {})
         if step.path == "/":
             return Reply(200, {"version": _ABOUT[self.engine]})
         if step.path.endswith("/_search"):
@@ -81,8 +83,6 @@ class ScriptedCluster:
         if step.path.endswith("/_msearch"):
             replies = [self._search(loads(line)) for line in step.body.splitlines()[1::2]]
             return Reply(200, {"responses": [reply.body | {"status": reply.status} for reply in replies]})
-        if step.path.startswith("/_search/pipeline/"):
-            return Reply(404, {})
         if step.path.endswith("/_field_caps"):
             return Reply(200, {"indices": [INDEX], "fields": {"vec": {"dense_vector": {}}}})
         assert "/_settings" in step.path or "/_mapping" in step.path, f"the scripted cluster has no {step.path}"

@@ -117,8 +117,9 @@ def test_a_time_out_is_a_partial_answer():
 
 
 def test_every_reason_has_a_test_here():
+    in_tests_of_vectors = ("other_model", "missing_vectors", "narrow_filter")
     assert {case[0] for case in FORWARDS} | {"refused", "endpoint"} == FORWARDED.keys()
-    assert {*FAULTS, "partial", "other_model", "no_cut_off"} == DEGRADED.keys()  # other_model in tests/vectors
+    assert {*FAULTS, "partial", "no_cut_off", *in_tests_of_vectors} == DEGRADED.keys()
 
 
 @pytest.mark.parametrize(

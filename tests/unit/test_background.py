@@ -39,7 +39,7 @@ def test_a_kind_that_is_full_keeps_no_other_out_and_an_owner_waits_only_for_its_
     assert ended == ["quick"] * 2
     release.set()
     background.finish("one")
-    assert ended.count("slow") == background.MOST_OF_A_KIND
+    assert ended.count("slow") == 4
 
 
 def test_a_process_that_never_closes_its_client_finishes_the_plans_at_exit():

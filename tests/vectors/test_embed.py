@@ -1,125 +1,183 @@
-"""`esfusion embed`: what it embeds, and that it harms no document."""
+"""`esfusion embed`: what it embeds and what it sweeps, and that it leaves the application's index as it is."""
 
-import json
+import base64
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import urllib3
+import yaml
 
 from esfusion.corpus import backfill
+from esfusion.vectors import making, sweep
 from tests.clocks import Clock
-from tests.entries import Failed
-from tests.indices import vector_field
-
-one_engine = pytest.mark.usually_on("elasticsearch")
-two_engines = pytest.mark.usually_on("elasticsearch", "opensearch")
-THREE = {"1": "kerosene heater", "2": "garden hose", "3": "wool socks"}
+from tests.deploy.files import DEPLOY
+from tests.indices import hits, ids, match
+from tests.vectors.common import THREE, one_engine, same_text, two_engines, wait_until
 
 
-def once(action):
-    """Returns a hook for the model that does something while the first document is being embedded."""
-    pending = [action]
-    return lambda texts: texts != ["a"] and pending and pending.pop()() and None
-
-
-def test_it_adds_the_fields_and_then_embeds_only_what_has_changed(shop, model):
+def test_it_embeds_only_what_has_changed_and_writes_nothing_to_the_index(shop, model):
     many = {str(n): f"item {n}" for n in range(150)}
     mappings = {"dynamic": "strict", "properties": {"text": {"type": "text"}, "price": {"type": "integer"}}}
-    shop.create(many | {"empty": {"price": 1}}, {"number_of_shards": 2}, mappings)
+    shop.create(many | {"empty": {"price": 1}}, {"number_of_shards": 2}, mappings, aliases={f"{shop.name}-alias": {}})
+    shop.call("PUT", "_block/write")
+    before = shop.footprint()
     assert "Would embed 150 documents of 151, with 1,090 characters" in shop.embed("--dry-run")
-    assert (model.texts, "vec" in json.dumps(shop.call("GET", "_mapping"))) == ([], False)
-
-    printed = shop.embed()
-    assert "Embedded 150 documents, of 151 examined" in printed
-    assert " left" in printed
-    shop.call("POST", "_forcemerge", max_num_segments=1)
+    assert (model.texts, shop.entries()) == ([], [])
+    assert "Embedded 150 documents, of 151 examined" in shop.embed()
+    assert shop.footprint() == before
     assert shop.states() == dict.fromkeys(many, "fresh") | {"empty": "missing"}
-    assert sorted(model.texts) == sorted(["a", *many.values()])
+    assert sorted(model.texts) == sorted(many.values())
 
     model.reset()
-    shop.call("POST", "_update/1", {"doc": {"price": 5}})
+    shop.call("PUT", "_settings", {"blocks.write": False})
+    for id_, change in {
+        "1": {"text": "Pink Flamingo"},
+        "2": {"text": None},
+        "3": {"price": 5},
+        "4": {"text": "item 5"},
+    }.items():
+        shop.call("POST", f"_update/{id_}", {"doc": change})
+    assert "Set aside the vectors of 3 documents" in shop.embed()
+    assert model.texts == ["Pink Flamingo"]
+    assert [shop.states()[id_] for id_ in "1234"] == ["fresh", "missing", "fresh", "fresh"]
+
+
+def test_the_vector_index_is_hidden_holds_no_text_and_can_be_deleted(shop, open_entry):
+    shop.create(THREE)
+    shop.rule["vector_index"] = {"name": f"{shop.name}-ours", "shards": 2, "replicas": 0}
     shop.embed()
-    assert model.texts == []
-    shop.call("POST", "_update/1", {"doc": {"text": "Pink Garden Flamingo"}})
-    shop.call("POST", "_update/2", {"doc": {"text": None}})
-    shop.call("POST", "_update/3", {"doc": {"vec": None}})
+    name, entry = shop.vector_index(), open_entry()
+    assert name.startswith(f"esfusion-vectors-{shop.name}-ours-")
+    assert name not in shop.call("GET", "/*/_settings/index.uuid")
+    assert shop.call("GET", f"/{name}/_search")["_shards"]["total"] == 2
+    stored = [value for each in shop.entries() for (value,) in each.hit["fields"].values()]
+    assert b"heater" not in b"".join(base64.b64decode(each + "==") for each in stored)
+    assert ids(entry.find(same_text("garden hose"))) == ["2"]
+
+    shop.call("DELETE", f"/{name}")
+    for _ in range(2):
+        response = entry.find({"query": match("hose")})
+        assert (ids(response), response["fusion"]["failed_legs"]) == (["2"], ["knn"])
     shop.embed()
-    assert sorted(model.texts) == ["Pink Garden Flamingo", "item 3"]
-    assert [shop.states()[id_] for id_ in "123"] == ["fresh", "missing", "fresh"]
+    assert ids(entry.find(same_text("garden hose"))) == ["2"]
 
 
 @one_engine
-def test_another_model_or_prefix_makes_every_vector_stale(shop, model):
+def test_another_model_gets_an_index_of_its_own_and_another_prefix_new_entries(shop, model):
     shop.create(THREE)
     shop.embed()
-    shop.rule["embedder"] = "two"
+    first, shop.rule["embedder"] = shop.vector_index(), "two"
     shop.embed()
+    assert shop.vector_index() != first
     assert shop.is_all_fresh(model="two")
     shop.embedders["two"]["document_prefix"] = "passage: "
     shop.embed()
     assert shop.is_all_fresh(model="two", text=lambda source: "passage: " + source["text"])
+    assert sum(not each.gone_at for each in shop.entries()) == 3
     model.reset()
     shop.embedders["two"] |= {"query_prefix": "query: ", "timeout": 9, "url": model.url + "?moved"}
+    del shop.rule["vector_field"]
     shop.embed()
     assert model.texts == []
 
 
+def test_a_rebuild_is_fused_at_once_and_makes_no_model_call(shop, model, open_entry, way):
+    shop.rule["index"] = shop.name
+    shop.create(THREE, name=f"{shop.name}-1", aliases={shop.name: {}})
+    shop.embed()
+    entry = open_entry(way)
+    assert ids(entry.find(same_text("wool socks"))) == ["3"]
+
+    shop.create(THREE, {"number_of_shards": 2}, name=f"{shop.name}-2")
+    swap = [{"add": {"index": f"{shop.name}-2", "alias": shop.name}}, {"remove_index": {"index": f"{shop.name}-1"}}]
+    shop.call("POST", "/_aliases", {"actions": swap})
+    response = entry.find(same_text("wool socks"))
+    assert ([(hit["_index"], hit["_id"]) for hit in hits(response)], "fusion" in response) == (
+        [(f"{shop.name}-2", "3")],
+        False,
+    )
+
+    model.reset()
+    shop.call("DELETE", f"/{shop.name}-2")
+    shop.create()  # for a minute it is empty, and all its vectors are set aside
+    assert "Set aside the vectors of 3 documents" in shop.embed()
+    shop.call("PUT", "_doc/3", {"text": "wool socks"})
+    shop.call("PUT", "_doc/new", {"text": "garden hose"}, refresh="true")
+    assert ids(entry.find(same_text("wool socks"))) == ["3"]
+    assert "Copied the vectors of 2 documents" in shop.embed()
+    assert (model.texts, shop.states()) == ([], {"3": "fresh", "new": "fresh"})
+
+
 @two_engines
-def test_a_document_keeps_its_bytes_routing_and_external_version(shop):
+def test_an_entry_is_erased_after_its_grace_but_not_while_an_index_is_closed(shop, monkeypatch):
+    shop.create(THREE, name=f"{shop.name}-a")
+    shop.create({"4": "hat"}, name=f"{shop.name}-b")
+    shop.rule["index"] = f"{shop.name}-*"
+    arguments = ("--index", f"{shop.name}-*")
+    shop.embed(*arguments)
+    shop.call("DELETE", f"/{shop.name}-a/_doc/1")
+    shop.call("POST", f"/{shop.name}-b/_close")
+    assert "did not sweep" in shop.embed(*arguments)
+    assert not any(each.gone_at for each in shop.entries())
+    shop.call("POST", f"/{shop.name}-b/_open", wait_for_active_shards=1)
+    for _ in range(2):
+        shop.embed(*arguments)
+        assert {each.id: bool(each.gone_at) for each in shop.entries()} == {
+            "1": True,
+            "2": False,
+            "3": False,
+            "4": False,
+        }
+    monkeypatch.setattr(sweep, "GRACE_SECONDS", 0)
+    shop.embed(*arguments)
+    assert sorted(each.id for each in shop.entries()) == ["2", "3", "4"]
+
+
+@two_engines
+def test_odd_documents_and_an_index_that_cannot_be_read_stop_nothing_else(shop, model, monkeypatch):
+    shop.create(THREE, {"blocks.read": False}, name=f"{shop.name}-blocked")
+    shop.call("PUT", f"/{shop.name}-blocked/_settings", {"blocks.read": True})
     shop.create(settings={"number_of_shards": 3}, mappings={"dynamic": False, "_routing": {"required": True}})
-    values = [
-        '"text":"caf\\u00e9 \\ud83d"',
-        '"price":1.10',
-        '"big":123456789012345678901234567890',
-        '"z":{ "a" :\n1e400}',
-    ]
-    shop.call("PUT", "_doc/a%2Fb", f"{{{','.join(values)}}}".encode(), routing="r", version=7, version_type="external")
-    shop.embed()
-    stored = urllib3.request("GET", f"{shop.engine.url}/{shop.name}/_doc/a%2Fb?routing=r").data.decode()
-    assert ",".join(values).replace("\n", " ") + ',"vec":[' in stored
-    assert json.loads(stored)["_version"] == 7
-    shop.call("PUT", "_doc/a%2Fb", {"text": "next"}, routing="r", version=8, version_type="external")
-
-
-@two_engines
-@pytest.mark.parametrize("gc_deletes", ["60s", "0s"])
-def test_what_is_written_or_deleted_while_the_model_works_stands(shop, model, gc_deletes):
-    shop.create(THREE | {"4": "old"}, {"gc_deletes": gc_deletes})
-
-    def meanwhile():
-        shop.call("PUT", "_doc/1", {"text": "flamingo"})
-        shop.call("POST", "_update/2", {"doc": {"price": 5}})
-        shop.call("DELETE", "_doc/3")
-        shop.call("PUT", "_doc/4", {"text": "same version"}, version=1, version_type="external_gte")
-
-    model.before = once(meanwhile)
-    shop.embed()
-    found = {id_: (source["text"], source.get("price")) for id_, source in shop.sources().items()}
-    assert found == {"1": ("flamingo", None), "2": ("garden hose", 5), "4": ("same version", None)}
-    assert shop.is_all_fresh()
-    assert model.texts.count("garden hose") == 1
+    odd = [b'\xef\xbb\xbf{"text":"marked"}', b'{"text":"a\xc0\x80b"}', b'{"text":"half \\ud83d","z":1e400}']
+    for number, source in enumerate(odd):
+        shop.call("PUT", f"_doc/a%2F{number}", source, routing="r")
+    status, printed = shop.command("embed", "--index", f"{shop.name}*")
+    assert (status, f"{shop.name}-blocked" in printed) == (2, True)
+    assert sorted(each.id for each in shop.entries()) == ["a/0", "a/1", "a/2"]
+    shop.call("PUT", f"/{shop.name}-blocked/_settings", {"blocks.read": False})
 
 
 @one_engine
-@pytest.mark.parametrize("forgets_deletes", [False, True])
-def test_so_does_what_comes_between_the_last_look_and_the_write(shop, tap, forgets_deletes):
+def test_a_text_of_too_many_passages_is_refused_before_the_model_reads_it(shop, model, monkeypatch):
+    monkeypatch.setattr(making, "MOST_PASSAGES", 5)
+    shop.rule["passages"] = {"characters": 80}
+    shop.create({"1": "A short text.", "2": "It goes on and on. " * 19, "3": "It goes on. " * 1000})
+    status, printed = shop.command("embed")
+    assert (status, printed.count("passages"), model.texts) == (1, 2, ["A short text."])
+
+
+@one_engine
+def test_a_cluster_without_sequence_numbers_is_an_error_in_a_dry_run_too(shop, tap):
     shop.create(THREE)
+    tap.before = lambda seen: "/_stats" in seen.path and (404, {})
+    for more in ((), ("--dry-run",)):
+        status, printed = shop.command("embed", "--url", tap.url, *more)
+        assert (status, "no sequence numbers" in printed) == (2, True)
 
-    def meanwhile(seen):
-        if b"external_gte" in seen.body:
-            tap.before = None
-            if forgets_deletes:  # as if the command had been suspended for a minute
-                shop.call("PUT", "_settings", {"gc_deletes": "0s"})
-            shop.call("PUT", "_doc/1", {"text": "flamingo"})
-            shop.call("DELETE", "_doc/2")
-            time.sleep(0.3 if forgets_deletes else 0)
 
-    tap.before = meanwhile
-    shop.embed("--url", tap.url)
-    assert {id_: source["text"] for id_, source in shop.sources().items()} == {"1": "flamingo", "3": "wool socks"}
+@pytest.mark.usually_on("opensearch")
+def test_changes_are_read_from_primaries_since_a_replica_of_segments_may_lag(shop, tap):
+    shop.create(THREE, {"replication.type": "SEGMENT"} if shop.engine.is_opensearch else {})
+    for _ in range(2):
+        shop.embed("--url", tap.url)
+    reads = [seen.params.get("preference", "") for seen in tap.seen if seen.path.endswith("/_search")]
+    assert len(reads) > 2
+    assert all(each.endswith("_primary") == shop.engine.is_opensearch for each in reads)
     assert shop.is_all_fresh()
 
 
@@ -151,52 +209,17 @@ def test_an_outage_is_waited_out_as_asked_and_else_ends_the_command(shop, model)
 
 
 @one_engine
-def test_a_model_of_other_dimensions_changes_nothing(shop):
+def test_a_model_that_changes_its_dimensions_is_named(shop, model, monkeypatch):
     shop.create(THREE)
     shop.embed()
-    shop.embedders["one"] = {"function": "tests.embedders:near_origin"}
+    shop.call("PUT", "_doc/4", {"text": "hat"})
+    monkeypatch.setattr("benchmarks.embedding_service.DIMENSIONS", 8)
     status, printed = shop.command("embed")
-    assert status == 2
-    assert "makes vectors of 2 dimensions, and vec holds 16" in printed
-    assert shop.is_all_fresh()
+    assert (status, "does not take the vectors of [one]" in printed) == (2, True)
 
 
 @one_engine
-@pytest.mark.parametrize(
-    ("mappings", "reason"),
-    [
-        ({"_source": {"excludes": ["secret"]}}, "leaves fields out of `_source`"),
-        ({"_source": {"includes": ["text"]}}, "leaves fields out of `_source`"),
-        ({"_source": {"enabled": False}}, "leaves fields out of `_source`"),
-        ({"properties": {"vec": {"type": "text"}}}, "vec is of type text"),
-        ({"properties": {"vec_fingerprint": {"type": "long"}}}, "vec_fingerprint is of type long"),
-    ],
-)
-def test_an_index_that_a_rewrite_would_harm_is_refused_before_any_is_written(shop, model, mappings, reason):
-    shop.create(THREE, name=f"{shop.name}-a")
-    shop.create(THREE, mappings=mappings, name=f"{shop.name}-b")
-    before = shop.call("GET", f"/{shop.name}-*")
-    status, printed = shop.command("embed", "--index", f"{shop.name}-*")
-    assert (status, reason in printed) == (2, True)
-    assert (model.texts, shop.call("GET", f"/{shop.name}-*")) == ([], before)
-
-
-@pytest.mark.usually_on("opensearch")
-def test_an_ingest_pipeline_does_not_run_again(shop):
-    append = {"processors": [{"append": {"field": "runs", "value": "x"}}]}
-    shop.call("PUT", f"/_ingest/pipeline/{shop.name}", append)
-    try:
-        shop.create(THREE, {"default_pipeline": shop.name})
-        shop.embed()
-        assert [source["runs"] for source in shop.sources().values()] == [["x"]] * 3
-        shop.call("PUT", "_settings", {"final_pipeline": shop.name})
-        assert f"its final_pipeline [{shop.name}] would run again" in shop.command("embed")[1]
-    finally:
-        shop.call("DELETE", f"/_ingest/pipeline/{shop.name}")
-
-
-@one_engine
-def test_an_alias_is_followed_with_its_filter_and_text_is_found_where_the_mapping_takes_it_from(shop):
+def test_an_alias_is_followed_with_its_filter_and_text_is_found_where_the_mapping_takes_it_from(shop, open_entry):
     fields = {
         "all": {"type": "text", "fields": {"plain": {"type": "text"}}},
         "item": {"properties": {"name": {"type": "keyword", "copy_to": "all"}}},
@@ -204,29 +227,34 @@ def test_an_alias_is_followed_with_its_filter_and_text_is_found_where_the_mappin
     docs = {"1": {"item": {"name": "hose"}, "all": ["green", "long"], "ours": True}, "2": {"all": "theirs"}}
     aliases = {shop.name: {"filter": {"term": {"ours": True}}}}
     shop.create(docs, mappings={"properties": fields}, name=f"{shop.name}-1", aliases=aliases)
-    shop.rule |= {"index": shop.name, "text_fields": ["all.plain"], "vector_field": "item.vec"}
+    shop.rule |= {"index": shop.name, "text_fields": ["all.plain"]}
     shop.embed()
-    assert shop.model.texts == ["a", "hose green\nlong"]
-    assert shop.sources()["1"]["item"].keys() == {"name", "vec", "vec_fingerprint"}
+    assert shop.model.texts == ["hose green\nlong"]
+    assert ids(open_entry().find({"query": {"match": {"all.plain": "red"}}, "fusion": {"floor": "none"}})) == ["1"]
+
+
+@two_engines
+def test_an_applications_own_field_of_that_name_is_left_alone(shop, open_entry):
+    shop.create({"1": {"text": "hose", "vec": "ours"}})
     shop.embed()
-    assert len(shop.model.texts) == 2
+    assert [hit["_source"] for hit in hits(open_entry().find(same_text("hose")))] == [{"text": "hose", "vec": "ours"}]
 
 
 @pytest.mark.usually_on("opensearch")
-def test_a_data_stream_and_its_writes_after_a_rollover(shop, connect):
-    template = {"settings": {"index.knn": True, "number_of_replicas": 0}}
-    shop.call(
-        "PUT", f"/_index_template/{shop.name}", {"index_patterns": [shop.name], "data_stream": {}, "template": template}
-    )
+def test_a_data_stream_and_its_writes_after_a_rollover(shop, open_entry):
+    template = {"index_patterns": [shop.name], "data_stream": {}, "template": {"settings": {"number_of_replicas": 0}}}
+    shop.call("PUT", f"/_index_template/{shop.name}", template)
     try:
         shop.call("POST", "_doc", {"@timestamp": 1, "text": "first"})
         shop.embed()
         shop.rule["embed_writes"] = True
-        entry = connect("sync", shop.engine.url, True, shop.config, keep=False)
+        entry = open_entry()
         for text in ("second", "third"):
-            entry.request("POST", f"/{shop.name}/_doc", {"@timestamp": 2, "text": text})
+            entry.request("POST", f"/{shop.name}/_doc", {"@timestamp": 2, "text": text}, {"refresh": "true"})
             shop.call("POST", "_rollover")
-        assert list(shop.states().values()) == ["fresh"] * 3
+        shop.embed()
+        assert (list(shop.states().values()), shop.model.texts) == (["fresh"] * 3, ["first", "second", "third"])
+        assert len(hits(entry.find(same_text("third")))) == 1
     finally:
         shop.call("DELETE", f"/_data_stream/{shop.name}")
         shop.call("DELETE", f"/_index_template/{shop.name}")
@@ -241,7 +269,7 @@ def test_slices_share_the_documents_out(shop, model, copies):
         before = len(model.texts)
         shop.embed("--slice", f"{copy}/{copies}")
         assert 1 < len(model.texts) - before < 35
-    assert sorted(model.texts) == sorted(["a", *docs.values()])
+    assert sorted(model.texts) == sorted(docs.values())
 
 
 @one_engine
@@ -252,114 +280,98 @@ def test_the_rate_is_kept(shop, monkeypatch):
     assert [round(pause) for pause in pauses] == [0, 1, 1]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 @one_engine
-def test_following_reads_only_the_changes_and_stops_cleanly(shop, tap):
-    shop.create({str(n): f"item {n}" for n in range(100)})
-    command = [sys.executable, "-m", "esfusion", "embed", "--config", shop.config_file, "--url", tap.url]
-    with subprocess.Popen([*command, "--index", shop.name, "--follow"], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            wait_until(lambda: len(shop.model.texts) > 100 and shop.is_all_fresh())
-            read = []
-            tap.after = lambda seen, answer: read.extend(hit["_id"] for hit in answer.get("hits", {}).get("hits", ()))
-            shop.call("PUT", "_doc/7", {"text": "flamingo"})
-            wait_until(shop.is_all_fresh)
-        finally:
-            process.terminate()
-        assert process.wait(30) == 0
-    assert read == ["7"]
-
-
-@one_engine
-def test_a_dry_run_tells_of_vectors_that_would_be_replaced(shop):
-    shop.create({"1": {"text": "x", "vec": [1] * 16}}, mappings={"properties": {"vec": vector_field(shop.engine, 16)}})
-    assert "replace the vectors of 1 document, which have no fingerprint" in shop.embed("--dry-run")
-
-
-@pytest.mark.usually_on("opensearch", "opensearch-3")
-@pytest.mark.parametrize("is_alias", [False, True])
-def test_an_opensearch_index_without_knn_is_copied_only_when_asked(shop, is_alias):
-    if not shop.engine.is_opensearch:
-        pytest.skip("Elasticsearch has no such setting")
-    old = f"{shop.name}-1" if is_alias else shop.name
-    aliases = {f"{shop.name}-red": {"filter": {"term": {"text": "red"}}}} | ({shop.name: {}} if is_alias else {})
-    shop.create(
-        THREE, {"index.knn": False, "number_of_shards": 2, "max_result_window": 7777}, name=old, aliases=aliases
-    )
-    shop.call("PUT", "_doc/4", {"text": "red"}, version=9, version_type="external", routing="r")
-    shop.rule["index"] = shop.name
-    status, printed = shop.command("embed")
-    assert (status, "--copy" in printed) == (2, True)
-    printed = shop.embed("--dry-run")
-    assert "Would embed 4 documents" in printed
-    assert (printed.count("you will need --copy"), "Embedding" in printed) == (1, False)
-
-    kept = old if is_alias else f"{old}-before-knn"
-    assert f"The old index is kept as {kept}" in shop.embed("--copy")
-    assert list(shop.states().values()) == ["fresh"] * 4
-    ((name, copy),) = shop.call("GET", flat_settings="true").items()
-    assert (name, copy["aliases"]) == (f"{old}-knn", aliases | {shop.name: {}})
-    assert [copy["settings"][f"index.{key}"] for key in ("max_result_window", "number_of_replicas")] == ["7777", "0"]
-    assert (
-        shop.call("PUT", "_doc/4", {"text": "x"}, version=10, version_type="external", routing="r")["result"]
-        == "updated"
-    )
-    assert shop.call("GET", f"/{kept}/_count")["count"] == 4
-    with pytest.raises(Failed, match="cluster_block"):
-        shop.call("PUT", f"/{kept}/_doc/5", {"text": "would be lost"})
-
-
-@pytest.mark.usually_on("opensearch")
-def test_a_copy_that_fails_leaves_the_index_as_it_was(shop, tap):
-    shop.create(THREE, {"index.knn": False})
-    tap.before = lambda seen: seen.path == "/_aliases" and (403, {"error": "no"})
-    assert shop.command("embed", "--copy", "--url", tap.url)[0] == 2
-    assert list(shop.call("GET", f"/{shop.name}*")) == [shop.name]
-    shop.call("PUT", "_doc/4", {"text": "writes work"})
+def test_two_followers_keep_up_with_all_that_happens_and_stop_cleanly(shop):
+    """The index maps its sub-field only at the first write."""
+    shop.rule["text_fields"] = ["text.plain"]
+    template = {"texts": {"match": "text", "mapping": {"type": "text", "fields": {"plain": {"type": "text"}}}}}
+    shop.create({"0": {"other": 1}}, mappings={"properties": {}, "dynamic_templates": [template]})
+    with shop.following() as first, shop.following() as second:
+        wait_until(lambda: shop.model.texts)
+        for number in range(20):
+            shop.call("PUT", f"_doc/{number}", {"text": f"item {number}"})
+        wait_until(shop.is_all_fresh)
+        second.kill()
+        shop.call("DELETE", "_doc/7")
+        wait_until(lambda: [each.id for each in shop.entries() if each.gone_at] == ["7"])
+        shop.call("DELETE", f"/{shop.vector_index()}")
+        wait_until(shop.is_all_fresh)
+    assert first.returncode == 0
 
 
 @one_engine
 def test_doctor_and_the_metrics_show_the_share_of_fresh_vectors(shop, connect):
     shop.create(THREE | {"4": "hat"})
     shop.rule["index"] = shop.name
-    assert "`esfusion embed` can also add it" in shop.command("doctor")[1]
-    shop.embed()
-    assert "100% of the documents have a fresh vector in vec (4 of 4)" in shop.command("doctor")[1]
-    shop.call("POST", "_update/1", {"doc": {"text": "flamingo"}}, refresh="true")
     status, printed = shop.command("doctor")
-    assert (status, "75% of the documents" in printed) == (0, True)
+    assert (status, "Run `esfusion embed`" in printed) == (1, True)
+    shop.embed()
+    status, printed = shop.command("doctor")
+    assert (status, "100% of the documents have a fresh vector in esfusion-vectors-" in printed) == (0, True), printed
+    assert "the embedder one made its vectors" in printed
+    shop.call("POST", "_update/1", {"doc": {"text": "flamingo"}}, refresh="true")
+    assert "75% of the documents" in shop.command("doctor")[1]
     metrics = connect("proxy", shop.engine.url, False, shop.config).request("GET", "/_esfusion/metrics")
     assert f'esfusion_fresh_vectors{{field="vec",index="{shop.name}"}} 0.75' in metrics
-
     shop.embedders["one"]["document_prefix"] = "passage: "
     status, printed = shop.command("doctor")
     assert (status, " 0% of the documents" in printed) == (1, True)
-    shop.rule["embedder"] = "two"
-    status, printed = shop.command("doctor")
-    assert (status, "4 vectors in vec are from another model" in printed) == (1, True)
 
 
 @one_engine
-def test_what_load_writes_under_a_rule_is_fresh(shop, model, tmp_path):
+def test_what_load_writes_under_a_rule_needs_no_model_again(shop, model, open_entry, tmp_path):
     (file := tmp_path / "docs.csv").write_text(f"id,title,text\n1,Hose,green\n2,Long,{'word ' * 400}\n")
-    shop.rule["vector_field"] = "embedding"
+    shop.rule |= {"index": shop.name, "vector_field": "embedding"}
     status, printed = shop.command("load", file)
     assert (status, "1 of the texts were cut short" in printed) == (0, True)
-    assert "Hose green" in model.texts
+    assert ("embedding" in shop.sources()["1"], shop.entries()) == (True, [])
     model.reset()
     shop.embed()
-    assert model.texts == []
+    assert (model.texts, len(shop.entries())) == ([], 2)
+
+    file.write_text(file.read_text() + "3,Wool,socks\n")
+    assert shop.command("load", file, "--replace")[0] == 0
+    assert ids(open_entry().find(same_text("Wool socks"))) == ["3"]
 
     shop.rule |= {"passages": True, "vector_field": "parts"}
     status, printed = shop.command("load", file, "--replace")
     assert (status, "cut short" in printed) == (0, False)
-    assert [len(source["parts"]) > 2 for source in shop.sources().values()] == [False, True]
-    model.reset()
+    assert sorted(len(each.vectors()) > 2 for each in shop.entries()) == [False, False, True]
+
+
+@one_engine
+def test_the_pods_of_the_backfill_job_embed_all_documents_between_them(shop):
+    shop.create(docs := {str(n): f"item {n}" for n in range(40)})
+    (job,) = yaml.safe_load_all((DEPLOY / "kubernetes/backfill.yaml").read_text())
+    *shell, script = job["spec"]["template"]["spec"]["containers"][0]["command"]
+    command = [*shell, script.replace("/etc/esfusion/config.yaml", shop.config_file)]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = [{"PATH": path, "JOB_COMPLETION_INDEX": str(number)} for number in range(job["spec"]["completions"])]
+    pods = [subprocess.Popen(command, env=os.environ | each) for each in variables]
+    assert [pod.wait() for pod in pods] == [0] * 4
+    assert (shop.is_all_fresh(), sorted(set(shop.model.texts) - {"a"})) == (True, sorted(docs.values()))
+
+
+@one_engine
+def test_a_document_that_the_cluster_cannot_read_is_listed(shop):
+    shop.create(THREE)
+    urllib3.request(
+        "PUT", f"{shop.engine.url}/{shop.name}/_doc/4", body=b"text: hat", headers={"content-type": "application/yaml"}
+    )
+    shop.call("PUT", "_doc/5", {"text": "lamp"})
+    status, printed = shop.command("embed")
+    assert (status, "id '4', has no vector" in printed) == (1, True), printed
+    assert sorted(each.id for each in shop.entries()) == list("1235")
+
+
+@one_engine
+def test_rules_that_share_a_vector_index_keep_each_others_entries(shop, open_entry):
+    """`tune` splits a rule in this way."""
+    shop.create(THREE)
+    shop.create({"1": "hat"}, name=f"{shop.name}-other")
+    shop.rule["vector_index"] = {"name": shop.name}
+    shop.embed("--index", shop.rule["index"])
+    shop.more = {"rules": [shop.rule | {"index": shop.name}, shop.rule]}
+    assert ids(open_entry().find(same_text("garden hose"))) == ["2"]
     shop.embed()
-    assert model.texts == []
+    assert [each.gone_at for each in shop.entries()] == [None] * 4

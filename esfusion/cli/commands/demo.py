@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shlex
-import shutil
 import sys
 import textwrap
 import threading
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         _show_each_leg(demo)
         _compare(demo)
         if cluster:
-            print(f"\nThe index {INDEX} stays on the cluster until you delete it.")
+            print(f"\nThe indices {INDEX} and esfusion-vectors-{INDEX}-* stay until you delete them.")
         if not args.exit:
             _serve(demo)
     return 0
@@ -119,8 +118,7 @@ def _compare(demo: Demo) -> None:
     comparison = demo.comparison()
     _heading(f"7. `esfusion compare` measures it on {comparison.queries} other queries")
     print("Their judgments are model-labelled, and were written before any ranking was seen.")
-    if comparison.baseline != "native":
-        print("This cluster has no fusion of its own, so compat stands in for it.")
+    print("The profile compat ranks as the engine's own fusion does.")
     print()
     print_comparison(comparison)
 
@@ -129,8 +127,6 @@ def _serve(demo: Demo) -> None:
     from esfusion.proxy.playground.routes import PATH
     from esfusion.proxy.server import serve
 
-    # Under `make demo` the command is in an environment that the user's shell has not activated.
-    command = "esfusion" if shutil.which("esfusion") else shlex.quote(sys.argv[0])
     request = text_search(next(iter(EXAMPLES)), size=3, _source=["text"])
 
     def listening(proxy: str) -> None:
@@ -138,8 +134,7 @@ def _serve(demo: Demo) -> None:
         print(
             f"\nServing the proxy on {proxy} until Ctrl-C. See what fusion does in its playground:\n\n"
             f"  {playground}\n\n"
-            "Or try these in another terminal. The second sends only text, and the proxy adds the vector leg.\n\n"
-            f'  {command} search "biggest n items" --url {proxy} --index {INDEX}\n\n'
+            "Or try this in another terminal. It sends only text, and the proxy adds the vector leg.\n\n"
             f"  curl '{proxy}/{INDEX}/_search?pretty' -H 'Content-Type: application/json' \\\n"
             f"    -d {shlex.quote(json.dumps(request))}\n",
             flush=True,

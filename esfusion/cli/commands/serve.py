@@ -8,6 +8,7 @@ from dataclasses import replace
 from esfusion import checks
 from esfusion.cli.connection import add_connection_arguments, with_address, with_credentials
 from esfusion.config import Config
+from esfusion.config.login import authorization_in
 
 log = logging.getLogger("esfusion")
 
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
     def load() -> Config:
         config = with_address(replace(file.load() if file else Config(), **given), args)
+        config = replace(config, vector_authorization=authorization_in(os.environ, "ESFUSION_VECTOR"))
         # Without `users`, anyone who could reach the proxy would have the rights of these credentials.
         return with_credentials(config) if config.users else config
 

@@ -49,6 +49,8 @@ def problem_in(reply: Reply) -> str | None:
 def _native(call: Call, prepared: Prepared, depth: int) -> Plan[Json]:
     """Runs the engine's default fusion. If the cluster refuses that, compat answers, and `stand_in` says why."""
     body = prepared.default_native_body(depth)
+    if prepared.cluster_lacks:
+        return (yield from served(call, body, "compat")) | {"stand_in": str(prepared.cluster_lacks).partition(". ")[0]}
     # A cluster without the plugin answers 400, and one without the licence 403.
     reply = yield from ask(Request("POST", path_to(call.target, "_search"), body=dumps(body)), 400, 403)
     response: Json = reply.body

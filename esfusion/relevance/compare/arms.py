@@ -46,7 +46,7 @@ class Arms:
         self.names = list(dict.fromkeys([*self.profiles, *self.legs]))
         self.window, self.leg_ids = root.window, {leg.id for leg in traits_of(root.children)}
         self.is_sorted = any(key not in BY_SCORE for key in search.view.sort[:1])
-        self._check_profiles(root.kind)
+        self._check_profiles(root.kind, prepared.cluster_lacks)
 
     def _example(self, queries: Sequence[Query]) -> tuple[Query, Prepared]:
         """Returns the first query whose search has legs. Raises the first query's error if there is none."""
@@ -61,7 +61,7 @@ class Arms:
                 errors.append(refusal.reply.cause["reason"])
         raise EsfusionError(errors[0])
 
-    def _check_profiles(self, fusion: str) -> None:
+    def _check_profiles(self, fusion: str, cluster_lacks: EsfusionError | None) -> None:
         for name, profile in self.profiles.items():
             if profile.vector_field and not self.is_text:
                 raise EsfusionError(f"the vector_field of the profile {name} applies only to a rule's text searches")
@@ -70,6 +70,8 @@ class Arms:
         cluster_fuses = self.is_default or not (self.is_text or only_adds)
         if cluster_fuses and any(profile.mode == "native" for profile in self.profiles.values()):
             try:
+                if cluster_lacks:
+                    raise NoNativeFusion(str(cluster_lacks).partition(". ")[0])
                 self.native.require_fusion()
             except NoNativeFusion as error:
                 advice = "Use the profile compat instead of native: it gives what the engine's fusion would"
@@ -139,6 +141,8 @@ def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:
     """Returns a leg as an ordinary search, or None if it needs something that only esfusion applies."""
     search, pipeline, engine = prepared.search, prepared.index.pipeline, prepared.index.engine
     is_nested = leg.section and "." in leg.query["knn"]["field"]
+    if leg.is_vector and prepared.index.vector_indices:
+        return None
     if (
         pipeline.definition.get("request_processors")
         or pipeline.forbidden

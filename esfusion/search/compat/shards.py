@@ -11,7 +11,7 @@ from esfusion.engines.quirks import REFUSES_PREFERENCE
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.request.queries import flag
-from esfusion.search.legs import Candidates, LegResult, LegSpec, fail_legs, leg_report
+from esfusion.search.legs import Candidates, LegResult, LegSpec, fail_legs, leg_report, run_legs
 from esfusion.search.session import Session, Stale, SubSearch, as_search_error, scored_hits
 from esfusion.wire import Json, Plan, Refused, Reply
 
@@ -33,6 +33,11 @@ _LAYOUT = Fact[list[_Shard]]("shards", LONG, is_hint=True)
 
 def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[Candidates, Pools]]:
     """Runs the legs, and returns their hits both by leg and by shard."""
+    if any(spec.nearest for spec in specs):  # a vector index knows no shards, so all are taken as one
+        candidates = yield from run_legs(session, specs, session.attempt.naming)
+        return candidates, [
+            [_as_pool({key: hit for key, hit in leg.hits.items() if hit["_score"]}) for leg in candidates.legs]
+        ]
     layout, by_shard = yield from _search_shards(session, specs)
     by_leg = dict(zip(specs, zip(*by_shard, strict=True), strict=True))
     failures = [(spec, max(row, key=lambda reply: reply.status)) for spec, row in by_leg.items() if _has_failed(row)]

@@ -7,7 +7,7 @@ import yaml
 from esfusion.config.access import SigV4, Tls, UpstreamTls
 from esfusion.config.limits import Limits, Timeouts
 from esfusion.config.profile import SETTINGS
-from esfusion.config.settings import _TEXT_KEYS, KEYS, Config, read_config
+from esfusion.config.settings import _OF_VECTOR_INDEX, _TEXT_KEYS, KEYS, Config, read_config
 from esfusion.fusion import combine, normalize
 from esfusion.fusion.register import _BUILT_IN
 
@@ -23,7 +23,7 @@ def test_the_reference_lists_every_key_and_no_other():
 
 def test_the_reference_lists_every_key_of_a_rule():
     listed = re.findall(r"^\| `rules\[\]\.(\w+)`", (DOCS / "configuration.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(["index", "profile", "pipeline", *_TEXT_KEYS])
+    assert sorted(listed) == sorted(["index", "profile", "pipeline", *_TEXT_KEYS, *_OF_VECTOR_INDEX])
 
 
 def test_the_references_defaults_are_the_real_ones():

@@ -11,7 +11,7 @@ from tests.embedders import CONFIG, RULE
     [
         ({"embedders": {}}, "the config has none"),
         ({"rules": [RULE | {"embedder": "orign"}]}, "did you mean origin"),
-        ({"rules": [{"index": "a", "text_fields": ["text"]}]}, "needs both an `embedder` and a `vector_field`"),
+        ({"rules": [{"index": "a", "text_fields": ["text"]}]}, "needs an `embedder`"),
         ({"rules": [RULE | {"text_fields": ["title^2"]}]}, "whole names"),
         ({"embedders": {"origin": {"url": "http://127.0.0.1:1", "pooling": "cls"}}}, "does not go with `url`"),
         ({"embedders": {"origin": {"model": "m", "pooling": "max"}}}, "valid choices: mean, cls, last"),

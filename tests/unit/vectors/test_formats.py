@@ -1,11 +1,8 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from esfusion.config.settings import read_config
 from esfusion.errors import SettingError
-from esfusion.responses import elements, members
-from esfusion.vectors.bulk import BulkReader
+from esfusion.responses import members
 from esfusion.vectors.recipe import Recipe
 
 RULE = {"index": "a", "text_fields": ["title", "text"], "vector_field": "vec", "embedder": "e"}
@@ -47,24 +44,15 @@ def test_a_folder_is_known_by_its_weights_and_not_by_its_path(tmp_path):
         ({"passages": {"characters": 100, "overlap": 90}}, "from 0 to 50"),
         ({"vector_field": "text"}, "must differ"),
         ({"also": [{"embedder": "e", "vector_field": "vec"}]}, "must differ"),
+        ({"vector_index": {"name": "Mine"}}, "vector_index.name: must be up to 100 lower-case"),
+        ({"vector_index": {"shards": 0}}, "vector_index.shards"),
+        ({"filter_fields": ["ten*"]}, "filter_fields: must be whole names"),
         ({"also": [{"embedder": "f", "vector_field": "next"}]}, "also.0.embedder"),
     ],
 )
 def test_a_wrong_rule_is_named(more, message):
     with pytest.raises(SettingError, match=message):
         recipe({"model": "m"}, **more)
-
-
-@given(st.lists(st.integers(1, 30)))
-def test_a_bulk_reads_alike_however_it_arrives(sizes):
-    body = b'{"index":{}}\r\n{"delete":{}}\n\n{"delete":{"_id":1}}\n{"update":/*c*/{}}\n{}\n[]\n{"create":{}}\n{'
-    reader, items, rest = BulkReader(), [], body
-    for size in [*sizes, len(body)]:
-        items += reader.feed(rest[:size])
-        rest = rest[size:]
-    items += reader.finish()
-    assert [item.kind for item in items] == ["index", "delete", "update", None, None]
-    assert b"".join(item.action + item.body for item in items) == body
 
 
 def test_values_keep_their_bytes_beside_half_a_surrogate_pair():
@@ -74,4 +62,3 @@ def test_values_keep_their_bytes_beside_half_a_surrogate_pair():
         "b": b'[1.10, {"c": "]"},2]',
         "e": b"{}",
     }
-    assert [bytes(raw) for raw in elements(b'["\\ud83d",1]')] == [b'"\\ud83d"', b"1"]
