@@ -19,7 +19,7 @@ from benchmarks.embedding_service import Service, running_service
 from benchmarks.proxy import Proxy, running_proxy
 from benchmarks.soak.load import RELOADED, Load
 from benchmarks.soak.nodes import Node, two_nodes
-from benchmarks.soak.twin import Application
+from benchmarks.soak.twin import APP, TWIN, Application
 from benchmarks.soak.vectors import KeptVectors
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
@@ -73,8 +73,12 @@ def _sample(proxy: Proxy, nodes: tuple[Node, Node]) -> Sample:
     processes, pits = [parent := psutil.Process(proxy.pid), *parent.children()], 0
     for node in nodes:
         with suppress(EsfusionError):  # it is down
-            for each in Cluster(node.url).call("GET", "/_nodes/_local/stats/indices/search")["nodes"].values():
-                stats = each.get("indices", {}).get("search", {})
+            answer = Cluster(node.url).call("GET", "/_nodes/_local/stats/indices/search", params={"level": "indices"})
+            indices = (each.get("indices", {}).get("indices", {}) for each in answer["nodes"].values())
+            # A delete by query has a scroll of its own.
+            for stats in (
+                it["search"] for each in indices for name, it in each.items() if not name.startswith((APP, TWIN))
+            ):
                 pits += stats.get("scroll_current", 0) + stats.get("point_in_time_current", 0)
     megabytes = sum(each.memory_info().rss for each in processes) / 2**20
     return Sample(megabytes, sum(len(each.net_connections()) for each in processes), pits)

@@ -121,10 +121,14 @@ class KeptVectors:
         found = self._cluster.call("POST", f"/{INDEX}/_mget", {"ids": list(self._possible)})["docs"]
         return {each["_id"]: each["_source"] for each in found if each["found"]}
 
-    def _not_fresh(self) -> int:
+    def _not_fresh(self) -> tuple[int, int]:
         """Counts the documents that lack their vector, and the live entries that stand for no document."""
         index = vector_index_of(read_config(self.config).rules[0].text)
-        (entries,) = self._cluster.run(index.entries([entries_search({"exists": {"field": LIVE}}, 10_000, ["vector"])]))
+        (entries,) = self._cluster.run(
+            index.entries(
+                [entries_search({"exists": {"field": LIVE}}, 10_000, ["vector"]) | {"sort": [{"at": "desc"}]}]
+            )
+        )
         wanted = {id_: np.array(vector_of(source["text"])) for id_, source in self._stored().items()}
         fresh = [
             each
@@ -132,14 +136,15 @@ class KeptVectors:
             if each.id in wanted
             and np.allclose(each.vector(), wanted[each.id] / np.linalg.norm(wanted[each.id]), atol=5e-4)
         ]
-        return len(wanted.keys() - {each.id for each in fresh}) + len(entries) - len(fresh)
+        return len(wanted.keys() - {each.id for each in fresh}), len(entries) - len(fresh)
 
     def audit(self) -> dict[str, int]:
         """Gives the follower time to catch up, and counts each kind of harm."""
         for _ in range(120):
-            if not self._not_fresh():
+            if not (missing := self._not_fresh()[0]):
                 break
             time.sleep(0.5)
+        subprocess.run(self._command, capture_output=True, check=True)  # the follower's next sweep may be minutes away
         stored = self._stored()
         wrong = [id_ for id_, possible in self._possible.items() if stored.get(id_) not in possible]
         returned = sum(1 for id_ in wrong if self._possible[id_] == [None])
@@ -147,5 +152,6 @@ class KeptVectors:
             "embedded documents lost or changed": len(wrong) - returned,
             "deleted documents that returned": returned,
             "external versions refused": self._refused_versions,
-            "vectors missing or stale": self._not_fresh(),
+            "vectors missing": missing,
+            "live entries without a document": self._not_fresh()[1],
         }

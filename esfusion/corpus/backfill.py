@@ -21,7 +21,7 @@ from esfusion.errors import EsfusionError
 from esfusion.models.base import BATCH
 from esfusion.vectors import changes
 from esfusion.vectors.changes import Head, Shard, Stretch
-from esfusion.vectors.entries import Outcome, Writer, bring_up_to_date
+from esfusion.vectors.entries import BatchResult, Writer, bring_up_to_date
 from esfusion.vectors.layout import Layout, layouts_of
 from esfusion.vectors.making import retry_after
 from esfusion.vectors.recipe import Recipe, has_text
@@ -265,7 +265,7 @@ class Backfill:
         return has_them
 
     def _work_through(self, work: _Work) -> None:
-        running: deque[tuple[_Batch, Future[Outcome]]] = deque()
+        running: deque[tuple[_Batch, Future[BatchResult]]] = deque()
         try:
             for batch in self._batches(work):
                 self._keep_to_the_rate(len(batch.hits))
@@ -306,13 +306,13 @@ class Backfill:
             time.sleep(max(0.0, self._next_batch_at - time.monotonic()))
             self._next_batch_at = time.monotonic() + documents / self._options.rate
 
-    def _embed(self, layout: Layout, batch: _Batch) -> Outcome:
+    def _embed(self, layout: Layout, batch: _Batch) -> BatchResult:
         started = time.monotonic()
         outcome = self._cluster.run(bring_up_to_date(layout, batch.hits, dry_run=self._options.dry_run))
         batch.seconds = time.monotonic() - started
         return outcome
 
-    def _record(self, work: _Work, batch: _Batch, future: Future[Outcome]) -> None:
+    def _record(self, work: _Work, batch: _Batch, future: Future[BatchResult]) -> None:
         """Takes in a batch's outcome. Batches come here in order, so the position never passes an unfinished one."""
         outcome, tally = future.result(), self.tally
         tally.embedded, tally.copied = tally.embedded + outcome.embedded, tally.copied + outcome.copied

@@ -18,12 +18,6 @@ def engine_of(facts: Facts, in_one_trip: bool = False) -> Plan[Engine]:
     return facts.recall(ENGINE, _identify(facts.target, in_one_trip))
 
 
-def engine_by_settings(settings: Mapping[str, str]) -> Engine:
-    """Tells the engine by an index's flat settings, for a caller who may neither search nor ask for the version."""
-    # OpenSearch sets this bit in its version numbers, to keep them apart from Elasticsearch's.
-    return OpenSearch(None) if int(settings.get("index.version.created", 0)) & 2**27 else Elasticsearch(None)
-
-
 def probe_search(target: str, params: Mapping[str, str]) -> Request:
     """Returns a cheap search that shows whether the caller may search the target."""
     return Request("POST", path_to(target, "_search"), params, dumps({"size": 1, "_source": False}))

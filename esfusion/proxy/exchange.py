@@ -116,16 +116,11 @@ class Exchange:
 
     def _keep(self, data: bytes) -> bytes:
         """Counts bytes that stay in memory until the request ends. One request alone is never too much."""
-        self.holds_at_least(self.held_bytes + len(data))
-        return data
-
-    def holds_at_least(self, size: int) -> None:
-        """Raises the count of this request's bytes in memory, and an error if the worker then holds too many."""
-        more = max(0, size - self.held_bytes)
-        self.held_bytes += more
-        self._load.held_bytes += more
-        if more and self._load.held_bytes > max(self._config.limits.buffered_bytes, self.held_bytes):
+        self.held_bytes += len(data)
+        self._load.held_bytes += len(data)
+        if data and self._load.held_bytes > max(self._config.limits.buffered_bytes, self.held_bytes):
             raise overloaded("buffered_bytes", "esfusion holds too many large requests")
+        return data
 
     async def _read_ahead(self, limit: int) -> bytes:
         chunks, size = [self._held], len(self._held)
@@ -139,7 +134,7 @@ class Exchange:
         """Reads ahead up to about `limit` bytes. Returns them decompressed, and whether that is the whole body."""
         data, intact = await self._read_ahead(limit), True
         if data and self.headers.get("content-encoding", "identity").lower() != "identity":
-            data, intact = _inflated(data, limit + 1)
+            data, intact = inflated(data, limit + 1)
             self._keep(data)
             # The engines answer this by closing the connection.
             if not (intact or self._more or len(data) > limit) and self.headers["content-encoding"] == "gzip":
@@ -218,13 +213,13 @@ class Exchange:
         await self.write(b"", more=False)
 
 
-def _inflated(data: bytes, limit: int) -> tuple[bytes, bool]:
+def inflated(data: bytes, limit: int) -> tuple[bytes, bool]:
     """Decompresses up to `limit` bytes of gzip or deflate, and tells whether the data ended there, as it should."""
     inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
     try:
-        inflated = inflater.decompress(data, limit)
+        plain = inflater.decompress(data, limit)
         if inflater.unused_data:  # gzip may come in several members
-            inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit)
+            plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit)
     except (zlib.error, OSError, EOFError):
         return b"", False
-    return inflated, inflater.eof
+    return plain, inflater.eof

@@ -25,7 +25,7 @@ _VERSIONS = 3  # of a document, whose passages are used again
 _BINARY = {"type": "binary", "doc_values": True}
 
 
-class Wanted(NamedTuple):
+class DocumentEntry(NamedTuple):
     """The entry that a document should have."""
 
     entry: Entry
@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
     source: Json
 
     @classmethod
-    def of(cls, layout: Layout, recipe: Recipe, hit: Json) -> "Wanted | None":
+    def of(cls, layout: Layout, recipe: Recipe, hit: Json) -> "DocumentEntry | None":
         """Returns None for a document without text."""
         source = hit.get("_source") or {}
         if not has_text(texts := recipe.texts(source)):
@@ -46,7 +46,7 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class BatchResult:
     embedded: int = 0  # by the model
     copied: int = 0  # from a vector of the same text
     characters: int = 0  # of the embedded
@@ -56,12 +56,12 @@ class Outcome:
 
 def bring_up_to_date(
     layout: Layout, hits: Sequence[Json], *, refresh: bool = False, dry_run: bool = False
-) -> Plan[Outcome]:
+) -> Plan[BatchResult]:
     """Gives each of these documents a live entry in each of its rule's vector indices."""
-    outcome = Outcome(problems={hit["_id"]: hit["_problem"] for hit in hits if "_problem" in hit})
+    outcome = BatchResult(problems={hit["_id"]: hit["_problem"] for hit in hits if "_problem" in hit})
     for recipe in layout.recipes:
         writer = Writer(layout.engine, recipe, {column.name: column.mapping for column in layout.columns.values()})
-        wanted = {each.entry.key: each for hit in hits if (each := Wanted.of(layout, recipe, hit))}
+        wanted = {each.entry.key: each for hit in hits if (each := DocumentEntry.of(layout, recipe, hit))}
         found = (
             (yield from writer.read(entries_search({"ids": {"values": list(wanted)}}, len(wanted)))) if wanted else []
         )
@@ -86,7 +86,7 @@ def bring_up_to_date(
     return outcome
 
 
-def _known_vectors(writer: "Writer", due: Sequence[Wanted]) -> Plan[tuple[dict[str, Embedded], dict[str, Any]]]:
+def _known_vectors(writer: "Writer", due: Sequence[DocumentEntry]) -> Plan[tuple[dict[str, Embedded], dict[str, Any]]]:
     """Returns the vectors that need no model: of whole texts by their keys, and of single passages by theirs."""
     recipe, texts = writer.recipe, list({each.details["text"] for each in due})
     searches = [entries_search({"terms": {"text": texts}}, len(texts), EVERYTHING) | {"collapse": {"field": "text"}}]

@@ -6,7 +6,7 @@ from typing import Any
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.dialect import Engine
 from esfusion.engines.source import text_at
-from esfusion.vectors.entries import Wanted, embedded_of
+from esfusion.vectors.entries import DocumentEntry, embedded_of
 from esfusion.vectors.index import VectorIndex, entries_search, find
 from esfusion.vectors.layout import Layout, describe, read_documents
 from esfusion.vectors.recipe import model_prefix, whole_text
@@ -52,7 +52,7 @@ def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
         wanted = [
             (each, layout.recipes[place])
             for layout, hit in pairs
-            if (each := Wanted.of(layout, layout.recipes[place], hit))
+            if (each := DocumentEntry.of(layout, layout.recipes[place], hit))
         ]
         index = yield from find(recipe.index, rule.patterns, name.split(","))
         is_stamped = all(recipe.fingerprint_field in each.old_fields for each in layouts.values())
@@ -72,7 +72,7 @@ def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
     return found
 
 
-def _in_vector_index(index: VectorIndex, wanted: list[Wanted]) -> Plan[tuple[int, tuple[tuple[str, Any], ...]]]:
+def _in_vector_index(index: VectorIndex, wanted: list[DocumentEntry]) -> Plan[tuple[int, tuple[tuple[str, Any], ...]]]:
     by_key = {each.entry.key: each for each in wanted}
     query = {"ids": {"values": list(by_key)}}
     searches = [entries_search(query, len(by_key)), entries_search(query, _EXAMPLES, ("vector", "passages", "details"))]

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from esfusion.vectors.entries import EVERYTHING, Wanted, Writer, embedded_of
+from esfusion.vectors.entries import EVERYTHING, DocumentEntry, Writer, embedded_of
 from esfusion.vectors.index import Entry, entries_search
 from esfusion.vectors.layout import Layout, read_documents
 from esfusion.vectors.recipe import Recipe
@@ -68,6 +68,8 @@ def _wanted(patterns: Collection[str], uses: Uses, ids: set[str]) -> Plan[tuple[
                 raise
             continue
         unsure |= ids if len(hits) == body["size"] else {hit["_id"] for hit in hits if hit["_index"] not in by_index}
-        wanted = (Wanted.of(layout, recipe, hit) for hit in hits for layout, recipe in by_index.get(hit["_index"], ()))
+        wanted = (
+            DocumentEntry.of(layout, recipe, hit) for hit in hits for layout, recipe in by_index.get(hit["_index"], ())
+        )
         keys.update(each.entry.key for each in wanted if each)
     return keys, unsure

@@ -188,3 +188,15 @@ def test_a_write_whose_caller_leaves_gets_its_vector_and_one_in_yaml_is_counted(
     before = missed()
     assert urllib3.request("PUT", f"{url}/2?format=yaml", json={"text": "hat"}).status == 201
     assert missed() == before + 1
+
+
+@one_engine
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+def test_an_answer_that_is_too_large_to_read_passes_whole(shop, open_entry, encoding):
+    shop.create()
+    body = b'{"delete": {"_id": "%s"}}\n' % (b"x" * 500) * 15_000
+    headers = {"content-type": "application/x-ndjson", "accept-encoding": encoding}
+    response = urllib3.request(
+        "POST", f"{open_entry('proxy').url}/{shop.name}/_bulk", body=body, headers=headers, timeout=60
+    )
+    assert len(response.json()["items"]) == 15_000
