@@ -242,6 +242,8 @@ def test_an_applications_own_field_of_that_name_is_left_alone(shop, open_entry):
 
 @pytest.mark.usually_on("opensearch")
 def test_a_data_stream_and_its_writes_after_a_rollover(shop, open_entry):
+    if not shop.engine.is_opensearch:
+        pytest.skip("the local Elasticsearch cannot delete a data stream")
     template = {"index_patterns": [shop.name], "data_stream": {}, "template": {"settings": {"number_of_replicas": 0}}}
     shop.call("PUT", f"/_index_template/{shop.name}", template)
     try:
@@ -354,6 +356,8 @@ def test_the_pods_of_the_backfill_job_embed_all_documents_between_them(shop):
 
 @one_engine
 def test_a_document_that_the_cluster_cannot_read_is_listed(shop):
+    if shop.engine.is_opensearch:
+        pytest.skip("OpenSearch does not take such a document")
     shop.create(THREE)
     urllib3.request(
         "PUT", f"{shop.engine.url}/{shop.name}/_doc/4", body=b"text: hat", headers={"content-type": "application/yaml"}

@@ -193,12 +193,12 @@ def test_nothing_that_a_restriction_excludes_is_anywhere_in_a_response(request, 
                 params = {"routing": shop.routings[name]}
             return body, marks_in(entry.search(index, body, params))
 
-        (_, plain), (_, allowed) = (search(ProxyEntry(shop.engine.url), each) for each in (text, {"match_all": {}}))
-        view = rng.choice(VIEWS)
+        direct, view = ProxyEntry(shop.engine.url), rng.choice(VIEWS)
+        (_, plain), (_, allowed) = search(direct, text, **view), search(direct, {"match_all": {}})
         body, shown = search(rng.choice(entries), text, **view)
         assert {mark[4:-2] for mark in allowed} == {name}, body
         assert shown <= allowed, json.dumps(body)
-        assert plain <= shown or "_source" in view, json.dumps(body)
+        assert plain <= shown, json.dumps(body)
         widened += shown > plain
     assert widened > count / 10
 

@@ -117,7 +117,9 @@ def test_a_second_model_is_kept_beside_the_first_and_chosen_by_a_profile(shop, m
 
     trial = {"type": "interleave", "index": "kept-*", "arms": ["auto", "new"], "log": str(tmp_path / "log.jsonl")}
     model.reset()
-    assert "2" in ids(open_entry(profiles=profiles, experiments={"models": trial}).find({"query": match("green hose")}))
+    assert "2" in ids(
+        open_entry(profiles=profiles, experiments={"models": trial}).find({"query": match(f"hose {shop.name} x")})
+    )
     assert model.models == {"one", "two"}
 
     shop.more = {"profiles": profiles}
