@@ -168,3 +168,9 @@ def test_verify_tells_opensearchs_own_faults_from_a_wrong_sort(engine, many, tmp
     monkeypatch.setattr(sorting, "_sorted_by_cluster", lambda *_: (yield from ()) or {})
     assert verify(engine.url, many, "--requests", path) == 1
     assert "sort values: hit" in capsys.readouterr().out
+
+
+@pytest.mark.usually_on("opensearch")
+def test_a_later_page_of_no_hits_is_empty(entry, five):
+    query = {"hybrid": {"queries": [{"match": {"text": "absent"}}], "pagination_depth": 1}}
+    assert entry.search(five, {"query": query, "from": 1, "fusion": "compat"})["hits"]["hits"] == []

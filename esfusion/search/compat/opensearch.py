@@ -151,7 +151,7 @@ def _fuse(job: Job, candidates: Candidates, pools: Pools, processor: Processor) 
     scores, values = fuse_pools(pools, processor, len(candidates.legs))
     if not math.isfinite(sum(scores.values())):
         raise EsfusionError("a fused score is too large for float32; lower the weights or the query's boosts")
-    if job.view.start > len(scores):
+    if scores and job.view.start > len(scores):  # without any hit, OpenSearch skips its processor
         raise EsfusionError("Reached end of search result, increase pagination_depth value to see more results")
     weights = processor.weights or [1.0] * len(candidates.legs)
     share = (sum(weights) or 1.0) if processor.combination == "arithmetic_mean" else 1.0
