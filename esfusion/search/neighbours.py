@@ -112,8 +112,8 @@ class Neighbours:
         while len(found := (yield from self._verified(entries))) < k and horizon >= self._nearest.least:
             further = min(MOST_HITS, max(4 * reach, 2 * k * reach // (len(found) + 1)))
             if matching is None:
-                counted = yield from self._documents(None, {"size": 0, "track_total_hits": MOST_HITS + 1})
-                matching = counted["total"]["value"]
+                limit = session.job.view.total_as_int or MOST_HITS + 1  # the engines refuse a limit beside that
+                matching = (yield from self._documents(None, {"size": 0, "track_total_hits": limit}))["total"]["value"]
             if scope is self._scope and matching <= min(further, session.attempt.window):
                 # It costs less to name every document that passes than to look that far.
                 listed = yield from self._documents(None, {"size": matching, "_source": False})

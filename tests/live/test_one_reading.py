@@ -21,13 +21,16 @@ NEAR_ORIGIN = {"embedders": {"origin": {"function": "tests.embedders:near_origin
 
 
 def files_entered(run):
-    entered = set()
-    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(Path(frame.f_code.co_filename)))
-    try:
-        result = run()
-    finally:
-        sys.setprofile(None)
-    return result, sorted(str(path.relative_to(PACKAGE)) for path in entered if path.is_relative_to(PACKAGE))
+    """Returns the files that each of three runs enters. Other tests' background work may enter more in any one."""
+    runs = []
+    for entered in (set(), set(), set()):
+        sys.setprofile(lambda frame, event, _, add=entered.add: event == "call" and add(Path(frame.f_code.co_filename)))
+        try:
+            result = run()
+        finally:
+            sys.setprofile(None)
+        runs.append({str(path.relative_to(PACKAGE)) for path in entered if path.is_relative_to(PACKAGE)})
+    return result, sorted(set.intersection(*runs))
 
 
 def test_a_faceted_text_search_enters_few_files(connect, engine, many, clock):

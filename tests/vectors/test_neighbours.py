@@ -296,3 +296,13 @@ def test_an_index_with_a_small_result_window_is_embedded_swept_and_searched(shop
     shop.call("DELETE", "_doc/1")
     assert "Set aside the vectors of 1 document" in shop.embed()
     assert len(ids(open_entry().find(nearest("w1 absent", {"range": {"price": {"lt": 75}}}) | {"size": 20}))) == 10
+
+
+@two_engines
+def test_a_narrow_filter_in_a_scroll_with_the_total_as_a_number(shop, open_entry):
+    shop.create(catalogue(120), mappings={"properties": FIELDS})
+    shop.embed()
+    response = open_entry().find(
+        nearest("w1 absent", {"term": {"tenant": "t3"}}), rest_total_hits_as_int="true", scroll="1s"
+    )
+    assert (response["hits"]["total"], sorted(ids(response))) == (4, ["3", "33", "63", "93"])
