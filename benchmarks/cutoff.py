@@ -3,7 +3,6 @@
 import argparse
 import random
 import string
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,7 +20,7 @@ from esfusion.stats.metrics import ndcg
 
 INDEX = "benchmark-cutoff"
 NONSENSE_OF_A_KIND, OFF_TOPIC_OF_A_COLLECTION = 100, 40
-HEADING = ("Collection", "Floors", "Nonsense: no hit", "Off-topic: no kNN hit", "Own: no kNN hit", "nDCG@10", "Change")
+HEADING = ("Collection", "Nonsense: no hit", "Off-topic: no kNN hit", "Own: no kNN hit", "nDCG@10", "Change")
 
 
 def nonsense() -> list[str]:
@@ -60,12 +59,6 @@ def measure(cluster: Cluster, folder: Path, off_topic: Sequence[str]) -> list[st
         def leg(response: Any) -> Any:
             return response["fusion"]["legs"][1]
 
-        def floor_for(text: str) -> str:
-            while leg(response := search(text)).get("floor_note") == "pending":
-                time.sleep(1)
-            return f"{leg(response)['floor']:.3f}"
-
-        floors = ", ".join(map(floor_for, ("short", "a longer text")))
         judged = judged_queries(folder)
         cut, whole = ([search(query.text, floor) for query, _ in judged] for floor in ("auto", "none"))
 
@@ -75,7 +68,6 @@ def measure(cluster: Cluster, folder: Path, off_topic: Sequence[str]) -> list[st
 
         return [
             folder.name,
-            floors,
             share(not search(text)["hits"]["hits"] for text in nonsense()),
             share(not leg(search(text))["hits"] for text in off_topic),
             share(not leg(response)["hits"] for response in cut),

@@ -102,12 +102,12 @@ class Request:
 class Embed:
     """Asks an embedder for a vector of each text. The reply's body lists them, each as JSON in a `msgspec.Raw`.
 
-    A probe is embedded as a query, but no search waits for it. Probes and documents give way to queries.
+    Documents give way to queries.
     """
 
     spec: "EmbedderSpec"
     texts: Sequence[str]
-    role: Literal["query", "probe", "document"]
+    role: Literal["query", "document"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ import inspect
 import pytest
 
 from esfusion.engines.memory import Memory
-from esfusion.search import cutoff
 
 
 class Clock:
@@ -29,14 +28,6 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(Memory, "__init__", functools.partialmethod(Memory.__init__, clock=clock))
     return clock
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _wait_for_the_cut_off():
-    """A first text search waits only briefly for its cut-off, and on a busy machine would come back degraded."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutoff, "WAIT_SECONDS", 30.0)
-        yield
 
 
 def patiently(seconds):

@@ -26,6 +26,7 @@ SETTINGS = (
     *RULE_SETTINGS,
     "depth",
     "vector_field",
+    "loosen",
     "dedup_by",
     "max_per",
     "complete",
@@ -47,7 +48,7 @@ _ALLOWED = {
     "lexical": (),
     "own": tuple(setting for setting in SETTINGS if setting not in ("profile", "compat_version")),
 }
-_NOT_FITTED = ("vector_field", "floor", "dedup_by", "max_per", "rerank", "on_leg_failure", "explain")
+_NOT_FITTED = ("vector_field", "loosen", "floor", "dedup_by", "max_per", "rerank", "on_leg_failure", "explain")
 
 
 Rerankers = Mapping[str, RerankerSpec]
@@ -70,6 +71,7 @@ class Profile:
     rule: Rule
     depth: int
     vector_field: str | None  # which of its rule's vectors a text search uses
+    loosens: bool  # the added leg may find documents that lack words which the text requires
     dedup_by: str | None
     max_per: Mapping[str, int]  # the most hits for each value of a field, with the one that `dedup_by` leaves
     complete: bool
@@ -131,6 +133,7 @@ def _build(
         rule=rule,
         depth=checks.whole(stated.get("depth", _WEIGHED_DEPTH if weigh else 100), (*path, "depth"), 1, MAX_DEPTH),
         vector_field=None if vector_field is None else checks.text(vector_field, (*path, "vector_field")),
+        loosens=checks.flag(stated.get("loosen", False), (*path, "loosen")),
         dedup_by=None if dedup_by is None else checks.text(dedup_by, (*path, "dedup_by")),
         max_per=_max_per(stated.get("max_per", {}), (*path, "max_per")) | ({dedup_by: 1} if dedup_by else {}),
         complete=complete,

@@ -11,7 +11,6 @@ from esfusion.config.models import ModelSpec
 from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
 from esfusion.doctor.cluster import Checkup, Found
-from esfusion.doctor.cutoff import check_cutoff
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
@@ -22,10 +21,10 @@ from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
 from esfusion.request.parse import read_search
+from esfusion.request.queries import fields_in
 from esfusion.request.search import traits_of
 from esfusion.routing import Fuser
 from esfusion.routing.plans import reply_of, served
-from esfusion.vectors.filters import fields_in
 from esfusion.vectors.index import find
 from esfusion.vectors.recipe import vector_index_of
 from esfusion.vectors.survey import Freshness, survey
@@ -318,8 +317,6 @@ class IndexCheck:
         else:
             call = Fuser(self._checkup.config).call(unquote(index.target))
             reply = yield from reply_of(served(call, body, profile.name))
-            if reply.ok and profile.mode == "own" and self._text_rule and self._text_rule.fields and texts:
-                yield from check_cutoff(notes, call, profile.name, texts, words)
         return self._judge(notes, reply)
 
     def _judge(self, notes: Notes, reply: Reply) -> None:

@@ -21,13 +21,31 @@ from esfusion.request.queries import (
 from esfusion.wire import Json, dumps
 
 MOST_CANDIDATES = 10_000
+COSINE = "cosinesimil"
 
 # Elasticsearch's `similarity` is a raw measure. This is the score that it stands for in each OpenSearch space.
 _SCORE_AT: dict[str, Callable[[float], float]] = {
     "l2": lambda distance: 1 / (1 + distance * distance),
-    "cosinesimil": lambda cosine: (1 + cosine) / 2,
+    COSINE: lambda cosine: (1 + cosine) / 2,
     "innerproduct": lambda dot: dot + 1 if dot > 0 else 1 / (1 - dot),
 }
+_OF_ELASTICSEARCH = {"l2_norm": "l2", "max_inner_product": "innerproduct"}  # its `dot_product` is for unit vectors
+
+
+def space_of(mapping: Json) -> str:
+    """Returns a vector field's measure of distance, by OpenSearch's name for it. It is empty if a model has that."""
+    if mapping.get("type") == "dense_vector":
+        return _OF_ELASTICSEARCH.get(mapping.get("similarity", ""), COSINE)
+    stated = mapping.get("space_type") or mapping.get("method", {}).get("space_type")
+    return str(stated or ("" if "model_id" in mapping else "l2"))
+
+
+def score_at(space: str, cosine: float, length: float, other_length: float) -> float | None:
+    """Returns the score of two vectors with this cosine and these lengths, if those decide it."""
+    product = cosine * length * other_length
+    distance = max(0.0, length**2 + other_length**2 - 2 * product) ** 0.5
+    measures = {"l2": distance, COSINE: cosine, "innerproduct": product}
+    return _SCORE_AT[space](measures[space]) if space in measures else None
 
 
 def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:

@@ -47,7 +47,7 @@ class LegRule(NamedTuple):
     normalizer: Normalizer
     floor: float | None
     min_hits: int
-    finds_floor: bool = False  # from the index, if esfusion added this leg
+    finds_floor: bool = False  # for each query, if esfusion added this leg
 
 
 def read_rule(settings: Mapping[str, Any], path: checks.Path = ()) -> Rule:

@@ -26,7 +26,7 @@ QUERIES_AT_ONCE = 16
 MAX_QUEUED_BEHIND = 1024  # steps that give way to searches
 # One run of a local model already uses every core.
 LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16
-THREADS_BEHIND = 4  # for documents and probes. They are further threads, so that no search waits for one
+THREADS_BEHIND = 4  # for documents. They are further threads, so that no search waits for one
 GIVE_WAY_SECONDS = 0.5  # before each batch, so that a stream of searches slows documents and does not stop them
 # A failed load may have been a failed download: worth another try, but not one for each search.
 RELOAD_SECONDS = 30.0

@@ -45,7 +45,8 @@ class Recording:
     children: Sequence[Ranked]
     stated_weights: Sequence[float] | None = None
     completed: Mapping[int, Completed] = field(default_factory=dict)
-    far: Mapping[int, Set[DocKey]] = field(default_factory=dict)  # an added leg's hits beyond its cut-off
+    far: Set[DocKey] = frozenset()  # an added leg's hits beyond its cut-off
+    unmatched: Set[DocKey] = frozenset()  # and those that lack words which the text requires
 
     def ranking(self, profile: Profile) -> dict[Any, float]:
         """Returns what that profile would serve, down to the end of its fused list."""
@@ -61,13 +62,9 @@ class Recording:
         return calibrate(profile, ranked).scores
 
     def _cut_off(self, profile: Profile, rules: Sequence[LegRule]) -> list[Ranked]:
-        """Returns the lists with the far hits marked that no other leg would find at this profile's depth."""
-        children = list(self.children)
-        for place, far in self.far.items():
-            if far and rules[place].finds_floor:
-                others = [child.top(profile.depth).scores for child in children if child is not children[place]]
-                children[place] = replace(children[place], outside=set(far).difference(*others))
-        return children
+        """Returns the lists, with those hits of an added leg marked that this profile keeps out."""
+        outside = {*(self.far if rules[-1].finds_floor else ()), *(() if profile.loosens else self.unmatched)}
+        return [*self.children[:-1], replace(self.children[-1], outside=outside)]
 
     def _complete(self, missing: Missing) -> dict[int, Completed]:
         answers = {}

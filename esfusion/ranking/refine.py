@@ -14,7 +14,7 @@ import numpy as np
 
 from esfusion.config import Profile
 from esfusion.engines.documents import DocKey
-from esfusion.engines.source import text_keys, texts_in, values_at
+from esfusion.engines.source import text_at, text_keys, texts_in, values_at
 from esfusion.fusion import weighing
 from esfusion.fusion.learned import LegColumns, features
 from esfusion.fusion.neighbours import Likeness, changes, likeness_of
@@ -80,25 +80,36 @@ def _weighed(
             weighed.append(part)
             continue
         listed = _best_values(part, best)
-        texts = [
-            " ".join(texts_in(source, leg.text.fields)).lstrip() if leg.text else "" for source in sources.values()
-        ]
+        texts = [" ".join(texts_in(source, leg.text.fields)).strip() if leg.text else "" for source in sources.values()]
         sees = map(vectors.get, keys) if leg is with_vectors else texts
         known = listed | {key: _as_others_rank(listed, parts, key) for key in _unseen(keys, sees, listed.keys())}
         values = np.array([known.get(key, 0.0) for key in keys])
         is_listed = np.array([key in listed for key in keys])
         if leg.is_sorted or leg.kind not in ("lexical", "knn") or (is_flat(part.ranked.scores) and not leg.text):
-            votes = Votes(1.0, "its scores do not tell how sure it is", values)
+            votes = Votes("its scores do not tell how sure it is", values)
         elif leg.kind == "lexical":
-            drop = _drop(part, best)
-            votes = lexical_votes(values, is_listed, drop, words_of([leg]), texts, likeness, weighing.FITTED)
+            texts = [_with_titles(text, source, leg.text) for text, source in zip(texts, sources.values(), strict=True)]
+            votes = lexical_votes(values, is_listed, _drop(part, best), words_of([leg]), texts, likeness)
         else:
             vector = leg.vector if isinstance(leg.vector, Sequence) else None
-            votes = vector_votes(values, is_listed, likeness if leg is with_vectors else None, vector, weighing.FITTED)
-        total += part.weight * (votes.weight * votes.values + votes.bonus)
-        ranked, weight = part.ranked.noting(why=votes.why), part.weight * votes.weight
+            votes = vector_votes(values, is_listed, likeness if leg is with_vectors else None, vector)
+        weight, gains = votes.tally(weighing.FITTED)
+        total += part.weight * gains
+        ranked, weight = part.ranked.noting(why=votes.why), part.weight * float(weight)
         weighed.append(Part(ranked, {**part.values, **listed}, weight, part.completed, part.ranks))
     return dict(zip(keys, total.tolist(), strict=True)), weighed
+
+
+def _short_texts(source: Json, text: Text) -> list[str]:
+    """Returns the titles and codes in other fields than those searched, since the mapping may copy them there."""
+    others = (text_at(source, key) for key in text_keys(source) if key not in text.fields)
+    return [each for each in others if len(each) <= _LONGEST_TITLE]
+
+
+def _with_titles(searched: str, source: Json, text: Text | None) -> str:
+    """Leaves out what looks like an id, in which any number may turn up."""
+    titles = [each for each in _short_texts(source, text) if " " in each or each.isalpha()] if text else []
+    return " ".join([*titles, searched]).strip()
 
 
 def _best_values(part: Part, best: int) -> dict[DocKey, float]:
@@ -111,12 +122,11 @@ def _best_values(part: Part, best: int) -> dict[DocKey, float]:
     return dict(zip(values, excess(list(values.values())), strict=True))
 
 
-def _drop(part: Part, best: int) -> float | None:
-    """Returns the share of its best score that a leg's list falls by, or None if the list ends sooner."""
+def _drop(part: Part, best: int) -> float:
+    """Returns the share of its best score that a leg's list falls by. One that ends sooner falls to 0."""
     scores = list(islice(part.ranked.scores.values(), best))
-    if len(scores) < best:
-        return None
-    return 1 - max(scores[-1], 0.0) / scores[0] if scores[0] > 0 else 0.0
+    last = max(scores[-1], 0.0) if len(scores) == best else 0.0
+    return 1 - last / scores[0] if scores[0] > 0 else 0.0
 
 
 def _unseen(keys: Sequence[DocKey], searched: Iterable[object], listed: Set[DocKey]) -> list[DocKey]:
@@ -209,9 +219,7 @@ def _exact_matches(text: Text, sources: Mapping[DocKey, Json]) -> list[DocKey]:
         phrases.append([code])
 
     def searched(source: Json) -> str:
-        # The mapping may copy a title or a code into a searched field.
-        short = (each for each in texts_in(source, text_keys(source)) if len(each) <= _LONGEST_TITLE)
-        return "\0".join([*texts_in(source, text.fields), *short]).casefold()
+        return "\0".join([*texts_in(source, text.fields), *_short_texts(source, text)]).casefold()
 
     texts = {key: searched(source) for key, source in sources.items()} if phrases else {}
     for phrase in phrases:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from esfusion.clients.cluster import Cluster
 from esfusion.drive import drive
-from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.searches import Hit, Searches
 from esfusion.relevance.native import NativeSearcher
 from esfusion.request.parse import syntax_of
@@ -16,8 +15,6 @@ from esfusion.routing.call import Call, Forwarded
 from esfusion.routing.decide import DEGRADED, FORWARDED
 from esfusion.routing.plans import Prepared, prepare
 from esfusion.wire import OUTCOME_HEADER, Json, Reply, dumps, loads
-
-_CUT_OFF_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,19 +38,10 @@ class Server:
     def serve(self, body: Json, profile: str | Json) -> Answer:
         """Runs a text search as if its rule had this profile, and a hybrid search as if it asked for it."""
         raw = dumps(body | {"fusion": profile} if syntax_of(body, {}) else body)
-        give_up = time.monotonic() + _CUT_OFF_SECONDS
-        while True:
-            started = time.perf_counter()
-            reply = self._answer(self._under(profile), raw)
-            # A proxy that has been up for a while knows its cut-off.
-            if _outcome(reply) != ("degraded", "no_cut_off"):
-                return self._read(reply, started)
-            if time.monotonic() > give_up:
-                raise EsfusionError(f"could not measure the cut-off of {self.index}. esfusion doctor may say why")
-            time.sleep(0.2)
+        return self.timed(lambda: self._answer(self._under(profile), raw))
 
     def timed(self, send: Callable[[], Reply]) -> Answer:
-        """Runs a search that is no profile's, such as a leg alone."""
+        """Runs any search, also one that is no profile's, such as a leg alone."""
         started = time.perf_counter()
         return self._read(send(), started)
 

@@ -7,8 +7,10 @@
 A `hybrid` query can stand where the text does.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 from esfusion.request.pinned import pinned_query
@@ -53,6 +55,19 @@ class _Wrapper:
         return self._mode not in ("max", "min") and not scripts_read_score(self.settings)
 
     @property
+    def least_factor(self) -> float:
+        if self.kind == "pinned":
+            return math.inf
+        functions = as_list(self.settings.get("functions"))
+        weights: list[Any] = [self.settings.get("negative_boost")]
+        if self.multiplies and functions and all(isinstance(each, dict) and len(each) == 2 for each in functions):
+            weights = [each.get("weight") if "filter" in each else None for each in functions]
+        if not all(isinstance(each, int | float) and each >= 0 for each in weights):
+            return 1.0
+        steps = pairwise(sorted({1, *weights}))
+        return min((high / low if low else math.inf for low, high in steps), default=math.inf)
+
+    @property
     def _mode(self) -> str:
         return str(self.settings.get("boost_mode", "multiply")).lower()
 
@@ -89,6 +104,10 @@ class _Bool:
     def multiplies(self) -> bool:
         return not (self.optional or self.alternatives)
 
+    @property
+    def least_factor(self) -> float:
+        return math.inf if self.multiplies else 1.0
+
     def leg(self, inner: Json) -> Json:
         filters = [*self.text_filters, *self.filters]
         return {"bool": {"must": [inner, *self.required], "filter": filters}} if filters or self.required else inner
@@ -121,6 +140,11 @@ class Boosts:
     def are_linear(self) -> bool:
         """Whether each document's final score is a straight-line function of its fused score."""
         return all(layer.is_linear for layer in self.layers)
+
+    @property
+    def least_factor(self) -> float:
+        """The least by which they may set two equal scores apart. It is 1 if only the documents could tell."""
+        return min(layer.least_factor for layer in self.layers)
 
     def around(self, fused: Json, exempt: Json | None = None) -> Json:
         """Returns the caller's query with `fused` in the text's place. Its filters do not hold on `exempt`."""

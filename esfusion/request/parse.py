@@ -12,7 +12,8 @@ from esfusion.config.profile import BUILT_IN, Rerankers
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
 from esfusion.request.body import Body, read_object, refuse_repeated_keys
-from esfusion.request.boosts import is_hybrid, split
+from esfusion.request.boosts import Boosts, is_hybrid, split
+from esfusion.request.facets import without_clicks
 from esfusion.request.hybrid import read_hybrid
 from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import READS_VECTORS, as_list, find, members_in, without_inner_hits
@@ -217,14 +218,24 @@ def text_search(
     if obstacle:
         return _search("text", Compound("sum", (Leg(query, text=Text.among(texts, query)),)), body, params), obstacle
     finder = FreeText(texts[0], rule.fields)
-    parts = split(query, finder)
-    lexical = parts.leg if parts.boosts else query
-    filters = without_inner_hits([*parts.restrictions, *finder.restrictions_of(parts.core)])
     # The profile raises k to its depth.
     knn = {"field": rule.vector_field, "query_vector": vector_of(texts[0].words), "k": 1, "num_candidates": _BEAM}
-    legs = Leg(lexical, text=Text.among(texts, lexical)), Leg({"knn": knn}, True, tuple(filters))
-    # The profile replaces the sum.
-    return replace(_search("text", Compound("sum", legs), body, params), boosts=parts.boosts), None
+
+    def legs_of(whole: Json) -> tuple[tuple[Leg, ...], Boosts | None]:
+        parts = split(whole, finder)
+        lexical = parts.leg if parts.boosts else whole
+        filters = without_inner_hits([*parts.restrictions, *finder.restrictions_of(parts.core)])
+        added = Leg({"knn": knn}, True, tuple(filters))
+        return (Leg(lexical, text=Text.among(texts, lexical)), added), parts.boosts
+
+    legs, boosts = legs_of(query)
+    unclicked = without_clicks(query, body["aggs"], finder) if "aggs" in body else query
+    return replace(
+        _search("text", Compound("sum", legs), body, params),  # the profile replaces the sum
+        boosts=boosts,
+        requires_every_word=finder.requires_every_word(query),
+        before_clicks=() if unclicked == query else legs_of(unclicked)[0],
+    ), None
 
 
 def _search(syntax: str, root: Compound, body: Json, params: dict[str, str]) -> Search:

@@ -1,7 +1,7 @@
 """Reads and builds the clauses of the query DSL. Nothing here changes what it is given."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from esfusion.errors import EsfusionError
@@ -22,6 +22,7 @@ _INNER = {
     "pinned": ("organic",),
     "script_score": ("query",),
 }
+_ON_ONE_FIELD = ("term", "terms", "range", "prefix", "match", "match_phrase")
 VECTOR_QUERIES = ("knn", "neural")
 READS_VECTORS = re.compile(r"^knn_score$|\b(cosineSimilarity|dotProduct|l[12][nN]orm|l2Squared|hamming) *\(")
 _READS_SCORE = re.compile(r"\b_score\b")
@@ -196,6 +197,16 @@ def without_clauses_on(query: Json, fields: Collection[str]) -> Json:
     if not fields:
         return query
     return rewrite(query, lambda kind, spec: {"match_all": {}} if _text_field(kind, spec) in fields else None)
+
+
+def field_of(kind: str, spec: Any) -> str:
+    """Returns the field by whose values a clause picks documents, if it is such a clause."""
+    names = [key for key in spec if key not in ("boost", "_name", "value_type")] if isinstance(spec, dict) else []
+    return names[0] if kind in _ON_ONE_FIELD and len(names) == 1 else ""
+
+
+def fields_in(filters: Sequence[Any]) -> set[str]:
+    return {field_of(kind, spec) for kind, spec in members_in(filters)} - {""}
 
 
 def joins(query: Any) -> bool:

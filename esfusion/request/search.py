@@ -156,6 +156,8 @@ class Search:
     pipeline: Any = None  # a search pipeline's name or definition
     boosts: Boosts | None = None  # around the fusion
     boosts_of_leg: bool = False  # they were written around the lexical leg, whose filters hold on it alone
+    requires_every_word: bool = False  # of a text search's text
+    before_clicks: Sequence[Leg] = ()  # a text search's legs without its filters on the fields of its facets
     # Each feature that older engines refuse, with the version that brought it.
     newer: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 

@@ -102,6 +102,22 @@ class FreeText:
         is_stricter = not _settings(query).keys().isdisjoint(("operator", "default_operator", "minimum_should_match"))
         return on_its_fields and (is_stricter or not beside_required_text)
 
+    def requires_every_word(self, query: Any) -> bool:
+        """Tells whether a query that holds the text says that a match must have all of its words."""
+        kind, spec = clause(query)
+        if kind in _TEXT_CLAUSES:
+            settings = _settings(query)
+            operator = settings.get("operator", settings.get("default_operator"))
+            return str(operator).lower() == "and" or str(settings.get("minimum_should_match")).strip() == "100%"
+
+        def verdicts(*places: str) -> list[bool]:
+            clauses = (each for place in places for each in as_list(spec.get(place)))
+            return [self.requires_every_word(each) for each in clauses if self.is_in(each)]
+
+        required, optional = verdicts("must", "filter", WRAPPERS.get(kind, "query")), verdicts("should", "queries")
+        one_is_needed = optional and (not required or str(spec.get("minimum_should_match", 0)) != "0")
+        return any(required) or bool(one_is_needed and all(optional))
+
     def restrictions_of(self, query: Any) -> list[Json]:
         """Returns what a query would still require if the text matched every document."""
         allowed = self._allowed(query)

@@ -148,9 +148,8 @@ def _outcome_of(response: Json, vectors: QueryVectors) -> Outcome:
         return Outcome("degraded", "embedder" if vectors.failure else "leg_failed")
     if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
         return Outcome("degraded", "partial")
-    if reason := next((each for each in ("missing_vectors", "narrow_filter") if each in notes), None):
-        return Outcome("degraded", reason)
-    return Outcome("degraded", "no_cut_off") if "cut_off" in notes else Outcome("fused")
+    reason = next((each for each in ("missing_vectors", "narrow_filter") if each in notes), None)
+    return Outcome("degraded", reason) if reason else Outcome("fused")
 
 
 def _concerns_esfusion(call: Call, request: Parsed) -> bool:

@@ -23,7 +23,7 @@ FORWARDED = {
     "has_vectors": "it has a vector clause of its own, which the cluster scores",
     "nothing_to_fuse": "it has only one leg",
     "no_profile": "no profile is chosen for its top-level query and knn",
-    "raw_scores": "its min_score was written for the sum of its legs' raw scores",
+    "raw_scores": "its min_score is for the sum of its legs' raw scores, or for a text that requires every word",
     "unsupported": "it has something that this profile cannot do",
     "refused": "the cluster refused a look-up for it, and answers it in its own words",
     "endpoint": "an asynchronous search cannot be fused",
@@ -34,7 +34,6 @@ DEGRADED = {
     "missing_vectors": "most of its lexical hits have no vector yet",
     "narrow_filter": "its filter leaves too few of the nearest documents, so the kNN leg may have missed some",
     "other_model": "the rule's vector_field holds vectors of another model than its embedder",
-    "no_cut_off": "the kNN leg's cut-off is not measured yet, so far neighbours are among the hits",
     "leg_failed": "a leg or the reranker failed",
     "partial": "a shard failed or timed out, or hits kept changing",
 }
@@ -128,6 +127,9 @@ def _profile(call: Call, request: Parsed, index: IndexInfo | None) -> Profile:
 def _reason_to_forward(call: Call, request: Parsed, profile: Profile) -> str | None:
     if profile.mode in ("native", "lexical") or (request.syntax == "text" and profile.mode == "compat"):
         return "native"
+    if request.search and request.search.requires_every_word and request.has_min_score:
+        # Another order would lift other matches over the threshold.
+        return None if profile.loosens or profile.has_own_scale else "raw_scores"
     if request.syntax != "sum":
         return None if request.syntax else call.reason_without_legs
     if not (request.choices.standing or request.choices.own):

@@ -79,7 +79,7 @@ class Prepared:
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""
-        uncut = read_profile({"floor": "none"}, BUILT_IN, BUILT_IN["combsum"], ())
+        uncut = read_profile({"floor": "none", "loosen": True}, BUILT_IN, BUILT_IN["combsum"], ())
         return record_job(self._job(replace(uncut, depth=depth)), documents)
 
     def shows_fused_list(self) -> bool:

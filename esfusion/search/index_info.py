@@ -11,6 +11,7 @@ from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines import mappings
 from esfusion.engines.dialect import Engine
 from esfusion.engines.identify import ENGINE, engine_of, probe_search, reached_an_index
+from esfusion.engines.knn import COSINE, space_of
 from esfusion.engines.memory import SHORT, UNTIL_REFRESH, Fact, Facts
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.request.queries import as_list, find, is_elastic, text_fields
@@ -19,7 +20,7 @@ from esfusion.search.pipelines import DEFAULT_PIPELINE, FoundPipeline, find_pipe
 from esfusion.vectors.index import VectorIndex
 from esfusion.vectors.index import find as find_vector_index
 from esfusion.vectors.recipe import MARK, OWN, SUFFIX, model_prefix, vector_index_of
-from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, together
+from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, target_of, together
 
 _FINGERPRINT = re.compile(r"\d+:[0-9a-f]{12}:")
 
@@ -51,7 +52,7 @@ class IndexInfo:
     vector_indices: Mapping[str, VectorIndex]  # by the vector field that each stands for
     is_behind: bool = False  # written documents get their vectors in a vector index that the search cannot use yet
     other_model: "OtherModel | None" = None
-    # Only a leg with a `similarity` needs the first, and only a retriever with `query` and `fields` the others.
+    # Only a `similarity` or a cut-off needs the first, and only a retriever with `query` and `fields` the others.
     spaces: Mapping[str, str] = field(default_factory=dict)
     semantic_text: Sequence[str] = ()
     default_fields: Sequence[str] = ()
@@ -85,6 +86,7 @@ _VECTOR_INDEX = Fact[VectorIndex | None]("vector index", SHORT)
 _ALIAS_FILTERS = Fact[list[Json]]("filter of an alias", UNTIL_REFRESH)
 _DENSE_TEXT = Fact[frozenset[str]]("dense semantic_text fields", SHORT)
 _MAPPING = Fact[Reply]("mapping", UNTIL_REFRESH)
+_VECTOR_MAPPING = Fact[Reply]("mapping of a vector field", SHORT)
 _DEFAULT_FIELDS = Fact[list[Any] | Reply]("default fields", UNTIL_REFRESH)
 _HAS_OTHER_MODELS = Fact[bool]("holds another model's vectors", UNTIL_REFRESH)
 
@@ -110,13 +112,16 @@ def look_up(
         _dense_text(facts, search, likely, has_shorthand, is_new_caller=not engine),
         _vector_indices(facts, search, rule),
         other_model(facts, search.params, embeds),
+        _space_of_added_leg(facts, search),
     ]
-    engine, fields, pipeline, dense_text, vector_indices, other = yield from together(plans, len(plans))
+    engine, fields, pipeline, dense_text, vector_indices, other, spaces = yield from together(plans, len(plans))
     if likely not in (None, type(engine)):
         return (yield from look_up(facts, search, config, rule, embeds))
     if fields.refusal and (dotted or search.syntax == "text"):
         raise Refused(fields.refusal)
-    index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text, vector_indices, other_model=other)
+    index = IndexInfo(
+        facts, rule, engine, pipeline, fields, dense_text, vector_indices, other_model=other, spaces=spaces
+    )
     if has_shorthand:
         index = yield from _with_fields_to_expand(index, search)
     if not engine.has_knn_section and any("similarity" in leg.keys for leg in search.legs):
@@ -260,19 +265,27 @@ def _with_fields_to_expand(index: IndexInfo, search: Search) -> Plan[IndexInfo]:
     return replace(index, semantic_text=list(semantic), default_fields=default_fields)
 
 
+def _space_of_added_leg(facts: Facts, search: Search) -> Plan[dict[str, str]]:
+    """Returns how the added leg's field measures distance, which is taken to be by cosine if the caller may not ask."""
+    spaces = {}
+    for name in search.legs[-1].vector_fields if search.syntax == "text" else ():
+        request = mappings.read(facts.target, f"_mapping/field/{target_of(name)}", search.params)
+        reply = yield from facts.recall(_VECTOR_MAPPING, ask(request, *range(400, 600)), name)
+        mapped = (each for index in (reply.body.values() if reply.ok else ()) for each in index["mappings"].values())
+        found = {space_of(spec) for each in mapped for spec in each["mapping"].values()} or {COSINE}
+        spaces[name] = found.pop() if len(found) == 1 else ""
+    return spaces
+
+
 def _with_spaces(index: IndexInfo, search: Search) -> Plan[IndexInfo]:
     """Adds the space type, or measure of distance, of each OpenSearch field that a `similarity` is given for."""
     clauses = find([[leg.query, *leg.filters] for leg in search.legs], "knn")
-    spaces = {}
+    spaces = dict(index.spaces)
     for name in {spec["field"] for spec in clauses if is_elastic(spec) and "similarity" in spec}:
-        found = {
-            spec.get("space_type") or spec.get("method", {}).get("space_type") or ("" if "model_id" in spec else "l2")
-            for each, spec in (yield from _mapped(index, search, "knn.similarity"))
-            if each == name
-        }
+        found = {space_of(spec) for each, spec in (yield from _mapped(index, search, "knn.similarity")) if each == name}
         if len(found) > 1:
             raise Unsupported("knn.similarity", f"the indices give [{name}] different space types")
-        spaces[name] = str(found.pop()) if found else "l2"
+        spaces[name] = found.pop() if found else "l2"
     return replace(index, spaces=spaces)
 
 

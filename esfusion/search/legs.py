@@ -174,16 +174,20 @@ def _section_as_query(job: Job, spec: Json, filters: list[Any], inner_hits: Any)
 def with_counting(job: Job, legs: Sequence[LegSpec]) -> list[LegSpec]:
     """Returns the legs so that they tell the total, if only one of them has more matches than it returns.
 
-    That one counts its own. The others get a filter that lets every hit pass, and marks those that it matches too.
+    That one counts its own, and the others mark the hits that it has counted.
     """
     unbounded, limit = [leg for leg in legs if not leg.is_top_k], job.view.counts_up_to
     counter = unbounded[0] if len(unbounded) == 1 and limit is not False else None
     # Marks are scored by one shard's statistics and the leg may not be, so they cannot apply its threshold.
     if not counter or counter.rescore or counter.collapse_on or counter.min_score is not None:
         return list(legs)
-    counted = without_inner_hits(counter.query)
-    marks = {"bool": {"filter": {"match_all": {}}, "should": {"bool": {"filter": counted, "_name": _MATCHED}}}}
-    return [leg.but(counts_up_to=limit) if leg is counter else leg.but(post_filter=marks) for leg in legs]
+    return [leg.but(counts_up_to=limit) if leg is counter else marking(leg, counter) for leg in legs]
+
+
+def marking(leg: LegSpec, other: LegSpec) -> LegSpec:
+    """Gives a leg a filter that lets every hit pass, and marks those that the other leg matches too."""
+    mark = {"bool": {"filter": without_inner_hits(other.query), "_name": _MATCHED}}
+    return leg.but(post_filter={"bool": {"filter": {"match_all": {}}, "should": mark}})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -192,6 +196,10 @@ class LegResult:
     hits: Mapping[DocKey, Json] = field(default_factory=dict)  # best first
     total: Json | None = None  # of its matches, if it counted them
     failed: bool = False
+
+    @property
+    def marked(self) -> set[DocKey]:
+        return {key for key, hit in self.hits.items() if _MATCHED in hit.get("matched_queries", ())}
 
     def ranked(self) -> Ranked:
         def explain(key: DocKey) -> Json:
@@ -255,11 +263,15 @@ class Candidates:
         counter = next((leg for leg in self.legs if leg.total), None)
         if not (counter and counter.total) or len(self.working) < len(self.legs):
             return None
-        hits = (each for leg in self.legs for each in leg.hits.items())
-        others = {
-            key for key, hit in hits if key not in counter.hits and _MATCHED not in hit.get("matched_queries", ())
-        }
+        others = {key for leg in self.legs for key in leg.hits.keys() - leg.marked} - counter.hits.keys()
         return int(counter.total["value"]) + (1 if counter.total["relation"] == "gte" else len(others))
+
+    def by_meaning(self, job: Job) -> set[DocKey]:
+        """Returns the hits of a text search's added leg that no word matches."""
+        lexical, added = map(self.of, job.search.legs) if job.search.syntax == "text" else (None, None)
+        if not (added and added.spec.post_filter):
+            return set()
+        return added.hits.keys() - added.marked - set(lexical.hits if lexical else ())
 
     def found_by(self, leg: LegResult) -> Json:
         """Returns a query for one leg's hits, for as long as they pass that leg's filters."""
@@ -310,8 +322,8 @@ def run_legs(
             found = [hit for reply in lexical if reply.ok for hit in reply.body["hits"]["hits"]]
             replies[spec] = [(yield from Neighbours(session, spec).search(found))]
     failures = {spec: reply for spec in specs for reply in reversed(replies[spec]) if not reply.ok}
-    if session.health.may_degrade and any(spec.counts_up_to for spec in failures):
-        # The counting leg's query may have failed the others, which can answer without its marks.
+    if session.health.may_degrade and len(failures) > 1 and any(map(_has_marks, failures)):
+        # One leg's query may have failed the others, which can answer without its marks.
         unmarked = [spec.but(counts_up_to=False, post_filter=None) for spec in specs]
         return (yield from run_legs(session, unmarked, naming, as_error))
     legs = [
@@ -329,6 +341,10 @@ def run_legs(
         raise Stale  # one was written between two legs' searches, and has two sequence numbers
     allowed = any_leg_allows([leg.spec.restrictions for leg in legs if not leg.failed])
     return Candidates(naming, legs, allowed, documents, specs[0].source if documents else True)
+
+
+def _has_marks(spec: LegSpec) -> bool:
+    return _MATCHED in str(spec.post_filter)
 
 
 def _result(session: Session, spec: LegSpec, naming: Naming, replies: Sequence[Reply]) -> LegResult:

@@ -13,9 +13,9 @@ from esfusion.engines.documents import BY_ID, DocKey
 from esfusion.engines.source import text_at
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.ranking.fuse import Completed
-from esfusion.request.queries import all_of
+from esfusion.request.queries import all_of, fields_in
 from esfusion.search.session import Session, Starved, SubSearch
-from esfusion.vectors.filters import fields_in, on_columns
+from esfusion.vectors.filters import on_columns
 from esfusion.vectors.index import BEAM, MOST_HITS, Entry, VectorIndex, entries_search, entry_of
 from esfusion.wire import Json, Plan, Refused, Reply, VectorOf
 

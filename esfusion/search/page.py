@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from esfusion.engines.documents import DocKey
 from esfusion.engines.source import narrowed
@@ -18,6 +19,7 @@ _OF_A_LEG = ("sort", "matched_queries", "fields", "_explanation", "_nearness")  
 _ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _SPARES = 20
+MEANING = "esfusion.meaning"  # among the `matched_queries` of a hit that no word matches
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,8 +193,11 @@ def respond(
     job, view, hits = session.job, session.job.view, []
     unasked = [name for asks, names in candidates.naming.stamps.items() if asks not in view.features for name in names]
     unasked += ["_id", "_routing"] if view.hides_ids else []
+    by_meaning = candidates.by_meaning(job)
     for key, found in page.hits.items():
         hit = {name: value for name, value in found.items() if name not in unasked}
+        if key in by_meaning:
+            hit["matched_queries"] = _with_name(job, hit.get("matched_queries"), MEANING)
         if format_score:
             hit["_score"] = format_score(ranked.scores.get(key, 0.0))
         # A sort may leave the score out, and the engines write one that is not finite as text.
@@ -205,6 +210,12 @@ def respond(
     total: Json = {"total": page.total} if page.total else {}
     response = page.rest | {"hits": total | {"max_score": page.max_score, "hits": hits}}
     return with_health(session, response, _explained(session, ranked, page) if job.profile.explain else {})
+
+
+def _with_name(job: Job, matched: Any, name: str) -> Any:
+    if job.search.params.get("include_named_queries_score") in ("", "true"):
+        return {name: 0.0} | (matched or {})
+    return list(dict.fromkeys([*(matched or ()), name]))
 
 
 def with_health(session: Session, response: Json, notes: Json) -> Json:

@@ -7,15 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from esfusion import tracing
-from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen
+from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen, words_of
 from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
-from esfusion.search.cutoff import Floors, cut_off
+from esfusion.search.cutoff import cut_off
 from esfusion.search.documents import note_large_fields, read_more, read_vectors
 from esfusion.search.index_info import look_up
 from esfusion.search.legs import Candidates, run_legs
 from esfusion.search.page import Page, fetch_page, respond
+from esfusion.search.probes import probes_for
 from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report
@@ -57,17 +58,18 @@ def fused_search(session: Session) -> Plan[Json]:
 def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Ranked]]]:
     """Runs the legs, and returns a list for each child of the fusion. An added leg loses its far neighbours."""
     job, lists = session.job, []
-    floors = Floors(session) if job.search.syntax == "text" and trips.rules[-1].finds_floor else None
-    plans: list[Plan[Any]] = [run_legs(session, trips.legs, trips.naming), *([floors.load()] if floors else [])]
-    candidates, *_ = yield from together(plans, len(plans))
+    plans: list[Plan[Any]] = [run_legs(session, trips.legs, trips.naming)]
+    if job.search.syntax == "text" and job.text_rule and trips.rules[-1].finds_floor and not job.adds_no_documents:
+        plans.append(probes_for(job.text_rule.embedder, words_of(trips.traits)))
+    candidates, *probes = yield from together(plans, len(plans))
     for child in trips.fusion.children:
         lists.append(
             candidates.list_of(job, child)
             if isinstance(child, Leg)
             else (yield from evaluate(session, candidates, child))
         )
-    if floors:
-        candidates, lists[-1] = yield from cut_off(session, floors, candidates, lists[-1])
+    if job.search.syntax == "text":
+        candidates, lists[-1] = yield from cut_off(session, candidates, lists[-1], *probes)
     session.report.best_scores = {
         leg.id: next(iter(each.scores.values()), 0.0) for leg, each in zip(trips.traits, lists, strict=True)
     }

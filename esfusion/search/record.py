@@ -3,12 +3,14 @@
 from dataclasses import replace
 from itertools import chain
 
+from esfusion.engines.documents import DocKey
 from esfusion.errors import EsfusionError
-from esfusion.ranking.fuse import Head, Ranked
+from esfusion.ranking.fuse import Head, Ranked, words_of
 from esfusion.ranking.recording import Documents, Recording
-from esfusion.search.cutoff import Floors, cut_off
+from esfusion.search.cutoff import cut_off
 from esfusion.search.documents import read_more
 from esfusion.search.plan import gather_evidence, retrieve, until_consistent
+from esfusion.search.probes import probes_for
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.session import Job, Session
 from esfusion.search.trips import choose_trips
@@ -33,12 +35,13 @@ def record_job(job: Job, documents: Documents) -> Plan[Recording]:
                 session, trips, candidates, Head(new[start : start + _AT_ONCE], {})
             )
             documents.keep(evidence, trips.traits)
-        far = {}
-        if job.search.syntax == "text":  # the recording only marks these, since a profile may have no cut-off
-            near, _ = yield from cut_off(session, Floors(session), candidates, lists[1])
-            far[1] = lists[1].scores.keys() - near.legs[1].hits.keys()
+        far = unmatched = set[DocKey]()
+        if job.search.syntax == "text" and job.text_rule:  # it only marks these, since a profile may let them in
+            probes = yield from probes_for(job.text_rule.embedder, words_of(trips.traits))
+            far = set((yield from cut_off(session, candidates, lists[-1], probes))[1].outside)
+            unmatched = candidates.by_meaning(job) if job.search.requires_every_word else unmatched
         lists = [Ranked(ranked.name, ranked.scores, None) for ranked in lists]
-        return Recording(documents, trips.traits, lists, trips.stated_weights, completed, far)
+        return Recording(documents, trips.traits, lists, trips.stated_weights, completed, far, unmatched)
 
     recording, session = yield from until_consistent(job, record, QueryVectors())
     if session.health.is_partial:  # a list that lacks a shard would pass for a poor ranking

@@ -4,29 +4,20 @@ esfusion picks a plain page of the fused list by itself. For any other view the 
 with the fused scores in the text's place, and so sorts, pages, counts, collapses and boosts by its own rules.
 """
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from esfusion.engines.documents import DocKey
-from esfusion.fusion.float32 import above
 from esfusion.ranking.fuse import Ranked
 from esfusion.request.queries import all_of, any_of, without_inner_hits
 from esfusion.request.view import CONTEXT
 from esfusion.search.legs import Candidates, LegResult, LegSpec
-from esfusion.search.page import PageSpec, descending, paged, words_to_highlight
+from esfusion.search.page import MEANING, PageSpec, paged, words_to_highlight
+from esfusion.search.scale import scaled
 from esfusion.search.session import Job, Session, SubSearch, scored_hits
 from esfusion.search.trips import Trips
 from esfusion.wire import Json, Plan
-
-# A boost multiplies, so no hit may score 0 or nearly: one that is buried must fall below all that are not.
-_LEAST_SHARE = 0.01
-_NARROWEST = 1.001  # a range of text scores that still leaves room for an order
-_RANGE_OF_TIES = 1.1  # for scores that are all equal, where no threshold depends on them
-_NEARLY_ZERO = 1e-12
-_NEGLIGIBLE = 1e-20
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +115,7 @@ def callers_request(
     """Returns the last trip in which the cluster runs the caller's request, with the set in the text's place."""
     search, candidates, others = job.search, results.candidates, results.further_matches(job)
     if order_matters:
-        scores, others_boost = _scaled(job, results, on_text_scale)
+        scores, others_boost = scaled(job, results, on_text_scale)
         listed = {"bool": {"must": candidates.naming.with_scores(scores), "filter": candidates.allowed}}
         unlisted = {"bool": {"must": others, "must_not": candidates.naming.select(scores), "boost": others_boost}}
         query = any_of([listed, unlisted]) if results.unbounded_legs else listed
@@ -132,6 +123,8 @@ def callers_request(
         query = any_of([candidates.pick(results.listed), others])
     if search.annotates:
         query = {"bool": {"must": query, "should": all_of(results.annotations(job))}}
+    if by_meaning := candidates.by_meaning(job):  # for a scroll's later pages, which the cluster serves alone
+        query = {"bool": {"must": query, "should": _named(candidates, by_meaning)}}
     if search.boosts:
         neighbours = [candidates.found_by(leg) for leg in candidates.working if leg.spec.is_vector]
         query = search.boosts.around(query, exempt=any_of(neighbours) if search.boosts_of_leg else None)
@@ -143,39 +136,13 @@ def callers_request(
     )
 
 
+def _named(candidates: Candidates, by_meaning: Iterable[DocKey]) -> Json:
+    return {"bool": {"filter": candidates.naming.select(by_meaning), "_name": MEANING}}
+
+
 def _matches(job: Job, results: ResultSet) -> PageSpec:
     highlighted: Json = {}
     if "highlight" in job.view.features:
         highlighted = words_to_highlight([*(leg.spec for leg in results.candidates.working), *results.rescoring])
         highlighted = without_inner_hits(job.search.boosts.around(highlighted)) if job.search.boosts else highlighted
     return PageSpec(results.annotations(job), highlighted)
-
-
-def _scaled(job: Job, results: ResultSet, on_text_scale: bool) -> tuple[dict[DocKey, float], float]:
-    """Returns the scores that the cluster is given for the list, and the boost that keeps other matches below it."""
-    import numpy as np  # which is slow to import
-
-    fused, top = list(results.listed.values()), max(next(iter(results.listed.values()), 0.0), 2 * _NEARLY_ZERO)
-    lexical = [leg.ranked().scores.values() for leg in results.candidates.working if not leg.spec.is_vector]
-    last, best = (sum(pick(scores, default=0.0) for scores in lexical) for pick in (min, max))
-    if on_text_scale:
-        scores, others_boost = np.interp(fused, (0.0, top), _text_scale(job, results, last, best)), 1.0
-    elif job.search.boosts:
-        least = top * _LEAST_SHARE
-        scores, others_boost = np.maximum(fused, least), 0.999 * least / max(last, least)
-    else:
-        scores, others_boost = np.maximum(fused, _NEARLY_ZERO), _NEGLIGIBLE
-    # Hits that tie are told apart by their places in the list, unless the request has a sort key for that.
-    ties = [math.isclose(*pair, rel_tol=1e-7) for pair in pairwise(fused)] if job.view.breaks_ties else []
-    return descending(dict(zip(results.listed, scores.tolist(), strict=True)), ties), others_boost
-
-
-def _text_scale(job: Job, results: ResultSet, last: float, best: float) -> tuple[float, float]:
-    """Returns the range for the fused scores, given the lexical leg's last score and its best."""
-    low, high = (above(max(last, best * _LEAST_SHARE)), best) if best else (0.5, 1.0)
-    # The text scores all its other hits 0. Within the narrow range of a few matches, any boost would lift those.
-    if job.search.boosts and job.search.boosts.only_multiply and results.legs_returned_all and not job.view.needs_scale:
-        return high * _LEAST_SHARE, high
-    if high < low * _NARROWEST:
-        return low, low * (_RANGE_OF_TIES if job.view.min_score is None else _NARROWEST)
-    return low, high

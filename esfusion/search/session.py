@@ -75,6 +75,11 @@ class Job:
     text_rule: TextRule | None
     checksum: int  # of the legs, so it is the same on each page
 
+    @property
+    def adds_no_documents(self) -> bool:
+        """Whether the added leg only reorders. A text that requires every word may decide what gets deleted."""
+        return self.search.requires_every_word and not self.profile.loosens
+
     def version_of(self, engine: type[Engine]) -> Version:
         """Returns the version of that engine whose rules this search follows."""
         return engine.version_to_copy(self.index.engine, self.profile.compat_version)
@@ -256,7 +261,7 @@ class Health:
         self.failed_legs: dict[str, Json] = {}
         self.not_completed: dict[str, str] = {}  # why, for each leg that could not give its missing scores
         self.vanished_hits = 0
-        self.lacks_cut_off = self.lacks_vectors = False
+        self.lacks_vectors = False
         self.starved: Starved | None = None
         self._failed_shards = 0
         self._failures: dict[Hashable, Json] = {}
@@ -339,7 +344,6 @@ class Health:
             "errors": self.failed_legs,
             "partial_legs": self._partial_legs,
             "vanished_hits": self.vanished_hits,
-            "cut_off": self.lacks_cut_off and "pending",
             "missing_vectors": self.lacks_vectors,
             "narrow_filter": self.starved and {"fields": self.starved.fields},
         }

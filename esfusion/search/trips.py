@@ -22,7 +22,7 @@ from esfusion.request.stages import with_pins_outermost
 from esfusion.request.validation import check_version, validate
 from esfusion.request.view import CONTEXT
 from esfusion.search.index_info import IndexInfo, only_in_vector_index
-from esfusion.search.legs import LegSpec, prepare_leg, with_counting
+from esfusion.search.legs import LegSpec, marking, prepare_leg, with_counting
 from esfusion.search.session import Attempt, Job
 from esfusion.wildcards import matches
 
@@ -63,6 +63,8 @@ def choose_trips(job: Job, attempt: Attempt) -> Trips:
     rules = leg_rules(profile.rule, names, ("fusion",), weights, ids)
     children, legs = _legs(job, attempt, fusion, rules)
     legs += [spec for stage in stages for spec in pinning_leg(job, attempt, stage)]
+    if search.syntax == "text" and (lexical := children[0]):  # the neighbours that hold the words are not added ones
+        legs = [marking(leg, lexical) if leg.is_vector else leg for leg in legs]
 
     on_text_scale = _is_for_text_scale(job)
     on_final_score = on_text_scale if search.syntax == "text" else search.boosts and not search.boosts_of_leg
@@ -96,8 +98,7 @@ def _with_what_saves_a_trip(job: Job, attempt: Attempt, trips: Trips) -> list[Le
     """Has the legs count the total, and bring their best documents, where a later trip would have to."""
     profile, legs, is_cascade = job.profile, list(trips.legs), job.profile.rule.method == "cascade"
     if not profile.refine:
-        has_cut_off = job.search.syntax == "text" and trips.rules[-1].finds_floor
-        needs_more = is_cascade or profile.complete or profile.rerank or has_cut_off
+        needs_more = is_cascade or profile.complete or profile.rerank or job.search.syntax == "text"
         return legs if needs_more else with_documents_if_few(job, attempt, legs)
     if not all(trips.children):  # a retriever among them has its own legs
         return legs

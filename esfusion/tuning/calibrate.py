@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -41,7 +40,7 @@ def calibrate(
     normalize: Json | str,
     grades: Sequence[Mapping[str, float]] | None,
     seed: int,
-    floor: Any,
+    admits: Json,
 ) -> tuple[Choice, Reliability | None]:
     if len(recordings) < FEWEST:
         raise EsfusionError(
@@ -63,7 +62,7 @@ def calibrate(
     require_relevant_hits(recordings, grades)
 
     def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
-        profile = choice.profile(floor)
+        profile = choice.profile(admits)
         ranked = ((at, islice(recordings[at].ranking(profile).items(), count)) for at in places)
         return np.array([(score, grade_of(key, grades[at]) > 0) for at, best in ranked for key, score in best]).reshape(
             -1, 2

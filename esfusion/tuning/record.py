@@ -35,6 +35,7 @@ class Recorder:
         self.cluster, self.index, self.searches = cluster, index, searches
         self._server = Server(cluster, index, searches)
         self.inherited = cluster.config.inherited_settings(index)
+        self.admits = admitting(self.inherited)
         self.auto = {"profile": "auto", "vector_field": self.inherited.get("vector_field")}  # on the vectors in use
 
     def body(self, query: Query) -> Json:
@@ -95,6 +96,11 @@ class Recorder:
         if not any(child.scores for recording in recordings for child in recording.children):
             raise EsfusionError(f"no query finds anything in {self.index}")
         return recordings
+
+
+def admitting(settings: Json) -> Json:
+    """Returns those of a profile's settings that decide which hits an added leg may bring."""
+    return {key: settings[key] for key in ("floor", "loosen") if key in settings}
 
 
 def require_relevant_hits(recordings: Sequence[Recording], grades: Sequence[Mapping[str, float]]) -> None:

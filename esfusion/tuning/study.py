@@ -45,10 +45,10 @@ class Choice:
     fitted: Fitted | None = None
     failure: str | None = None  # why the data gave no fit, in which case it must not replace a profile
 
-    def profile(self, floor: Any = None) -> Profile:
-        """Returns the profile, with the cut-off that it will be served with."""
+    def profile(self, admits: Json | None = None) -> Profile:
+        """Returns the profile, with the settings for added hits that it will be served with."""
         stored = {"fitted": Stored(self.fitted)} if self.fitted else {}
-        return Config().profile(self.settings | stored | {"floor": floor}, BUILT_IN["auto"])
+        return Config().profile(self.settings | stored | (admits or {}), BUILT_IN["auto"])
 
     def keeping(self, settings: Json) -> "Choice":
         """Returns the choice with these settings of the profile that it replaces."""
@@ -79,7 +79,7 @@ class Study:
     cutoff: int = 10
     fields: Sequence[str] = ()
     live: Callable[[Profile, int], Sequence[Key]] | None = None  # serves the pages, if the recordings cannot
-    floor: Any = None  # the cut-off of the profile that is in use
+    admits: Json | None = None  # what the profile in use says of the hits that an added leg may bring
     _scores: dict[bytes, Scores] = field(default_factory=dict)
     _examples: dict[int, Any] = field(default_factory=dict)
 
@@ -97,7 +97,7 @@ class Study:
         return scores[places]
 
     def _replay(self, choice: Choice, places: Places) -> Scores:
-        profile = choice.profile(self.floor)
+        profile = choice.profile(self.admits)
         return np.array([ndcg(self.served(profile, at), self.grades[at], self.cutoff) for at in places])
 
     def __post_init__(self) -> None:
@@ -210,7 +210,7 @@ class Study:
         no_trees = Fitted(FORMAT_VERSION, legs, Trees([], [], [], 0, [], [], [], [], []))
         for at in (at for at in places if at not in self._examples):
             recorder = _FeatureRecorder(no_trees, self.fields)
-            self.recordings[at].ranking(Choice(LEARNED | {"fitted": recorder}).profile(self.floor))
+            self.recordings[at].ranking(Choice(LEARNED | {"fitted": recorder}).profile(self.admits))
             self._examples[at] = recorder.seen and (
                 recorder.seen[1],
                 [grade_of(key, self.grades[at]) for key in recorder.seen[0]],

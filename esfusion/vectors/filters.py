@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError
-from esfusion.request.queries import all_of, any_of, as_list, clause, members_in
+from esfusion.request.queries import all_of, any_of, as_list, clause, field_of
 from esfusion.vectors.index import digest
 from esfusion.wire import Json, dumps
 
@@ -19,7 +19,6 @@ _PARSED = (
     *("date", "date_nanos", "ip"),
 )
 _DECIDE_WHAT_MATCHES = ("type", "format", "locale", "normalizer", "scaling_factor", "ignore_above")
-_ON_ONE_FIELD = ("term", "terms", "range", "prefix", "match", "match_phrase")
 
 
 class Column(NamedTuple):
@@ -65,7 +64,7 @@ def on_columns(query: Any, columns: Mapping[str, str]) -> Json | None:
         return _bool_on_columns(spec, columns)
     if kind == "exists" and (column := columns.get(str(spec.get("field")))):
         return {kind: {"field": column}}
-    if (name := _field_of(kind, spec)) not in columns:
+    if (name := field_of(kind, spec)) not in columns:
         return None
     # The values of `terms` may be in another index, and an analyzer is the application's.
     needs_its_index = isinstance(spec[name], dict) and (kind == "terms" or "analyzer" in spec[name])
@@ -80,13 +79,3 @@ def _bool_on_columns(spec: Json, columns: Mapping[str, str]) -> Json | None:
     if optional and all(optional) and (least == "100%" or (least.isdecimal() and int(least) > 0)):
         needed.append(any_of(optional))
     return all_of(*needed) if needed else None
-
-
-def _field_of(kind: str, spec: Any) -> str:
-    names = [key for key in spec if key not in ("boost", "_name", "value_type")] if isinstance(spec, dict) else []
-    return names[0] if kind in _ON_ONE_FIELD and len(names) == 1 else ""
-
-
-def fields_in(filters: Sequence[Any]) -> set[str]:
-    """Returns the fields by whose values these filters pick documents."""
-    return {_field_of(kind, spec) for kind, spec in members_in(filters)} - {""}

@@ -425,7 +425,9 @@ def test_a_study_scores_with_the_cut_off_that_will_be_served(engine, index):
     recordings, floor = recorder.record([query], Documents(), lambda *_: None), {"knn": 0.99}
     served = ids(cluster.search(index, recorder.body(query) | {"fusion": {"profile": "auto", "floor": floor}}))
     grades, auto = [{id: 10 - rank for rank, id in enumerate(served)}], Choice({"profile": "auto"})
-    without, cut = (Study(recordings, grades, floor=each).score(auto, np.arange(1))[0] for each in (None, floor))
+    without, cut = (
+        Study(recordings, grades, admits={"floor": each}).score(auto, np.arange(1))[0] for each in (None, floor)
+    )
     assert without < cut == pytest.approx(1)
 
 

@@ -21,7 +21,6 @@ from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Study
 from tests.entries import http
 from tests.indices import hits
-from tests.proxies import until
 from tests.reports.shop import BOOSTED, FILTERED, MATCH, NAMES, QUERIES
 
 ON_ONE_ENGINE = pytest.mark.usually_on("opensearch")
@@ -41,15 +40,9 @@ def proxy(shop):
 
 
 def answered(url, shop, template, text):
-    """Returns a search's hits as (index, id). A new proxy may still be measuring its cut-off."""
-    responses = []
-
-    def is_settled():
-        responses.append(http(url, "POST", f"/{shop.both}/_search", fill(template, {"query": text})))
-        return "cut_off" not in responses[-1].get("fusion", {})
-
-    until(is_settled)
-    return [(hit["_index"], hit["_id"]) for hit in hits(responses[-1])]
+    """Returns a search's hits as (index, id)."""
+    response = http(url, "POST", f"/{shop.both}/_search", fill(template, {"query": text}))
+    return [(hit["_index"], hit["_id"]) for hit in hits(response)]
 
 
 def in_run(path, query):

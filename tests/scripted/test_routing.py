@@ -41,11 +41,6 @@ def test_fused(engine, config, body):
     assert sorted(ids(reply.body)) == list("12345")
 
 
-def test_a_text_search_says_that_its_cut_off_is_not_measured_yet():
-    reply = ScriptedCluster(FIVE, config=TEXT_RULE).run(TEXT)  # which runs nothing in the background
-    assert (outcome(reply), reply.body["fusion"]) == ("degraded; reason=no_cut_off", {"cut_off": "pending"})
-
-
 # The reason, the config, the body, and whether the cluster is asked anything first.
 FORWARDS = [
     ("native", {}, rrf(fusion="native"), False),
@@ -119,7 +114,7 @@ def test_a_time_out_is_a_partial_answer():
 def test_every_reason_has_a_test_here():
     in_tests_of_vectors = ("other_model", "missing_vectors", "narrow_filter")
     assert {case[0] for case in FORWARDS} | {"refused", "endpoint"} == FORWARDED.keys()
-    assert {*FAULTS, "partial", "no_cut_off", *in_tests_of_vectors} == DEGRADED.keys()
+    assert {*FAULTS, "partial", *in_tests_of_vectors} == DEGRADED.keys()
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     recorder, dataset, recordings = recorded
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
     normalize = _NORMALIZERS[args.quantile or "calibrated"]
-    choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.inherited.get("floor"))
+    choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.admits)
     origin = origin_of(args, recorded)
     settings = save(args.out, "calibrated", choice.keeping(recorder.inherited), origin)
 

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     queries, everyone = dataset.queries, np.arange(len(recordings))
     live = None if recorder.shows_fused_list(queries) else recorder.live(queries)
     grades = [dataset.judgments[query.id] for query in queries]
-    study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.inherited.get("floor"))
+    study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.admits)
     lexical = _lexical_scores(recorded, args.cutoff) if origin.is_text else None
 
     with progress_bar("Timing") as progress:

@@ -11,7 +11,7 @@ from esfusion.proxy.playground.setting import read_setting
 from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.routing.call import Call
-from esfusion.tuning.record import DEPTH
+from esfusion.tuning.record import DEPTH, admitting
 from esfusion.tuning.save import chosen, remarks_on
 from esfusion.tuning.study import Study
 from esfusion.tuning.tune import tune
@@ -37,7 +37,7 @@ def fit(
 ) -> tuple[Json, str]:
     """Returns the tuned settings, and a verdict that says how sure their gain is."""
     grades = [{_name(key): grade for key, grade in each.grades.items()} for each in queries]
-    outcome = tune(Study(recordings, grades, cutoff, floor=inherited.get("floor")), np.arange(len(recordings)))
+    outcome = tune(Study(recordings, grades, cutoff, admits=admitting(inherited)), np.arange(len(recordings)))
     if outcome.choice.failure:
         raise EsfusionError(f"Nothing was tuned: {outcome.choice.failure}")
     if outcome.choice.fitted:

@@ -6,7 +6,7 @@ import pytest
 from esfusion.config.profile import BUILT_IN
 from esfusion.fusion.neighbours import packed
 from esfusion.fusion.rule import leg_rules
-from esfusion.fusion.weighing import wording_in
+from esfusion.fusion.wording import wording_in
 from esfusion.ranking.fuse import Ranked, fuse, head_of, screen
 from esfusion.ranking.refine import Evidence, refine
 from esfusion.request.search import Leg, traits_of
@@ -107,6 +107,12 @@ def test_wording_finds_stems_inside_identifiers_and_pairs_in_order():
         ("oak table", "a portable cloak", 0),
         ("red hat", "Hats (red), and more", 1),
         ("oak table", "«Tables» of oak", 1),
+        ("50 gallon", "Tank, 50-gallon", 1),
+        ("5 gallon", "a 50 gallon tank", 0.6),
+        ("5 gallon", "a 1.5 gallon jug", 0.6),
+        ("3 inch", "3/4 inch pipe", 0.5),
+        ("3/4 inch", "pipe, 3/4 inch", 1),
+        ("2x4", "a stud of 2 x 4", 1),
         ("华为", "新款华为手机", 1),
         ("怎样才能让房间暖和", "怎样才能让孩子睡觉", 0.5),
     ],

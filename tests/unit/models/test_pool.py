@@ -147,8 +147,8 @@ print(sorted({"numpy", "onnxruntime", "urllib3"} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "[]\n"
 
 
-@pytest.mark.parametrize(("role", "prefix"), [("document", "d:"), ("probe", "q:")])
-def test_a_query_goes_ahead_of_work_that_no_search_waits_for(monkeypatch, role, prefix):
+def test_a_query_goes_ahead_of_documents(monkeypatch):
+    role, prefix = "document", "d:"
     monkeypatch.setattr(pool, "GIVE_WAY_SECONDS", 30)
     seen, started = [], threading.Semaphore(0)
     release = {"q:query": threading.Event(), prefix + "text": threading.Event()}

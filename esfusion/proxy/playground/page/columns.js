@@ -78,6 +78,7 @@ function weight(leg) {
 // Why a vector hit may be missing from the fused list.
 function cutOff(leg) {
   if (leg?.floor_note === "code") return element("p", "soft", "The query is a code, so a vector hit needs a lexical match too.");
+  if (leg?.floor_note === "required") return element("p", "soft", "The query requires every word, so a vector hit needs a lexical match too.");
   return leg?.floor ? element("p", "soft", `Below the cut-off of ${number(leg.floor)}, a vector hit needs a lexical match too.`) : "";
 }
 
