@@ -85,16 +85,15 @@ def without_esfusion(post: Post) -> dict[str, Callable[[Query], object]]:
     }
 
 
-def make_shop(cluster: Cluster, index: str, data: Path, shards: int) -> None:
+def make_shop(cluster: Cluster, index: str, data: Path, shards: int, with_vectors: bool = True) -> None:
     """Indexes a collection's documents, each with a made-up brand, price and sales."""
     vectors, rng = np.load(next(data.glob("corpus*.npy"))).astype(np.float32), random.Random(0)
     method = {"name": "hnsw", "engine": "lucene", "space_type": "cosinesimil"}
-    fields = {
-        "text": {"type": "text", "analyzer": "english"},
-        "brand": {"type": "keyword"},
-        "embedding": {"type": "knn_vector", "dimension": vectors.shape[1], "method": method},
-    }
-    settings = {"number_of_shards": shards, "number_of_replicas": 0, "index.knn": True, "refresh_interval": -1}
+    fields = {"text": {"type": "text", "analyzer": "english"}, "brand": {"type": "keyword"}}
+    fields |= (
+        {"embedding": {"type": "knn_vector", "dimension": vectors.shape[1], "method": method}} if with_vectors else {}
+    )
+    settings = {"number_of_shards": shards, "number_of_replicas": 0, "index.knn": with_vectors, "refresh_interval": -1}
     cluster.call("PUT", f"/{index}", {"settings": settings, "mappings": {"properties": fields}})
 
     def lines() -> Iterator[Json]:
@@ -102,7 +101,8 @@ def make_shop(cluster: Cluster, index: str, data: Path, shards: int) -> None:
         for record, vector in zip(records, vectors, strict=True):
             made_up = {"brand": f"b{rng.randrange(8)}", "price": rng.randrange(1000), "sales": rng.randrange(500)}
             yield {"index": {"_id": record.values["_id"]}}
-            yield {"title": record.values["title"], "text": record.values["text"], "embedding": vector, **made_up}
+            texts = {"title": record.values.get("title"), "text": record.values["text"]}
+            yield texts | made_up | ({"embedding": vector} if with_vectors else {})
 
     waiting = lines()
     while batch := list(itertools.islice(waiting, 1000)):

@@ -1,83 +1,216 @@
-"""What an application that sends only `match` queries gains and pays, through the proxy with a local embedder."""
+"""From text to hits, against what one would build without esfusion: fastembed, and then OpenSearch's `hybrid` query.
+
+esfusion's index has no vectors until `embed` has run, and the other side's twin has them in its documents. Both use one
+model. The caller is a bare HTTP connection, it pauses between searches, and no text is in any cache.
+"""
 
 import argparse
+import http.client
+import itertools
+import json
 import random
+import subprocess
+import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
-import opensearchpy
+import msgspec
+import yaml
 
-from benchmarks.common import judged_queries, print_table
-from benchmarks.proxy import running_proxy
+from benchmarks.common import delete_with_vectors, print_table
+from benchmarks.proxy import in_checkout, running_proxy
+from benchmarks.storefront import BRANDS, DEPTH, PAGE, RUNS, Json, body_of, make_shop
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.load import load
-from esfusion.corpus.staging import delete_index
+from esfusion.corpus.records import read_records
+from esfusion.corpus.staging import describe
 from esfusion.local.engine import run_engine
-from esfusion.relevance.inputs.queries import Query
-from esfusion.stats.metrics import ndcg
+from esfusion.relevance.inputs.dataset import beir_queries
 
-INDEX, CALLERS = "benchmark-text", 16
-PLAIN, GIVEN, EMBEDDED, CACHED = (
-    "`match`, to the cluster",
-    "`auto`, vector given",
-    "`match`, by proxy",
-    "The same again",
-)
+MODEL, TOKENS, PREFIX = "Xenova/all-MiniLM-L6-v2", 256, "benchmark-text"
+CALLERS, PAUSE_SECONDS, BACKFILLED = 16, 0.03, 800
+PLAIN, OWN_VECTOR, NATIVE = "A text search", "With its own vector", "fastembed and `hybrid`"
+VIEWS: dict[str, Callable[[Json], Json]] = {
+    PLAIN: lambda query: {"query": query},
+    "Sorted": lambda query: {"query": query, "sort": ["price"]},
+    "Faceted": lambda query: {"query": query} | BRANDS,
+    "Filtered": lambda query: {"query": {"bool": {"must": query, "filter": {"range": {"price": {"lt": 500}}}}}},
+}
+Search = Callable[[str, list[float]], object]  # of a text. Only one contender uses its vector
+_of_thread = threading.local()
+
+
+def fastembed_model() -> Any:
+    """Returns the same ONNX file as esfusion's, cut at the same length."""
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    TextEmbedding.add_custom_model(MODEL, PoolingType.MEAN, True, ModelSource(hf=MODEL), dim=384)
+    model = TextEmbedding(MODEL)
+    model.embed(["loads it"])
+    model.model.tokenizer.enable_truncation(TOKENS)
+    return model
+
+
+def post(url: str, index: str, body: Json) -> bytes:
+    connections = vars(_of_thread)
+    if url not in connections:
+        connections[url] = http.client.HTTPConnection(url.removeprefix("http://"))
+    sent = msgspec.json.encode(body)
+    connections[url].request("POST", f"/{index}/_search", sent, {"content-type": "application/json"})
+    answer = (response := connections[url].getresponse()).read()
+    assert response.status == 200, answer
+    assert response.getheader("x-esfusion", "fused").startswith("fused"), response.getheader("x-esfusion")
+    return answer
+
+
+def config_for(cluster: Cluster, *rules: Json) -> Json:
+    shared = {"text_fields": ["text"], "embedder": "local"}
+    return {
+        "upstream": cluster.url,
+        "embedders": {"local": {"model": MODEL}},
+        "rules": [shared | rule for rule in rules],
+    }
+
+
+def embed(config: Json, folder: Path) -> None:
+    (file := folder / "embed.yaml").write_text(yaml.safe_dump(config))
+    subprocess.run([sys.executable, "-m", "esfusion", "embed", "--config", file], check=True, capture_output=True)
+
+
+def contenders(urls: dict[str, str], index: str, twin: str, model: Any) -> dict[str, Search]:
+    def native(text: str, _: object) -> object:
+        nearest = {"vector": next(iter(model.query_embed(text))).round(8).tolist(), "k": DEPTH}
+        hybrid = {"queries": [{"match": {"text": text}}, {"knn": {"embedding": nearest}}], "pagination_depth": DEPTH}
+        pipeline = {"phase_results_processors": [{"normalization-processor": {}}]}
+        return post(urls["cluster"], twin, PAGE | {"query": {"hybrid": hybrid}, "search_pipeline": pipeline})
+
+    def through(url: str, target: str, view: str) -> Search:
+        if view == OWN_VECTOR:
+            return lambda text, vector: post(url, twin, body_of("`auto`", text, vector))
+        hidden = PAGE if target == twin else {}
+        return lambda text, _: post(url, target, VIEWS[view]({"match": {"text": text}}) | hidden)
+
+    found = {NATIVE: native, PLAIN: through(urls["proxy"], index, PLAIN)}
+    for view in (*VIEWS, OWN_VECTOR) if "baseline" in urls else ():
+        found |= {
+            view: through(urls["proxy"], index, view),
+            f"{view}, in the baseline": through(urls["baseline"], twin, view),
+        }
+    return found
+
+
+def new_queries(data: Path) -> Iterator[tuple[str, list[float]]]:
+    """Spaces at its end make a text new to a cache, and change nothing for a model."""
+    queries = [(query.text, [round(float(each), 6) for each in query.vector]) for query in beir_queries(data)]
+    return ((text + " " * times, vector) for times in itertools.count() for text, vector in queries)
+
+
+def measure(searches: dict[str, Search], queries: Iterator[Any], rounds: int) -> list[dict[str, float]]:
+    """Returns, for each run, each contender's median milliseconds, and those for each search with many callers."""
+
+    def with_many_callers(search: Search) -> float:
+        batch = list(itertools.islice(queries, 5 * rounds))
+        with ThreadPoolExecutor(CALLERS) as callers:
+            started = time.perf_counter()
+            list(callers.map(lambda query: search(*query), batch))
+            return (time.perf_counter() - started) * 1000 / len(batch)
+
+    rng, runs = random.Random(0), []
+    for search in searches.values():  # warms the JVM
+        with_many_callers(search)
+    for _ in range(RUNS):
+        times = {name: list[float]() for name in searches}
+        vars(_of_thread).clear()  # a proxy closes an idle connection
+        for name in (name for _ in range(rounds) for name in rng.sample(list(times), len(times))):
+            time.sleep(PAUSE_SECONDS)
+            query, started = next(queries), time.perf_counter()
+            searches[name](*query)
+            times[name].append((time.perf_counter() - started) * 1000)
+        runs.append({name: median(each) for name, each in times.items()})
+        runs[-1] |= {f"{name}, {CALLERS} callers": with_many_callers(searches[name]) for name in (NATIVE, PLAIN)}
+    return runs
+
+
+def ratios(case: str, runs: list[dict[str, float]]) -> Iterator[list[str]]:
+    pairs = [(PLAIN, NATIVE), (f"{PLAIN}, {CALLERS} callers", f"{NATIVE}, {CALLERS} callers")]
+    pairs += [(name.removesuffix(", in the baseline"), name) for name in runs[0] if name.endswith("baseline")]
+    for ours, theirs in pairs:
+        times = (f"{median(run[name] for run in runs):.1f}" for name in (ours, theirs))
+        yield [
+            case,
+            ours,
+            theirs,
+            *times,
+            ", ".join(f"{each:.2f}" for each in sorted(run[theirs] / run[ours] for run in runs)),
+        ]
+
+
+def backfill(cluster: Cluster, data: Path, folder: Path) -> list[str]:
+    """Each side is a whole process, which loads its model. fastembed only makes the vectors, and stores none."""
+    records = itertools.islice(read_records(next(data.glob("corpus.jsonl*")), ("title", "text")), 10 * BACKFILLED)
+    texts, index, runs = [record.values["text"] for record in records], f"{PREFIX}-backfill", []
+    texts = texts[:BACKFILLED] if median(map(len, texts)) > 500 else texts
+    (file := folder / "texts.json").write_text(json.dumps(texts))
+    code = f"import json, benchmarks.text as it; list(it.fastembed_model().embed(json.load(open({str(file)!r}))))"
+    for _ in range(RUNS):
+        lines = [line for number, text in enumerate(texts) for line in ({"index": {"_id": number}}, {"text": text})]
+        cluster.call("POST", f"/{index}/_bulk", lines, params={"refresh": "true"})
+        started = time.perf_counter()
+        embed(config_for(cluster, {"index": index}), folder)
+        halfway = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+        runs.append(
+            {
+                "ours": (halfway - started) * 1000 / len(texts),
+                "theirs": (time.perf_counter() - halfway) * 1000 / len(texts),
+            }
+        )
+        delete_with_vectors(cluster, index, index)
+    times = (f"{median(run[side] for run in runs):.1f}" for side in ("ours", "theirs"))
+    each = ", ".join(f"{ratio:.2f}" for ratio in sorted(run["theirs"] / run["ours"] for run in runs))
+    return [f"{data.name}, {len(texts):,} documents", "`embed`", "fastembed alone", *times, each]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a BEIR folder with the model's vectors")
-    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2")
-    parser.add_argument("--url", help="an OpenSearch (default: start a local one)")
+    parser.add_argument("data", type=Path, help=f"a BEIR folder with the vectors of {MODEL}")
+    parser.add_argument("--shards", type=int, nargs="*", default=[1, 3])
+    parser.add_argument("--backfill", action="store_true", help="also time `embed`")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of another version, to time beside it")
+    parser.add_argument("--rounds", type=int, default=80, help="searches for each contender in each run")
+    parser.add_argument("--url", help="an OpenSearch on this machine; default: start one")
+    parser.add_argument("--keep", action="store_true", help="keep the indices, and use those that are there")
     args = parser.parse_args()
     with ExitStack() as stack:
         cluster = Cluster(args.url or stack.enter_context(run_engine("opensearch")))
-        load(cluster, INDEX, args.folder, replace=True)
-        stack.callback(delete_index, cluster, INDEX)
-        rule = {"index": INDEX, "text_fields": ["text"], "vector_field": "embedding", "embedder": "local"}
-        config = {"embedders": {"local": {"model": args.model}}, "rules": [rule]}
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        proxy = stack.enter_context(running_proxy("--upstream", cluster.url, folder=folder, config=config)).url
-        direct, proxied = opensearchpy.OpenSearch(cluster.url), opensearchpy.OpenSearch(proxy, pool_maxsize=CALLERS)
-
-        def search(row: str, query: Query) -> tuple[list[str], float]:
-            body: dict[str, Any] = {"query": {"match": {"text": query.text}}, "_source": ["title", "text"]}
-            if row == GIVEN:
-                knn = {"field": "embedding", "query_vector": list(map(float, query.vector)), "num_candidates": 100}
-                body |= {"knn": knn, "fusion": "auto"}
-            started = time.perf_counter()
-            hits = (direct if row == PLAIN else proxied).search(index=INDEX, body=body)["hits"]["hits"]
-            return [hit["_id"] for hit in hits], (time.perf_counter() - started) * 1000
-
-        judged, rng = judged_queries(args.folder), random.Random(0)
-        for query, _ in judged:  # warms the JVM, and not the embedder's cache
-            search(GIVEN, query)
-        results: dict[str, list[tuple[float, float]]] = {row: [] for row in (PLAIN, GIVEN, EMBEDDED, CACHED)}
-        for query, grades in judged:
-            for row in (*rng.sample([PLAIN, GIVEN, EMBEDDED], 3), CACHED):
-                ids, ms = search(row, query)
-                results[row].append((ndcg(ids, grades, 10), ms))
-
-        def new_text(place: int) -> None:  # which the embedder's cache does not hold
-            query = judged[place % len(judged)][0]
-            search(EMBEDDED, replace(query, text=f"{query.text} {place}"))
-
-        with ThreadPoolExecutor(CALLERS) as callers:
-            started = time.perf_counter()
-            count = len(list(callers.map(new_text, range(2 * len(judged)))))
-        print(f"{CALLERS} callers get {count / (time.perf_counter() - started):.0f} text searches a second.\n")
-    rows = [
-        [row, f"{fmean(gain for gain, _ in each):.4f}", f"{median(ms for _, ms in each):.1f}"]
-        for row, each in results.items()
-    ]
-    print_table(["Search", "nDCG@10", "p50 ms"], rows)
+        folder, other = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
+        stem, queries, model, rows = f"{PREFIX}-{args.data.name.lower()}", new_queries(args.data), fastembed_model(), []
+        config = config_for(cluster, {"index": f"{stem}-plain-*"})
+        urls = {"cluster": cluster.url, "proxy": stack.enter_context(running_proxy(folder=folder, config=config)).url}
+        if args.baseline:
+            there = config_for(cluster, {"index": f"{stem}-twin-*", "vector_field": "embedding"})
+            urls["baseline"] = stack.enter_context(
+                running_proxy(folder=other, config=there, **in_checkout(args.baseline))
+            ).url
+        if args.shards and not args.keep:
+            stack.callback(delete_with_vectors, cluster, f"{stem}-*", stem)
+        for shards in args.shards:
+            index, twin = f"{stem}-plain-{shards}", f"{stem}-twin-{shards}"
+            if not (args.keep and describe(cluster, twin)):
+                make_shop(cluster, index, args.data, shards, with_vectors=False)
+                embed(config, folder)
+                make_shop(cluster, twin, args.data, shards)
+            runs = measure(contenders(urls, index, twin, model), queries, args.rounds)
+            rows += ratios(f"{args.data.name}, {shards} shard{'s' * (shards > 1)}", runs)
+        rows += [backfill(cluster, args.data, folder)] if args.backfill else []
+    print_table(["Case", "esfusion", "Against", "ms", "Their ms", "Times as fast, in each run"], rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The settings of rerankers and embedders: where their numbers come from, and how long to wait for them."""
 
+import json
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -13,13 +14,14 @@ from esfusion.errors import SettingError
 TIMEOUT = 5.0
 # About 350 tokens of English or 500 of Chinese, which fits a service whose model takes 512.
 MAX_BYTES = 1500
+MOST_TOKENS = 8192
 # The first of these keys that is given decides the kind of model, and with it the other settings.
-_RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ()}
-_PREFIXES = ("query_prefix", "document_prefix")
+_RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ("precision",)}
+_PREFIXES, _OPTIONS = ("query_prefix", "document_prefix"), ("query_options", "document_options")
 _EMBEDDERS = {
-    "url": ("model", "api_key", "dimensions", "max_bytes", *_PREFIXES),
+    "url": ("model", "api_key", "dimensions", "max_bytes", *_PREFIXES, *_OPTIONS),
     "function": _PREFIXES,
-    "model": ("pooling", "max_tokens", *_PREFIXES),
+    "model": ("pooling", "max_tokens", "precision", *_PREFIXES),
 }
 
 
@@ -32,6 +34,7 @@ class ModelSpec:
     api_key: str | None = field(default=None, repr=False)
     function: str | Callable[..., Any] | None = field(default=None, repr=False)  # a partial's repr can hold a key
     timeout: float = TIMEOUT
+    precision: str = field(default="auto", kw_only=True)  # of a local model: 8 bits if they pass a check
 
     @property
     def is_local(self) -> bool:
@@ -47,16 +50,18 @@ class RerankerSpec(ModelSpec):
 @dataclass(frozen=True, slots=True)
 class EmbedderSpec(ModelSpec):
     role = "embedder"
-    query_prefix: str = ""
-    document_prefix: str = ""
-    pooling: str | None = None  # None here and below: as the model's files say
+    query_prefix: str | None = None  # None in these four: as the model's files say
+    document_prefix: str | None = None
+    pooling: str | None = None
     max_tokens: int | None = None
     max_bytes: int = MAX_BYTES
     dimensions: int | None = None  # asks a service to shorten its vectors
+    query_options: str | None = None  # a JSON object, with further keys for a service's requests
+    document_options: str | None = None
 
     def share_of_bytes(self, document: str) -> float:
         """Returns how much of a service's `max_bytes` a text takes. Other embedders have no such limit."""
-        room = max(1, self.max_bytes - len(self.document_prefix.encode()))
+        room = max(1, self.max_bytes - len((self.document_prefix or "").encode()))
         return len(document.encode(errors="replace")) / room if self.url else 0.0
 
 
@@ -92,7 +97,7 @@ def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> Re
 def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> EmbedderSpec:
     given = _read(settings, path, folder, _EMBEDDERS, "a local model", "http://127.0.0.1:8080/v1/embeddings")
     checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
-    checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, 8192)
+    checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, MOST_TOKENS)
     checks.whole(given.get("max_bytes", 1), (*path, "max_bytes"), 1)
     checks.whole(given.get("dimensions", 1), (*path, "dimensions"), 1)
     for key in _PREFIXES:
@@ -121,6 +126,8 @@ def _read(
         "url": lambda value, where: _url(value, where, example),
         "api_key": _api_key,
         "function": _function,
+        "precision": lambda value, where: checks.one_of(value, where, ("auto", "full")),
+        **dict.fromkeys(_OPTIONS, _options),
         "timeout": lambda value, where: checks.number(value, where, 0.001, 600),
     }
     given |= {key: read(given[key], (*path, key)) for key, read in readers.items() if key in given}
@@ -134,6 +141,12 @@ def _url(value: Any, path: checks.Path, example: str) -> str:
     if any(name.lower().endswith(("key", "token")) for name in parse_qs(urlsplit(url).query)):
         raise SettingError(path, "must hold neither credentials nor a key in its query; a key goes in `api_key`")
     return url
+
+
+def _options(value: Any, path: checks.Path) -> str:
+    if not isinstance(value, Mapping) or not value.keys().isdisjoint(("input", "model", "dimensions")):
+        raise SettingError(path, "must be an object such as {input_type: query}, without input, model or dimensions")
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def _api_key(value: Any, path: checks.Path) -> str | None:

@@ -32,7 +32,6 @@ PAUSES = (1, 2, 4, 8)  # seconds after each failure in a row. Only `follow` goes
 _ROUNDS = 5  # without `follow`, over an index that is being written to
 _WORKERS = 3  # so that the model has the next batch while the last is written
 _MOST_DOCUMENTS, _PAGE_BYTES = 256, 4 * 2**20
-_LEAST_FOR_LOCAL_MODEL = 192  # it sorts a batch by length, and among few texts too much goes into padding
 _BATCH_SECONDS = 2.0  # about as much work as a crash loses
 
 
@@ -281,12 +280,10 @@ class Backfill:
     def _batches(self, work: _Work) -> Iterator[_Batch]:
         """Yields this copy's documents. A batch may have none, and only move the position on."""
         size, stretch, (place, sharing), recipe = BATCH, work.stretch, work.share, work.stretch.layout.recipes[0]
-        # With passages, each document brings many texts.
-        least = _LEAST_FOR_LOCAL_MODEL if recipe.rule.embedder.is_local and not recipe.rule.passages else 1
         while page := self._cluster.run(stretch.first(size := min(size, stretch.layout.window))):
             batch = _Batch()
             for hit in page:
-                if len(batch.hits) >= min(max(least, self._batch_size), self._options.rate or _MOST_DOCUMENTS):
+                if len(batch.hits) >= min(self._batch_size, self._options.rate or _MOST_DOCUMENTS):
                     yield batch
                     batch = _Batch()
                 batch.until, batch.examined = hit["sort"][0], batch.examined + 1

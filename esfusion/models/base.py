@@ -1,6 +1,7 @@
 """What rerankers and embedders share: a deadline, errors that are safe to show, and the user's own function."""
 
 import inspect
+import os
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,7 +11,8 @@ from esfusion.errors import EsfusionError
 # Gives the seconds that remain. Raises TimeoutError once nobody waits for the result.
 TimeLeft: TypeAlias = Callable[[], float]
 
-BATCH = 32  # texts in one call: the most that TEI takes by default
+BATCH, SMALL_BATCH = 32, 8  # texts in one call: the most that TEI takes by default, and what any service takes
+CORES = os.cpu_count() or 1
 
 
 class Failure(Exception):

@@ -1,14 +1,14 @@
 """Scores a query against texts, with a cross-encoder on this machine."""
 
-import json
-
+from esfusion.config.models import RerankerSpec
 from esfusion.errors import needs_extra
 from esfusion.models.base import TimeLeft
-from esfusion.models.network import CHARACTERS_PER_TOKEN, ModelFiles, Network, batches, loading
+from esfusion.models.files import CHARACTERS_PER_TOKEN, ModelFiles, loading
+from esfusion.models.network import SAMPLES, Network, on_all_cores
 
 with needs_extra("embed"):
     import numpy as np
-    from tokenizers import Encoding
+    from numpy.typing import NDArray
 
 # Also for a model that takes more, because one text's run cannot be stopped at a deadline.
 MAX_TOKENS = 512
@@ -16,27 +16,25 @@ MAX_CHARACTERS = CHARACTERS_PER_TOKEN * MAX_TOKENS
 
 
 class CrossEncoder:
-    def __init__(self, model: str) -> None:
-        files = ModelFiles(model)
-        with loading("cross-encoder", model, "cross-encoder/ms-marco-MiniLM-L6-v2"):
+    def __init__(self, spec: RerankerSpec) -> None:
+        files = ModelFiles(str(spec.model))
+        with loading("cross-encoder", str(spec.model), "cross-encoder/ms-marco-MiniLM-L6-v2"):
             self._network = Network(files)
-            limit = json.loads(files.get("config.json").read_bytes()).get("max_position_embeddings", MAX_TOKENS)
+            limit = files.settings("config.json").get("max_position_embeddings", MAX_TOKENS)
             # A pair loses tokens from the end of its longer part, so a query keeps at least half of the room.
             self._tokenizer = files.tokenizer(min(limit, MAX_TOKENS))
-            if self._network.run(self._encode("", [""])).shape != (1, 1):
+            if self._logit("", "").shape != (1,):
                 raise ValueError("it does not give one score for a pair of texts; is it an embedder?")
+            if spec.precision != "full":
+                self._network.use_8_bits(lambda text: self._logit(SAMPLES[1], text))
 
     def score(self, query: str, texts: list[str], time_left: TimeLeft) -> list[float]:
         """From 0 to 1, in the order given."""
-        pairs = self._encode(query, texts)
-        logits = np.empty(len(pairs))
-        for rows in batches(pairs):
-            time_left()
-            logits[rows] = self._network.run([pairs[row] for row in rows])[:, 0]
-        return [float(score) for score in np.exp(-np.logaddexp(0, -logits))]  # the sigmoid, without overflow
+        logits = on_all_cores(lambda text: self._logit(query, text).item(), texts, time_left)
+        return [float(np.exp(-np.logaddexp(0, -logit))) for logit in logits]  # the sigmoid, without overflow
 
-    def _encode(self, query: str, texts: list[str]) -> list[Encoding]:
+    def _logit(self, query: str, text: str) -> NDArray[np.float32]:
         # JSON can hold half of a surrogate pair, which the tokenizer refuses.
-        query, *texts = (text[:MAX_CHARACTERS].encode(errors="replace").decode() for text in (query, *texts))
+        pair = (each[:MAX_CHARACTERS].encode(errors="replace").decode() for each in (query, text))
         # A "[SEP]" in a text is text, and no signal to the model.
-        return list(self._tokenizer.encode_batch([(query, text) for text in texts], encode_special_tokens=True))
+        return self._network.run(self._tokenizer.encode(tuple(pair), encode_special_tokens=True))

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from esfusion.wire import Embed, Measure, dumps
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
 # No search waits for `embed`, so it can sit out a service's rate limit.
-_MOST_WAITS, _LONGEST_WAIT_SECONDS = 5, 120
+_MOST_WAITS, _LONGEST_WAIT_SECONDS = 10, 120
 
 
 def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedder":
@@ -34,19 +34,21 @@ class Embedder:
         """Text names a model on the Hugging Face hub, or a folder."""
         self.spec = spec = EmbedderSpec(source, source) if isinstance(source, str) else source
         self.name = _OF_A_CONFIG + spec.name
-        self._encode: Callable[..., Any]
+        prompts = "", ""
         if spec.function is not None:
-            function = users_function(spec.function, "a list of texts")
-            self._encode = lambda texts, time_left: function(texts)
+            self._function = users_function(spec.function, "a list of texts")
         elif spec.url is not None:
             from esfusion.models.service import EmbeddingService
 
-            self._encode = EmbeddingService(spec).encode
+            self._service = EmbeddingService(spec)
         else:
             from esfusion.models.encoder import Encoder
 
             self._encoder = encoder = Encoder(spec)
-            self._encode, self.name = encoder.encode, encoder.name if isinstance(source, str) else self.name
+            self.name = encoder.name if isinstance(source, str) else self.name
+            prompts = encoder.query_prompt, encoder.document_prompt
+        self._query_prefix = prompts[0] if spec.query_prefix is None else spec.query_prefix
+        self._document_prefix = prompts[1] if spec.document_prefix is None else spec.document_prefix
 
     @functools.cached_property
     def dimensions(self) -> int:
@@ -55,11 +57,10 @@ class Embedder:
     def embed(self, texts: Sequence[str], documents: bool = False) -> NDArray[np.float32]:
         """One row for each query or document, in the order given. Each text may take the embedder's timeout."""
         spec = self.spec
-        prefix = spec.document_prefix if documents else spec.query_prefix
         size = max(1, len(texts)) if spec.is_local else BATCH
         parts = [texts[start : start + size] for start in range(0, len(texts), size)]
         try:
-            rows = [self._patiently(part, prefix) for part in parts]
+            rows = [self._patiently(part, documents) for part in parts]
         except (Failure, TimeoutError) as failure:
             raise EsfusionError(f"embedder [{spec.name}] {str(failure) or 'did not finish in time'}") from None
         except Exception as error:
@@ -72,38 +73,43 @@ class Embedder:
         """Returns how many of the texts are longer than the model reads. A function's limit is unknown."""
         spec = self.spec
         if spec.is_local:
-            shares = self._encoder.shares_of_limit(documents, spec.document_prefix, lambda: spec.timeout)
+            shares = self._encoder.shares_of_limit(documents, self._document_prefix, lambda: spec.timeout)
         else:
             shares = [spec.share_of_bytes(text) for text in documents]
         return sum(1 for share in shares if share > 1)
 
-    def _patiently(self, texts: Sequence[str], prefix: str) -> NDArray[np.float32]:
+    def _patiently(self, texts: Sequence[str], documents: bool) -> NDArray[np.float32]:
         """Embeds one batch. The waits that a service asks for do not count against the timeout."""
         seconds = self.spec.timeout * len(texts)
         for _ in range(_MOST_WAITS):
             try:
-                return self._checked(texts, prefix, _within(seconds))
+                return self._checked(texts, documents, _within(seconds))
             except Busy as busy:
                 if busy.wait is None or busy.wait > _LONGEST_WAIT_SECONDS:
                     raise
                 time.sleep(busy.wait)
-        return self._checked(texts, prefix, _within(seconds))
+        return self._checked(texts, documents, _within(seconds))
 
     def serve(self, step: Embed | Measure, time_left: TimeLeft) -> list[Any]:
         """Answers a step. A vector has no more digits than float32 has, since the cluster must parse them."""
         if isinstance(step, Measure):
-            return self._encoder.shares_of_limit(step.texts, self.spec.document_prefix, time_left)
-        prefix = self.spec.document_prefix if step.role == "document" else self.spec.query_prefix
+            return self._encoder.shares_of_limit(step.texts, self._document_prefix, time_left)
         # The pool holds back all documents while a service rests, and not only the batch that was told to wait.
-        options = {"waits": False} if self.spec.url and step.role != "query" else {}
-        vectors = self._checked(step.texts, prefix, time_left, **options)
+        vectors = self._checked(step.texts, step.role == "document", time_left, waits=step.role == "query")
         return [Raw(dumps(shortest_decimals(vector))) for vector in vectors]
 
-    def _checked(self, texts: Sequence[str], prefix: str, time_left: TimeLeft, **options: bool) -> NDArray[np.float32]:
+    def _checked(
+        self, texts: Sequence[str], documents: bool, time_left: TimeLeft, waits: bool = False
+    ) -> NDArray[np.float32]:
+        spec, prefix = self.spec, self._document_prefix if documents else self._query_prefix
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
-        result = self._encode(
-            [(prefix + text).encode(errors="replace").decode() for text in texts], time_left, **options
-        )
+        texts = [(prefix + text).encode(errors="replace").decode() for text in texts]
+        if spec.url:
+            result = self._service.encode(
+                texts, spec.document_options if documents else spec.query_options, time_left, waits
+            )
+        else:
+            result = self._encoder.encode(texts, prefix, time_left) if spec.is_local else self._function(texts)
         try:
             vectors = np.ascontiguousarray(result, dtype=np.float32)
         except (TypeError, ValueError, OverflowError):

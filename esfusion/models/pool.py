@@ -10,22 +10,20 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from esfusion import forks
 from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
 from esfusion.errors import EsfusionError
 from esfusion.models import rerankers
-from esfusion.models.base import BATCH, Busy, Failure, TimeLeft
+from esfusion.models.base import BATCH, CORES, Busy, Failure, TimeLeft
 from esfusion.wire import Embed, ModelStep, Reply, Rerank
 
 MAX_QUEUED = 1024  # searches, for each model: as many as a worker takes requests
-QUERIES_AT_ONCE = 16
 MAX_QUEUED_BEHIND = 1024  # steps that give way to searches
-# One run of a local model already uses every core.
-LOCAL_THREADS, FUNCTION_THREADS, SERVICE_THREADS = 1, 4, 16
+FUNCTION_THREADS, SERVICE_THREADS = 4, 16
 THREADS_BEHIND = 4  # for documents. They are further threads, so that no search waits for one
 GIVE_WAY_SECONDS = 0.5  # before each batch, so that a stream of searches slows documents and does not stop them
 # A failed load may have been a failed download: worth another try, but not one for each search.
@@ -40,7 +38,7 @@ _exiting = threading.Event()
 
 @atexit.register
 def _stop_local_runs() -> None:
-    """The process aborts if a thread is inside onnxruntime as Python ends, so the current batch is waited for."""
+    """The process aborts if a thread is inside onnxruntime as Python ends, so the current text is waited for."""
     _exiting.set()
     _await_local_threads(EXIT_SECONDS)
 
@@ -113,10 +111,7 @@ class ModelTask(Future[list[Any]]):
     def __init__(self, step: ModelStep) -> None:
         super().__init__()
         self.step, self.spec = step, step.spec
-        is_query = isinstance(step, Embed) and step.role == "query"
-        self.is_for_a_search = is_query or isinstance(step, Rerank)
-        # A service or a function may hang on one text, and the others would time out with it.
-        self.may_share_a_batch = is_query and self.spec.is_local
+        self.is_for_a_search = isinstance(step, Rerank) or (isinstance(step, Embed) and step.role == "query")
         self.retry_after: float | None = None  # the seconds that a busy service asked for
         self.allow(self.spec.timeout)
 
@@ -202,31 +197,12 @@ class _Queue:
             self.idle.set()
 
     def _work(self, job: ModelTask) -> None:
-        jobs = [job]
         while True:
-            for each in self._embed_together(jobs):
-                each.finish(self._run(each))
+            job.finish(self._run(job))
             with self._lock:
                 if not self._jobs:
                     return self._release_thread()
-                jobs = [self._jobs.popleft()]
-                # Only queries that had to wait anyway share a batch. A lane has one model, so they are all alike.
-                while jobs[0].may_share_a_batch and self._jobs and len(jobs) < QUERIES_AT_ONCE:
-                    jobs.append(self._jobs.popleft())
-
-    def _embed_together(self, jobs: list[ModelTask]) -> list[ModelTask]:
-        """Embeds queries as one batch, and returns those that are left. One text's failure must not be the others'."""
-        live = [job for job in jobs if job.remaining() > 0]
-        if len(live) < 2:
-            return jobs
-        batch = ModelTask(replace(live[0].step, texts=[text for job in live for text in job.step.texts]))
-        batch.allow(max(job.remaining() for job in live))
-        if isinstance(outcome := self._run(batch), EsfusionError):
-            return jobs
-        vectors = iter(outcome)
-        for job in live:
-            job.finish(list(islice(vectors, len(job.step.texts))))
-        return [job for job in jobs if job not in live]
+                job = self._jobs.popleft()
 
 
 class _Lane:
@@ -236,19 +212,19 @@ class _Lane:
         self._source = source
         self._model: Model | None = None
         self._load_failure, self._failed_at = "", 0.0
-        self._resting_until = 0.0  # as a service's `Retry-After` asked
+        self._resting_until = 0.0  # after a service's refusal, and 0 once it has answered again
         self._start_idle()
         forks.in_child(self, _Lane._start_idle)
 
     def _start_idle(self) -> None:
         if self._source.is_local:
-            name, threads, threads_behind = _LOCAL_THREAD, LOCAL_THREADS, LOCAL_THREADS
+            name, threads, threads_behind = _LOCAL_THREAD, CORES, 1  # one step of documents takes every core
         else:
             name, threads_behind = "esfusion-model", THREADS_BEHIND
             threads = SERVICE_THREADS if self._source.url else FUNCTION_THREADS
         self._searches = _Queue(self._run, threads, MAX_QUEUED, name)
         self._behind = _Queue(self._run, threads_behind, MAX_QUEUED_BEHIND, name)
-        self._loading = threading.Lock()
+        self._loading, self._trying_again = threading.Lock(), threading.Lock()
 
     def load(self) -> Model:
         with self._loading:
@@ -291,21 +267,26 @@ class _Lane:
             self._searches.idle.wait(GIVE_WAY_SECONDS)
             return job.time_left()
 
-        if self._source.is_local:  # it makes batches of its own, and asks for the time before each
+        if self._source.is_local:  # it asks for the time before each text
             return model(job.step, next_batch)
         results = []
         for start in range(0, len(job.step.texts), BATCH):
             step = replace(job.step, texts=job.step.texts[start : start + BATCH])
             for tries_left in reversed(range(_TRIES_WHEN_ASKED_TO_WAIT)):
-                self._rest(job)
-                next_batch()
-                try:
-                    results += model(step, job.time_left)
-                    break
-                except Busy as busy:
-                    if busy.wait is None or not tries_left:
-                        raise
-                    self._resting_until = time.monotonic() + busy.wait
+                # Until a service that refused has answered again, it gets one batch at a time.
+                with self._trying_again if self._resting_until else nullcontext():
+                    self._rest(job)
+                    next_batch()
+                    rested = self._resting_until
+                    try:
+                        results += model(step, job.time_left)
+                        if self._resting_until == rested:  # no other batch was refused meanwhile
+                            self._resting_until = 0.0
+                        break
+                    except Busy as busy:
+                        if busy.wait is None or not tries_left:
+                            raise
+                        self._resting_until = time.monotonic() + busy.wait
         return results
 
     def _rest(self, job: ModelTask) -> None:

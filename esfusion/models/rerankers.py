@@ -27,7 +27,7 @@ def _scorer(spec: RerankerSpec) -> Callable[[str, list[str], TimeLeft], Iterable
         return RerankService(spec).score
     from esfusion.models.cross_encoder import CrossEncoder
 
-    return CrossEncoder(str(spec.model)).score
+    return CrossEncoder(spec).score
 
 
 def _checked(result: Iterable[float], count: int) -> list[float]:

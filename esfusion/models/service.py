@@ -12,7 +12,7 @@ import urllib3
 
 from esfusion import forks
 from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
-from esfusion.models.base import BATCH, Busy, Failure, TimeLeft
+from esfusion.models.base import BATCH, SMALL_BATCH, Busy, Failure, TimeLeft
 from esfusion.wire import JSON, dumps, loads
 
 CONNECTIONS = 16
@@ -20,6 +20,16 @@ CONNECTIONS = 16
 ECHO, SLACK_BYTES = 6, 2**20
 VECTOR_BYTES = 2**18  # 8,192 numbers, in indented JSON
 RETRY_SECONDS = (0.1, 0.4)
+# A 429 that names no wait gets one as long as the refusals have lasted, within these bounds. Most quotas last a minute.
+_SHORTEST_REST, _LONGEST_REST, _GIVE_UP_SECONDS = 2.0, 15.0, 300.0
+
+
+class _Rejected(Failure):
+    """The service finds fault with the request."""
+
+
+class _OverQuota(Busy):
+    """It answered with a 429."""
 
 
 class _Service:
@@ -35,6 +45,7 @@ class _Service:
             **dict.fromkeys((400, 413, 422), f"check {settings}"),
         }
         self._headers = {"content-type": JSON} | _key_header(spec)
+        self._refused_since: float | None = None
         self._open_pool()
         forks.in_child(self, _Service._open_pool)  # processes on one connection would read each other's answers
 
@@ -42,17 +53,27 @@ class _Service:
         self._pool = urllib3.PoolManager(headers=self._headers, maxsize=CONNECTIONS, retries=False)
 
     def _post(self, request: dict[str, Any], time_left: TimeLeft, room: int = 0, *, waits: bool = True) -> Any:
-        """Posts a request, and tries a busy service again if the wait fits in the time that is left."""
-        for usual_pause in RETRY_SECONDS:
+        """Posts a request, and tries a busy service again if the wait fits in the time that is left.
+
+        Without `waits`, the caller is patient, and it is for the caller to sit out a rate limit.
+        """
+        pauses = list(RETRY_SECONDS)
+        while True:
             try:
-                return self._post_once(request, time_left, room)
+                answer, self._refused_since = self._post_once(request, time_left, room), None
+                return answer
             except Busy as busy:
-                pause = max(usual_pause, busy.wait or 0)
-                tries_again = self.retries_unasked if busy.wait is None else waits
-                if not tries_again or pause >= time_left():
+                if isinstance(busy, _OverQuota) and busy.wait is None and not waits:
+                    busy.wait = self._guessed_wait()
+                tries_again = pauses and (self.retries_unasked if busy.wait is None else waits)
+                if not tries_again or (pause := max(pauses.pop(0), busy.wait or 0)) >= time_left():
                     raise
                 time.sleep(pause)
-        return self._post_once(request, time_left, room)
+
+    def _guessed_wait(self) -> float:
+        self._refused_since = since = self._refused_since or time.monotonic()
+        lasted = time.monotonic() - since
+        return min(max(lasted, _SHORTEST_REST), _LONGEST_REST) if lasted < _GIVE_UP_SECONDS else 0.0
 
     def _post_once(self, request: dict[str, Any], time_left: TimeLeft, room: int) -> Any:
         body, data = dumps(request), bytearray()
@@ -65,10 +86,13 @@ class _Service:
                     # The body is left unread, since services quote the request and the key in it.
                     hint = self._hints.get(response.status, "see the service's log")
                     if response.status != 429 and response.status < 500:
-                        raise Failure(f"answered with status {response.status}; {hint}")
+                        kind = _Rejected if response.status in (400, 413, 422) else Failure
+                        raise kind(f"answered with status {response.status}; {hint}")
                     if (wait := _asked_wait(response.headers)) is not None:
                         hint = f"it asks for a wait of {round(wait, 1):g} s"
-                    raise Busy(f"answered with status {response.status}; {hint}", wait)
+                    raise (_OverQuota if response.status == 429 else Busy)(
+                        f"answered with status {response.status}; {hint}", wait
+                    )
                 # The socket's timeout starts anew with each piece, so it alone would not end a trickle.
                 while piece := response.read1(2**16):
                     time_left()
@@ -111,16 +135,28 @@ class EmbeddingService(_Service):
 
     def __init__(self, spec: EmbedderSpec) -> None:
         super().__init__(spec, "embeddings", "`model`, any `dimensions`, and `max_bytes` if the text is long")
-        self._bytes = spec.max_bytes
+        self._bytes, self._batch = spec.max_bytes, BATCH
         self._dimensions = {"dimensions": spec.dimensions} if spec.dimensions else {}
 
-    def encode(self, texts: list[str], time_left: TimeLeft, *, waits: bool = True) -> list[Any]:
-        """Returns the vectors. Without `waits`, a `Retry-After` is the caller's to honour."""
-        cut = [text.encode()[: self._bytes].decode(errors="ignore") for text in texts]
-        inputs = [text or " " for text in cut]  # OpenAI refuses an empty text
-        request = {**self._model, **self._dimensions, "input": inputs}
-        answer = self._post(request, time_left, VECTOR_BYTES * len(texts), waits=waits)
-        return _in_order(answer, "data", "embedding", len(texts), "`url`")
+    def encode(self, texts: list[str], options: str | None, time_left: TimeLeft, waits: bool) -> list[Any]:
+        inputs = [text.encode()[: self._bytes].decode(errors="ignore") or " " for text in texts]  # OpenAI refuses ""
+        request = {**self._model, **self._dimensions, **loads((options or "{}").encode())}
+
+        def in_batches(size: int) -> list[Any]:
+            vectors = []
+            for part in (inputs[start : start + size] for start in range(0, len(inputs), size)):
+                answer = self._post(request | {"input": part}, time_left, VECTOR_BYTES * len(part), waits=waits)
+                vectors += _in_order(answer, ["data"], "embedding", len(part), "`url`")
+            return vectors
+
+        size = self._batch
+        try:
+            return in_batches(size)
+        except _Rejected:
+            if min(size, len(texts)) <= SMALL_BATCH:
+                raise
+        vectors, self._batch = in_batches(SMALL_BATCH), SMALL_BATCH  # it was their number that the service refused
+        return vectors
 
 
 class RerankService(_Service):
@@ -132,22 +168,22 @@ class RerankService(_Service):
 
     def score(self, query: str, texts: list[str], time_left: TimeLeft) -> list[float]:
         if self._format == "cohere":
-            answer = self._post({**self._model, "query": query, "documents": texts, "top_n": len(texts)}, time_left)
-            return _in_order(answer, "results", "relevance_score", len(texts), "`format`")
+            answer = self._post({**self._model, "query": query, "documents": texts}, time_left)
+            return _in_order(answer, ["results", "data"], "relevance_score", len(texts), "`format`")
         scores = []
         for start in range(0, len(texts), BATCH):
             part = texts[start : start + BATCH]
             answer = self._post({"query": query, "texts": part, "truncate": True}, time_left)
-            scores += _in_order(answer, None, "score", len(part), "`format`")
+            scores += _in_order(answer, [], "score", len(part), "`format`")
         return scores
 
 
-def _in_order(answer: Any, place: str | None, key: str, count: int, setting: str) -> list[Any]:
-    """Rerankers list the best text first."""
+def _in_order(answer: Any, places: list[str], key: str, count: int, setting: str) -> list[Any]:
+    """Reads the list at the first of the places that the answer has. Rerankers list the best text first."""
     try:
-        results = answer[place] if place else answer
-        scores = {result["index"]: result[key] for result in results}
-    except (KeyError, TypeError):
+        results = next(answer[place] for place in places if place in answer) if places else answer
+        scores = {result.get("index", 0): result[key] for result in results}  # Gemini leaves out a 0
+    except (AttributeError, KeyError, StopIteration, TypeError):
         raise Failure(f"did not answer with a list of `index` and `{key}`; check {setting}") from None
     if len(results) != count or scores.keys() != set(range(count)):
         raise Failure(f"did not answer for each of the {count} texts once")

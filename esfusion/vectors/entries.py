@@ -14,7 +14,7 @@ from esfusion.errors import EsfusionError
 from esfusion.request.queries import all_of
 from esfusion.vectors.index import GONE, LIVE, Entry, NoVectors, digest, entries_search, text_digest
 from esfusion.vectors.layout import Layout
-from esfusion.vectors.making import PLAIN_TEXT, DocumentEmbedder, Embedded, embedded_in
+from esfusion.vectors.making import PLAIN_TEXT, DocumentEmbedder, Embedded, embedded_in, is_of_this_model
 from esfusion.vectors.recipe import Recipe, has_text
 from esfusion.wire import Embed, Json, Plan, Refused, Reply, Request, ask, dump_lines, dumps, loads
 
@@ -97,7 +97,9 @@ def _known_vectors(writer: "Writer", due: Sequence[DocumentEntry]) -> Plan[tuple
             | {"sort": [{"at": "desc"}]}
         )
     stored = [(entry.details["text"], embedded_of(entry)) for entry in (yield from writer.read(*searches))]
-    stored += [(each.details["text"], found) for each in due if (found := embedded_in(recipe, each.source, each.texts))]
+    own = [(each, found) for each in due if (found := embedded_in(recipe, each.source, each.texts))]
+    if own and (yield from is_of_this_model(recipe, own[0][0].texts, own[0][1])):
+        stored += [(each.details["text"], found) for each, found in own]
     return dict(stored), {
         part[-1]: row for _, each in stored for part, row in zip(each.parts, each.vectors, strict=False)
     }

@@ -16,8 +16,8 @@ from esfusion.wire import Embed, Json, Plan, Refused, Reply, loads
 
 PLAIN_TEXT = "a"  # every model that works can embed it
 MOST_PASSAGES = 10_000  # the engines' limit on a document's nested objects
-# A step succeeds or fails as a whole. A local model sorts its texts by length, which pays with more of them.
-_TEXTS_IN_A_STEP, _TEXTS_IN_A_LOCAL_STEP, _STEPS_AT_ONCE = 32, 256, 8
+_TEXTS_IN_A_STEP, _TEXTS_IN_A_LOCAL_STEP, _STEPS_AT_ONCE = 32, 256, 8  # a step succeeds or fails as a whole
+_SAME_MODEL = 0.7  # a cosine. Another precision, prompt or length gives more, and another space about 0
 _TOO_LONG = f"its text has more than {MOST_PASSAGES:,} passages"
 
 Part = Sequence[Any]  # a passage's path, start, end and key
@@ -46,6 +46,14 @@ def embedded_in(recipe: Recipe, source: Json, texts: list[str]) -> Embedded | No
     names = ("field", "start", "end", "key") if recipe.rule.passages else ()
     parts = list(zip(*(values_at(source, f"{recipe.field}.{name}") for name in names), strict=False))
     return Embedded.of(vectors, parts) if vectors and len(vectors) == (len(parts) or 1) else None
+
+
+def is_of_this_model(recipe: Recipe, texts: list[str], stored: Embedded) -> Plan[bool]:
+    """Tries a local model on one document. Its fingerprint does not show if a Dense layer was left out of a vector."""
+    (made,) = (yield from DocumentEmbedder(recipe).embed([texts], {})) if recipe.rule.embedder.is_local else [stored]
+    if isinstance(made, str):
+        return False
+    return made.vectors.shape[1] == stored.vectors.shape[1] and float(made.vectors[0] @ stored.vectors[0]) > _SAME_MODEL
 
 
 @dataclass

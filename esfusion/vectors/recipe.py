@@ -68,7 +68,11 @@ class Recipe:
         spec, passages = self.rule.embedder, self.rule.passages
         limit = spec.max_bytes if spec.url else spec.max_tokens
         cutting = (passages.characters, passages.overlap, *self.paths) if passages else ()
-        return f"{model_prefix(spec)}{digest(8, spec.document_prefix, limit, *cutting)}:"
+        return f"{model_prefix(spec)}{digest(8, self._instructions, limit, *cutting)}:"
+
+    @property
+    def _instructions(self) -> str:
+        return (self.rule.embedder.document_prefix or "") + (self.rule.embedder.document_options or "")
 
     def texts(self, source: Json) -> list[str]:
         return [text_at(source, path) for path in self.paths]
@@ -78,7 +82,7 @@ class Recipe:
 
     def passage_key(self, text: str) -> str:
         """Returns what is stored with a passage, so that its vector can be used again."""
-        return digest(24, model_prefix(self.rule.embedder), self.rule.embedder.document_prefix, text)
+        return digest(24, model_prefix(self.rule.embedder), self._instructions, text)
 
     def text_key(self, texts: list[str]) -> str:
         """Returns what documents share if they can share their vectors."""

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
-from esfusion.models.network import ModelFiles
+from esfusion.models.files import ModelFiles
 
 CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -16,8 +17,11 @@ def test_a_checkpoint_gives_the_vectors_of_its_published_onnx_export(tmp_path):
     for file in ("config.json", "tokenizer.json", "model.safetensors"):
         (tmp_path / file).symlink_to(ModelFiles(CHECKPOINT).get(file))
     texts = ["tea", "", "How many people live in Berlin?", "a long sentence " * 200]
-    expected = Embedder("Xenova/all-MiniLM-L6-v2").embed(texts)
-    np.testing.assert_allclose(Embedder(str(tmp_path)).embed(texts), expected, atol=1e-5)
+    expected = Embedder(EmbedderSpec(model="Xenova/all-MiniLM-L6-v2", precision="full")).embed(texts)
+    np.testing.assert_allclose(
+        Embedder(EmbedderSpec(model=str(tmp_path), precision="full")).embed(texts), expected, atol=1e-5
+    )
+    assert 0.95 < (Embedder(str(tmp_path)).embed(texts) * expected).sum(axis=1).min() < 0.9999
 
 
 @pytest.mark.parametrize(

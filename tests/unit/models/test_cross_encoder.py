@@ -1,11 +1,13 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from esfusion.config.models import RerankerSpec
 from esfusion.errors import EsfusionError
+from esfusion.models.base import CORES
 from esfusion.models.cross_encoder import CrossEncoder
 from esfusion.models.embedder import Embedder
 from esfusion.models.network import Network
@@ -25,9 +27,11 @@ def score():
     return lambda query, texts: models.submit(Rerank(SPEC, query, texts)).result(120)
 
 
-def test_scores_are_the_sigmoid_of_the_logits_in_the_model_card(score):
-    logits = [math.log(p / (1 - p)) for p in score(QUERY, [OTHER, ANSWER])]
-    assert logits == pytest.approx([-4.320078, 8.607138], abs=1e-4)
+@pytest.mark.parametrize(("precision", "least_error", "most_error"), [("full", 0, 1e-4), ("auto", 1e-4, 0.5)])
+def test_scores_are_the_sigmoid_of_the_logits_in_the_model_card(precision, least_error, most_error):
+    scores = CrossEncoder(replace(SPEC, precision=precision)).score(QUERY, [OTHER, ANSWER], lambda: 1)
+    errors = [abs(math.log(p / (1 - p)) - logit) for p, logit in zip(scores, [-4.320078, 8.607138], strict=True)]
+    assert least_error <= max(errors) < most_error
 
 
 def test_a_long_text_loses_its_end_and_the_query_stays_whole(score):
@@ -42,8 +46,8 @@ def test_any_text_gets_a_score(score):
     assert [0 < each < 1 for each in scores] == [True] * 3
 
 
-def test_a_run_stops_between_batches_when_its_time_is_up(monkeypatch):
-    model, runs, run = CrossEncoder(SPEC.model), [], Network.run
+def test_a_run_stops_between_texts_when_its_time_is_up(monkeypatch):
+    model, runs, run = CrossEncoder(SPEC), [], Network.run
     monkeypatch.setattr(Network, "run", lambda *args: runs.append(1) or run(*args))
 
     def time_left():
@@ -52,7 +56,7 @@ def test_a_run_stops_between_batches_when_its_time_is_up(monkeypatch):
 
     with pytest.raises(TimeoutError):
         model.score(QUERY, [ANSWER] * 200, time_left)
-    assert len(runs) == 1
+    assert len(runs) <= CORES
 
 
 def test_the_wrong_kind_of_model_is_refused():

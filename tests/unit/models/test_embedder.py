@@ -25,14 +25,15 @@ def embedder():
 def test_it_reproduces_the_vectors_of_a_published_collection(embedder, data):
     documents = list(islice(Corpus(data / "datasets" / "scifact"), 12))
     assert max(len(document.text.split()) for document in documents) > 256
-    vectors = embedder.embed([document.text for document in documents])
-    np.testing.assert_allclose(vectors, [document.vector for document in documents], atol=1e-3)
+    texts, published = [document.text for document in documents], [document.vector for document in documents]
+    np.testing.assert_allclose(Embedder(EmbedderSpec(model=MODEL, precision="full")).embed(texts), published, atol=1e-3)
+    assert 0.98 < (embedder.embed(texts) * published).sum(axis=1).min() < 0.9999  # so it runs in 8 bits
 
 
 def test_a_vector_has_length_one_and_does_not_depend_on_its_batch(embedder):
     texts = ["tea", "a long sentence " * 200, "", "a cup of coffee"]
     together = embedder.embed(texts)
-    np.testing.assert_allclose(together, [embedder.embed([text])[0] for text in texts], atol=1e-5)
+    np.testing.assert_array_equal(together, [embedder.embed([text])[0] for text in texts])
     np.testing.assert_allclose(np.linalg.norm(together, axis=1), 1, atol=1e-5)
     assert embedder.embed([]).shape == (0, 384)
 
@@ -80,7 +81,7 @@ def test_a_models_own_files_say_how_to_pool_and_where_to_cut(embedder, tmp_path)
     np.testing.assert_array_equal(stated, Embedder(EmbedderSpec("e", MODEL, pooling="cls")).embed([text[:27]]))
     assert stated[0] @ embedder.embed([text[:27]])[0] < 0.9
     (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
-    with pytest.raises(EsfusionError, match="pools by pooling_mode_max_tokens"):
+    with pytest.raises(EsfusionError, match="pools by max_tokens"):
         Embedder(str(tmp_path))
 
 
@@ -104,11 +105,3 @@ def test_onnxruntime_is_told_to_send_no_telemetry():
     code = "import esfusion.models.network, os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "1\n"
-
-
-def test_a_querys_vector_does_not_depend_on_its_batch():
-    embedder, texts = (
-        Embedder(MODEL),
-        ["a warm coat", "a steel kettle for two", "a red fox", "an oak table for all four"],
-    )
-    assert np.array_equal(embedder.embed(texts), np.concatenate([embedder.embed([text]) for text in texts]))

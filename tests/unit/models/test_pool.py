@@ -169,26 +169,3 @@ def test_a_query_goes_ahead_of_documents(monkeypatch):
     assert seen[-1] == "q:query"
     release["q:query"].set()
     assert [len(job.result(30)) for job in (query, *behind)] == [1] + [64] * 8
-
-
-@pytest.mark.parametrize("refused", [None, "q5"])
-def test_queries_that_wait_share_a_batch_and_one_that_is_refused_fails_alone(monkeypatch, refused):
-    started, release, calls = threading.Semaphore(0), threading.Event(), []
-
-    def embed(step, time_left):
-        calls.append(texts := step.texts)
-        started.release()
-        release.wait()
-        if refused in texts:
-            raise ValueError
-        return [int(text[1:]) for text in texts]
-
-    monkeypatch.setattr(pool, "_load", lambda spec: embed)
-    models, spec = Models(), EmbedderSpec(model="local", timeout=60)
-    jobs = [models.submit(Embed(spec, [f"q{n}"], "query")) for n in range(11)]
-    assert started.acquire(timeout=30)
-    release.set()
-    wait(jobs, 30)
-    assert max(map(len, calls)) == 10
-    answers = [job.result()[0] if job.reply().ok else None for job in jobs]
-    assert answers == [None if f"q{n}" == refused else n for n in range(len(jobs))]

@@ -3,13 +3,17 @@ import socket
 import threading
 import time
 import traceback
+from collections import defaultdict
 from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from msgspec import Raw
 
+from benchmarks.embedding_service import REFUSED, running_service, vector_of
 from esfusion.config.models import read_embedder, read_reranker
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
@@ -81,7 +85,7 @@ def results(*pairs):
 
 def test_coheres_format_gives_scores_in_the_order_of_the_texts(server):
     assert server.ask(["bb", "a", "ccc"], model="m").result(30) == [2, 1, 3]
-    body = {"model": "m", "query": "SECRET query", "documents": ["bb", "a", "ccc"], "top_n": 3}
+    body = {"model": "m", "query": "SECRET query", "documents": ["bb", "a", "ccc"]}
     assert server.seen[0][:3] == ("/v1/rerank", "Bearer SECRET-key", body)
 
 
@@ -238,3 +242,89 @@ def test_documents_are_not_sent_to_a_service_that_has_asked_for_a_wait(server):
         job.exception(30)
         assert 50 < int(job.reply().headers["retry-after"]) <= 60
     assert len(server.seen) == 1
+
+
+def test_voyages_reranker_answers_in_data(server):
+    server.faults.append(lambda h: h.answer({"data": [{"index": n, "relevance_score": n} for n in (1, 0)]}))
+    assert server.ask(["a", "b"]).result(30) == [0, 1]
+
+
+def test_gemini_leaves_out_an_index_of_0(server):
+    server.faults.append(lambda h: h.answer({"data": [{"index": 1, "embedding": [2]}, {"embedding": [1]}]}))
+    assert Embedder(server.embedder()).embed(["a", "b"]).tolist() == [[1], [2]]
+
+
+def test_each_role_sends_its_own_options(server):
+    embedder = Embedder(server.embedder(query_options={"task": "query"}, document_options={"input_type": "document"}))
+    embedder.embed(["a"])
+    embedder.embed(["a"], documents=True)
+    sent = [body for _, _, body, _ in server.seen]
+    assert sent == [{"task": "query", "input": ["a"]}, {"input_type": "document", "input": ["a"]}]
+    with pytest.raises(EsfusionError, match=r"query_options.*without input"):
+        server.embedder(query_options={"input": "a"})
+
+
+@pytest.fixture
+def service():
+    with running_service() as service:
+        service.spec = read_embedder({"url": service.url, "model": "one", "timeout": 160}, ("remote",))
+        yield service
+
+
+def test_a_service_that_takes_ten_texts_is_refused_once(service):
+    sizes, texts = [], [f"text {n}" for n in range(70)]
+    service.before = lambda texts: sizes.append(len(texts)) or ((400, {}) if len(texts) > 10 else None)
+    np.testing.assert_allclose(Embedder(service.spec).embed(texts), list(map(vector_of, texts)), rtol=1e-6)
+    assert sizes == [32, *[8] * 8, 6]
+
+
+def test_one_bad_text_does_not_shrink_the_batches(service):
+    embedder, sizes = Embedder(service.spec), []
+    with pytest.raises(EsfusionError, match="status 400"):
+        embedder.embed([REFUSED] * 32)
+    service.before = lambda texts: sizes.append(len(texts))
+    embedder.embed(["a"] * 32)
+    assert sizes == [32]
+
+
+@pytest.fixture
+def minutes(monkeypatch, service):
+    """A clock that only sleeping moves, and a service that takes ten requests in each of its minutes."""
+    now, lock, statuses = [6000.0], threading.Lock(), defaultdict(list)
+
+    def within_quota(texts):
+        with lock:
+            (minute := statuses[now[0] // 60]).append(200 if len(minute) < service.quota else 429)
+            return minute[-1], {}
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    for module in ("embedder", "pool", "service"):
+        monkeypatch.setattr(f"esfusion.models.{module}.time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    service.before, service.quota = within_quota, 10
+    return statuses
+
+
+def test_a_command_sits_out_a_quota_that_names_no_wait(service, minutes):
+    assert len(Embedder(service.spec).embed(["a"] * 32 * 25)) == 800
+    assert [statuses.count(429) for statuses in minutes.values()] == [7, 7, 0]
+
+
+@pytest.mark.parametrize("quota", [10, 0])
+def test_no_document_is_blamed_for_a_quota(service, minutes, quota):
+    service.quota, models, left = quota, Models(), [[f"text {n}"] * 32 for n in range(25)]
+    while left and len(minutes) < 8:
+        replies = [
+            job.exception(30) and job.reply()
+            for job in [models.submit(Embed(service.spec, each, "document")) for each in left]
+        ]
+        assert all(reply.status == 504 or reply.headers for reply in replies if reply)
+        left = [texts for texts, reply in zip(left, replies, strict=True) if reply]
+        if any(reply and reply.headers == {"retry-after": "0"} for reply in replies):
+            break
+    if quota:
+        assert not left
+        assert max(statuses.count(429) for statuses in minutes.values()) <= 15
+    else:  # as when an account has no credit
+        assert 6 <= len(minutes) < 8
