@@ -102,6 +102,7 @@ class Neighbours:
         session, k, scope, matching = self._session, self._spec.size, self._scope, None
         sample = lexical or (yield from self._sample())
         is_applied = not self._filters or (scope and fields_in(self._filters) <= self._columns.keys())
+        self._beam = max(BEAM if is_applied else 2 * BEAM, self._nearest.beam)  # the same for each page of a search
         reach = min(MOST_HITS, k + _SPARE if is_applied else _UNDER_A_FILTER * k)
         # Only in a text search do the lexical hits pass this leg's filters.
         known_to_pass = scope if session.job.search.syntax == "text" or not lexical else []
@@ -137,9 +138,9 @@ class Neighbours:
         """Returns the nearest entries, and the score below which there may be more. It also looks up the sample."""
         session, given, ids = self._session, self._nearest.vector, [hit["_id"] for hit in sample]
         vector = session.vectors.made[given.text] if isinstance(given, VectorOf) else given
-        wanted, beam = ["vector"] if self._spec.fetches else [], max(BEAM, self._nearest.beam)
+        wanted = ["vector"] if self._spec.fetches else []
         fields = wanted if reach <= self._spec.size + _SPARE else []  # further out, most would be read for nothing
-        searches = self._index.nearest_searches(session.job.index.engine, vector, reach, scope, fields, beam)
+        searches = self._index.nearest_searches(session.job.index.engine, vector, reach, scope, fields, self._beam)
         searches += [_by_id(ids, wanted, its_scope)] if ids else []
         session.report.sub_requests += len(searches)
         live, gone, *of_sample = yield from self._index.entries(searches, session.preference)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from esfusion import tracing
+from esfusion.fusion.ranking import is_flat
 from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen, words_of
 from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
@@ -37,10 +38,13 @@ _QUICK_ATTEMPTS = 2
 def fused_search(session: Session) -> Plan[Json]:
     """Answers a search under one of esfusion's own profiles. `compat/` has the engines' own versions of this."""
     job = session.job
-    trips = choose_trips(job, session.attempt)
+    trips = choose_trips(job, session.attempt, may_be_shallow=True)
 
     # The first trip runs the legs, and each gives a ranked list. The query is embedded while the lexical leg runs.
     candidates, lists = yield from retrieve(session, trips)
+    if trips.is_shallow and _depth_may_matter(job, *lists):
+        trips = choose_trips(job, session.attempt)
+        candidates, lists = yield from retrieve(session, trips)
 
     # Each of these takes a trip only for scores or documents that the legs did not bring.
     ranked = yield from _fuse(session, trips, candidates, lists)
@@ -74,6 +78,14 @@ def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Rank
         leg.id: next(iter(each.scores.values()), 0.0) for leg, each in zip(trips.traits, lists, strict=True)
     }
     return candidates, lists
+
+
+def _depth_may_matter(job: Job, lexical: Ranked, added: Ranked) -> bool:
+    """Tells whether further neighbours could join a text search's results, or weighing will not decide their order."""
+    is_cut = len(added.scores) == job.profile.refine and not (
+        lexical.scores and added.notes.get("hits", job.profile.refine) < len(added.scores)
+    )
+    return is_cut or (len(lexical.scores) == job.profile.refine and (not added.scores or is_flat(added.scores)))
 
 
 def _fuse(session: Session, trips: Trips, candidates: Candidates, lists: Sequence[Ranked]) -> Plan[Ranked]:

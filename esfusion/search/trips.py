@@ -27,6 +27,7 @@ from esfusion.search.session import Attempt, Job
 from esfusion.wildcards import matches
 
 _MOST_DOCUMENTS = 24  # beyond this, reading those that miss the page costs more than a trip
+_KEEP_ORDER = ("profile", "loosen", "on_leg_failure", "vector_field")  # settings that leave `auto` as it is
 _MOST_PINNED = 200  # there are at most 100 pins, but an id may be in several indices
 
 
@@ -50,9 +51,10 @@ class Trips:
     ends_with_list: bool  # a cascade or a threshold leaves out the matches that were not fused
     keeps_fused_scores: bool  # on the hits, and not those that the cluster works out from them
     may_pick_page: bool  # esfusion can take it from the fused list, with no need for the cluster to sort
+    is_shallow: bool = False  # the legs stop after the hits that are weighed, since the page should need no others
 
 
-def choose_trips(job: Job, attempt: Attempt) -> Trips:
+def choose_trips(job: Job, attempt: Attempt, may_be_shallow: bool = False) -> Trips:
     search, view, profile = job.search, job.view, job.profile
     fusion, stages = _outermost_fusion(search.root)
     traits = traits_of(fusion.children)
@@ -82,6 +84,8 @@ def choose_trips(job: Job, attempt: Attempt) -> Trips:
         keeps_fused_scores=keeps_fused_scores,
         may_pick_page=keeps_fused_scores and not (view.cluster_must_page or view.aggs_read_scores),
     )
+    if may_be_shallow and _needs_only_the_best(job, trips):
+        trips = replace(trips, legs=[leg.but(size=profile.refine) for leg in legs], is_shallow=True)
     legs = _with_what_saves_a_trip(job, attempt, trips)
     return replace(trips, legs=legs, naming=naming_for(attempt, legs))
 
@@ -92,6 +96,15 @@ def _outermost_fusion(node: Compound) -> tuple[Compound, list[Compound]]:
     while node.is_stage and isinstance(node.children[0], Compound):
         node, stages = node.children[0], [node, *stages]
     return node, stages
+
+
+def _needs_only_the_best(job: Job, trips: Trips) -> bool:
+    """Tells whether a text search under plain `auto` shows only its best hits, or shows them in another order."""
+    profile, view = job.profile, job.view
+    is_auto = {key: value for key, value in profile.stated.items() if key not in _KEEP_ORDER} == BUILT_IN["auto"].stated
+    if not is_auto or job.search.syntax != "text" or job.search.before_clicks or trips.stages or trips.ends_with_list:
+        return False
+    return not trips.order_matters or (trips.may_pick_page and view.start + view.size <= profile.refine)
 
 
 def _with_what_saves_a_trip(job: Job, attempt: Attempt, trips: Trips) -> list[LegSpec]:
