@@ -97,7 +97,8 @@ def _weighed(
         total += part.weight * gains
         ranked, weight = part.ranked.noting(why=votes.why), part.weight * float(weight)
         weighed.append(Part(ranked, {**part.values, **listed}, weight, part.completed, part.ranks))
-    return dict(zip(keys, total.tolist(), strict=True)), weighed
+    # Rounding errors differ with the depth, and must not decide between equal hits.
+    return dict(zip(keys, total.round(10).tolist(), strict=True)), weighed
 
 
 def _short_texts(source: Json, text: Text) -> list[str]:

@@ -12,12 +12,11 @@ from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen
 from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
-from esfusion.search.cutoff import cut_off
+from esfusion.search.cutoff import cut_off, probes_for
 from esfusion.search.documents import note_large_fields, read_more, read_vectors
 from esfusion.search.index_info import look_up
 from esfusion.search.legs import Candidates, run_legs
 from esfusion.search.page import Page, fetch_page, respond
-from esfusion.search.probes import probes_for
 from esfusion.search.processors import oversampled, trimmed
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.report import Report

@@ -7,10 +7,9 @@ from esfusion.engines.documents import DocKey
 from esfusion.errors import EsfusionError
 from esfusion.ranking.fuse import Head, Ranked, words_of
 from esfusion.ranking.recording import Documents, Recording
-from esfusion.search.cutoff import cut_off
+from esfusion.search.cutoff import cut_off, probes_for
 from esfusion.search.documents import read_more
 from esfusion.search.plan import gather_evidence, retrieve, until_consistent
-from esfusion.search.probes import probes_for
 from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.session import Job, Session
 from esfusion.search.trips import choose_trips

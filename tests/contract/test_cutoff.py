@@ -8,7 +8,7 @@ import pytest
 import esfusion
 from esfusion.config.settings import read_config
 from esfusion.request.queries import members_in
-from esfusion.search.probes import PROBES, SCRIPTS, probe_texts
+from esfusion.search.cutoff import PROBES, SCRIPTS, probe_texts
 from tests.embedders import CONFIG, DIMS, RULE, meanings
 from tests.entries import ClientEntry
 from tests.indices import RED, ids, knn, match, point_in_time, total

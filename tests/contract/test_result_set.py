@@ -64,7 +64,7 @@ def each_form(wrap, text="fox dog"):
 
 def storefront(rng):
     """A request as a shop would build it around a text."""
-    where = rng.choice([[], [{"range": {"price": {"gte": 15}}}], [{"terms": {"colour": ["red", "blue"]}}]])
+    where = rng.choice([[], [{"range": {"price": {"gte": 15}}}], [{"terms": {"stars": [1, 2, 4]}}]])
     unwanted = rng.choice(DOCS)["_id"]
     wrappers = [
         lambda query: {"function_score": {"query": query, **STARS}},
@@ -172,11 +172,17 @@ def test_a_boost_reaches_a_hit_that_only_its_vector_found(entry, five):
 @PROFILES
 def test_a_pin_beside_another_clause_for_the_same_words_is_first_and_holds_on_the_fused_list(entry, shop, profile):
     phrase = {"match_phrase": {"text": {"query": "fox", "boost": 0}}}
-    order = ids(entry.search(shop, {"query": match("fox"), "fusion": profile}))
-    name = next(name for name in BY_ID if name not in order)
-    clauses = [phrase, pinned(match("fox"), name)]
-    for query in ({"bool": {"should": clauses}}, {"dis_max": {"queries": clauses}}):
-        assert ids(entry.search(shop, {"query": query, "fusion": profile})) == [name, *order[:9]]
+    for kind, place in (("bool", "should"), ("dis_max", "queries")):
+
+        def with_pin(name, kind=kind, place=place):
+            return ids(
+                entry.search(shop, {"query": {kind: {place: [phrase, pinned(match("fox"), name)]}}, "fusion": profile})
+            )
+
+        order = with_pin("none")
+        name = next(name for name in BY_ID if name not in order)
+        assert with_pin(name) == [name, *order[:9]]
+        assert order != ids(entry.search(shop, {"query": match("fox"), "fusion": "lexical"}))
 
 
 def test_a_mild_boost_does_not_lift_a_far_neighbour_above_a_few_matches(entry, five):

@@ -45,7 +45,8 @@ def same(response):
 def test_free_text_gets_the_answer_of_auto(entry, five, query):
     expected = entry.search(five, {"query": query, "knn": knn(), "fusion": "auto"})
     assert "5" in ids(expected)
-    assert same(entry.search(five, {"query": query})) == same(expected)
+    loosened = {"fusion": {"loosen": True}} if "operator" in str(query) else {}
+    assert same(entry.search(five, {"query": query} | loosened)) == same(expected)
 
 
 def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
@@ -232,7 +233,7 @@ def test_a_refused_caller_costs_no_embedding_and_a_repeat_costs_none(connect, wa
 def test_the_lexical_leg_does_not_wait_for_the_embedding(engine, tap, five):
     sent = threading.Event()
     tap.before = lambda seen: sent.set() if b'"match":' in seen.body else None
-    waits = {"origin": {"function": lambda texts: [[0, 0]] if sent.wait(30) else None, "timeout": 60}}
+    waits = {"origin": {"function": lambda texts: [[0, 0]] * len(texts) if sent.wait(30) else None, "timeout": 60}}
     client = esfusion.OpenSearch if engine.is_opensearch else esfusion.Elasticsearch
     with client(tap.url, fusion_config=read_config(CONFIG | {"embedders": waits})) as client:
         assert total(client.search(index=five, body={"query": match()})) == 5

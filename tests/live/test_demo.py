@@ -45,7 +45,7 @@ def test_the_index_gains_vectors_and_fusion_finds_what_each_leg_misses(engine):
 
         found = ids(demo.search(text_search(BY_MEANING)))
         assert "os.walk" in set(found) - set(ids(demo.search_by_words(text_search(BY_MEANING))))
-        assert ids(demo.search(text_search(BY_MEANING, sort=["title"]))) == sorted(found) != found
+        assert ids(demo.search(text_search(BY_MEANING, sort=[{"title": "desc"}]))) == sorted(found)[::-1] != found
         assert ids(demo.search(text_search(NONSENSE))) == []
 
         ranks = [example.ranks() for example in demo.examples()]

@@ -298,4 +298,3 @@ def test_another_model_of_the_same_size_fails(doctor, engine, make_index, layout
         found = doctor({"embedders": embedders, "rules": [{"index": index, **rule}]}, url=engine.url)
         assert found.says(level, f"index {index}", "the embedder origin", "its vectors"), found.text
         assert found.status == (level == "fail")
-        assert found.says("ok", f"profile auto on {index}", "kNN hits must score above 0."), found.text

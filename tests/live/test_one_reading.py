@@ -41,7 +41,7 @@ def test_a_faceted_text_search_enters_few_files(connect, engine, many, clock):
     assert hits(response)
     assert response["aggregations"]
     assert "ranking/refine.py" in files
-    assert len(files) <= 45, files
+    assert len(files) <= 45, " ".join(files)
 
 
 @pytest.mark.parametrize("default_pipeline", [False, True])

@@ -64,8 +64,8 @@ def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
         expect(page.locator("#done")).to_have_text(f"{done} of 12 queries done")
         grade(page, query, wanted)
         if done == 1:
-            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: vector leads.*be chance"))
-    expect(page.locator("#headline")).to_contain_text("After 12 queries: vector leads, and it beats lexical by")
+            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: auto and vector share.*be chance"))
+    expect(page.locator("#headline")).to_contain_text("After 12 queries: auto and vector share the lead, and auto beats lexical by")
     scores = {
         row.locator("th").inner_text(): row.locator("td").first.inner_text()
         for row in page.locator("#standings tbody tr").all()

@@ -34,7 +34,7 @@ BOOSTED = {"function_score": {"query": FILTERED, "field_value_factor": {"field":
 def meaning(texts):
     def direction(word):
         rng, known = random.Random(NAMES[SYNONYMS.index(word)] if word in SYNONYMS else word), word in NAMES + SYNONYMS
-        return [rng.gauss(0, 1 if known else 0.1) for _ in range(DIMS)]
+        return [rng.gauss(0, 1 if known else 0.03) for _ in range(DIMS)]
 
     return [[sum(parts) for parts in zip(*map(direction, text.split()), strict=True)] for text in texts]
 

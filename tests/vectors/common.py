@@ -10,7 +10,7 @@ one_engine = pytest.mark.usually_on("elasticsearch")
 two_engines = pytest.mark.usually_on("elasticsearch", "opensearch")
 THREE = {"1": "kerosene heater", "2": "garden hose", "3": "wool socks"}
 # The kNN leg's own scores. A document scores 1 for its own text, and less for any other.
-BY_MEANING = {"method": "combsum", "normalize": "none", "weights": [0, 1], "floor": "none"}
+BY_MEANING = {"method": "combsum", "normalize": "none", "weights": [0, 1], "floor": "none", "loosen": True}
 
 
 def same_text(text, *filters, **more):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.embedders import DIMS, meanings
-from tests.indices import hits, ids, match, total, vector_field
+from tests.indices import hits, ids, match, scores, total, vector_field
 from tests.vectors.common import two_engines
 
 KINDS = ["jacket", "coat", "table", "desk", "kettle", "boiler"]
@@ -96,7 +96,8 @@ def test_fewer_neighbours_join_where_the_words_find_more(catalogue):
     entry = catalogue({id_: {"text": text} for id_, text in near.items()} | others)
     without_coats = under(match("coat warm"), {"ids": {"values": ["same", "far"]}})
     assert set(ids(entry.find({"query": match("coat")}))) == {"same", *others}
-    assert ids(entry.find({"query": under(match("coat"), {"ids": {"values": ["less", "far"]}})})) == ["less"]
+    assert ids(entry.find({"query": under(match("coat"), {"ids": {"values": ["less", "far", "coat0"]}})})) == ["coat0"]
+    assert ids(entry.find({"query": under(match("coat"), {"ids": {"values": ["less", "far"]}})})) == ["less", "far"]
     assert set(ids(entry.find({"query": without_coats}))) == {"same", "far"}
 
 
@@ -188,3 +189,14 @@ def test_of_three_equal_matches_the_best_seller_is_first(catalogue):
     for _ in range(8):
         found = entry.find({"query": by_sales(match("warm jacket"), rng)}, search_type="dfs_query_then_fetch")
         assert ids(found) == ["100", "10", "0"]
+
+
+def test_a_page_that_needs_only_the_best_hits_shows_what_a_deep_one_does(catalogue):
+    entry, rng = catalogue(products(400)), random.Random(5)
+    for text in [*texts(rng, 8), "jaket", "warm jaket"]:
+        query = rng.choice([match(text), under(match(text), {"term": {"tenant": "acme"}})])
+        deep = entry.find({"query": query, "size": 400})
+        first = entry.find({"query": query, "size": 20})
+        assert (ids(first), total(first)) == (ids(deep)[:20], total(deep)), query
+        assert scores(first) == pytest.approx(scores(deep)[:20]), query
+        assert sorted(ids(entry.find({"query": query, "size": 400, "sort": ["sales"]}))) == sorted(ids(deep)), query

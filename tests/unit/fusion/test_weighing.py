@@ -6,7 +6,7 @@ import pytest
 from esfusion.config.profile import BUILT_IN
 from esfusion.fusion.neighbours import packed
 from esfusion.fusion.rule import leg_rules
-from esfusion.fusion.wording import wording_in
+from esfusion.fusion.weighing import wording_in
 from esfusion.ranking.fuse import Ranked, fuse, head_of, screen
 from esfusion.ranking.refine import Evidence, refine
 from esfusion.request.search import Leg, traits_of
