@@ -59,7 +59,7 @@ def report(cluster: Cluster, index: str, folder: Path) -> None:
     rows = []
     for name, group in groups.items():
         alone, fused = (Seen(*map(fmean, zip(*(each[side] for each in group), strict=True))) for side in (1, 2))
-        scores = (f"{score:.3f}" for score in (alone.ranked, fused.ranked, alone.in_any_order, fused.in_any_order))
+        scores = (f"{score:.4f}" for score in (alone.ranked, fused.ranked, alone.in_any_order, fused.in_any_order))
         rows.append([name, len(group), *scores, f"{fused.total - alone.total:.1f}"])
     print_table(["Queries", "Count", "Ranked: engine", "esfusion", "Sorted: engine", "esfusion", "Hits added"], rows)
 

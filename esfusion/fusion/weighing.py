@@ -21,20 +21,20 @@ Column = NDArray[np.float64]  # a number for each of the best hits
 # What each signal is worth. `python -m benchmarks.weighing` fits these, and tries them on collections left out.
 FITTED: Mapping[str, float] = {
     # In a lexical leg's log weight:
-    "drop": 2.0,  # the share of its best score that its list falls by
-    "held": 1.53,  # the share of the query that its hits hold
+    "drop": 1.87,  # the share of its best score that its list falls by
+    "held": 1.43,  # the share of the query that its hits hold
     # In a kNN leg's:
-    "vectors": 0.27,  # being one
-    "lead": 1.69,  # the root of its best hit's lead
-    "cohesion": 0.9,  # the deviations by which its hits are more alike than the others
+    "vectors": 0.25,  # being one
+    "lead": 1.65,  # the root of its best hit's lead
+    "cohesion": 1.18,  # the deviations by which its hits are more alike than the others
     # In a hit's value in a kNN leg:
-    "below": 0.35,  # its distance below the leg's list
-    "lift": 0.52,  # the way to its better neighbours
+    "below": 0.3,  # its distance below the leg's list
+    "lift": 0.51,  # the way to its better neighbours
     # In a hit's score, whatever the weights:
-    "feedback": 0.72,  # its likeness to a lexical leg's best hits
-    "words": 0.056,  # the query's words and numbers that it holds
-    "pairs": 0.031,  # and its pairs of words
-    "whole": 0.073,  # holding all of them
+    "feedback": 0.73,  # its likeness to a lexical leg's best hits
+    "words": 0.054,  # the query's words and numbers that it holds
+    "pairs": 0.032,  # and its pairs of words
+    "whole": 0.08,  # holding all of them
 }
 # A signal that is at its usual value, or unknown, leaves a weight as it is.
 _USUAL_DROP, _USUAL_HELD, _USUAL_LEAD, _USUAL_COHESION = 0.55, 0.6, 1.2, 0.2
@@ -60,6 +60,7 @@ class Votes(NamedTuple):
     sureness: Mapping[str, Any] = {}  # which sets its weight
     moves: Mapping[str, Column] = {}  # which add to its values
     bonus: Mapping[str, Column] = {}
+    ahead: Column | float = 0.0  # a bonus by a rule, with no constant to fit
 
     def tally(self, by: Mapping[str, float]) -> tuple[Any, Column]:
         """Returns the leg's weight, and what it adds to each hit's score."""
@@ -67,7 +68,7 @@ class Votes(NamedTuple):
             sum(by[name] * signal for name, signal in each.items()) for each in (self.sureness, self.moves, self.bonus)
         )
         weight = np.exp(log_weight)
-        return weight, weight * (self.values + moves) + bonus
+        return weight, weight * (self.values + moves) + bonus + self.ahead
 
 
 def lexical_votes(
@@ -90,9 +91,11 @@ def lexical_votes(
     if (known := listed & (wording.share > 0)).any():
         held = float(np.average(wording.share[known], weights=values[known] + 1e-9))
         sureness["held"] = held - _USUAL_HELD
+        if drop == 1 and held < _USUAL_HELD / 2:  # a few matches of "with" would share the leg's whole vote
+            values, bonus = values * held**2, {}
         why += f", and those hold {held:.0%} of the query, where {_USUAL_HELD:.0%} is usual"
     # If no match lacks a word, the query is a name, such as a brand's, and what does not hold it comes after.
-    return Votes(why, values + whole if whole[listed].all() else values, sureness, bonus=bonus)
+    return Votes(why, values, sureness, bonus=bonus, ahead=whole * float(whole[listed].all()))
 
 
 def vector_votes(

@@ -41,7 +41,7 @@ from tests.playground.using import (
 
 on_one_engine = pytest.mark.usually_on("opensearch")
 # The embedder puts each near the last documents, which say vixen. Those are the ones that this visitor wants.
-QUERIES = [AWKWARD, *(f"fox {'ab' * n}" for n in range(1, 12))]
+QUERIES = [AWKWARD, *(f"fox{'.' * n}" for n in range(1, 12))]
 WANTED = {"Title 29": 2, "Title 28": 2, "Title 27": 1, "Title 26": 1}
 
 
@@ -64,8 +64,8 @@ def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
         expect(page.locator("#done")).to_have_text(f"{done} of 12 queries done")
         grade(page, query, wanted)
         if done == 1:
-            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: auto and vector share.*be chance"))
-    expect(page.locator("#headline")).to_contain_text("After 12 queries: auto and vector share the lead, and auto beats lexical by")
+            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: vector leads.*be chance"))
+    expect(page.locator("#headline")).to_contain_text("After 12 queries: vector leads, and it beats lexical by")
     scores = {
         row.locator("th").inner_text(): row.locator("td").first.inner_text()
         for row in page.locator("#standings tbody tr").all()
