@@ -115,8 +115,12 @@ def _layers(files: ModelFiles, pooling: str | None, is_pooled: bool) -> tuple[li
 def _dense(files: ModelFiles, folder: str) -> Layer:
     settings, weights = files.settings(f"{folder}/config.json"), load_file(files.get(f"{folder}/{CHECKPOINT}"))
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
-    if activation not in _ACTIVATIONS or settings.get("use_residual"):
-        raise ValueError(f"its {folder} has a residual or another activation than {' or '.join(_ACTIVATIONS)}")
+    if (
+        activation not in _ACTIVATIONS
+        or settings.get("use_residual")
+        or settings.get("module_input_name", _POOLED) != _POOLED
+    ):
+        raise ValueError(f"its {folder} has a residual, another input or another activation than Tanh or Identity")
     return lambda vector: _ACTIVATIONS[activation](weights["linear.weight"] @ vector + weights.get("linear.bias", 0))
 
 
