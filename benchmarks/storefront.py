@@ -27,6 +27,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.corpus.records import read_records
 from esfusion.corpus.staging import describe
 from esfusion.local.engine import run_engine
+from esfusion.models.embedder import shortest_decimals
 from esfusion.relevance.inputs.dataset import beir_queries
 
 Json = dict[str, Any]
@@ -102,7 +103,7 @@ def make_shop(cluster: Cluster, index: str, data: Path, shards: int, with_vector
             made_up = {"brand": f"b{rng.randrange(8)}", "price": rng.randrange(1000), "sales": rng.randrange(500)}
             yield {"index": {"_id": record.values["_id"]}}
             texts = {"title": record.values.get("title"), "text": record.values["text"]}
-            yield texts | made_up | ({"embedding": vector} if with_vectors else {})
+            yield texts | made_up | ({"embedding": shortest_decimals(vector)} if with_vectors else {})
 
     waiting = lines()
     while batch := list(itertools.islice(waiting, 1000)):
