@@ -36,6 +36,7 @@ from esfusion.relevance.inputs.dataset import beir_queries
 MODEL, TOKENS, PREFIX = "Xenova/all-MiniLM-L6-v2", 256, "benchmark-text"
 CALLERS, PAUSE_SECONDS, BACKFILLED = 16, 0.03, 800
 PLAIN, OWN_VECTOR, NATIVE = "A text search", "With its own vector", "fastembed and `hybrid`"
+MANY = f"{CALLERS} callers"
 VIEWS: dict[str, Callable[[Json], Json]] = {
     PLAIN: lambda query: {"query": query},
     "Sorted": lambda query: {"query": query, "sort": ["price"]},
@@ -84,7 +85,9 @@ def embed(config: Json, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "esfusion", "embed", "--config", file], check=True, capture_output=True)
 
 
-def contenders(urls: dict[str, str], index: str, twin: str, model: Any) -> dict[str, Search]:
+def contests(urls: dict[str, str], index: str, twin: str, model: Any) -> Iterator[tuple[str, str, Search, Search]]:
+    """Yields what is timed and against what, and the two searches."""
+
     def native(text: str, _: object) -> object:
         nearest = {"vector": next(iter(model.query_embed(text))).round(8).tolist(), "k": DEPTH}
         hybrid = {"queries": [{"match": {"text": text}}, {"knn": {"embedding": nearest}}], "pagination_depth": DEPTH}
@@ -97,13 +100,10 @@ def contenders(urls: dict[str, str], index: str, twin: str, model: Any) -> dict[
         hidden = PAGE if target == twin else {}
         return lambda text, _: post(url, target, VIEWS[view]({"match": {"text": text}}) | hidden)
 
-    found = {NATIVE: native, PLAIN: through(urls["proxy"], index, PLAIN)}
+    for name in (PLAIN, MANY):
+        yield name, NATIVE, through(urls["proxy"], index, PLAIN), native
     for view in (*VIEWS, OWN_VECTOR) if "baseline" in urls else ():
-        found |= {
-            view: through(urls["proxy"], index, view),
-            f"{view}, in the baseline": through(urls["baseline"], twin, view),
-        }
-    return found
+        yield view, "The baseline", through(urls["proxy"], index, view), through(urls["baseline"], twin, view)
 
 
 def new_queries(data: Path) -> Iterator[tuple[str, list[float]]]:
@@ -112,44 +112,34 @@ def new_queries(data: Path) -> Iterator[tuple[str, list[float]]]:
     return ((text + " " * times, vector) for times in itertools.count() for text, vector in queries)
 
 
-def measure(searches: dict[str, Search], queries: Iterator[Any], rounds: int) -> list[dict[str, float]]:
-    """Returns, for each run, each contender's median milliseconds, and those for each search with many callers."""
+def measure(searches: list[Search], queries: Iterator[Any], rounds: int, at_once: bool) -> list[list[float]]:
+    """Returns, for each run, each side's median milliseconds, or with many callers those that pass for each search."""
 
     def with_many_callers(search: Search) -> float:
-        batch = list(itertools.islice(queries, 5 * rounds))
+        batch = list(itertools.islice(queries, 4 * rounds))
         with ThreadPoolExecutor(CALLERS) as callers:
             started = time.perf_counter()
             list(callers.map(lambda query: search(*query), batch))
             return (time.perf_counter() - started) * 1000 / len(batch)
 
-    rng, runs = random.Random(0), []
-    for search in searches.values():  # warms the JVM
-        with_many_callers(search)
-    for _ in range(RUNS):
-        times = {name: list[float]() for name in searches}
-        vars(_of_thread).clear()  # a proxy closes an idle connection
-        for name in (name for _ in range(rounds) for name in rng.sample(list(times), len(times))):
+    def in_turns() -> list[float]:
+        times = {search: list[float]() for search in searches}
+        for search in (search for _ in range(rounds) for search in rng.sample(searches, len(searches))):
             time.sleep(PAUSE_SECONDS)
             query, started = next(queries), time.perf_counter()
-            searches[name](*query)
-            times[name].append((time.perf_counter() - started) * 1000)
-        runs.append({name: median(each) for name, each in times.items()})
-        runs[-1] |= {f"{name}, {CALLERS} callers": with_many_callers(searches[name]) for name in (NATIVE, PLAIN)}
-    return runs
+            search(*query)
+            times[search].append((time.perf_counter() - started) * 1000)
+        return list(map(median, times.values()))
+
+    rng = random.Random(0)
+    for search in searches:  # warms the JVM
+        with_many_callers(search)
+    return [list(map(with_many_callers, searches)) if at_once else in_turns() for _ in range(RUNS)]
 
 
-def ratios(case: str, runs: list[dict[str, float]]) -> Iterator[list[str]]:
-    pairs = [(PLAIN, NATIVE), (f"{PLAIN}, {CALLERS} callers", f"{NATIVE}, {CALLERS} callers")]
-    pairs += [(name.removesuffix(", in the baseline"), name) for name in runs[0] if name.endswith("baseline")]
-    for ours, theirs in pairs:
-        times = (f"{median(run[name] for run in runs):.1f}" for name in (ours, theirs))
-        yield [
-            case,
-            ours,
-            theirs,
-            *times,
-            ", ".join(f"{each:.2f}" for each in sorted(run[theirs] / run[ours] for run in runs)),
-        ]
+def figures(runs: list[list[float]]) -> list[str]:
+    times = (f"{median(side):.1f}" for side in zip(*runs, strict=True))
+    return [*times, ", ".join(f"{ratio:.2f}" for ratio in sorted(theirs / ours for ours, theirs in runs))]
 
 
 def backfill(cluster: Cluster, data: Path, folder: Path) -> list[str]:
@@ -166,16 +156,9 @@ def backfill(cluster: Cluster, data: Path, folder: Path) -> list[str]:
         embed(config_for(cluster, {"index": index}), folder)
         halfway = time.perf_counter()
         subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-        runs.append(
-            {
-                "ours": (halfway - started) * 1000 / len(texts),
-                "theirs": (time.perf_counter() - halfway) * 1000 / len(texts),
-            }
-        )
+        runs.append([each * 1000 / len(texts) for each in (halfway - started, time.perf_counter() - halfway)])
         delete_with_vectors(cluster, index, index)
-    times = (f"{median(run[side] for run in runs):.1f}" for side in ("ours", "theirs"))
-    each = ", ".join(f"{ratio:.2f}" for ratio in sorted(run["theirs"] / run["ours"] for run in runs))
-    return [f"{data.name}, {len(texts):,} documents", "`embed`", "fastembed alone", *times, each]
+    return [f"{data.name}, {len(texts):,} documents", "`embed`", "fastembed alone", *figures(runs)]
 
 
 def main() -> None:
@@ -207,8 +190,9 @@ def main() -> None:
                 make_shop(cluster, index, args.data, shards, with_vectors=False)
                 embed(config, folder)
                 make_shop(cluster, twin, args.data, shards)
-            runs = measure(contenders(urls, index, twin, model), queries, args.rounds)
-            rows += ratios(f"{args.data.name}, {shards} shard{'s' * (shards > 1)}", runs)
+            for name, against, *searches in contests(urls, index, twin, model):
+                runs = measure(searches, queries, args.rounds, at_once=name == MANY)
+                rows.append([f"{args.data.name}, {shards} shard{'s' * (shards > 1)}", name, against, *figures(runs)])
         rows += [backfill(cluster, args.data, folder)] if args.backfill else []
     print_table(["Case", "esfusion", "Against", "ms", "Their ms", "Times as fast, in each run"], rows)
 

@@ -103,7 +103,7 @@ class Neighbours:
         sample = lexical or (yield from self._sample())
         is_applied = not self._filters or (scope and fields_in(self._filters) <= self._columns.keys())
         self._beam = max(BEAM if is_applied else 2 * BEAM, self._nearest.beam)  # the same for each page of a search
-        reach = min(MOST_HITS, k + _SPARE if is_applied else _UNDER_A_FILTER * k)
+        reach = self._first_reach = min(MOST_HITS, k + _SPARE if is_applied else _UNDER_A_FILTER * k)
         # Only in a text search do the lexical hits pass this leg's filters.
         known_to_pass = scope if session.job.search.syntax == "text" or not lexical else []
         entries, horizon = yield from self._nearest_entries(reach, scope, sample, known_to_pass)
@@ -139,7 +139,7 @@ class Neighbours:
         session, given, ids = self._session, self._nearest.vector, [hit["_id"] for hit in sample]
         vector = session.vectors.made[given.text] if isinstance(given, VectorOf) else given
         wanted = ["vector"] if self._spec.fetches else []
-        fields = wanted if reach <= self._spec.size + _SPARE else []  # further out, most would be read for nothing
+        fields = wanted if reach <= self._first_reach else []  # further out, most would be read for nothing
         searches = self._index.nearest_searches(session.job.index.engine, vector, reach, scope, fields, self._beam)
         searches += [_by_id(ids, wanted, its_scope)] if ids else []
         session.report.sub_requests += len(searches)
@@ -169,14 +169,14 @@ class Neighbours:
         """Returns the best documents that these entries stand for. It reads no more texts than it takes to be sure."""
         by_id, k = _grouped(entries), self._spec.size
         unread = [id_ for id_ in by_id if id_ not in self._read]
-        if len(unread) > 2 * (k + _SPARE):
+        if len(unread) > _UNDER_A_FILTER * k + _SPARE:
             unread = yield from self._passing(unread)
         size = k + sum(bool(by_id[id_][0].gone_at) for id_ in unread[:k])
         while True:
             size = min(size, self._session.attempt.window)
             if unread or not self._last.body:
                 yield from self._read_texts(unread[:size], by_id)
-            unread, size = unread[size:], 2 * size
+            unread = unread[size:]
             pairs = (
                 (hit, entry_of(hit.get("_source", {}), own))
                 for id_, own in by_id.items()
@@ -186,6 +186,7 @@ class Neighbours:
             is_sure = not unread or (len(found) >= k and found[k - 1][1].score >= by_id[unread[0]][0].score)
             if is_sure or len(self._read) >= max(_MOST_READ, k):
                 return found
+            size = _SPARE + 2 * max(0, k - len(found)) * len(self._read) // (len(found) + 1)  # by the share that passed
 
     def _passing(self, ids: Sequence[str]) -> Plan[list[str]]:
         """Returns those of the ids that any document has which passes the leg's filters."""
