@@ -102,7 +102,7 @@ def make_shop(cluster: Cluster, index: str, data: Path, shards: int, with_vector
         for record, vector in zip(records, vectors, strict=True):
             made_up = {"brand": f"b{rng.randrange(8)}", "price": rng.randrange(1000), "sales": rng.randrange(500)}
             yield {"index": {"_id": record.values["_id"]}}
-            texts = {"title": record.values.get("title"), "text": record.values["text"]}
+            texts = {"title": record.values.get("title"), "text": record.values["text"] or record.values["title"]}
             yield texts | made_up | ({"embedding": shortest_decimals(vector)} if with_vectors else {})
 
     waiting = lines()

@@ -145,7 +145,7 @@ def figures(runs: list[list[float]]) -> list[str]:
 def backfill(cluster: Cluster, data: Path, folder: Path) -> list[str]:
     """Each side is a whole process, which loads its model. fastembed only makes the vectors, and stores none."""
     records = itertools.islice(read_records(next(data.glob("corpus.jsonl*")), ("title", "text")), 10 * BACKFILLED)
-    texts, index, runs = [record.values["text"] for record in records], f"{PREFIX}-backfill", []
+    texts, index, runs = [each.values["text"] or each.values["title"] for each in records], f"{PREFIX}-backfill", []
     texts = texts[:BACKFILLED] if median(map(len, texts)) > 500 else texts
     (file := folder / "texts.json").write_text(json.dumps(texts))
     code = f"import json, benchmarks.text as it; list(it.fastembed_model().embed(json.load(open({str(file)!r}))))"
