@@ -13,13 +13,14 @@ quick: .venv/dev-installed
 test: .venv/dev-installed clients
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-# The oldest and newest official clients that pyproject.toml allows, each set in a folder of its own.
-clients: .venv/clients/oldest .venv/clients/newest
+# The oldest and newest official clients that pyproject.toml allows, and the Django libraries, each set in a folder of its own.
+clients: .venv/clients/oldest .venv/clients/newest .venv/clients/django
 
 .venv/clients/oldest: CLIENTS = "elasticsearch==8.12.0" "elastic-transport==8.12.0" "opensearch-py==2.4.0"
 .venv/clients/newest: CLIENTS = "elasticsearch<10" "opensearch-py<4"
+.venv/clients/django: CLIENTS = -r tests/applications/requirements.txt
 .venv/clients/%: pyproject.toml | $(BIN)/pip
-	@echo "Installing the $* official clients into $@"
+	@echo "Installing the $* clients into $@"
 	@rm -rf $@
 	@$(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conflicts --target $@ $(CLIENTS)
 

@@ -23,6 +23,7 @@ _LOCAL = "--url http://127.0.0.1:9200 --index help"
 _CONFIG = "--config config.yaml"
 
 COMMANDS = {
+    "init": Command("write a config that gives an index hybrid search", f"{_LOCAL} {_CONFIG}"),
     "serve": Command("run the proxy in front of a cluster", f"--upstream http://127.0.0.1:9200 {_CONFIG}"),
     "doctor": Command("check a config against a cluster, and say what to fix", f"{_CONFIG} --request search.json"),
     "demo": Command("start a local engine, load real documents and show fused results", "--exit"),

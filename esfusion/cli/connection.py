@@ -12,8 +12,12 @@ from esfusion.errors import EsfusionError
 if TYPE_CHECKING:
     from esfusion.clients.cluster import Cluster
 
+_ABOUT_CONFIG = "a config file, with the upstream's TLS, rules and models"
 
-def add_connection_arguments(parser: argparse.ArgumentParser, about_credentials: str = "") -> None:
+
+def add_connection_arguments(
+    parser: argparse.ArgumentParser, about_credentials: str = "", about_config: str = _ABOUT_CONFIG
+) -> None:
     group = parser.add_argument_group(
         "the cluster",
         "Credentials come from the URL, from ESFUSION_USER and ESFUSION_PASSWORD, or from ESFUSION_API_KEY. "
@@ -26,7 +30,7 @@ def add_connection_arguments(parser: argparse.ArgumentParser, about_credentials:
         help="http[s]://[user:password@]host:port, or several nodes with commas "
         "(default: ESFUSION_CLOUD_ID, or else the config's upstream)",
     )
-    group.add_argument("--config", metavar="FILE", help="a config file, with the upstream's TLS, rules and models")
+    group.add_argument("--config", metavar="FILE", help=about_config)
 
 
 def read_config_file(args: argparse.Namespace) -> Config:

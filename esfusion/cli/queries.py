@@ -17,7 +17,8 @@ from esfusion.relevance.inputs.indices import for_searched_indices
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
 from esfusion.relevance.inputs.template import places
-from esfusion.request.parse import free_texts_of, syntax_of
+from esfusion.request.parse import syntax_of
+from esfusion.request.text import free_texts
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -92,5 +93,5 @@ def _leaves_vectors_to(rule: TextRule, named: Named, template: Any) -> bool:
 
 def _if_fused(query: Query, rule: TextRule | None) -> Query:
     """Keeps a query's own body only if it is hybrid or the rule makes it so. Otherwise its text is searched for."""
-    is_fused = query.body and (syntax_of(query.body, {}) or (rule and free_texts_of(query.body, {}, rule)))
+    is_fused = query.body and (syntax_of(query.body, {}) or (rule and free_texts(query.body.get("query"), rule.fields)))
     return query if is_fused else replace(query, body=None)

@@ -28,7 +28,8 @@ KEYS = (
     *("playground", "access_log"),
 )
 _TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids", "embed_writes", "passages", "also")
-_OF_VECTOR_INDEX = ("filter_fields", "vector_index")
+_OF_VECTOR_INDEX = ("embed_fields", "filter_fields", "vector_index")
+_LISTS_OF_FIELDS = ("text_fields", "embed_fields", "filter_fields")
 VECTOR_INDICES = "esfusion-vectors-"  # how their names begin
 DEFAULT_VECTOR_FIELD = "esfusion_vector"  # which is not one of the application's own
 
@@ -52,6 +53,12 @@ class TextRule:
     others: tuple["TextRule", ...] = ()  # further vectors of the same text, which a profile can choose
     filter_fields: tuple[str, ...] = ()  # that are copied to the vector index
     vector_index: VectorIndexSettings = VectorIndexSettings()  # noqa: RUF009
+    embed_fields: tuple[str, ...] = ()
+
+    @property
+    def embedded(self) -> tuple[str, ...]:
+        """The fields whose text the model reads."""
+        return self.embed_fields or self.fields
 
     @property
     def stored_field(self) -> str:
@@ -305,7 +312,7 @@ def _text_rule(
         raise SettingError((*path, "embedder"), "must be a name under `embedders`, and the config has none")
     embedder = embedders[checks.one_of(rule["embedder"], (*path, "embedder"), embedders)]
     vector_field = checks.text(rule.get("vector_field", DEFAULT_VECTOR_FIELD), (*path, "vector_field"))
-    for key in ("text_fields", "filter_fields"):
+    for key in _LISTS_OF_FIELDS:
         if patterns := [name for name in names(key) if "*" in name or "^" in name]:
             raise SettingError((*path, key), f"must be whole names without boosts, not {patterns[0]!r}")
     model_ids = (embedder.name, embedder.model or embedder.name, *names("model_ids"))
@@ -315,19 +322,18 @@ def _text_rule(
     if not fields and (
         needing := [key for key in ("embed_writes", "passages", "also", *_OF_VECTOR_INDEX) if rule.get(key)]
     ):
-        raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what to embed")
+        raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what is searched")
     others = []
     for place, given in enumerate(checks.listed(rule.get("also", []), (*path, "also"))):
         other = checks.mapping(given, where := (*path, "also", place), ("embedder", "vector_field", "passages"))
-        shared = {key: names(key) for key in ("text_fields", "filter_fields")}
+        shared = {key: names(key) for key in _LISTS_OF_FIELDS}
         others.append(_text_rule({**shared, **other}, embedders, vector_index, where))
     taken = [*fields, vector_field, *(other.stored_field for other in others)]
     if any(taken.count(name) > 1 for name in taken[len(fields) :]):
         raise SettingError(path, "each `vector_field` must differ from the others, and from the `text_fields`")
     searched = f"{vector_field}.vector" if passages else vector_field
-    read = TextRule(
-        embedder, searched, fields, model_ids, embed_writes, passages, (), tuple(names("filter_fields")), vector_index
-    )
+    of_vector_index = tuple(names("filter_fields")), vector_index, tuple(names("embed_fields"))
+    read = TextRule(embedder, searched, fields, model_ids, embed_writes, passages, (), *of_vector_index)
     return replace(read, others=tuple(_apart_from([read, *others[:at]], other) for at, other in enumerate(others)))
 
 

@@ -9,7 +9,7 @@ from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus, Document
 from esfusion.vectors.entries import Writer
 from esfusion.vectors.layout import Layout
-from esfusion.vectors.recipe import MARK, OWN, SHARED, Recipe, has_text, whole_text
+from esfusion.vectors.recipe import MARK, OWN, SHARED, Recipe, has_text, whole_text, without_markup
 from esfusion.wire import Json
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Vectors:
         recipe = self._recipe
         if recipe and recipe.rule.passages:
             return [each.source for each in batch]
-        texts = [recipe.texts(each.source) if recipe else [each.text] for each in batch]
+        texts = [recipe.texts(each.source) if recipe else [without_markup(each.text)] for each in batch]
         is_due = [each.vector is None and (not recipe or has_text(own)) for each, own in zip(batch, texts, strict=True)]
         due, made = (
             [whole_text(own) for own, wanted in zip(texts, is_due, strict=True) if wanted],

@@ -1,12 +1,13 @@
 """The checks of the cluster as a whole: what it is, whether it can fuse, and what the caller may do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
 from esfusion.doctor.findings import Notes
+from esfusion.doctor.traffic import Counts
 from esfusion.engines.dialect import Engine
 from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import read
@@ -24,6 +25,7 @@ class Checkup:
     notes: Notes
     has_credentials: bool
     is_secured: bool
+    traffic: Mapping[str, Counts]  # of each rule, if a proxy is running
 
     def may_not_search(self, notes: Notes, what: str) -> None:
         if self.config.calls_as_itself:

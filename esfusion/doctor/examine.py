@@ -15,6 +15,7 @@ from esfusion.doctor.findings import Finding, Notes
 from esfusion.doctor.indices import IndexCheck, targets_of
 from esfusion.doctor.request import SavedRequest, explain_request
 from esfusion.doctor.rules import check_rules
+from esfusion.doctor.traffic import ask_proxy
 from esfusion.drive import drive_async
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.proxy.upstream import Headers, Upstream
@@ -34,7 +35,11 @@ _FIXES = {
 
 
 def examine(
-    config: Config, indices: Sequence[str], report: Callable[[Finding], None], request: SavedRequest | None = None
+    config: Config,
+    indices: Sequence[str],
+    report: Callable[[Finding], None],
+    request: SavedRequest | None = None,
+    proxy: str | None = None,
 ) -> None:
     """Checks with the config's `authorization`, which is the proxy's own if it has `users`, and else a caller's."""
     notes = Notes(report)
@@ -47,7 +52,11 @@ def examine(
         notes.on("credentials").warn("are not used, since a proxy with `sigv4` signs its requests", "Leave them out")
         credentials = None
     if can_connect:
-        asyncio.run(_examine_cluster(config, indices, credentials, answers, request, notes))
+        traffic = ask_proxy(config, proxy, notes.on("proxy")) if config.rules and not request else {}
+        checkup = Checkup(
+            config, notes, bool(credentials), bool(credentials or config.sigv4 or config.upstream_tls.cert), traffic
+        )
+        asyncio.run(_examine_cluster(checkup, indices, credentials, answers, request))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,14 +87,13 @@ class _Node:
 
 
 async def _examine_cluster(
-    config: Config,
+    checkup: Checkup,
     indices: Sequence[str],
     credentials: str | None,
     answers: dict[ModelSpec, list[float]],
     request: SavedRequest | None,
-    notes: Notes,
 ) -> None:
-    nodes, is_secured = [], bool(credentials or config.sigv4 or config.upstream_tls.cert)
+    config, notes, nodes = checkup.config, checkup.notes, []
     headers = [("authorization", credentials)] if credentials else []
     async with AsyncExitStack() as stack:
         for url in config.upstream:
@@ -98,7 +106,7 @@ async def _examine_cluster(
                 notes.on(f"node {url}").ok("answers")
                 nodes.append(_Node(url, upstream, headers, config.timeouts.search))
                 if status in (401, 403):
-                    is_secured = True
+                    checkup = replace(checkup, is_secured=True)
             else:
                 fix = next(fix for words, fix in _FIXES.items() if re.search(words, status, re.IGNORECASE))
                 notes.on(f"node {url}").fail(status.partition("; `")[0], fix)
@@ -108,7 +116,6 @@ async def _examine_cluster(
             about = notes.on("request")
             return await nodes[0].run(explain_request(config, request, about), about)
         targets = targets_of(config, indices, notes)
-        checkup = Checkup(config, notes, bool(credentials), is_secured)
         if not (found := await nodes[0].run(check_cluster(checkup, targets), notes.on("cluster"))):
             return None
         if len(nodes) > 1:

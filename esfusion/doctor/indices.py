@@ -9,14 +9,15 @@ from urllib.parse import unquote
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
 from esfusion.config.settings import TextRule
-from esfusion.corpus.fields import TEXT_TYPES, VECTOR_TYPES
+from esfusion.corpus.fields import VECTOR_TYPES
 from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
+from esfusion.doctor.traffic import check_traffic
 from esfusion.doctor.vectors import VectorCheck
 from esfusion.engines.identify import probe_search, reached_an_index
-from esfusion.engines.mappings import alias_filters, index_settings, indices_lacking, read
+from esfusion.engines.mappings import TEXT_TYPES, alias_filters, index_settings, indices_lacking, read
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
@@ -31,7 +32,6 @@ from esfusion.vectors.survey import Freshness, survey
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
 
 _DEFAULT_WINDOW = 10_000
-_TEXTS = (*TEXT_TYPES, "search_as_you_type")
 _ID_TYPES = ("keyword", "constant_keyword", "long", "unsigned_long", "integer", "short", "byte", "double", "float")
 _MAY_NOT_READ = "Check as one who may read its mapping and settings"
 
@@ -112,6 +112,8 @@ class IndexCheck:
         profiles = [self._checkup.config.profiles[name] for name in profile_names]
         mapping = yield from _read_mapping(target_of(self._pattern))
         self._check_rule_overlap(mapping.indices)
+        if (counts := self._checkup.traffic.get(self._pattern)) is not None:
+            check_traffic(counts, self._text_rule, mapping.of_type(TEXT_TYPES), self.notes)
         surveyed = yield from self._survey()
         own = next((each for each in surveyed if each.rule is self._text_rule), None)
         if not (fields := self._check_fields(mapping, own)):
@@ -167,7 +169,9 @@ class IndexCheck:
                 "has no indexed vector field", "Map a dense_vector or knn_vector field, as `esfusion load` does"
             )
             return None
-        texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(_TEXTS)
+        texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(TEXT_TYPES)
+        for name in rule.embed_fields if rule else ():
+            mapping.require(self.notes, "embed_fields", name, (*TEXT_TYPES, "keyword"))
         if rule and rule.fields and not (own and own.index) and rule.vector_field not in mapping.types:
             fields = _some(mapping.of_type(VECTOR_TYPES))
             fix = "Run `esfusion embed`" + (f", or name its own vectors as `vector_field`: {fields}" if fields else "")
@@ -192,7 +196,7 @@ class IndexCheck:
             problem = f"{name}, from `text_fields`, is a keyword, so only its whole value matches"
             self.notes.warn(problem, "Map it as text to match its words")
         others = [name for name in names if name not in keywords]
-        return [name for name in others if mapping.require(self.notes, "text_fields", name, _TEXTS)]
+        return [name for name in others if mapping.require(self.notes, "text_fields", name, TEXT_TYPES)]
 
     def _indices_with(self, field: str) -> Plan[str]:
         """Returns a target for the pattern's indices that have this vector field."""
@@ -261,7 +265,7 @@ class IndexCheck:
             return
         count = (own.fresh if own.share >= 0.9 else 0) if own else (yield from check.check_presence())
         if self._text_rule and can_embed and count:
-            yield from check.check_model(self._text_rule, texts, count)
+            yield from check.check_model(self._text_rule, self._text_rule.embed_fields or texts, count)
 
     def _check_alias(self, own: Freshness | None) -> Plan[None]:
         fields = fields_in((yield from alias_filters(target_of(self._pattern))))
@@ -350,7 +354,7 @@ def _mismatches(index: _Index, profile: Profile, rule: TextRule | None) -> Itera
     for name in profile.rerank.fields if profile.rerank else ():
         # A reranker reads the source, which may hold more than the mapping.
         if not (fnmatch.filter(types, name) or texts_in(index.sample, [name])):
-            yield f"{name}, from `rerank.fields`, is no field", index.mapping.suggestion(_TEXTS)
+            yield f"{name}, from `rerank.fields`, is no field", index.mapping.suggestion(TEXT_TYPES)
     if profile.stored:
         fitted, vectors = profile.stored.fitted, _fitted_fields(profile, "knn")
         names = [*_fitted_fields(profile, "lexical"), *vectors, *(fitted.trees.fields if fitted.trees else ())]

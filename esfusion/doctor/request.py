@@ -86,7 +86,7 @@ def _advice_on_text_fields(fuser: Fuser, request: SavedRequest) -> str:
     index = unquote(request.endpoint[0])  # empty under a point in time, whose rule only the plan knows
     rule = fuser.call(index).text_rule if index else None
     listed = f"Those are: {', '.join(rule.fields)}. " if rule else ""
-    return f"{listed}If its text is in another field, even a sub-field or a catch-all field, add that to text_fields"
+    return f"{listed}If its text is in another field, add that to text_fields"
 
 
 def _describe(events: list[object]) -> str:

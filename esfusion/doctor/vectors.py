@@ -13,6 +13,7 @@ from esfusion.doctor.findings import Level, Notes
 from esfusion.engines.dialect import Engine
 from esfusion.engines.source import text_at, texts_in, values_at
 from esfusion.models.embedder import Embedder
+from esfusion.vectors.recipe import without_markup
 from esfusion.vectors.survey import Freshness
 from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
 
@@ -140,7 +141,7 @@ def _likely_texts(source: Json, fields: Sequence[str]) -> list[str]:
     guesses = [whole, " ".join(reversed(searched)), *searched[:_OTHER_TEXTS]]
     for other in others[:_OTHER_TEXTS]:
         guesses += [other, f"{other} {whole}"]
-    return [text for text in dict.fromkeys(guesses) if text.strip()]
+    return [text for text in dict.fromkeys([*guesses, without_markup(whole)]) if text.strip()]
 
 
 def _strings(value: Any) -> Iterator[str]:

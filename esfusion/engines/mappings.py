@@ -1,12 +1,13 @@
 """The few things that a search must read from an index's mapping."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url, path_to
 
 INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
+TEXT_TYPES = ("text", "match_only_text", "search_as_you_type")
 
 
 def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> Request:
@@ -24,6 +25,26 @@ def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
 def mapped_fields(mappings: Json) -> list[tuple[str, Json]]:
     """Returns each field's name and definition, once for each index of a `_mapping` response."""
     return [field for index in mappings.values() for field in _fields(index["mappings"])]
+
+
+def fields_covered_by(listed: Sequence[str], target: str, params: Mapping[str, str]) -> Plan[dict[str, list[str]]]:
+    """Returns the text fields that are sub-fields or copies of the listed ones, each with its origins."""
+    (reply,) = yield [read(target, "_mapping/field/*", params)]
+    indices = reply.body.values() if reply.ok else ()
+    mapped = [
+        (name, spec)
+        for index in indices
+        for name, each in index["mappings"].items()
+        for spec in each["mapping"].values()
+    ]
+    fed = {name: [name] for name in listed}
+    for name, spec in mapped:
+        for copy in spec.get("copy_to", ()) if name in listed else ():
+            fed.setdefault(copy, []).append(name)
+    # A search of a whole value is a look-up.
+    exact = {name for name, spec in mapped if spec.get("type") not in TEXT_TYPES or spec.get("analyzer") == "keyword"}
+    origins = {name: fed.get(name) or fed.get(name.rpartition(".")[0]) for name, _ in mapped if name not in exact}
+    return {name: found for name, found in origins.items() if found and name not in listed}
 
 
 def parents_of(field: str) -> list[str]:

@@ -19,6 +19,8 @@ from esfusion.search.report import Report
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 _OWN = CollectorRegistry()
+REQUIRED_WORDS = "required_words"  # the reason of a fused search that was only reordered
+_MOST_FIELD_LISTS, _field_lists = 100, set[str]()  # callers name the fields, and each list makes a series
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -46,6 +48,9 @@ _FORWARD_ONLY = _gauge("forward_only", "1 while nothing is fused.", "max")
 _REFUSALS = _counter("refusals", "Requests that a limit or a timeout has ended.", "setting")
 _SEARCHES = _counter("searches", "Fused searches.", "profile", "outcome")
 _OUTCOMES = _counter("outcomes", "What became of the searches that a rule or a choice concerns.", "outcome", "reason")
+_OF_RULES = _counter(
+    "rule_searches", "The same for each rule, with the fields concerned.", "index", "outcome", "reason", "fields"
+)
 _SEARCH_SECONDS = _histogram("search_seconds", "A fused search's time.", _SECONDS, "profile")
 _SUB_REQUESTS = _histogram(
     "search_sub_requests", "The cluster's searches for one fused search.", (2, 3, 4, 5, 6, 8, 12, 20, 50), "profile"
@@ -76,8 +81,7 @@ def series(metric: Any, *labels: object) -> Any:
 
 def watch(event: Report | Outcome | OverLimit) -> None:
     if isinstance(event, Outcome):
-        series(_OUTCOMES, event.kind, event.reason or "").inc()
-        return None
+        return _count(event)
     if isinstance(event, OverLimit):
         return _REFUSALS.labels(event.setting).inc()
     profile, stored = event.profile.name, event.profile.stored
@@ -94,6 +98,16 @@ def watch(event: Report | Outcome | OverLimit) -> None:
     if (overlap := event.overlap) is not None:
         series(_OVERLAP, profile).observe(overlap)
     return None
+
+
+def _count(outcome: Outcome) -> None:
+    series(_OUTCOMES, outcome.kind, outcome.reason or "").inc()
+    if outcome.rule:
+        named = ",".join(outcome.fields)[:300].encode(errors="replace").decode()
+        if len(_field_lists) < _MOST_FIELD_LISTS:
+            _field_lists.add(named)
+        reason = outcome.reason or (REQUIRED_WORDS if outcome.only_reorders else "")
+        series(_OF_RULES, outcome.rule.patterns[0], outcome.kind, reason, named if named in _field_lists else "").inc()
 
 
 def measure(config: Config) -> None:

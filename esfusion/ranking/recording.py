@@ -28,7 +28,7 @@ class Documents:
     vectors: dict[DocKey, bytes | None] | None = None  # None without a vector leg
 
     def keep(self, evidence: Evidence, legs: Sequence[LegTraits]) -> None:
-        names = {*self.fields, *(name for leg in legs if leg.text for name in leg.text.fields)}
+        names = {*self.fields, *(name for leg in legs if leg.text for name in leg.text.paths)}
         top_names = {name.partition(".")[0] for name in names}
         self.sources |= {key: _kept_of(source, top_names) for key, source in evidence.sources.items()}
         if evidence.vectors is not None:

@@ -80,7 +80,7 @@ def _weighed(
             weighed.append(part)
             continue
         listed = _best_values(part, best)
-        texts = [" ".join(texts_in(source, leg.text.fields)).strip() if leg.text else "" for source in sources.values()]
+        texts = [" ".join(texts_in(source, leg.text.paths)).strip() if leg.text else "" for source in sources.values()]
         sees = map(vectors.get, keys) if leg is with_vectors else texts
         known = listed | {key: _as_others_rank(listed, parts, key) for key in _unseen(keys, sees, listed.keys())}
         values = np.array([known.get(key, 0.0) for key in keys])
@@ -103,7 +103,7 @@ def _weighed(
 
 def _short_texts(source: Json, text: Text) -> list[str]:
     """Returns the titles and codes in other fields than those searched, since the mapping may copy them there."""
-    others = (text_at(source, key) for key in text_keys(source) if key not in text.fields)
+    others = (text_at(source, key) for key in text_keys(source) if key not in text.paths)
     return [each for each in others if len(each) <= _LONGEST_TITLE]
 
 
@@ -163,7 +163,7 @@ def _blank(asked: Sequence[DocKey], found: Completed, text: Text | None, sources
     """Returns the documents whose searched text is empty. To the cluster it is there, with nothing in it to find."""
     if not text:
         return set()
-    texts = {key: texts_in(sources.get(key, {}), text.fields) for key in asked if key not in found.scores}
+    texts = {key: texts_in(sources.get(key, {}), text.paths) for key in asked if key not in found.scores}
     return {key for key, each in texts.items() if each and not "".join(each).strip()}
 
 
@@ -220,7 +220,7 @@ def _exact_matches(text: Text, sources: Mapping[DocKey, Json]) -> list[DocKey]:
         phrases.append([code])
 
     def searched(source: Json) -> str:
-        return "\0".join([*texts_in(source, text.fields), *_short_texts(source, text)]).casefold()
+        return "\0".join([*texts_in(source, text.paths), *_short_texts(source, text)]).casefold()
 
     texts = {key: searched(source) for key, source in sources.items()} if phrases else {}
     for phrase in phrases:

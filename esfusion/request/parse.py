@@ -18,11 +18,14 @@ from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import READS_VECTORS, as_list, find, members_in, without_inner_hits
 from esfusion.request.retrievers import Newer, count_legs, fuses, is_ours, read_retriever, read_top_level
 from esfusion.request.search import Compound, Leg, Search, with_legs
-from esfusion.request.text import FreeText, Text, free_texts, without_clicks
+from esfusion.request.text import FreeText, Text, free_texts, scored_texts, without_clicks
 from esfusion.request.validation import invalid
 from esfusion.request.view import merge_url, read_view
 from esfusion.request.wrappers import with_default_models, with_vectors
+from esfusion.wildcards import matches
 from esfusion.wire import PROFILE_HEADER, Json, VectorOf, dumps, loads
+
+Covered = Mapping[str, Sequence[str]]  # further fields that a rule covers, each with the listed ones whose text it has
 
 _BEAM = 100
 _MOST_TEXTS = 16  # whose vectors one search may ask for
@@ -72,8 +75,14 @@ class Parsed:
     has_fusing_retriever: bool
     shows_documents: bool
     names_vectors: bool  # it has a kNN search of its own on its rule's field
+    searched: Sequence[str] = ()  # the fields in which it ranks by words, if it may be a text search
     search: Search | None = None
     obstacle: EsfusionError | None = None  # why it cannot be fused, which matters only if its profile would fuse it
+
+    @property
+    def searches_unlisted_fields(self) -> bool:
+        listed = self.rule.fields if self.rule else ()
+        return not all(any(matches(each, name) for name in listed) for each in self.searched)
 
     @property
     def to_embed(self) -> Sequence[str]:
@@ -89,6 +98,7 @@ def parse(
     config: Config,
     rule: TextRule | None,
     standing: Sequence[Any],
+    covered: Covered,
     enrichers: Sequence[Json] = (),
     vector_of: Callable[[str], Any] = VectorOf,
 ) -> Parsed:
@@ -101,7 +111,8 @@ def parse(
     syntax, texts = syntax_of(body, url, config.rerankers), []
     if not syntax and choices.own and "q" not in url and find(body.get("query"), "hybrid"):
         syntax = "hybrid"  # where it cannot be fused, which the caller who asked for fusion is told
-    if not syntax and rule and (texts := free_texts_of(body, url, rule)):
+    query = _query_alone(body, url) if not syntax and rule and rule.fields else None
+    if rule and (texts := free_texts(query, [*rule.fields, *covered])):
         syntax = "text"
     if rule or standing or choices.own or syntax:
         refuse_repeated_keys(*given)
@@ -114,6 +125,7 @@ def parse(
     forwarded = _with_pins(body) if chooses or rule or standing or syntax else body
     parsed = Parsed(
         *(given, forwarded, syntax, choices, rule, asked, chooses),
+        searched=sorted({name for text in scored_texts(query) for name in text.fields}),
         has_pins=forwarded is not body,
         has_min_score=body.get("min_score") is not None,
         has_fusing_retriever=syntax == "rank" or (syntax == "retriever" and fuses(body["retriever"])),
@@ -124,7 +136,7 @@ def parse(
     )
     try:
         if rule and texts:
-            search, obstacle = text_search(body, url, rule, texts, vector_of)
+            search, obstacle = text_search(body, url, rule, texts, covered, vector_of)
             return replace(parsed, search=search, obstacle=obstacle)
         return replace(parsed, search=read_search(syntax, body, url, config, rule)) if syntax else parsed
     except EsfusionError as error:
@@ -161,14 +173,14 @@ def syntax_of(body: Json, params: Mapping[str, str], rerankers: Rerankers | None
     return None
 
 
-def free_texts_of(body: Json, url: Mapping[str, str], rule: TextRule) -> list[Text]:
-    """Returns the free texts in the rule's fields by which a search without legs of its own ranks."""
-    if not rule.fields or any(body.get(key) for key in ("knn", "retriever", "rank", "sub_searches")):
-        return []
+def _query_alone(body: Json, url: Mapping[str, str]) -> Any:
+    """Returns the query of a search that has no legs of its own."""
+    if any(body.get(key) for key in ("knn", "retriever", "rank", "sub_searches")):
+        return None
     try:
-        return free_texts(merge_url({}, url)[0]["query"] if "q" in url else body.get("query"), rule.fields)
+        return merge_url({}, url)[0]["query"] if "q" in url else body.get("query")
     except EsfusionError:  # the cluster says what is wrong
-        return []
+        return None
 
 
 def read_search(
@@ -202,6 +214,7 @@ def text_search(
     url: Mapping[str, str],
     rule: TextRule,
     texts: Sequence[Text],
+    covered: Covered,
     vector_of: Callable[[str], Any] = VectorOf,
 ) -> tuple[Search, Unsupported | None]:
     """Returns a text search as two legs: its query without the boosts, and a kNN search under the same filters.
@@ -216,7 +229,7 @@ def text_search(
         obstacle = Unsupported("query", "it has a vector clause, so no kNN leg can be added", reason="has_vectors")
     if obstacle:
         return _search("text", Compound("sum", (Leg(query, text=Text.among(texts, query)),)), body, params), obstacle
-    finder = FreeText(texts[0], rule.fields)
+    finder = FreeText(texts[0], [*rule.fields, *covered])
     # The profile raises k to its depth.
     knn = {"field": rule.vector_field, "query_vector": vector_of(texts[0].words), "k": 1, "num_candidates": _BEAM}
 
@@ -224,8 +237,9 @@ def text_search(
         parts = split(whole, finder)
         lexical = parts.leg if parts.boosts else whole
         filters = without_inner_hits([*parts.restrictions, *finder.restrictions_of(parts.core)])
-        added = Leg({"knn": knn}, True, tuple(filters))
-        return (Leg(lexical, text=Text.among(texts, lexical)), added), parts.boosts
+        added, text = Leg({"knn": knn}, True, tuple(filters)), Text.among(texts, lexical)
+        copied = dict.fromkeys(origin for name in text.fields for origin in covered.get(name, ()))
+        return (Leg(lexical, text=text._replace(copied=tuple(copied))), added), parts.boosts
 
     legs, boosts = legs_of(query)
     unclicked = without_clicks(query, body["aggs"], finder) if "aggs" in body else query

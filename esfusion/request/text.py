@@ -11,7 +11,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from esfusion.request.boosts import BOOL_KEYS, WRAPPERS, inner_queries
-from esfusion.request.queries import all_of, as_list, clause, fields_in, members_in
+from esfusion.request.lucene import SYNTAX, Typed, field_picked_by, read_syntax, unescaped
+from esfusion.request.queries import all_of, as_list, clause, fields_in, find, members_in
 from esfusion.wildcards import matches
 from esfusion.wire import Json
 
@@ -50,13 +51,6 @@ _WORD_BY_WORD = ("best_fields", "most_fields", "cross_fields")
 _MOST_FIELDS = 256  # each is looked for in each of the best hits
 _EVERYTHING: Json = {"match_all": {}}
 
-_ESCAPED = re.compile(r"\\.", re.DOTALL)
-# A sign is an operator wherever a term can start, but `c++` is a word. Quotes after digits are inch marks.
-_OPERATORS = r'[|*]|~\d|(^|[\s()"])[-+]|\+-|(?<!\d)"[^"]*"|"[^"]*(?<!\d)"'
-_SYNTAX = {
-    "simple_query_string": re.compile(_OPERATORS),
-    "query_string": re.compile(_OPERATORS + r'|["~:=<>!{}\[\]^?/]|&&|\b(AND|OR|NOT)\b'),
-}
 _CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")  # a word with a letter and several digits
 
 _AROUND_ONE = WRAPPERS | {"constant_score": "filter"}
@@ -67,6 +61,13 @@ _NEUTRAL = {"must": "match_all", "filter": "match_all", "must_not": "match_none"
 class Text(NamedTuple):
     words: str
     fields: Sequence[str]  # names or patterns; none if the index's defaults are searched
+    by_word: bool = False  # each word has a clause of its own
+    copied: Sequence[str] = ()  # fields that the mapping copies to those
+
+    @property
+    def paths(self) -> list[str]:
+        """Where a document's source may hold what is searched."""
+        return [*self.fields, *self.copied]
 
     @classmethod
     def of(cls, query: Any, text_fields: Sequence[str] = ()) -> "Text | None":
@@ -89,7 +90,13 @@ class FreeText:
     text_fields: Sequence[str] | None  # None if any field will do
 
     def is_in(self, query: Any) -> bool:
-        return any(_same_words(each, self.text) for each in free_texts(query, self.text_fields))
+        return any(
+            _same_words(each, self.text) or self._is_a_word(each) for each in free_texts(query, self.text_fields)
+        )
+
+    def _is_a_word(self, found: Text) -> bool:
+        whole = self.text
+        return whole.by_word and found.words.strip() in whole.words.split() and set(found.fields) <= set(whole.fields)
 
     def is_repeated_by(self, query: Any) -> bool:
         scored = [] if inner_queries(query, "must", "should") else scored_texts(query)
@@ -98,7 +105,7 @@ class FreeText:
     def is_repeated_by_filter(self, query: Any, beside_required_text: bool) -> bool:
         """A filter on one of the text's fields may name a shop or a brand, and must hold if the user types that."""
         found = _free_text(query, self.text_fields)
-        if not (found and _same_words(found, self.text)):
+        if not (found and _same_words(found, self.text)) or _typed(query).rest:
             return False
         own, theirs = found.fields, self.text.fields
         on_its_fields = set(own) == set(theirs) or (len(own) > 1 and set(own) < set(theirs) and own[0] == theirs[0])
@@ -110,16 +117,18 @@ class FreeText:
         """Tells whether a query that holds the text says that a match must have all of its words."""
         kind, spec = clause(query)
         if kind in _TEXT_CLAUSES:
-            settings = _settings(query)
-            operator = settings.get("operator", settings.get("default_operator"))
-            return str(operator).lower() == "and" or str(settings.get("minimum_should_match")).strip() == "100%"
+            least = str(_settings(query).get("minimum_should_match")).strip()
+            return _joins_by_and(query) or least == "100%" or _typed(query).requires_all
 
         def verdicts(*places: str) -> list[bool]:
             clauses = (each for place in places for each in as_list(spec.get(place)))
             return [self.requires_every_word(each) for each in clauses if self.is_in(each)]
 
         required, optional = verdicts("must", "filter", WRAPPERS.get(kind, "query")), verdicts("should", "queries")
-        one_is_needed = optional and (not required or str(spec.get("minimum_should_match", 0)) != "0")
+        least = str(spec.get("minimum_should_match", 0))
+        if self.text.by_word and (len(required) > 1 or (len(optional) > 1 and least in ("100%", str(len(optional))))):
+            return True
+        one_is_needed = optional and (not required or least != "0")
         return any(required) or bool(one_is_needed and all(optional))
 
     def restrictions_of(self, query: Any) -> list[Json]:
@@ -138,7 +147,10 @@ class FreeText:
             return inner if inner is _EVERYTHING else {kind: spec | {"query": inner}}
         if kind == "dis_max":
             return self._allowed_by_bool({"should": spec["queries"]})
-        return self._allowed_by_bool(spec) if kind == "bool" else _EVERYTHING
+        if kind == "bool":
+            return self._allowed_by_bool(spec)
+        rest = _typed(query).rest
+        return {kind: {key: spec[key] for key in spec if key != "_name"} | {"query": rest}} if rest else _EVERYTHING
 
     def _allowed_by_bool(self, spec: Json) -> Json:
         must, given = as_list(spec.get("must")), as_list(spec.get("filter"))
@@ -169,7 +181,9 @@ def free_texts(query: Any, text_fields: Sequence[str] | None) -> list[Text]:
         return [free_texts(inner, text_fields) for at in places for inner in as_list(spec.get(at))]
 
     branches, least = texts_at("should", "queries"), str(spec.get("minimum_should_match", 0))
-    required, optional = list(chain(*texts_at("must", WRAPPERS.get(kind, "query")))), list(chain(*branches))
+    required = list(chain(*_word_by_word(texts_at("must", WRAPPERS.get(kind, "query")))))
+    branches = branches if required else _word_by_word(branches)
+    optional = list(chain(*branches))
     if required:
         # Other words in other fields may be what the user typed, and the required ones a restriction.
         rivals = [text for text in optional if not _may_boost(text, required[0])]
@@ -177,6 +191,15 @@ def free_texts(query: Any, text_fields: Sequence[str] | None) -> list[Text]:
         return _all_needed([*required, *rivals, *counted])
     any_will_do = least in ("0", "1") and all(len(texts) < 2 for texts in branches)
     return _any_will_do(optional) if any_will_do else _all_needed(optional)
+
+
+def _word_by_word(clauses: list[list[Text]]) -> list[list[Text]]:
+    """Returns the texts of clauses side by side as one, if each is another single word in the same fields."""
+    texts = list(chain(*clauses))
+    is_each_a_word = all(len(each) < 2 for each in clauses) and all(len(text.words.split()) == 1 for text in texts)
+    if not is_each_a_word or len(set(map(_tokens, texts))) < 2 or any(text.fields != texts[0].fields for text in texts):
+        return clauses
+    return [[Text(" ".join(text.words.strip() for text in texts), texts[0].fields, by_word=True)]]
 
 
 def _may_boost(optional: Text, required: Text) -> bool:
@@ -217,7 +240,8 @@ def _scored(query: Any) -> Iterator[Text]:
 
 
 def _joined(texts: Sequence[Text]) -> Text:
-    return Text(texts[0].words, list(dict.fromkeys(field for text in texts for field in text.fields))[:_MOST_FIELDS])
+    fields = dict.fromkeys(field for text in texts for field in text.fields)
+    return texts[0]._replace(fields=list(fields)[:_MOST_FIELDS])
 
 
 def _tokens(text: Text) -> tuple[str, ...]:
@@ -240,19 +264,34 @@ def _settings(query: Any) -> Json:
     }
 
 
+def _joins_by_and(query: Any) -> bool:
+    settings = _settings(query)
+    return str(settings.get("operator", settings.get("default_operator"))).lower() == "and"
+
+
+def _fields(query: Any) -> list[str]:
+    kind, spec = clause(query)
+    given = spec if kind in ("match", *_PHRASES) else as_list(spec.get("fields") or spec.get("default_field"))
+    return [str(field).partition("^")[0] for field in given]
+
+
+def _typed(query: Any) -> Typed:
+    """Returns a text clause's words, of which there are none if its syntax leaves no free text."""
+    kind, settings, fields = clause(query)[0], _settings(query), _fields(query)
+    if not isinstance(given := settings.get("query"), str):
+        return Typed("")
+    if kind not in SYNTAX or str(settings.get("flags", "ALL")).upper() == "NONE":
+        return Typed(given)
+    typed = read_syntax(kind, given, fields[0] if len(fields) == 1 else None, _joins_by_and(query))
+    # The engine counts operands for a `minimum_should_match`, and an `escape` turns the syntax off.
+    return typed if typed and not (typed.rest and settings.keys() & {"minimum_should_match", "escape"}) else Typed("")
+
+
 def _text_of(query: Any) -> Text | None:
     kind, spec = clause(query)
-    if kind in ("match", *_PHRASES):
-        return Text(str(_settings(query).get("query")), list(spec)) if len(spec) == 1 else None
-    if kind not in _TEXT_CLAUSES:
+    if kind not in (*_TEXT_CLAUSES, *_PHRASES) or (kind in ("match", *_PHRASES) and len(spec) != 1):
         return None
-    words, fields = str(spec.get("query")), as_list(spec.get("fields") or spec.get("default_field"))
-    words = _ESCAPED.sub(lambda found: found[0][1], words) if _has_syntax(kind, spec) else words
-    return Text(words, [str(field).partition("^")[0] for field in fields])
-
-
-def _has_syntax(kind: str, spec: Json) -> bool:
-    return kind in _SYNTAX and str(spec.get("flags", "ALL")).upper() != "NONE"
+    return Text(_typed(query).words or unescaped(str(_settings(query).get("query"))), _fields(query))
 
 
 def _free_text(query: Any, text_fields: Sequence[str] | None) -> Text | None:
@@ -261,12 +300,9 @@ def _free_text(query: Any, text_fields: Sequence[str] | None) -> Text | None:
     if kind not in _TEXT_CLAUSES or not (text := _text_of(query)):
         return None
     settings = _settings(query)
-    typed = settings.get("query")
     if not (settings.keys() <= _TEXT_CLAUSES[kind] and settings.get("type", "best_fields") in _WORD_BY_WORD):
         return None
-    if not (isinstance(typed, str) and any(map(str.isalnum, typed))):
-        return None
-    if _has_syntax(kind, settings) and _SYNTAX[kind].search(_ESCAPED.sub("_", typed)):
+    if not any(map(str.isalnum, _typed(query).words)):
         return None
     searched = text.fields or ["*"]
     return (
@@ -296,7 +332,8 @@ def without_clicks(query: Any, aggs: Any, text: FreeText) -> Any:
     faceted = named | fields_in([aggs]) - {"field"}
 
     def is_click(each: Any) -> bool:
-        return bool(fields := fields_in([each])) and fields <= faceted and not text.is_in(each)
+        in_syntax = (field_picked_by(str(spec.get("query"))) for spec in find(each, "query_string"))
+        return bool(fields := fields_in([each]).union(*in_syntax)) and fields <= faceted and not text.is_in(each)
 
     def unclicked(each: Any) -> Any:
         kind, spec = clause(each)

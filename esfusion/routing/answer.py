@@ -61,6 +61,8 @@ def plan_search(call: Call, raw: bytes) -> Planned:
         request = body and call.parse(body)
     except (EsfusionError, RecursionError) as error:
         return _refuse(call, error)
+    if request and request.searches_unlisted_fields and call.covered is None:
+        return _with_covered_fields(call, raw)
     if request and request.search and not (request.obstacle or request.chooses) and call.config.experiments:
         from esfusion.routing.arms import plan_trial  # most processes never need it
 
@@ -106,7 +108,8 @@ def _run_hybrid_search(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
         else ()
     )
     response["took"] = round((time.monotonic() - started) * 1000)
-    return Reply(200, response, {OUTCOME_HEADER: call.tell(_outcome_of(response, vectors))}, warnings)
+    outcome = _outcome_of(response, vectors)._replace(only_reorders=job.adds_no_documents)
+    return Reply(200, response, {OUTCOME_HEADER: call.tell(outcome)}, warnings)
 
 
 def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, QueryVectors]]:
@@ -148,12 +151,20 @@ def _outcome_of(response: Json, vectors: QueryVectors) -> Outcome:
         return Outcome("degraded", "embedder" if vectors.failure else "leg_failed")
     if response["_shards"]["failed"] or response["timed_out"] or notes.keys() & {"partial_legs", "vanished_hits"}:
         return Outcome("degraded", "partial")
-    reason = next((each for each in ("missing_vectors", "narrow_filter") if each in notes), None)
-    return Outcome("degraded", reason) if reason else Outcome("fused")
+    if "missing_vectors" in notes:
+        return Outcome("degraded", "missing_vectors")
+    narrow = notes.get("narrow_filter")
+    return Outcome("degraded", "narrow_filter", fields=narrow["fields"]) if narrow else Outcome("fused")
 
 
 def _concerns_esfusion(call: Call, request: Parsed) -> bool:
-    if request.chooses or request.asks_to_embed or request.names_vectors or request.syntax not in (None, "sum"):
+    if (
+        request.chooses
+        or request.asks_to_embed
+        or request.names_vectors
+        or request.searched
+        or request.syntax not in (None, "sum")
+    ):
         return True
     if call.is_concerned and (request.syntax or request.has_pins):
         return True
@@ -186,7 +197,7 @@ def _leave_to_cluster(call: Call, request: Parsed, outcome: Outcome) -> Plan[Rep
             {key: parts[key] if key in parts and value == given[key] else value for key, value in body.items()},
             vectors.made,
         )
-    forwarded = Forwarded(params, raw, call.tell(outcome))
+    forwarded = Forwarded(params, raw, call.tell(outcome._replace(fields=request.searched)))
     if outcome.kind == "forwarded" or not outcome.cause:
         return forwarded
     reply = yield from search_as_it_is(call, forwarded)
@@ -240,6 +251,12 @@ def _refuse(call: Call, error: Failure) -> Plan[Reply]:
         if reply.status in (401, 403):
             return reply
     return call.refusal(error)
+
+
+def _with_covered_fields(call: Call, raw: bytes) -> Plan[Reply | Forwarded]:
+    """Plans a search again, once it is known which of its fields are sub-fields or copies of the rule's."""
+    plan = plan_search((yield from call.with_covered_fields()), raw)
+    return (yield from plan) if plan else call.forward_unread(raw)
 
 
 def _in_point_in_time(call: Call, body: Body) -> Plan[Reply | Forwarded]:

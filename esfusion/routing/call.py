@@ -1,7 +1,7 @@
 """A caller's request as the router sees it, and what can become of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
@@ -9,14 +9,16 @@ from urllib.parse import unquote
 from esfusion.config import Config
 from esfusion.config.experiment import Experiment
 from esfusion.config.settings import IndexRule, TextRule
-from esfusion.engines.memory import Facts
+from esfusion.engines.mappings import fields_covered_by
+from esfusion.engines.memory import SHORT, Fact, Facts
 from esfusion.errors import EsfusionError, OverLimit
 from esfusion.request.body import Body
-from esfusion.request.parse import Parsed, parse
+from esfusion.request.parse import Covered, Parsed, parse
 from esfusion.search.report import Report
 from esfusion.wire import PROFILE_HEADER, Json, Plan, Refused, Reply, VectorOf
 
 Failure: TypeAlias = EsfusionError | Refused | RecursionError
+_COVERED = Fact[Covered]("fields that text_fields cover", SHORT)
 
 
 class Outcome(NamedTuple):
@@ -25,6 +27,9 @@ class Outcome(NamedTuple):
     kind: str  # "fused", "degraded" or "forwarded"
     reason: str | None = None  # one of those in `decide.py`
     cause: EsfusionError | Refused | None = None  # that made its profile give way
+    fields: Sequence[str] = ()  # that the reason is about
+    only_reorders: bool = False  # its text requires every word
+    rule: IndexRule | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}; reason={self.reason}" if self.reason else self.kind
@@ -57,6 +62,7 @@ class Call:
     may_be_stranger: bool = False  # the config is not the caller's own
     has_pit: bool = False  # the target is the indices of its point in time, and not in its URL
     rule_of_pit: IndexRule | None = None
+    covered: Covered | None = None  # None until it has been looked up
 
     @property
     def target(self) -> str:
@@ -95,12 +101,18 @@ class Call:
 
     def parse(self, body: Body, enrichers: Sequence[Json] = (), vector_of: Callable[[str], Any] = VectorOf) -> Parsed:
         standing = [choice for choice in (self.rule and self.rule.profile, self.client_choice) if choice is not None]
-        return parse(body, self.params, self.headers, self.config, self.text_rule, standing, enrichers, vector_of)
+        known = self.text_rule, standing, self.covered or {}
+        return parse(body, self.params, self.headers, self.config, *known, enrichers, vector_of)
+
+    def with_covered_fields(self) -> Plan["Call"]:
+        listed = self.text_rule.fields if self.text_rule else ()
+        look_up = fields_covered_by(listed, self.target, self.params)
+        return replace(self, covered=(yield from self.facts.recall(_COVERED, look_up, listed)) if listed else {})
 
     def tell(self, outcome: Outcome) -> str:
         """Tells the watcher what became of the search, and returns that as a header's value."""
         if self.watcher:
-            self.watcher(outcome)
+            self.watcher(outcome._replace(rule=self.rule))
         return str(outcome)
 
     def forward_unread(self, raw: bytes, reason: str | None = None) -> Forwarded:

@@ -94,6 +94,7 @@ class Prepared:
 
 def prepare(call: Call, body: Json) -> Plan[Prepared]:
     """Reads a body as the proxy would. A text search under a rule with an embedder gains its kNN leg."""
+    call = yield from call.with_covered_fields()
     request = call.parse(read_body(dumps(body), call.params, call.headers, call.config.limits) or Body({}, b"{}"))
     search, index, vectors = yield from look_up_index(call, request)
     yield from vectors.require()

@@ -27,7 +27,7 @@ def rerank(
 ) -> Plan[tuple[Candidates, Ranked]]:
     """Has a model read the best hits and score them anew. Returns the candidates with the documents that it read."""
     job, text = session.job, session.job.search.text
-    query, fields = settings.query or (text and text.words), settings.fields or (text and text.fields)
+    query, fields = settings.query or (text and text.words), settings.fields or (text and text.paths)
     if not query or not fields:
         missing = "fields" if query else "query"
         raise SettingError(("fusion", "rerank", missing), "must be given, since no leg's text query tells it")

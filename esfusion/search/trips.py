@@ -211,9 +211,7 @@ def naming_for(attempt: Attempt, legs: Sequence[LegSpec]) -> Naming:
 
 def _unread_fields(job: Job, attempt: Attempt) -> list[str]:
     """Returns the fields that weighing does not read, and that are too large to fetch for hits that miss the page."""
-    searched = [
-        name for leg in job.search.legs for name in (*(leg.text.fields if leg.text else ()), *leg.vector_fields)
-    ]
+    searched = [name for leg in job.search.legs for name in (*(leg.text.paths if leg.text else ()), *leg.vector_fields)]
     indices = job.index.vector_indices.values()
     tops = {name.partition(".")[0] for name in (*searched, *(path for each in indices for path in each.paths or "*"))}
     large = [name for name in attempt.large_fields if not any(matches(top, name.partition(".")[0]) for top in tops)]

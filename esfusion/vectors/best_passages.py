@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esfusion.config.settings import TextRule
-from esfusion.engines.source import text_at, values_at, vectors_at
+from esfusion.engines.source import values_at, vectors_at
 from esfusion.vectors.index import Entry
 from esfusion.vectors.passages import cut_by_length
-from esfusion.vectors.recipe import Recipe
+from esfusion.vectors.recipe import Recipe, prose_at
 from esfusion.wire import Json
 
 # Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
@@ -46,7 +46,7 @@ def passages_of(rule: TextRule, source: Json, entry: Entry | None) -> list[Passa
         isinstance(field, str) and isinstance(start, int) and isinstance(end, int) for field, start, end, _ in parts
     ):
         parts = []
-    texts = {field: text_at(source, field) for field in (*(part[0] for part in parts), *rule.fields)}
+    texts = {field: prose_at(source, field) for field in dict.fromkeys([*(part[0] for part in parts), *rule.embedded])}
     found = [Passage(field, start, end, texts[field][start:end]) for field, start, end, _ in parts]
     if found and (entry or [Recipe(rule, ()).passage_key(each.text) for each in found] == [part[3] for part in parts]):
         return (

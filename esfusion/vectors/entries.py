@@ -12,7 +12,7 @@ import numpy as np
 from esfusion.engines.dialect import Engine
 from esfusion.errors import EsfusionError
 from esfusion.request.queries import all_of
-from esfusion.vectors.index import GONE, LIVE, Entry, NoVectors, digest, entries_search, text_digest
+from esfusion.vectors.index import GONE, LIVE, Entry, NoVectors, digest, digest_at, entries_search
 from esfusion.vectors.layout import Layout
 from esfusion.vectors.making import PLAIN_TEXT, DocumentEmbedder, Embedded, embedded_in, is_of_this_model
 from esfusion.vectors.recipe import Recipe, has_text
@@ -41,7 +41,7 @@ class DocumentEntry(NamedTuple):
             return None
         filters = {column.name: column.values_in(source) for column in layout.columns.values()}
         details = {"text": recipe.text_key(texts), "filters": filters}
-        about = (hit["_id"], text_digest(texts), recipe.paths)
+        about = (hit["_id"], digest_at(source, recipe.paths), recipe.paths)
         return cls(Entry(digest(32, dumps([about, details]).decode()), *about), details, texts, source)
 
 

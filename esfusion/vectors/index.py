@@ -40,6 +40,11 @@ def text_digest(texts: Sequence[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+def digest_at(source: Json, paths: Sequence[str]) -> str:
+    """Returns the digest of a document's text with any markup, which a search has no time to remove."""
+    return text_digest([text_at(source, path) for path in paths])
+
+
 class Entry(NamedTuple):
     key: str  # its `_id`, a hash of all that it stands for
     id: str  # of the document
@@ -86,7 +91,7 @@ def entry_of(source: Json, entries: Sequence[Entry]) -> Entry | None:
     paths, found = None, None
     for entry in entries:
         if entry.paths != paths:
-            paths, found = entry.paths, text_digest([text_at(source, path) for path in entry.paths])
+            paths, found = entry.paths, digest_at(source, entry.paths)
         if found == entry.digest:
             return entry
     return None

@@ -60,7 +60,7 @@ class Layout:
             origin = origins.get(origin, origin)
             return [path for path in sorted(fields) if origin in fields[path].get("copy_to", ())] + [origin]
 
-        texts = tuple(dict.fromkeys(path for name in rule.fields for path in paths_of(name)))
+        texts = tuple(dict.fromkeys(path for name in rule.embedded for path in paths_of(name)))
         recipes = tuple(Recipe(each, texts) for each in (rule, *rule.others))
         mapped = {name: fields[fields[name].get("path", name)] for name in rule.filter_fields if name in fields}
         columns = {name: Column.of(name, spec, paths_of(name)) for name, spec in mapped.items()}

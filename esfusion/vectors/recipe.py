@@ -6,6 +6,7 @@ If anything here changes what a digest is made of, every user pays for embedding
 
 import functools
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ VERSION = "1"
 SUFFIX = "_fingerprint"  # after the name of the vector's field
 _WEIGHTS = ("model.onnx", "onnx/model.onnx", "model.safetensors")
 _SAMPLED_BYTES = 2**20
+_TAG = re.compile(r"</[a-z][\w:-]*>|<(br|p|hr|li) ?/?>|<img\s|<!--", re.IGNORECASE)
 # In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
 # vectors are esfusion's alone, or shared with an application that had written some and so expects to see them.
 MARK, OWN, SHARED = "esfusion", "own", "shared"
@@ -75,7 +77,7 @@ class Recipe:
         return (self.rule.embedder.document_prefix or "") + (self.rule.embedder.document_options or "")
 
     def texts(self, source: Json) -> list[str]:
-        return [text_at(source, path) for path in self.paths]
+        return [prose_at(source, path) for path in self.paths]
 
     def fingerprint(self, texts: list[str]) -> str:
         return self.prefix + text_digest(texts)
@@ -96,6 +98,19 @@ class Recipe:
 def vector_index_of(rule: TextRule) -> VectorIndex:
     name = f"{VECTOR_INDICES}{rule.vector_index.name}-{model_prefix(rule.embedder)[2:10]}"
     return VectorIndex(f"{name}-passages" if rule.passages else name, has_passages=bool(rule.passages))
+
+
+def prose_at(source: Json, path: str) -> str:
+    return without_markup(text_at(source, path))
+
+
+def without_markup(text: str) -> str:
+    """Returns what a reader of HTML sees. Any other text stays as it is, though it may hold `a<b` or `List<T>`."""
+    if not _TAG.search(text):
+        return text
+    import html_text  # which is slow to import
+
+    return str(html_text.extract_text(text.encode(errors="replace").decode()))
 
 
 def has_text(texts: list[str]) -> bool:

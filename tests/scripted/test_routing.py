@@ -48,7 +48,7 @@ FORWARDS = [
     ("native", {}, summed(fusion="compat"), True),  # Elasticsearch adds them up itself
     ("nothing_to_fuse", {}, TEXT | {"fusion": "rrf"}, False),
     ("no_text", TEXT_RULE, {"query": {"term": {"colour": "red"}}}, False),
-    ("two_texts", TEXT_RULE, {"query": {"bool": {"must": [match("fox"), match("dog")]}}}, False),
+    ("two_texts", TEXT_RULE, {"query": {"bool": {"must": [match("red fox"), match("dog")]}}}, False),
     ("has_vectors", TEXT_RULE, {"query": {"bool": {"should": [match(), knn_query()]}}}, False),
     ("no_profile", TEXT_RULE, summed(), False),
     ("raw_scores", PROFILE_RULE, summed(min_score=2), False),

@@ -203,6 +203,45 @@ def test_nothing_that_a_restriction_excludes_is_anywhere_in_a_response(request, 
     assert widened > count / 10
 
 
+def in_lucenes_syntax(rng, words, name):
+    """Returns a query for these words in one shop, with `{}` in their place, and the words as they are written."""
+    others = [each for each in SHOPS if each != name]
+    only = rng.choice(
+        [
+            *(f"shop:{name}", f"shop:({name})", f'tenant:"{name}"', f"+shop:{name[:3]}*", f"(shop:{name} OR shop:x)"),
+            *(f"NOT tenant:({' OR '.join(others)})", "-shop:{} AND -shop:{}".format(*others), f"(shop:{name})"),
+            f"number:[{SHOPS.index(name)} TO {SHOPS.index(name)}]",
+        ]
+    )
+    written = rng.choice(["({})", "text:({})", "(({}))"]).format(rng.choice([" ", " AND ", " OR "]).join(words))
+    query, joiner = "{}", rng.choice([" AND ", " AND ", " && ", "  AND\n"])
+    for operand in rng.sample([only, "NOT kind:k9", "_exists_:mark"], 3):
+        if operand == only or rng.random() < 0.3:
+            query = rng.choice(["{}", "({})"]).format(joiner.join(rng.sample([query, operand], 2)))
+    return query, written
+
+
+def test_what_restricts_in_lucenes_syntax_holds_for_the_added_hits(request, shop, store):
+    entry, direct = store(False), ProxyEntry(shop.engine.url)
+    widened, count = 0, 600 if request.config.getoption("--thorough") else 60
+    for number in range(count):
+        rng, name = random.Random(number), SHOPS[number % 3]
+        shape, words = in_lucenes_syntax(rng, rng.sample([*WORDS[:3], name], rng.randint(1, 2)), name)
+        settings, repeats = {"default_field": "text", "default_operator": rng.choice(["AND", "OR"])}, rng.random() < 0.2
+
+        def search(entry, words, shape=shape, settings=settings, repeats=repeats, **more):
+            query = {"query_string": {"query": shape.format(words), **settings}}
+            if repeats:  # as a filter, beside the words alone
+                query = {"bool": {"should": {"query_string": {"query": words, **settings}}, "filter": query}}
+            return marks_in(entry.search(shop.name, {"query": query, "size": 30, **more}))
+
+        plain, allowed = search(direct, words), search(direct, "*:*")
+        shown = search(entry, words, fusion={"floor": "none", "loosen": True})
+        assert plain <= shown <= allowed, (shape, words, settings)
+        widened += shown > plain
+    assert widened > count / 5
+
+
 @pytest.mark.usually_on("opensearch")
 @pytest.mark.parametrize("kind", ["query_string", "simple_query_string"])
 def test_a_word_that_the_user_excludes_stays_excluded(shop, store, kind):

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--request", type=Path, metavar="FILE", help="explain what becomes of this search, in place of checking indices"
     )
+    parser.add_argument("--proxy", metavar="URL", help="a running proxy, to ask what it has fused (default: `listen`)")
     parser.epilog = "It changes nothing in the cluster, and exits with 1 if a check fails."
 
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         console.out(f"{finding.level:<5} {printable(f'{finding.subject}: {finding.text}')}", style=style)
 
     logging.getLogger("esfusion").addHandler(logging.NullHandler())  # its warnings would repeat the findings
-    examine(config, indices, report, request)
+    examine(config, indices, report, request, args.proxy)
     return 1 if "fail" in levels else 0
 
 

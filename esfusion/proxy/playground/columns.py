@@ -42,7 +42,7 @@ def _is_a_candidate(hit: Json) -> bool:
 
 def _controls(setting: Setting, text: str) -> Json:
     profile, rule = setting.profile, setting.rule.with_vectors(setting.profile.vector_field)
-    search, _ = text_search({"query": setting.query(text)}, {}, rule, [Text(text, rule.fields)])
+    search, _ = text_search({"query": setting.query(text)}, {}, rule, [Text(text, rule.fields)], {})
     traits = traits_of(search.root.children)
     legs = leg_rules(profile.rule, [leg.kind for leg in traits], ("fusion",), None, [leg.id for leg in traits])
     normalizers = {leg.normalizer.name for leg in legs}

@@ -39,7 +39,10 @@ def ranked(lexical, vectors, query, score_of=lambda cosines: (1 + cosines) / 2, 
     ]
     fused = fuse(AUTO, "", screen(AUTO, lists, traits, leg_rules(AUTO.rule, ["lexical", "knn"], ())), {})
     head = head_of(AUTO, fused, traits)
-    sources = {key: {"text": "something else"} for key in head.keys}
+    sources = {
+        key: {"text": text if lexical[key] == lexical.max() > 3 * lexical.mean() else "something else"}
+        for key in head.keys
+    }
     return refine(AUTO, fused, traits, head, Evidence(sources, {}, {key: packed([vectors[key]]) for key in head.keys}))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from esfusion.request.text import free_texts
+from esfusion.request.text import FreeText, free_texts
 from tests.indices import RED, match
 
 
@@ -21,9 +21,61 @@ def test_operators_are_text_only_where_they_are_switched_off(text):
     assert texts({"simple_query_string": {"query": text, "flags": "NONE"}}) == [text]
 
 
-@pytest.mark.parametrize("text", ["text:fox", "fox AND dog", "fo?", "[1 TO 5]", "/fox/"])
-def test_query_string_has_more_syntax(text):
-    assert texts({"query_string": {"query": text}}) == []
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *(
+            "text2:fox",
+            "fo?",
+            "red f?x",
+            "red fox 12?",
+            "[1 TO 5]",
+            "/fox/",
+            "(red fo*) AND a:b",
+            "(red AND fox",
+            "AND",
+        ),
+        *("(red fox) AND (acme)", "(fox) AND text:(acme)", "(red fox) OR a:b", "red fox a:b", "NOT fox", "a:b AND c:d"),
+        *("(fox) AND a:b || c:d", "a:b AND !fox", "fox^2 AND a:b", "(" * 900 + "fox" + ")" * 900 + " AND a:b"),
+    ],
+    ids=lambda typed: typed[:30],
+)
+def test_a_query_string_in_doubt_has_no_text(typed):
+    assert texts({"query_string": {"query": typed, "default_field": "text"}}) == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "operator", "words", "requires_all", "rest"),
+    [
+        ("where is my fox?", "or", "where is my fox?", False, None),
+        ("(where is it?) AND a:b", "or", "where is it?", False, "*:* AND a:b"),
+        ("(red AND fox)", "or", "red fox", True, None),
+        ("text:(red OR fox)", "or", "red fox", False, None),
+        ("(red fox) AND colour:(dark AND red)", "or", "red fox", False, "*:* AND colour:(dark AND red)"),
+        ("(((red AND fox) AND a:b) AND NOT (c:d))", "or", "red fox", True, "(( *:* AND a:b) AND NOT (c:d))"),
+        ("n:[1 TO 5] AND (c\\+\\+ (book))", "or", "c++ book", False, "n:[1 TO 5] AND *:*"),
+        ('(red fox "big tail" NOT dog)', "and", "red fox", True, '( *:* *:* "big tail" NOT dog)'),
+    ],
+)
+def test_a_query_string_gives_up_its_words_and_keeps_the_rest(typed, operator, words, requires_all, rest):
+    query = {"query_string": {"query": typed, "default_field": "text", "default_operator": operator}}
+    finder = FreeText(*free_texts(query, ["text"]), ["text"])
+    kept = [" ".join(each["query_string"]["query"].split()) for each in finder.restrictions_of(query)]
+    assert (finder.text.words, finder.requires_every_word(query), kept) == (words, requires_all, [rest] * bool(rest))
+
+
+@pytest.mark.parametrize(
+    ("place", "more", "requires_all"),
+    [("must", {}, True), ("should", {}, False), ("should", {"minimum_should_match": 2}, True)],
+)
+def test_a_clause_for_each_word_is_one_text_also_in_each_of_several_fields(place, more, requires_all):
+    def in_field(name):
+        return {"bool": {place: [{"match": {name: word}} for word in ("red", "fox")], **more}}
+
+    query = {"dis_max": {"queries": [in_field("text"), in_field("title")]}}
+    finder = FreeText(*free_texts(query, ["text", "title"]), ["text", "title"])
+    assert (finder.text.words, finder.requires_every_word(query)) == ("red fox", requires_all)
+    assert "fox" not in str(finder.restrictions_of(query))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +83,7 @@ def test_query_string_has_more_syntax(text):
     [
         ({"bool": {"must": match("red fox"), "should": match("organic")}}, ["red fox"]),
         ({"bool": {"should": [match("the red fox"), match("Red Fox")]}}, ["the red fox"]),
-        ({"bool": {"should": [match("fox"), match("dog")]}}, ["fox", "dog"]),
+        ({"bool": {"should": [match("red fox"), match("dog")]}}, ["red fox", "dog"]),
         ({"bool": {"must": [match("fox"), match("fox dog")]}}, ["fox", "fox dog"]),
         ({"bool": {"must": RED, "filter": match()}}, []),
         ({"bool": {"must_not": match()}}, []),
