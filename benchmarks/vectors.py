@@ -1,7 +1,6 @@
 """What keeping vectors costs, against what an application would otherwise do. Each part takes under two minutes."""
 
 import argparse
-import json
 import random
 import statistics
 import subprocess
@@ -79,17 +78,6 @@ def _seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def real_model(bench: Bench) -> list[Any]:
-    """Both sides include the start of a process and the loading of the model."""
-    texts = texts_of(1500, words=120)
-    (file := bench.folder / "texts.json").write_text(json.dumps(texts))
-    code = f"""import json; from esfusion.models.embedder import Embedder
-Embedder({MODEL!r}).embed(json.load(open({str(file)!r})), documents=True)"""
-    alone = _seconds(subprocess.check_call, [sys.executable, "-c", code])
-    ours = _seconds(bench.embed, bench.index(texts), MODEL)
-    return ["Documents a second with a real model, against the model alone", len(texts) / ours, len(texts) / alone]
-
-
 def instant_model(bench: Bench) -> list[Any]:
     if bench.cluster.engine.name == "OpenSearch":
         from opensearchpy import OpenSearch as Client
@@ -157,14 +145,14 @@ def searches(bench: Bench) -> list[Any]:
     with running_proxy(folder=bench.folder, config=bench.config(MODEL)) as proxy:
         with bench.embedding(index, MODEL) as process:
             time.sleep(8)
-            p95(proxy.url, 5)  # warms up, and finds the cut-off
+            p95(proxy.url, 5)  # warms up
             during = p95(proxy.url, 12)
             assert process.poll() is None, "the backfill has ended too soon"
         time.sleep(2)
         return ["A text search's p95 ms during a backfill, against none", during, p95(proxy.url, 10)]
 
 
-PARTS = {each.__name__: each for each in (real_model, instant_model, bulk, searches)}
+PARTS = {each.__name__: each for each in (instant_model, bulk, searches)}
 
 
 def main() -> None:

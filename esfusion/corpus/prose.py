@@ -93,4 +93,4 @@ def _by_itself(name: str, spec: Json, texts: Sequence[str]) -> Choice:
         return Choice(False, False, "holds short labels, which searches filter by or look up")
     if len(set(texts)) < len(texts) / 10 and length < 8 and not _TITLE.search(name):
         return Choice(False, False, "holds the same few values")
-    return Choice(True, True, f"holds prose of about {max(1, round(length))} words", texts)
+    return Choice(True, True, f"holds prose of about {length:.0f} words" if length >= 3 else "holds titles", texts)

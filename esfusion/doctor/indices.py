@@ -17,7 +17,14 @@ from esfusion.doctor.rules import check_names
 from esfusion.doctor.traffic import check_traffic
 from esfusion.doctor.vectors import VectorCheck
 from esfusion.engines.identify import probe_search, reached_an_index
-from esfusion.engines.mappings import TEXT_TYPES, alias_filters, index_settings, indices_lacking, read
+from esfusion.engines.mappings import (
+    TEXT_TYPES,
+    alias_filters,
+    fields_covered_by,
+    index_settings,
+    indices_lacking,
+    read,
+)
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
@@ -113,7 +120,10 @@ class IndexCheck:
         mapping = yield from _read_mapping(target_of(self._pattern))
         self._check_rule_overlap(mapping.indices)
         if (counts := self._checkup.traffic.get(self._pattern)) is not None:
-            check_traffic(counts, self._text_rule, mapping.of_type(TEXT_TYPES), self.notes)
+            listed = self._text_rule.fields if self._text_rule else ()
+            covered = yield from fields_covered_by(listed, target_of(self._pattern), {})
+            by_words = {name for name, kinds in mapping.types.items() if kinds <= set(TEXT_TYPES)}
+            check_traffic(counts, self._text_rule, by_words - {*listed, *covered}, self.notes)
         surveyed = yield from self._survey()
         own = next((each for each in surveyed if each.rule is self._text_rule), None)
         if not (fields := self._check_fields(mapping, own)):

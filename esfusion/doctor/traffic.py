@@ -43,8 +43,8 @@ def ask_proxy(config: Config, given: str | None, notes: Notes) -> Mapping[str, C
     return counts
 
 
-def check_traffic(counts: Counts, rule: TextRule | None, text_fields: Collection[str], notes: Notes) -> None:
-    """`text_fields` are those that the index searches by their words."""
+def check_traffic(counts: Counts, rule: TextRule | None, uncovered: Collection[str], notes: Notes) -> None:
+    """`uncovered` are the index's text fields that the rule does not cover."""
     fused = sum(count for (outcome, _, _), count in counts.items() if outcome == "fused")
     if not (total := counts.total()):
         return notes.ok("the proxy has had no search for it yet")
@@ -57,7 +57,7 @@ def check_traffic(counts: Counts, rule: TextRule | None, text_fields: Collection
         if reason == REQUIRED_WORDS:
             fix = "If that is a search box and no look-up, give its profile `loosen: true`"
             notes.ok(f"{searches} required every word, and gained no hits by meaning. {fix}")
-        elif rule and reason == "no_text" and (unlisted := [name for name in fields if name in text_fields]):
+        elif rule and reason == "no_text" and (unlisted := [name for name in fields if name in uncovered]):
             fix = f"If users type that text, set `text_fields: {_listed(rule.fields, unlisted)}`"
             notes.problem("warn" if fused else "fail", said, f"{fix} and `embed_fields: {_listed(rule.embedded)}`")
         elif rule and reason == "narrow_filter" and fields:

@@ -5,6 +5,7 @@ and keys, and any other clause stays whole. So does one that may only happen to 
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -53,6 +54,8 @@ _EVERYTHING: Json = {"match_all": {}}
 
 _CODE = re.compile(r"(?=\S*[^\W\d])(?=(?:\S*?\d){3})\w(?:\S*\w)?")  # a word with a letter and several digits
 
+# These show no count to click on, as for the ends of a price slider.
+_METRICS = ("min", "max", "avg", "sum", "stats", "extended_stats", "percentiles", "cardinality", "value_count")
 _AROUND_ONE = WRAPPERS | {"constant_score": "filter"}
 # What stands in a click's place, since `should` clauses count for more in a `bool` that has no others.
 _NEUTRAL = {"must": "match_all", "filter": "match_all", "must_not": "match_none"}
@@ -126,10 +129,10 @@ class FreeText:
 
         required, optional = verdicts("must", "filter", WRAPPERS.get(kind, "query")), verdicts("should", "queries")
         least = str(spec.get("minimum_should_match", 0))
-        if self.text.by_word and (len(required) > 1 or (len(optional) > 1 and least in ("100%", str(len(optional))))):
-            return True
+        if least in ("100%", str(len(as_list(spec.get("should"))))) and least != "0":
+            required, optional = required + optional, []
         one_is_needed = optional and (not required or least != "0")
-        return any(required) or bool(one_is_needed and all(optional))
+        return any(required) or (self.text.by_word and len(required) > 1) or bool(one_is_needed and all(optional))
 
     def restrictions_of(self, query: Any) -> list[Json]:
         """Returns what a query would still require if the text matched every document."""
@@ -328,8 +331,9 @@ def is_only_codes(text: str) -> bool:
 
 def without_clicks(query: Any, aggs: Any, text: FreeText) -> Any:
     """Returns a query as it was before any click on a facet: a filter on a field that is also aggregated on."""
-    named = {value for key, value in members_in(aggs) if key == "field" and isinstance(value, str)}
-    faceted = named | fields_in([aggs]) - {"field"}
+    named = Counter(value for key, value in members_in(aggs) if key == "field" and isinstance(value, str))
+    metrics = (spec for kind, spec in members_in(aggs) if kind in _METRICS and isinstance(spec, dict))
+    faceted = set(named - Counter(str(spec.get("field")) for spec in metrics)) | fields_in([aggs]) - {"field"}
 
     def is_click(each: Any) -> bool:
         in_syntax = (field_picked_by(str(spec.get("query"))) for spec in find(each, "query_string"))

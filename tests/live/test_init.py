@@ -101,10 +101,10 @@ def test_doctor_tells_what_share_a_running_proxy_has_fused(engine, make_index, t
                 http(proxy.url, "POST", f"/{index}/_search", {"query": query})
             return diagnose(tmp_path, capsys, config, "--proxy", proxy.url)
 
-        found = after({"match": {"notes": "fox"}}, {"match": {"colour": "red"}})
+        found = after({"match": {"notes": "fox"}}, {"match_phrase": {"text": "a fox"}})
         assert found.says("ok", f"index {index}", "fused 0% of its searches (0 of 2)")
         assert found.says("fail", f"index {index}", 'text_fields: ["text", "notes"]')
-        assert '"colour"' not in str(found)
+        assert found.says("ok", f"index {index}", "1 search on text, forwarded; reason=no_text")
         found = after({"match": {"text": "fox"}}, {"match": {"text": {"query": "red fox", "operator": "and"}}})
         assert found.says("ok", f"index {index}", "fused 50% of its searches (2 of 4)")
         assert found.says("warn", f"index {index}", "1 search on notes, forwarded; reason=no_text")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from esfusion.request.text import FreeText, free_texts
+from esfusion.request.text import FreeText, free_texts, without_clicks
 from tests.indices import RED, match
 
 
@@ -92,3 +92,17 @@ def test_a_clause_for_each_word_is_one_text_also_in_each_of_several_fields(place
 )
 def test_the_text_is_what_the_query_ranks_by(query, expected):
     assert texts(query) == expected
+
+
+def test_a_clause_that_requires_every_word_counts_if_all_clauses_must_match():
+    strict = {"match": {"text": {"query": "red fox", "operator": "and"}}}
+    finder = FreeText(*free_texts(strict, ["text"]), ["text"])
+    queries = [{"bool": {"should": [strict, match("red fox")], "minimum_should_match": least}} for least in (1, 2)]
+    assert list(map(finder.requires_every_word, queries)) == [False, True]
+
+
+@pytest.mark.parametrize("click", [RED, {"query_string": {"query": 'colour:"red"'}}])
+@pytest.mark.parametrize(("kinds", "is_click"), [(["terms"], True), (["stats"], False), (["max", "terms"], True)])
+def test_a_filter_is_a_click_only_if_an_aggregation_shows_counts_for_its_field(click, kinds, is_click):
+    query, aggs = {"bool": {"must": match(), "filter": click}}, {kind: {kind: {"field": "colour"}} for kind in kinds}
+    assert (without_clicks(query, aggs, FreeText(*free_texts(query, ["text"]), ["text"])) != query) == is_click
