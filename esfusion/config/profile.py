@@ -19,7 +19,7 @@ MAX_DEPTH = 10_000  # the engines' own limit on a kNN search's k
 MAX_HEAD = 200  # the most documents that a stage may fetch whole
 _BEST, _WEIGHED_DEPTH = 20, 50  # the hits of each leg that `auto` weighs, and those that it fuses
 _MOST_FIELDS = 100  # each is looked for in each of those
-_MOST_GROUP_FIELDS = 10
+_MOST_GROUP_FIELDS, _MOST_PASSAGES = 10, 100
 
 SETTINGS = (
     "profile",
@@ -33,6 +33,7 @@ SETTINGS = (
     "refine",
     "weigh",
     "rerank",
+    "passages",
     "classes",
     "fitted",
     "fitted_on",
@@ -48,7 +49,8 @@ _ALLOWED = {
     "lexical": (),
     "own": tuple(setting for setting in SETTINGS if setting not in ("profile", "compat_version")),
 }
-_NOT_FITTED = ("vector_field", "loosen", "floor", "dedup_by", "max_per", "rerank", "on_leg_failure", "explain")
+_ON_HITS = ("dedup_by", "max_per", "rerank", "passages")
+_NOT_FITTED = ("vector_field", "loosen", "floor", *_ON_HITS, "on_leg_failure", "explain")
 
 
 Rerankers = Mapping[str, RerankerSpec]
@@ -78,6 +80,7 @@ class Profile:
     refine: int
     weighs: bool  # refining sets each leg's weight for the query
     rerank: Rerank | None
+    passages: int  # how many of the best passages of all hits the response lists
     degrade: bool
     explain: bool
     compat_version: tuple[int, int] | None
@@ -140,6 +143,7 @@ def _build(
         refine=refine,
         weighs=weigh and bool(refine) and _sums_shares(rule),
         rerank=None if rerank is None else _rerank(rerank, rerankers, (*path, "rerank")),
+        passages=checks.whole(stated.get("passages", 0), (*path, "passages"), 0, _MOST_PASSAGES),
         classes=read_classes(stated.get("classes", False), (*path, "classes")),
         stored=stored,
         fitted_on=checks.text(stated["fitted_on"], (*path, "fitted_on")) if "fitted_on" in stated else None,

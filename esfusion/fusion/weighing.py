@@ -45,11 +45,11 @@ _MOST_CHARACTERS = 2000  # only this much of each hit's text is read
 _MOST_WORDS = 16
 _SHORTEST_WORD, _STEM, _AT_A_GAP = 4, 5, 3  # in letters
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, so two characters stand for one.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|\d+(?:[./]\d+)*|[^\W\d_{_UNSPACED}]+")
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
-_OTHER_MARKS = re.compile(rf"[^\w\x00-\x7f{_UNSPACED}]")
-_MARKS_AS_SPACES = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|\d+(?:[./]\d+)*|[^\W\d_{UNSPACED}]+")
+_IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
+_OTHER_MARKS = re.compile(rf"[^\w\x00-\x7f{UNSPACED}]")
+MARKS_AS_SPACES = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
 
 
 class Votes(NamedTuple):
@@ -184,7 +184,7 @@ def wording_in(texts: Sequence[str], query: str) -> Wording:
 
 def _spaced(text: str) -> bytes:
     """Returns a text with a space in the place of each mark."""
-    return (text if text.isascii() else _OTHER_MARKS.sub(" ", text)).encode().translate(_MARKS_AS_SPACES)
+    return (text if text.isascii() else _OTHER_MARKS.sub(" ", text)).encode().translate(MARKS_AS_SPACES)
 
 
 def _by_rarity(holds: NDArray[np.bool_]) -> NDArray[np.float64]:

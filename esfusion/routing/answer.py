@@ -12,7 +12,7 @@ from esfusion.engines.elasticsearch import deprecation_warnings
 from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import index_names, indices_in_pit
 from esfusion.engines.memory import LONG, Fact
-from esfusion.errors import EsfusionError, OverLimit, Unsupported
+from esfusion.errors import EsfusionError, OverLimit, SettingError, Unsupported
 from esfusion.request.body import Body, may_concern_esfusion, read_body
 from esfusion.request.parse import Parsed
 from esfusion.request.search import Search
@@ -44,7 +44,8 @@ from esfusion.wire import OUTCOME_HEADER, Json, Plan, Refused, Reply, Request, d
 log = logging.getLogger("esfusion")
 
 _PIT = Fact[tuple[list[str], IndexRule | None]]("indices and rule of a point in time", LONG, of_target=False)
-_A_PASSAGE = {"hits": {"hits": [{"_passages": [dict.fromkeys(("text", "field", "start", "end", "score"), 1)]}]}}
+_A_PASSAGE = dict.fromkeys(("text", "field", "start", "end", "score"), 1)
+_WITH_PASSAGES = {"hits": {"hits": [{"_passages": [_A_PASSAGE]}]}, "passages": [_A_PASSAGE | {"_index": 1, "_id": 1}]}
 
 
 def plan_search(call: Call, raw: bytes) -> Planned:
@@ -218,23 +219,24 @@ def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
 def _with_passages(call: Call, request: Parsed, answered: Reply | Forwarded) -> Plan[Reply | Forwarded]:
     """Adds `_passages` to each hit, however it was found, if the rule has passages and the response can show them."""
     search, rule = request.search, request.rule
+    wanted = request.choices.profile(call.config, "auto").passages if search else 0
+    if wanted and not (rule and rule.passages):
+        raise SettingError(("fusion", "passages"), "needs a rule for the index that has `passages`")
     if not (search and rule and rule.passages and request.shows_documents):
         return answered
-    if "format" in search.view.features or not filtered(_A_PASSAGE, call.params.get("filter_path", "")):
+    if "format" in search.view.features or not filtered(_WITH_PASSAGES, call.params.get("filter_path", "")):
         return answered
     reply = answered if isinstance(answered, Reply) else (yield from search_as_it_is(call, answered))
-    if not reply.ok or not reply.body["hits"]["hits"]:
+    if not reply.ok or not (wanted or reply.body["hits"]["hits"]):
         return reply
     try:
         index = yield from look_up(call.facts, search, call.config, call.rule)
         job = make_job(search, BUILT_IN["rrf"], index, call.config, rule)
     except (EsfusionError, Refused):  # its documents cannot be read as the request would read them
         return reply
-    session = Session(
-        job, Attempt.at(job, is_last=True), QueryVectors(rule, call.headers, request.to_embed, only_cached=True)
-    )
-    hits = yield from with_passages(session, reply.body["hits"]["hits"])
-    return replace(reply, body=reply.body | {"hits": reply.body["hits"] | {"hits": hits}})
+    vectors = QueryVectors(rule, call.headers, request.to_embed, only_cached=True)
+    session = Session(job, Attempt.at(job, is_last=True), vectors)
+    return replace(reply, body=(yield from with_passages(session, reply.body, wanted)))
 
 
 def _summary(error: EsfusionError | Refused) -> str:

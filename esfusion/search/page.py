@@ -198,6 +198,8 @@ def respond(
         hit = {name: value for name, value in found.items() if name not in unasked}
         if key in by_meaning:
             hit["matched_queries"] = _with_name(job, hit.get("matched_queries"), MEANING)
+        if key in session.passages:
+            hit["_passages"] = session.passages[key]
         if format_score:
             hit["_score"] = format_score(ranked.scores.get(key, 0.0))
         # A sort may leave the score out, and the engines write one that is not finite as text.

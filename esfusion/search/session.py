@@ -144,6 +144,7 @@ class Session:
             params["preference"] = f"esfusion-{job.checksum}"
         self.preference = params["preference"] if self._chooses_copies else None
         self.entries: dict[str, dict[DocKey, Entry | None]] = {}  # that came with their vectors, by vector index
+        self.passages: dict[DocKey, list[Json]] = {}  # that a reranker has scored, and that the caller may see
         self.params: Mapping[str, str] = params
         self._index = "" if job.view.pit else self.facts.target  # a point in time names its own
 

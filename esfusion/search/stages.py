@@ -15,8 +15,9 @@ from esfusion.request.queries import as_number
 from esfusion.request.search import Compound, Diversity, Leg, Pins, Reranking
 from esfusion.search.documents import read_documents, read_vectors
 from esfusion.search.legs import Candidates
-from esfusion.search.passages import passages_in
+from esfusion.search.passages import may_show_in, passages_in
 from esfusion.search.session import Job, RerankerFailed, Session, SubSearch, as_search_error, scored_hits
+from esfusion.vectors.recipe import titled
 from esfusion.wire import Json, Plan, Rerank, VectorOf
 
 _BEST_ORGANIC = 2.0**127  # Elasticsearch caps other scores here, and the pins stand just above
@@ -36,18 +37,13 @@ def rerank(
     if not (head := list(organic)[: settings.top]):
         return candidates, ranked
     candidates = yield from read_documents(session, candidates, head)
-    sources = list(map(candidates.source_of, head))
-    if job.text_rule and job.text_rule.passages and not settings.fields:
-        found = yield from passages_in(
-            session,
-            [
-                (candidates.documents.get(key, {}).get("_id", ""), source)
-                for key, source in zip(head, sources, strict=True)
-            ],
-        )
-        texts = ["\n".join(each["text"] for each in passages) for passages in found]
+    cutting = job.text_rule.passages if job.text_rule and not settings.fields else None
+    if cutting:  # each passage is read by itself, and the best one scores its hit
+        whole = [{**candidates.documents.get(key, {}), "_source": candidates.source_of(key)} for key in head]
+        found = yield from passages_in(session, whole, max(cutting.per_hit, job.profile.passages))
     else:
-        texts = ["\n".join(texts_in(source, fields)) for source in sources]
+        found = [("", [{"text": "\n".join(texts_in(candidates.source_of(key), fields))}]) for key in head]
+    texts = [titled(title, each["text"]) for title, own in found for each in own or [{"text": ""}]]
     if not any(texts):
         raise SettingError(("fusion", "rerank", "fields"), f"no hit has text in its `_source` at {', '.join(fields)}")
     (reply,) = yield [Rerank(settings.model, query, texts)]
@@ -56,9 +52,15 @@ def rerank(
             raise RerankerFailed(as_search_error(reply))
         session.health.fail_leg("rerank", reply)
         return candidates, ranked
-    scores = dict(zip(head, reply.body, strict=True))
-    if min_score and min_score > 0:  # it is for the model's own scores, so a hit that the model has not read fails it
-        organic, scores = {}, {key: score for key, score in scores.items() if score >= min_score}
+    given, scores, may_show = iter(reply.body), {}, may_show_in(job)
+    least = min_score if min_score and min_score > 0 else -math.inf
+    for key, (_, own) in zip(head, found, strict=True):
+        scored = sorted((each | {"score": next(given)} for each in own or [{}]), key=lambda each: -each["score"])
+        scores[key] = scored[0]["score"]
+        if cutting and own:
+            session.passages[key] = [each for each in scored if each["score"] >= least and may_show(each["field"])]
+    if least > 0:  # it is for the model's own scores, so a hit that the model has not read fails it
+        organic, scores = {}, {key: score for key, score in scores.items() if score >= least}
     return candidates, replace(ranked, scores=pinned | on_top(organic, scores))
 
 

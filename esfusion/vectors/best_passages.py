@@ -1,106 +1,146 @@
-"""Picks the passages of one document that answer a query best, by their words and their meaning together."""
+"""Picks the passages of some documents that answer a query best, by their words and their meaning together.
 
-import math
+All the documents' passages are scored as one collection, so their scores compare. A document may be a book, so no
+Python code runs for each word, and only the best passages are ever cut out of their text.
+"""
+
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from stringzilla import Str
 
 from esfusion.config.settings import TextRule
 from esfusion.engines.source import values_at, vectors_at
+from esfusion.fusion.weighing import MARKS_AS_SPACES, UNSPACED
 from esfusion.vectors.index import Entry
 from esfusion.vectors.passages import cut_by_length
-from esfusion.vectors.recipe import Recipe, prose_at
+from esfusion.vectors.recipe import Recipe, prose_at, title_among
 from esfusion.wire import Json
 
-# Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-_STEM = 5  # letters, which stands in for stemming in any language
-_K1, _B = 1.2, 0.75  # BM25's usual constants
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")  # without spaces, each character counts as a word
+_MOST_WORDS, _STEM, _SHORTEST_STEM = 32, 5, 4  # a word's first letters stand in for stemming in any language
+_K1 = 1.2  # BM25's usual constant. Passages are of about one length
+_COMMON = 200  # a term tells nothing if it is there this often, and more often than there are passages
+# The shares in a passage's score. `python -m benchmarks.passages` measures what they find.
+_MEANING, _WORDS, _PAIRS, _DOCUMENT = 0.4, 0.4, 0.12, 0.08
 
 
-class Passage(NamedTuple):
-    field: str
-    start: int
-    end: int
-    text: str
-    vector: Any = None
+class Cut(NamedTuple):
+    """One document's passages."""
+
+    texts: Mapping[str, str]  # by field
+    title: str
+    parts: Sequence[Sequence[Any]]  # each starts with its field, start and end
+    vectors: NDArray[np.float32] | None  # a row for each part
 
 
-def passages_of(rule: TextRule, source: Json, entry: Entry | None) -> list[Passage]:
+def cut_of(rule: TextRule, source: Json, entry: Entry | None, may_show: Callable[[str], bool]) -> Cut:
     """Returns a document's stored passages, or if they are not those of its text, new ones without vectors."""
     assert rule.passages
-    if entry:
-        parts, vectors = entry.details["parts"], list(entry.vectors())
-    else:  # the document may hold them itself
-        names = (f"{rule.stored_field}.{name}" for name in ("field", "start", "end", "key"))
-        parts, vectors = (
-            list(zip(*(values_at(source, name) for name in names), strict=False)),
-            vectors_at(source, rule.vector_field),
-        )
-    if not all(
-        isinstance(field, str) and isinstance(start, int) and isinstance(end, int) for field, start, end, _ in parts
-    ):
-        parts = []
-    texts = {field: prose_at(source, field) for field in dict.fromkeys([*(part[0] for part in parts), *rule.embedded])}
-    found = [Passage(field, start, end, texts[field][start:end]) for field, start, end, _ in parts]
-    if found and (entry or [Recipe(rule, ()).passage_key(each.text) for each in found] == [part[3] for part in parts]):
-        return (
-            [each._replace(vector=row) for each, row in zip(found, vectors, strict=True)]
-            if len(vectors) == len(found)
-            else found
-        )
-    return [
-        Passage(field, start, end, text[start:end])
-        for field, text in texts.items()
-        for start, end in cut_by_length(rule.passages, text)
-    ]
+    parts, vectors = (entry.details["parts"], entry.vectors()) if entry else _held_by(rule, source)
+    paths = entry.paths if entry else dict.fromkeys([*(part[0] for part in parts), *rule.embedded])
+    texts = {path: prose_at(source, path) for path in paths}
+    title = title_among(texts)
+    if not parts:
+        parts = [(at, *span) for at in texts if at != title for span in cut_by_length(rule.passages, texts[at])]
+    shown = set(filter(may_show, texts))
+    rows = [row for row, part in enumerate(parts) if part[0] in shown]
+    return Cut(texts, texts.get(title, ""), [parts[row] for row in rows], None if vectors is None else vectors[rows])
+
+
+def _held_by(rule: TextRule, source: Json) -> tuple[list[Any], Any]:
+    """Returns the parts and vectors that a document holds itself, if they are those of its text."""
+    names = (f"{rule.stored_field}.{name}" for name in ("field", "start", "end", "key"))
+    parts, recipe = list(zip(*(values_at(source, name) for name in names), strict=False)), Recipe(rule, ())
+    if any(list(map(type, part[:3])) != [str, int, int] for part in parts):
+        return [], None
+    texts = {field: prose_at(source, field) for field in {part[0] for part in parts}}
+    if any(recipe.passage_key(texts[field][start:end]) != key for field, start, end, key in parts):
+        return [], None
+    vectors = vectors_at(source, rule.vector_field)
+    return parts, np.array(vectors) if len(vectors) == len(parts) and len(set(map(len, vectors))) == 1 else None
 
 
 def best_passages(
-    rule: TextRule, passages: Sequence[Passage], query: str, vector: Sequence[float] | None
-) -> list[Json]:
-    """Returns a hit's `_passages`, the best first. A score is from 0 to 1, and compares passages of one document."""
-    assert rule.passages
-    signals = [word_scores(query, [each.text for each in passages])] if query and passages else []
-    if vector and passages and all(each.vector is not None and len(each.vector) == len(vector) for each in passages):
-        signals.append(meaning_scores(vector, [each.vector for each in passages]))
-    scores = np.mean([_from_0_to_1(each) for each in signals], axis=0) if signals else np.zeros(len(passages))
-    best = [
-        (passages[place], float(scores[place])) for place in np.argsort(-scores, kind="stable")[: rule.passages.per_hit]
-    ]
-    return [
-        {"text": each.text, "field": each.field, "start": each.start, "end": each.end, "score": round(score, 4)}
-        for each, score in best
-    ]
+    documents: Sequence[Cut], scores: Sequence[float], query: str, vector: Sequence[float] | None, most: int
+) -> list[list[Json]]:
+    """Returns the best passages of each document, best first, with scores from 0 to 1. `scores` are the documents'."""
+    counts = [len(each.parts) for each in documents]
+    if not any(counts):
+        return [[] for _ in documents]
+    words = _WORD.findall(query[:2000].lower())[:_MOST_WORDS]
+    by_terms, pairs = _bm25_among(documents), (f"{one[-3:]} {other[:3]}" for one, other in pairwise(words))
+    by_words = _from_0_to_1(by_terms(map(_term, words)))
+    total = _WORDS * by_words + _PAIRS * _from_0_to_1(by_terms(pairs))
+    total += _MEANING * _by_meaning(documents, vector, otherwise=by_words)
+    total += _DOCUMENT * np.repeat(np.maximum(scores, 0) / max(*scores, 1e-30), counts)
+
+    def shown(document: Cut, own: NDArray[Any], row: int) -> Json:
+        field, start, end, *_ = document.parts[row]
+        text, score = document.texts[field][start:end], round(float(own[row]), 4)
+        return {"text": text, "field": field, "start": start, "end": end, "score": score}
+
+    split = zip(documents, np.split(total, np.cumsum(counts)[:-1]), strict=True)
+    return [[shown(each, own, row) for row in np.argsort(-own, kind="stable")[:most]] for each, own in split]
 
 
-def word_scores(query: str, texts: Sequence[str]) -> NDArray[np.float64]:
-    """Returns BM25 among these texts alone, so a word that the whole document is about tells no passage apart."""
-    counts = [Counter(_terms(text)) for text in texts]
-    lengths = np.array([count.total() for count in counts])
-    damping = _K1 * (1 - _B + _B * lengths / max(1, lengths.mean()))
-    scores = np.zeros(len(texts))
-    for term in sorted(set(_terms(query)).intersection(set().union(*counts))):
-        found = np.array([count[term] for count in counts])
-        having = np.count_nonzero(found)
-        scores += math.log(1 + (len(texts) - having + 0.5) / (having + 0.5)) * found / (found + damping)
+def _term(word: str) -> str:
+    """Returns what to look for in a text that has spaces in the place of its marks."""
+    if re.match(f"[{UNSPACED}]", word):
+        return word
+    stem = word.removesuffix("s")[:_STEM]
+    return f" {stem}" if word.isalpha() and len(stem) >= _SHORTEST_STEM else f" {word} "
+
+
+def _bm25_among(documents: Sequence[Cut]) -> Callable[[Iterable[str]], NDArray[Any]]:
+    """Returns a function from terms to each passage's score. A title's words count for each of its passages."""
+    texts, spans, length = [""], [], 0
+    for each in documents:
+        own = [each.title, *each.texts.values()]
+        title, *starts, end = accumulate((len(text) + 1 for text in own), initial=length)
+        offsets = dict(zip(each.texts, starts, strict=True))
+        spans += [(offsets[at] + a, offsets[at] + z, title, title + len(each.title)) for at, a, z, *_ in each.parts]
+        texts, length = texts + own, end
+    # Each text follows a space, so a span starts where a term for its first word does.
+    whole = " ".join([*texts, ""]).replace("\u0130", "I").lower()  # the one letter that would become two
+    data, bounds = whole.encode(errors="replace").translate(MARKS_AS_SPACES), np.array(spans).T
+    if not whole.isascii():
+        bounds = np.flatnonzero(np.frombuffer(data, np.uint8) & 0xC0 != 0x80)[bounds]  # from characters to bytes
+    spaced = Str(data)
+
+    def scores(terms: Iterable[str]) -> NDArray[Any]:
+        total = np.zeros(len(spans))
+        for term in sorted(set(terms)):
+            if (count := spaced.count(term)) > max(_COMMON, len(spans)) or not count:
+                continue
+            at = -1
+            places = [at := spaced.find(term, at + 1) for _ in range(count)]
+            start, end, title_start, title_end = np.searchsorted(places, bounds)
+            found = end - start + title_end - title_start
+            having = np.count_nonzero(found)
+            total += np.log(1 + (len(spans) - having + 0.5) / (having + 0.5)) * found / (found + _K1)
+        return total
+
     return scores
 
 
-def meaning_scores(vector: Sequence[float], vectors: Sequence[Sequence[float]]) -> NDArray[np.float64]:
-    matrix = np.array(vectors, dtype=np.float64)
-    return np.asarray(matrix @ np.array(vector) / np.maximum(np.linalg.norm(matrix, axis=1), 1e-30))
+def _by_meaning(documents: Sequence[Cut], vector: Sequence[float] | None, otherwise: NDArray[Any]) -> NDArray[Any]:
+    """Returns each passage's cosine, scaled to run from 0 to 1. One without a vector goes by its words."""
+    query, cosines = np.array(vector or (), np.float32), []
+    for rows, parts in ((each.vectors, each.parts) for each in documents):
+        if rows is None or rows.shape[1] != len(query):
+            cosines.append(np.full(len(parts), np.nan))
+        else:  # without BLAS, which would wait for its threads
+            cosines.append(np.einsum("ij,j", rows, query) / np.sqrt(np.einsum("ij,ij->i", rows, rows) + 1e-30))
+    known, scaled = ~np.isnan(joined := np.concatenate(cosines)), otherwise.copy()
+    scaled[known] = _from_0_to_1(joined[known]) if known.any() else ()
+    return scaled
 
 
-def _terms(text: str) -> list[str]:
-    return [word[:_STEM] if word.isalpha() else word for word in _WORD.findall(text.casefold())]
-
-
-def _from_0_to_1(scores: NDArray[np.float64]) -> NDArray[np.float64]:
+def _from_0_to_1(scores: NDArray[Any]) -> NDArray[Any]:
     spread = np.ptp(scores)
     return (scores - scores.min()) / spread if spread else (scores > 0).astype(np.float64)

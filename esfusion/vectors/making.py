@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from esfusion.config.models import EmbedderSpec
 from esfusion.engines.source import values_at
 from esfusion.vectors.passages import cut
-from esfusion.vectors.recipe import Recipe, whole_text
+from esfusion.vectors.recipe import Recipe, titled, whole_text
 from esfusion.wire import Embed, Json, Plan, Refused, Reply, loads
 
 PLAIN_TEXT = "a"  # every model that works can embed it
@@ -41,6 +41,8 @@ class Embedded(NamedTuple):
 def embedded_in(recipe: Recipe, source: Json, texts: list[str]) -> Embedded | None:
     """Returns the vectors that a document holds itself, if its fingerprint says that they are those of its text."""
     if next(values_at(source, recipe.fingerprint_field), None) != recipe.fingerprint(texts):
+        return None
+    if recipe.rule.passages and recipe.title_and_others(texts)[0]:  # those that documents hold were made without it
         return None
     vectors = [each for each in values_at(source, recipe.rule.vector_field) if isinstance(each, list)]
     names = ("field", "start", "end", "key") if recipe.rule.passages else ()
@@ -92,16 +94,17 @@ class DocumentEmbedder:
         if not settings:
             return [[(whole_text(texts), ())] for texts in documents]
         fits = [sum(map(len, texts)) <= MOST_PASSAGES * settings.characters for texts in documents]
+        apart = [recipe.title_and_others(texts) if ok else ("", {}) for texts, ok in zip(documents, fits, strict=True)]
         try:
-            cuttable = [text for texts, ok in zip(documents, fits, strict=True) if ok for text in texts]
+            cuttable = [(title, text) for title, others in apart for text in others.values()]
             spans = iter((yield from cut(recipe.rule.embedder, settings, cuttable)))
         except Refused as refusal:
             self.outage = refusal.reply
             return [str(refusal.reply.cause["reason"])] * len(documents)
-        for texts, ok in zip(documents, fits, strict=True):
+        for title, others in apart:
             pieces: list[tuple[str, Part]] = [
-                (text[start:end], (path, start, end, recipe.passage_key(text[start:end])))
-                for path, text in zip(recipe.paths, texts if ok else (), strict=False)
+                (read := titled(title, text[start:end]), (path, start, end, recipe.passage_key(read)))
+                for path, text in others.items()
                 for start, end in next(spans)
             ]
             found.append(pieces if 0 < len(pieces) <= MOST_PASSAGES else _TOO_LONG)

@@ -27,20 +27,30 @@ def _shares_of_limit(spec: EmbedderSpec, texts: Sequence[str]) -> Plan[list[floa
     return [spec.share_of_bytes(text) for text in texts]
 
 
-def cut(spec: EmbedderSpec, settings: Passages, texts: Sequence[str]) -> Plan[list[list[Span]]]:
-    """Returns where each text's passages start and end. Raises `Refused` if a local model cannot be loaded."""
-    pieces = [_split(text, (0, len(text)), _SENTENCE_END) for text in texts]
-    weights: dict[str, float] = {}  # 1 fills a passage
-    while new := list({text[a:z] for text, spans in zip(texts, pieces, strict=True) for a, z in spans} - {*weights}):
-        for piece, share in zip(new, (yield from _shares_of_limit(spec, new)), strict=True):
-            weights[piece] = max(share * _MARGIN, len(piece) / settings.characters)
+def cut(spec: EmbedderSpec, settings: Passages, titled: Sequence[tuple[str, str]]) -> Plan[list[list[Span]]]:
+    """Returns where the passages of each text start and end, which leave room for its title.
+
+    Raises `Refused` if a local model cannot be loaded.
+    """
+    pieces = [_split(text, (0, len(text)), _SENTENCE_END) for _, text in titled]
+    shares = {"": 0.0}
+
+    def weight(title: str, piece: str) -> float:  # 1 fills a passage
+        return max(shares[piece] * _MARGIN / max(1 - shares[title] * _MARGIN, 0.5), len(piece) / settings.characters)
+
+    def unmeasured() -> list[str]:
+        each = (text[a:z] for (_, text), spans in zip(titled, pieces, strict=True) for a, z in spans)
+        return list({*each, *(title for title, _ in titled)} - {*shares})
+
+    while new := unmeasured():
+        shares |= zip(new, (yield from _shares_of_limit(spec, new)), strict=True)
         pieces = [
-            [part for a, z in spans for part in (_smaller(text, (a, z)) if weights[text[a:z]] > 1 else [(a, z)])]
-            for text, spans in zip(texts, pieces, strict=True)
+            [part for a, z in spans for part in (_smaller(text, (a, z)) if weight(title, text[a:z]) > 1 else [(a, z)])]
+            for (title, text), spans in zip(titled, pieces, strict=True)
         ]
     return [
-        _pack(text, spans, [weights[text[a:z]] for a, z in spans], settings.overlap)
-        for text, spans in zip(texts, pieces, strict=True)
+        _pack(text, spans, [weight(title, text[a:z]) for a, z in spans], settings)
+        for (title, text), spans in zip(titled, pieces, strict=True)
     ]
 
 
@@ -51,7 +61,7 @@ def cut_by_length(settings: Passages, text: str) -> list[Span]:
         pieces = [
             part for a, z in pieces for part in (_smaller(text, (a, z)) if z - a > settings.characters else [(a, z)])
         ]
-    return _pack(text, pieces, [(end - start) / settings.characters for start, end in pieces], settings.overlap)
+    return _pack(text, pieces, [(end - start) / settings.characters for start, end in pieces], settings)
 
 
 def _split(text: str, span: Span, ends: re.Pattern[str]) -> list[Span]:
@@ -67,7 +77,7 @@ def _smaller(text: str, span: Span) -> list[Span]:
     return [(start, (start + end) // 2), ((start + end) // 2, end)]
 
 
-def _pack(text: str, pieces: list[Span], weights: list[float], overlap: int) -> list[Span]:
+def _pack(text: str, pieces: list[Span], weights: list[float], settings: Passages) -> list[Span]:
     """Joins pieces into passages.
 
     Filling each to the limit would let one edit shift them all. So the text itself chooses where they end, by its
@@ -86,7 +96,7 @@ def _pack(text: str, pieces: list[Span], weights: list[float], overlap: int) -> 
             roomy = [end for end in (*ends, most) if most < anchor and before[anchor] - before[end] >= _LEAST_REST]
             covered = anchor if most >= anchor else min(roomy or [*ends, most][:1], key=checksums.__getitem__)
             passages.append(_trimmed(text, pieces[first][0], pieces[covered - 1][1]))
-            first = _start_of_overlap(pieces, weights, first, covered, overlap)
+            first = _start_of_overlap(before, first, covered, settings.overlap / settings.characters)
     return [(start, end) for start, end in passages if start < end]
 
 
@@ -101,14 +111,14 @@ def _anchors(before: list[float], checksums: list[str]) -> Iterator[int]:
     yield last
 
 
-def _start_of_overlap(pieces: list[Span], weights: list[float], first: int, end: int, overlap: int) -> int:
-    """Returns the first of a passage's pieces that the next repeats: those that fit, or else one of modest length."""
-    start = end
-    while start > first + 1 and pieces[end - 1][1] - pieces[start - 1][0] <= overlap:
-        start -= 1
-    if overlap and start == end > first + 1 and weights[end - 1] <= 0.5:
-        return end - 1
-    return start
+def _start_of_overlap(before: list[float], first: int, end: int, share: float) -> int:
+    """Returns the first of a passage's pieces that the next repeats: those that fit, or else one of modest length.
+
+    The overlap is a share of a passage, since a model's limit may hold far fewer characters than the setting allows.
+    """
+    start = max(first + 1, min(end, bisect_left(before, before[end] - share - 1e-9)))
+    is_modest = before[end] - before[end - 1] <= 0.5
+    return end - 1 if share and start == end > first + 1 and is_modest else start
 
 
 def _trimmed(text: str, start: int, end: int) -> Span:

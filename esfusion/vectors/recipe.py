@@ -7,6 +7,7 @@ If anything here changes what a digest is made of, every user pays for embedding
 import functools
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ VERSION = "1"
 SUFFIX = "_fingerprint"  # after the name of the vector's field
 _WEIGHTS = ("model.onnx", "onnx/model.onnx", "model.safetensors")
 _SAMPLED_BYTES = 2**20
+_LONGEST_TITLE = 200  # in characters
 _TAG = re.compile(r"</[a-z][\w:-]*>|<(br|p|hr|li) ?/?>|<img\s|<!--", re.IGNORECASE)
 # In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
 # vectors are esfusion's alone, or shared with an application that had written some and so expects to see them.
@@ -79,6 +81,11 @@ class Recipe:
     def texts(self, source: Json) -> list[str]:
         return [prose_at(source, path) for path in self.paths]
 
+    def title_and_others(self, texts: list[str]) -> tuple[str, dict[str, str]]:
+        """Returns a document's title, and by their paths the texts that are cut into passages."""
+        by_path = dict(zip(self.paths, texts, strict=True))
+        return by_path.pop(title_among(by_path), ""), by_path
+
     def fingerprint(self, texts: list[str]) -> str:
         return self.prefix + text_digest(texts)
 
@@ -106,11 +113,23 @@ def prose_at(source: Json, path: str) -> str:
 
 def without_markup(text: str) -> str:
     """Returns what a reader of HTML sees. Any other text stays as it is, though it may hold `a<b` or `List<T>`."""
-    if not _TAG.search(text):
+    if "<" not in text or not _TAG.search(text):
         return text
     import html_text  # which is slow to import
 
     return str(html_text.extract_text(text.encode(errors="replace").decode()))
+
+
+def title_among(texts: Mapping[str, str]) -> str:
+    """Returns the path of the short text that goes before each passage of the others, or "" if there is none."""
+    present = [path for path, text in texts.items() if has_text([text])]
+    short = [path for path in present if len(texts[path]) <= _LONGEST_TITLE]
+    return min(short, key=lambda path: "title" not in path.lower()) if short and len(present) > 1 else ""
+
+
+def titled(title: str, passage: str) -> str:
+    """Returns what a model reads of a passage."""
+    return f"{title}\n{passage}" if title else passage
 
 
 def has_text(texts: list[str]) -> bool:

@@ -9,7 +9,7 @@ from esfusion.engines.source import text_at
 from esfusion.vectors.entries import DocumentEntry, embedded_of
 from esfusion.vectors.index import VectorIndex, entries_search, find
 from esfusion.vectors.layout import Layout, describe, read_documents
-from esfusion.vectors.recipe import model_prefix, prose_at, whole_text
+from esfusion.vectors.recipe import model_prefix, title_among, titled, whole_text
 from esfusion.wire import Plan
 
 SAMPLE = 500  # documents, since only its text tells whether a document's vector is fresh
@@ -80,9 +80,10 @@ def _in_vector_index(index: VectorIndex, wanted: list[DocumentEntry]) -> Plan[tu
     examples = []
     for entry in whole:
         (vectors, parts), document = embedded_of(entry), by_key[entry.key]
-        first = (
-            prose_at(document.source, parts[0][0])[parts[0][1] : parts[0][2]] if parts else whole_text(document.texts)
-        )
+        first = whole_text(document.texts)
+        for path, start, end, _ in parts[:1]:
+            texts = dict(zip(entry.paths, document.texts, strict=True))
+            first = titled(texts.get(title_among(texts), ""), texts[path][start:end])
         examples.append((first, vectors[0]))
     keys = {entry.key for entry in present}
     return sum(each.entry.key in keys for each in wanted), tuple(examples)

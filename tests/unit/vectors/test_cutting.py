@@ -14,8 +14,8 @@ from tests.indices import WORDS
 SERVICE = EmbedderSpec(url="http://127.0.0.1:1", max_bytes=300, document_prefix="passage: ")
 
 
-def passages(text, spec=SERVICE, **options):
-    (spans,) = drive(cut(spec, Passages(**options), [text]), None)
+def passages(text, spec=SERVICE, title="", **options):
+    (spans,) = drive(cut(spec, Passages(**options), [(title, text)]), None)
     return spans
 
 
