@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from esfusion.models.pool import Models, ModelTask
 
 T = TypeVar("T")
+AsyncSend = Callable[[Request], Awaitable[Reply]]
 _THREADS = 8  # fewer than the connections that the official clients keep for a node
 _DONE, _NO_ROOM = Reply(200, None), Reply(429, None)
 
@@ -97,10 +98,7 @@ async def _wait_async(step: Wait, deadline: asyncio.Timeout | None) -> None:
 
 
 async def drive_async(
-    plan: Plan[T],
-    send: Callable[[Request], Awaitable[Reply]],
-    owner: object = None,
-    deadline: asyncio.Timeout | None = None,
+    plan: Plan[T], send: AsyncSend, owner: object = None, deadline: asyncio.Timeout | None = None
 ) -> T:
     """Runs a plan to its end, as `drive` does. The `deadline` around it is put off by as long as the plan pauses."""
 

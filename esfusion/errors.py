@@ -64,7 +64,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(
-            f"{error.name} is not installed. It comes with esfusion's [{extra}] extra: "
-            f'run pip install ".[{extra}]" in the esfusion checkout'
-        ) from error
+        problem = f"{error.name} is not installed. It comes with esfusion's [{extra}] extra"
+        raise MissingExtra(f'{problem}: run pip install ".[{extra}]" in the esfusion checkout') from error

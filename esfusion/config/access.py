@@ -81,12 +81,8 @@ def read_upstream(given: Any) -> tuple[str, ...]:
     """Reads a URL, several with commas between them, or a list of those."""
     listed = given if isinstance(given, list) and given else [given]
     parts = [part for each in listed for part in (each.split(",") if isinstance(each, str) else [each])]
-    urls = (
-        checks.url(
-            part and str(part).strip(), ("upstream",), "http://127.0.0.1:9200", "the proxy sends each caller's own"
-        )
-        for part in parts
-    )
+    example, about_logins = "http://127.0.0.1:9200", "the proxy sends each caller's own"
+    urls = (checks.url(part and str(part).strip(), ("upstream",), example, about_logins) for part in parts)
     return tuple(dict.fromkeys(url.rstrip("/") for url in urls))
 
 

@@ -80,11 +80,9 @@ def read_passages(value: Any, path: checks.Path) -> Passages | None:
     given, usual = checks.mapping(value, path, ("characters", "overlap", "per_hit")), Passages()
     characters = checks.whole(given.get("characters", usual.characters), (*path, "characters"), 20, 100_000)
     overlap = given.get("overlap", characters * usual.overlap // usual.characters)
-    return Passages(
-        characters,
-        checks.whole(overlap, (*path, "overlap"), 0, characters // 2),
-        checks.whole(given.get("per_hit", usual.per_hit), (*path, "per_hit"), 1, 100),
-    )
+    overlap = checks.whole(overlap, (*path, "overlap"), 0, characters // 2)
+    per_hit = checks.whole(given.get("per_hit", usual.per_hit), (*path, "per_hit"), 1, 100)
+    return Passages(characters, overlap, per_hit)
 
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:

@@ -11,7 +11,7 @@ from esfusion.fusion.float32 import f32
 from esfusion.fusion.opensearch import Bound, Processor
 
 NEWEST = (3, 5)
-_STAGES = ("request_processors", "phase_results_processors", "response_processors")
+STAGES = ("request_processors", "phase_results_processors", "response_processors")
 _COMMON = ("tag", "description", "ignore_failure")
 # These change one query or one hit at a time, so the cluster can run them on esfusion's own searches.
 _ON_QUERIES = ("neural_query_enricher",)
@@ -65,7 +65,7 @@ def read_pipeline(  # noqa: C901  one flat branch for each kind of processor
     """Reads the definition as that version of OpenSearch would."""
     if definition == {}:
         return _EMPTY
-    checks.mapping(definition, path, (*_STAGES, "description", "version"))
+    checks.mapping(definition, path, (*STAGES, "description", "version"))
     fusion = None
     filters, on_queries, on_hits, others, oversampling = [], [], [], [], []
     trimming: list[Collapse | Truncate] = []
@@ -92,7 +92,7 @@ def read_pipeline(  # noqa: C901  one flat branch for each kind of processor
 
 def _processors(definition: Any, path: checks.Path) -> Iterator[tuple[str, Mapping[str, Any], checks.Path]]:
     """Yields each processor's type, options and path, in the order in which they run."""
-    for stage in _STAGES:
+    for stage in STAGES:
         for place, entry in enumerate(checks.listed(definition.get(stage) or [], (*path, stage))):
             for kind, options in checks.mapping(entry, (*path, stage, place)).items():
                 where = (*path, stage, place, kind)
@@ -183,9 +183,8 @@ def _weights(parameters: Mapping[str, Any], valid: tuple[str, ...], path: checks
     if not all(0 <= weight <= 1 for weight in weights):
         raise SettingError(path, f"all weights must be in range [0.0 ... 1.0], submitted weights: {list(weights)}")
     if abs(f32(sum(weights)) - 1) > f32(0.01):
-        raise SettingError(
-            path, f"sum of weights for combination must be equal to 1.0, submitted weights: {list(weights)}"
-        )
+        problem = f"sum of weights for combination must be equal to 1.0, submitted weights: {list(weights)}"
+        raise SettingError(path, problem)
     return weights
 
 

@@ -171,12 +171,10 @@ def _stored(stated: Mapping[str, Any], rule: Rule, path: checks.Path) -> Stored 
     if stored is not None and not isinstance(stored, Stored):
         raise SettingError((*path, "fitted"), "names a file, which only a profile in the config may do")
     if rule.method == "learned" and not (stored and stored.fitted.trees and stated.get("refine")):
-        raise SettingError(
-            (*path, "method"), "learned needs the `fitted` and `refine` of a profile that esfusion tune wrote"
-        )
-    if checks.flag(stated.get("probability", False), (*path, "probability")) and not (
-        stored and stored.fitted.probability
-    ):
+        problem = "learned needs the `fitted` and `refine` of a profile that esfusion tune wrote"
+        raise SettingError((*path, "method"), problem)
+    wants_probability = checks.flag(stated.get("probability", False), (*path, "probability"))
+    if wants_probability and not (stored and stored.fitted.probability):
         raise SettingError((*path, "probability"), "needs a profile that esfusion calibrate wrote from judgments")
     return stored
 
@@ -195,12 +193,9 @@ def _rerank(given: Any, rerankers: Rerankers, path: checks.Path) -> Rerank:
     fields = checks.listed(settings.get("fields", []), where)
     if len(fields) > _MOST_FIELDS:
         raise SettingError(where, f"may name at most {_MOST_FIELDS} fields, not {len(fields):,}")
-    return Rerank(
-        spec,
-        checks.whole(settings.get("top", RERANK_TOP), (*path, "top"), 1, MAX_HEAD),
-        tuple(checks.text(name, where) for name in fields),
-        None if query is None else checks.text(query, (*path, "query")),
-    )
+    top = checks.whole(settings.get("top", RERANK_TOP), (*path, "top"), 1, MAX_HEAD)
+    names = tuple(checks.text(name, where) for name in fields)
+    return Rerank(spec, top, names, None if query is None else checks.text(query, (*path, "query")))
 
 
 def _version(value: Any, path: checks.Path) -> tuple[int, int] | None:

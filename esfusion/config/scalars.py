@@ -59,18 +59,12 @@ def refuse_decimal_commas(node: yaml.CollectionNode, path: checks.Path) -> None:
     """Raises an error if a comma inside a number seems to have split it. `node` is written in brackets."""
     items = list(chain(*node.value)) if isinstance(node, yaml.MappingNode) else node.value
     plain = [item for item in items if isinstance(item, yaml.ScalarNode) and item.style is None]
-    joined = [
-        (left, right)
-        for left, right in pairwise(plain)
-        if right.start_mark.index == left.end_mark.index + 1
-        and re.fullmatch(r"-?\d+,\d+", f"{left.value},{right.value}")
-    ]
+    touching = (pair for pair in pairwise(plain) if pair[1].start_mark.index == pair[0].end_mark.index + 1)
+    joined = [right for left, right in touching if re.fullmatch(r"-?\d+,\d+", f"{left.value},{right.value}")]
     # [1,2,3] has no spaces at all and is three numbers, but [0,3,0,7] and [0,05] are fractions.
     compact = len(joined) == len(items) - 1
     zeros = len(items) > 3 and len(items) % 2 == 0 and all(item.value == "0" for item in items[::2])
-    if joined and (not compact or zeros or any(re.match(r"0\d", right.value) for _, right in joined)):
-        raise SettingError(
-            path,
-            "seems to have a decimal comma or a thousands comma, at which YAML splits a number in two. Write "
-            "0.3 for a fraction and 1000 for a thousand, and put a space after a comma between numbers",
-        )
+    if joined and (not compact or zeros or any(re.match(r"0\d", right.value) for right in joined)):
+        problem = "seems to have a decimal comma or a thousands comma, at which YAML splits a number in two"
+        fix = "Write 0.3 for a fraction and 1000 for a thousand, and put a space after a comma between numbers"
+        raise SettingError(path, f"{problem}. {fix}")

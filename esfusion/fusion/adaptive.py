@@ -77,8 +77,8 @@ def query_features(text: str, legs: Mapping[str, Ranking]) -> list[float]:
 
 
 def predicted_factors(weighting: Weighting, features: Sequence[float]) -> dict[str, float]:
-    logs = {
-        leg: weighting.intercepts.get(leg, 0.0) + sum(slope * x for slope, x in zip(slopes, features, strict=False))
-        for leg, slopes in weighting.slopes.items()
-    }
-    return {leg: math.exp(min(max(log, -_MOST_FACTOR), _MOST_FACTOR)) for leg, log in logs.items()}
+    factors = {}
+    for leg, slopes in weighting.slopes.items():
+        log = weighting.intercepts.get(leg, 0.0) + sum(slope * x for slope, x in zip(slopes, features, strict=False))
+        factors[leg] = math.exp(min(max(log, -_MOST_FACTOR), _MOST_FACTOR))
+    return factors

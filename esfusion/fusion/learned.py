@@ -11,6 +11,7 @@ from esfusion.fusion.fitted import Trees
 from esfusion.fusion.neighbours import Likeness
 
 Column = NDArray[np.float64]
+FieldValues = Mapping[str, Sequence[float | None]]
 ABSENT = -1e9  # below any threshold, so a tree can tell it apart
 
 
@@ -29,11 +30,7 @@ def standardized(values: Column) -> Column:
 
 
 def features(
-    scores: Sequence[float],
-    legs: Mapping[str, LegColumns],
-    likeness: Likeness | None,
-    fields: Mapping[str, Sequence[float | None]],
-    words: int,
+    scores: Sequence[float], legs: Mapping[str, LegColumns], likeness: Likeness | None, fields: FieldValues, words: int
 ) -> dict[str, Column]:
     """Returns a column for each feature, with a row for each hit. `score` is what the trees add to."""
     base = standardized(np.asarray(scores))

@@ -136,13 +136,10 @@ def quantile(scores: Scores, quantiles: Scores, target: str = "uniform") -> Scor
 
 # `rank`, which is 1 / (k + rank), is applied by the rule, since it depends on how ties are ranked.
 NORMALIZERS: dict[str, Callable[..., Scores] | None] = {
-    **{function.__name__: function for function in (none, minmax, zscore)},
+    **{each.__name__: each for each in (none, minmax, zscore)},
     "sum": share,
     "rank": None,
-    **{
-        function.__name__: function
-        for function in (softmax, l2, dbsf, theoretical, mixture, excess, calibrated, quantile)
-    },
+    **{each.__name__: each for each in (softmax, l2, dbsf, theoretical, mixture, excess, calibrated, quantile)},
 }
 # Each normalizer's options, with their least values.
 OPTIONS = {

@@ -164,9 +164,6 @@ def fuse_pools(pools: Pools, processor: Processor, legs: int) -> Fused:
     values = [_leg_values([shard[leg] for shard in pools], processor, leg) for leg in range(legs)]
     weights = [f32(weight) for weight in processor.weights or [1.0] * legs]
     combine = COMBINATIONS[processor.combination]
-    scores = {
-        key: combine([leg.get(key, 0.0) for leg in values], weights)
-        for shard in pools
-        for key in _hash_map_order(shard)
-    }
+    keys = chain.from_iterable(map(_hash_map_order, pools))
+    scores = {key: combine([leg.get(key, 0.0) for leg in values], weights) for key in keys}
     return Fused(dict(sorted(scores.items(), key=lambda item: -item[1])), values)

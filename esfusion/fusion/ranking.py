@@ -12,6 +12,7 @@ from esfusion.fusion.rule import LegRule, Rule
 
 # One leg's documents, best first, with their raw scores.
 Ranking = Mapping[Hashable, float]
+GroupOf = Callable[[Hashable], Hashable]
 
 
 class Listed(dict[Hashable, float]):
@@ -43,10 +44,7 @@ def _like(ranking: Ranking, hits: Iterable[tuple[Hashable, float]]) -> Ranking:
 
 
 def screened(
-    rankings: Sequence[Ranking],
-    rule: Rule,
-    legs: Sequence[LegRule],
-    group_of: Callable[[Hashable], Hashable] | None = None,
+    rankings: Sequence[Ranking], rule: Rule, legs: Sequence[LegRule], group_of: GroupOf | None = None
 ) -> list[Ranking]:
     """Returns what is left to fuse after floors, the merging of copies and abstentions.
 
@@ -62,10 +60,8 @@ def screened(
         kept.append(ranking)
     if group_of:
         standing: dict[Hashable, Hashable] = {}
-        best_copy = {
-            key: key if (group := group_of(key)) is None else standing.setdefault(group, key)
-            for key in _by_best_rank(kept, [ranks(ranking, rule) for ranking in kept])
-        }
+        keys = _by_best_rank(kept, [ranks(ranking, rule) for ranking in kept])
+        best_copy = {key: key if (group := group_of(key)) is None else standing.setdefault(group, key) for key in keys}
         for place, ranking in enumerate(kept):
             merged: dict[Hashable, float] = {}
             for key, score in ranking.items():

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from esfusion import checks
 from esfusion.errors import SettingError
-from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.combine import COMBINERS, Weights
 from esfusion.fusion.normalize import NORMALIZERS, OPTIONS
 
 T = TypeVar("T")
@@ -100,14 +100,12 @@ def _normalizer(given: Any, path: checks.Path) -> Normalizer:
     name = checks.one_of(given.get("name"), (*path, "name"), NORMALIZERS)
     if name == "quantile":
         checks.mapping(given, path, ("name", "target", "quantiles"))
-        stated: dict[str, Any] = {
-            "target": checks.one_of(given.get("target", "uniform"), (*path, "target"), ("uniform", "gaussian"))
-        }
+        target = checks.one_of(given.get("target", "uniform"), (*path, "target"), ("uniform", "gaussian"))
+        stated: dict[str, Any] = {"target": target}
         if "quantiles" in given:
             where = (*path, "quantiles")
-            stated["quantiles"] = sorted(
-                checks.number(each, where, -1e30) for each in checks.listed(given["quantiles"], where)
-            )
+            listed = checks.listed(given["quantiles"], where)
+            stated["quantiles"] = sorted(checks.number(each, where, -1e30) for each in listed)
             if len(stated["quantiles"]) < 2:
                 raise SettingError(where, "needs at least two")
         return Normalizer(name, stated)
@@ -129,10 +127,8 @@ def one_for_each(given: Sequence[T], what: str, names: Sequence[str], path: chec
 
 def _keys_of_legs(by_leg: Mapping[str, Any], names: Sequence[str], ids: Sequence[str]) -> list[str | None]:
     """Returns each leg's key in a setting: its id, else its name, else its kind."""
-    return [
-        next((key for key in (leg, name, leg.partition(":")[0]) if key in by_leg), None)
-        for leg, name in zip(ids, names, strict=True)
-    ]
+    keys = ((leg, name, leg.partition(":")[0]) for leg, name in zip(ids, names, strict=True))
+    return [next((key for key in each if key in by_leg), None) for each in keys]
 
 
 def _floors_in_order(
@@ -152,11 +148,7 @@ def _in_order(weights: Mapping[str, float], names: Sequence[str], ids: Sequence[
 
 
 def leg_rules(
-    rule: Rule,
-    names: Sequence[str],
-    path: checks.Path,
-    stated_weights: Sequence[float] | None = None,
-    ids: Sequence[str] = (),
+    rule: Rule, names: Sequence[str], path: checks.Path, stated_weights: Weights | None = None, ids: Sequence[str] = ()
 ) -> list[LegRule]:
     """The rule for each of these legs. The rule's weights replace those that a request stated."""
     weights = stated_weights if rule.weights is None else rule.weights

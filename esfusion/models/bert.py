@@ -23,10 +23,8 @@ def read_bert_config(file: Path) -> dict[str, Any]:
     config = {**ARCHITECTURE, "model_type": None, **json.loads(file.read_bytes())}
     for key, supported in ARCHITECTURE.items():
         if config[key] != supported:
-            raise ValueError(
-                f"it has no ONNX file, and its {key} is {config[key]!r}. Without one, only {supported!r} can run; "
-                "export the model to ONNX"
-            )
+            problem = f"it has no ONNX file, and its {key} is {config[key]!r}"
+            raise ValueError(f"{problem}. Without one, only {supported!r} can run; export the model to ONNX")
     return config
 
 
@@ -50,11 +48,9 @@ class _Graph:
     def __init__(self, config: dict[str, Any], weights: dict[str, NDArray[Any]]) -> None:
         self.config = config
         self._weights = weights
-        self._model = helper.make_model(
-            helper.make_graph([], "bert", [], []),
-            opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(FUSED, 1)],
-            ir_version=8,  # the onnx package's default can be newer than onnxruntime reads
-        )
+        operators = [helper.make_opsetid("", 17), helper.make_opsetid(FUSED, 1)]
+        # The onnx package's default version can be newer than onnxruntime reads.
+        self._model = helper.make_model(helper.make_graph([], "bert", [], []), opset_imports=operators, ir_version=8)
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         name = f"{operator}_{len(self._model.graph.node)}"

@@ -1,14 +1,12 @@
 """Scores a query against texts, with a cross-encoder on this machine."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from esfusion.config.models import RerankerSpec
-from esfusion.errors import needs_extra
 from esfusion.models.base import TimeLeft
 from esfusion.models.files import CHARACTERS_PER_TOKEN, ModelFiles, loading
 from esfusion.models.network import SAMPLES, Network, on_all_cores
-
-with needs_extra("embed"):
-    import numpy as np
-    from numpy.typing import NDArray
 
 # Also for a model that takes more, because one text's run cannot be stopped at a deadline.
 MAX_TOKENS = 512

@@ -105,9 +105,8 @@ class Embedder:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
         texts = [(prefix + text).encode(errors="replace").decode() for text in texts]
         if spec.url:
-            result = self._service.encode(
-                texts, spec.document_options if documents else spec.query_options, time_left, waits
-            )
+            options = spec.document_options if documents else spec.query_options
+            result = self._service.encode(texts, options, time_left, waits)
         else:
             result = self._encoder.encode(texts, prefix, time_left) if spec.is_local else self._function(texts)
         try:

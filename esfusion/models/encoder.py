@@ -106,20 +106,16 @@ def _layers(files: ModelFiles, pooling: str | None, is_pooled: bool) -> tuple[li
         raise ValueError(f"it pools by {mode}, and esfusion only by {', '.join(_POOLINGS)}")
     if unknown := [kind for kind, _ in modules if kind not in ("Transformer", "Pooling", "Dense", "Normalize")]:
         raise ValueError(f"its modules.json lists a {unknown[0]}, which esfusion cannot run")
-    after = [
-        _dense(files, path) if kind == "Dense" else _unit for kind, path in modules if kind in ("Dense", "Normalize")
-    ]
+    later = [(kind, path) for kind, path in modules if kind in ("Dense", "Normalize")]
+    after = [_dense(files, path) if kind == "Dense" else _unit for kind, path in later]
     return [_POOLINGS[mode], *after, _unit], mode != "mean" or stated.get("include_prompt", True)
 
 
 def _dense(files: ModelFiles, folder: str) -> Layer:
     settings, weights = files.settings(f"{folder}/config.json"), load_file(files.get(f"{folder}/{CHECKPOINT}"))
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
-    if (
-        activation not in _ACTIVATIONS
-        or settings.get("use_residual")
-        or settings.get("module_input_name", _POOLED) != _POOLED
-    ):
+    has_other_input = settings.get("module_input_name", _POOLED) != _POOLED
+    if activation not in _ACTIVATIONS or settings.get("use_residual") or has_other_input:
         raise ValueError(f"its {folder} has a residual, another input or another activation than Tanh or Identity")
     return lambda vector: _ACTIVATIONS[activation](weights["linear.weight"] @ vector + weights.get("linear.bias", 0))
 

@@ -44,9 +44,8 @@ class ModelFiles:
 
     def first_of(self, *files: str) -> str:
         """The first that is on disk, else the first that the hub has."""
-        if present := [file for file in files if self._on_disk(file)] or [
-            file for file in files if file in self._listed
-        ]:
+        on_disk = [file for file in files if self._on_disk(file)]
+        if present := on_disk or [file for file in files if file in self._listed]:
             return present[0]
         raise FileNotFoundError(f"{files[0]} is missing, and so are {' and '.join(files[1:])}")
 

@@ -71,11 +71,8 @@ class Network:
 
     def run(self, text: Encoding) -> NDArray[np.float32]:
         ids = np.array([text.ids], np.int64)
-        known = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.array([text.type_ids], np.int64),
-        }
+        types = np.array([text.type_ids], np.int64)
+        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
         known["position_ids"] = np.arange(ids.size, dtype=np.int64)[None] + self._first_position
         # The others are a decoder's memory of earlier tokens, of which there are none.
         inputs = {

@@ -10,11 +10,7 @@ from esfusion.wire import Rerank
 
 def load(spec: RerankerSpec) -> Callable[[Rerank, TimeLeft], list[float]]:
     score = _scorer(spec)
-
-    def rerank(step: Rerank, time_left: TimeLeft) -> list[float]:
-        return _checked(score(step.query, list(step.texts), time_left), len(step.texts))
-
-    return rerank
+    return lambda step, time_left: _checked(score(step.query, list(step.texts), time_left), len(step.texts))
 
 
 def _scorer(spec: RerankerSpec) -> Callable[[str, list[str], TimeLeft], Iterable[float]]:

@@ -20,6 +20,7 @@ CONNECTIONS = 16
 ECHO, SLACK_BYTES = 6, 2**20
 VECTOR_BYTES = 2**18  # 8,192 numbers, in indented JSON
 RETRY_SECONDS = (0.1, 0.4)
+_REJECTED, _ELSEWHERE = (400, 413, 422), (301, 302, 307, 308, 404, 405)  # statuses
 # A 429 that names no wait gets one as long as the refusals have lasted, within these bounds. Most quotas last a minute.
 _SHORTEST_REST, _LONGEST_REST, _GIVE_UP_SECONDS = 2.0, 15.0, 300.0
 
@@ -37,13 +38,8 @@ class _Service:
 
     def __init__(self, spec: ModelSpec, route: str, settings: str) -> None:
         self._url, self._model = str(spec.url), {"model": spec.model} if spec.model else {}
-        self._hints = {
-            **dict.fromkeys((401, 403), "check `api_key`"),
-            **dict.fromkeys(
-                (301, 302, 307, 308, 404, 405), f"`url` must be the full, final address of the {route} route"
-            ),
-            **dict.fromkeys((400, 413, 422), f"check {settings}"),
-        }
+        self._hints = dict.fromkeys((401, 403), "check `api_key`") | dict.fromkeys(_REJECTED, f"check {settings}")
+        self._hints |= dict.fromkeys(_ELSEWHERE, f"`url` must be the full, final address of the {route} route")
         self._headers = {"content-type": JSON} | _key_header(spec)
         self._refused_since: float | None = None
         self._open_pool()
@@ -86,13 +82,12 @@ class _Service:
                     # The body is left unread, since services quote the request and the key in it.
                     hint = self._hints.get(response.status, "see the service's log")
                     if response.status != 429 and response.status < 500:
-                        kind = _Rejected if response.status in (400, 413, 422) else Failure
+                        kind = _Rejected if response.status in _REJECTED else Failure
                         raise kind(f"answered with status {response.status}; {hint}")
                     if (wait := _asked_wait(response.headers)) is not None:
                         hint = f"it asks for a wait of {round(wait, 1):g} s"
-                    raise (_OverQuota if response.status == 429 else Busy)(
-                        f"answered with status {response.status}; {hint}", wait
-                    )
+                    busy = _OverQuota if response.status == 429 else Busy
+                    raise busy(f"answered with status {response.status}; {hint}", wait)
                 # The socket's timeout starts anew with each piece, so it alone would not end a trickle.
                 while piece := response.read1(2**16):
                     time_left()
