@@ -66,10 +66,8 @@ class Naming:
         """Matches these documents, with these scores. The engines return a boost bit for bit."""
         queries = []
         for scope, keys in self._scopes(scores):
-            each = [
-                {"constant_score": {"filter": self._named(group), "boost": score}}
-                for score, group in _in_few_clauses({key: scores[key] for key in keys}).items()
-            ]
+            groups = _in_few_clauses({key: scores[key] for key in keys}).items()
+            each = [{"constant_score": {"filter": self._named(group), "boost": score}} for score, group in groups]
             queries.append({"bool": {"filter": scope, "should": each, "minimum_should_match": 1}})
         return any_of(queries)
 

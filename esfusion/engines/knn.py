@@ -5,19 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from esfusion.errors import Unsupported
-from esfusion.request.queries import (
-    VECTOR_QUERIES,
-    all_of,
-    as_int,
-    as_list,
-    as_number,
-    as_object,
-    clause,
-    find,
-    is_elastic,
-    malformed,
-    rewrite,
-)
+from esfusion.request import queries
+from esfusion.request.queries import all_of, as_int, as_list, as_number, as_object, clause, find, is_elastic, rewrite
 from esfusion.wire import Json, dumps
 
 MOST_CANDIDATES = 10_000
@@ -52,7 +41,7 @@ def _edit(query: Json, edit: Callable[[Json], Json]) -> Json:
     """Edits the settings of every vector clause, wherever its dialect keeps them."""
 
     def change(kind: str, spec: Json) -> Json | None:
-        if kind not in VECTOR_QUERIES:
+        if kind not in queries.VECTOR_QUERIES:
             return None
         if is_elastic(spec):
             return {kind: edit(spec)}
@@ -136,9 +125,7 @@ def for_opensearch(query: Json, spaces: Mapping[str, str]) -> Json:
 
 def for_elasticsearch(query: Json) -> Json:
     """Returns the query in Elasticsearch's dialect."""
-    return rewrite(
-        query, lambda kind, spec: _for_elasticsearch(spec) if kind == "knn" and not is_elastic(spec) else None
-    )
+    return rewrite(query, _for_elasticsearch)
 
 
 def _refuse_rest(settings: Json, engine: str) -> None:
@@ -159,7 +146,7 @@ def _for_opensearch(spec: Json, spaces: Mapping[str, str]) -> Json:
         settings["rescore"] = {"oversample_factor": oversample}
     _refuse_rest(rest, "OpenSearch")
     if settings["vector"] is None:
-        raise malformed("[knn] requires [query_vector]")
+        raise queries.malformed("[knn] requires [query_vector]")
     query = {"knn": {field: settings}}
     if similarity is None:
         return query
@@ -170,9 +157,9 @@ def _for_opensearch(spec: Json, spaces: Mapping[str, str]) -> Json:
     return {"function_score": {"query": query, "min_score": least * as_number(spec.get("boost", 1), "boost")}}
 
 
-def _for_elasticsearch(spec: Json) -> Json | None:
+def _for_elasticsearch(kind: str, spec: Json) -> Json | None:
     field, given = clause(spec)
-    if not field:
+    if kind != "knn" or is_elastic(spec) or not field:
         return None
     rest = {key: value for key, value in given.items() if key != "ignore_unmapped" and value is not False}
     settings = {"field": field, "query_vector": rest.pop("vector", None)}
@@ -186,5 +173,5 @@ def _for_elasticsearch(spec: Json) -> Json | None:
         settings["rescore_vector"] = {"oversample": oversample}
     _refuse_rest(rest | method, "Elasticsearch")
     if "k" not in settings:
-        raise malformed("[knn] requires [k]")
+        raise queries.malformed("[knn] requires [k]")
     return {"knn": settings}

@@ -83,12 +83,9 @@ def _processor(root: Compound, version: tuple[int, int]) -> Json:
     normalizer, *others = set(root.normalizers) if root.kind == "linear" else ("minmax",)
     if others or normalizer not in _TECHNIQUES:
         raise NotNative("linear.normalizer", f"OpenSearch needs one of {', '.join(_TECHNIQUES)} for all legs")
-    return {
-        "normalization-processor": {
-            "normalization": {"technique": _TECHNIQUES[normalizer]},
-            "combination": _stated(technique="arithmetic_mean", parameters=parameters or None),
-        }
-    }
+    normalization = {"technique": _TECHNIQUES[normalizer]}
+    combination = _stated(technique="arithmetic_mean", parameters=parameters or None)
+    return {"normalization-processor": {"normalization": normalization, "combination": combination}}
 
 
 def for_elasticsearch(search: Search, version: tuple[int, int]) -> Json:
@@ -109,9 +106,8 @@ def for_elasticsearch(search: Search, version: tuple[int, int]) -> Json:
         query = next((leg_query(leg, False) for leg in legs if not leg.section), None)
         return search.view.rest | _stated(query=query, knn=[_section(leg) for leg in legs if leg.section])
     if root.kind == "hybrid":
-        root = _as_retriever(
-            replace(root, window=max(root.window or 0, search.view.start + search.view.size)), pipeline
-        )
+        window = max(root.window or 0, search.view.start + search.view.size)
+        root = _as_retriever(replace(root, window=window), pipeline)
     ((kind, spec),) = retriever_of(root, version).items()
     if pipeline.filters:
         spec["filter"] = [*spec.get("filter", ()), *pipeline.filters]

@@ -10,9 +10,9 @@ from dataclasses import replace
 from msgspec import Raw
 
 from esfusion.engines import knn
-from esfusion.engines.doc_values import asking_for_vectors, vectors_in
+from esfusion.engines.dialect import Engine
 from esfusion.engines.documents import DocKey
-from esfusion.engines.source import packed_vectors
+from esfusion.engines.source import packed_vectors, vectors_at
 from esfusion.ranking.fuse import Completed, Missing
 from esfusion.request.queries import any_of, at_least, find, joins, without_inner_hits
 from esfusion.responses import with_source_opened
@@ -24,6 +24,8 @@ from esfusion.wire import Json, Plan, Reply, dumps
 
 _UNSEEN = "esfusion:unseen"
 _LARGE_BYTES, _SAMPLE = 50_000, 5  # of a top-level field, in any of so many hits
+_CHUNKS = "esfusion:chunks"
+_MOST_CHUNKS = 100  # the engines' limit on inner hits
 
 
 def read_documents(session: Session, candidates: Candidates, keys: Collection[DocKey]) -> Plan[Candidates]:
@@ -35,12 +37,7 @@ def read_documents(session: Session, candidates: Candidates, keys: Collection[Do
 
 
 def read_more(
-    session: Session,
-    trips: Trips,
-    candidates: Candidates,
-    keys: Collection[DocKey],
-    missing: Missing,
-    find_unseen: bool,
+    session: Session, trips: Trips, candidates: Candidates, keys: Sequence[DocKey], missing: Missing, find_unseen: bool
 ) -> Plan[tuple[Candidates, dict[int, Completed]]]:
     """Fetches these documents and each leg's missing scores, in one round trip if any are not at hand.
 
@@ -89,13 +86,11 @@ def search_for_scores(
     chosen, query = candidates.naming.select(keys), without_inner_hits(leg.query)
     if leg.is_vector and not joins(query):
         query = job.index.engine.prefilter(knn.deepened(query, len(keys))[0], [chosen])
-    either = [at_least(query, leg.min_score)]
+    either = [at_least(query, leg.min_score)]  # with the leg's own filters
     if find_unseen and not joins(query) and (seen := _has_searched_field(leg)):
         either.append({"bool": {"must_not": seen, "filter": candidates.allowed, "_name": _UNSEEN, "boost": 0}})
     body = candidates.search_for(job, keys) | job.view.part("indices_boost", "explain") | dict(candidates.naming.asks)
-    body["query"] = {
-        "bool": {"filter": chosen, "should": either, "minimum_should_match": 1}
-    }  # with the leg's own filters
+    body["query"] = {"bool": {"filter": chosen, "should": either, "minimum_should_match": 1}}
     return SubSearch(body, {"include_named_queries_score": None})
 
 
@@ -143,11 +138,11 @@ def read_vectors(
         return vectors
     search = candidates.search_for(session.job, keys) | dict(candidates.naming.asks)
     legs = any_of([leg.spec.query for leg in candidates.legs])  # which tell whether the field is nested
-    asking = asking_for_vectors(session.job.index.engine, search, field, legs)
+    asking = _asking_for_vectors(session.job.index.engine, search, field, legs)
     for reply in (yield from session.send([SubSearch(asking)] if asking else [])):
         if reply.ok:
             hits = hits_by_key(candidates.naming, session.health.accept(reply))
-            vectors |= {key: packed(found) for key, hit in hits.items() if (found := vectors_in(hit, field))}
+            vectors |= {key: packed(found) for key, hit in hits.items() if (found := _vectors_in(hit, field))}
         elif reply.status != 400 and "unsupported_operation" not in str(reply.body):  # or else it has no doc values
             session.health.fail_part_of_leg(leg.spec.name if leg else field, reply)
     return vectors
@@ -162,3 +157,24 @@ def note_large_fields(session: Session, sources: Mapping[DocKey, Json]) -> None:
     large = {name for name, value in values if len(value if isinstance(value, Raw) else dumps(value)) > _LARGE_BYTES}
     if large := {name for name in large if "*" not in name} - session.attempt.large_fields:
         session.facts.put(LARGE_FIELDS, session.attempt.large_fields | large)
+
+
+def _asking_for_vectors(engine: Engine, search: Json, field: str, leg_query: Json) -> Json | None:
+    """Returns the search with each hit's vectors asked for from doc values, or None if this version has none."""
+    asked = engine.vector_doc_value(field)
+    if asked is None:
+        return None
+    paths = [each["path"] for each in find(leg_query, "nested") if field.startswith(f"{each.get('path')}.")]
+    if not paths:
+        return search | {"docvalue_fields": [*search.get("docvalue_fields", ()), asked]}
+    inner_hits = {"name": _CHUNKS, "size": _MOST_CHUNKS, "_source": False, "docvalue_fields": [asked]}
+    chunks = {"nested": {"path": paths[0], "query": {"match_all": {}}, "inner_hits": inner_hits}}
+    # Inner hits need their parent's id, which is a stored field.
+    kept = {key: value for key, value in search.items() if key != "stored_fields"}
+    return kept | {"query": {"bool": {"filter": search["query"], "should": chunks}}, "_source": False}
+
+
+def _vectors_in(hit: Json, field: str) -> list[list[float]]:
+    """Returns the vectors that such a search gave for one hit."""
+    holders = hit["inner_hits"][_CHUNKS]["hits"]["hits"] if "inner_hits" in hit else [hit]
+    return [vector for holder in holders for vector in vectors_at(holder.get("fields"), field)]

@@ -68,10 +68,8 @@ class OtherModel(EsfusionError):
 
 
 def only_in_vector_index(name: str) -> EsfusionError:
-    return EsfusionError(
-        f"the vectors of [{name}] are in esfusion's own index, so the cluster cannot search them. "
-        "Fuse a plain kNN leg on them with another leg, under a profile such as auto"
-    )
+    problem = f"the vectors of [{name}] are in esfusion's own index, so the cluster cannot search them"
+    return EsfusionError(f"{problem}. Fuse a plain kNN leg on them with another leg, under a profile such as auto")
 
 
 class NothingToSearch(EsfusionError):
@@ -114,14 +112,12 @@ def look_up(
         other_model(facts, search.params, embeds),
         _space_of_added_leg(facts, search),
     ]
-    engine, fields, pipeline, dense_text, vector_indices, other, spaces = yield from together(plans, len(plans))
+    engine, fields, pipeline, dense_text, indices, other, spaces = yield from together(plans, len(plans))
     if likely not in (None, type(engine)):
         return (yield from look_up(facts, search, config, rule, embeds))
     if fields.refusal and (dotted or search.syntax == "text"):
         raise Refused(fields.refusal)
-    index = IndexInfo(
-        facts, rule, engine, pipeline, fields, dense_text, vector_indices, other_model=other, spaces=spaces
-    )
+    index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text, indices, other_model=other, spaces=spaces)
     if has_shorthand:
         index = yield from _with_fields_to_expand(index, search)
     if not engine.has_knn_section and any("similarity" in leg.keys for leg in search.legs):
@@ -151,9 +147,8 @@ def _vector_indices(facts: Facts, search: Search, rule: IndexRule | None) -> Pla
     if not (rule and rule.text and rule.text.fields):
         return {}
     stages = (node.settings for node in nodes(search.root) if isinstance(node, Compound))
-    read = {name for leg in search.legs for name in leg.vector_fields} | {
-        each.field for each in stages if isinstance(each, Diversity)
-    }
+    read = {name for leg in search.legs for name in leg.vector_fields}
+    read |= {each.field for each in stages if isinstance(each, Diversity)}
     rules = [each for each in (rule.text, *rule.text.others) if each.vector_field in read]
     plans: list[Plan[Any]] = [
         facts.recall(_VECTOR_INDEX, _vector_index(facts, rule, each), each.vector_field) for each in rules
@@ -162,18 +157,15 @@ def _vector_indices(facts: Facts, search: Search, rule: IndexRule | None) -> Pla
     plans += [facts.recall(_ALIAS_FILTERS, mappings.alias_filters(facts.target))] if rules and has_one_name else []
     found = yield from together(plans, len(plans))
     filters = found.pop() if len(found) > len(rules) else []
-    return {
-        each.vector_field: replace(index, alias_filters=filters)
-        for each, index in zip(rules, found, strict=True)
-        if index
-    }
+    pairs = zip(rules, found, strict=True)
+    return {each.vector_field: replace(index, alias_filters=filters) for each, index in pairs if index}
 
 
 def _vector_index(facts: Facts, rule: IndexRule, of: TextRule) -> Plan[VectorIndex | None]:
     index = yield from find_vector_index(vector_index_of(of), rule.patterns, unquote(facts.target).split(","))
-    return index and replace(
-        index, columns={name: index.columns[name] for name in of.filter_fields if name in index.columns}
-    )
+    if not index:
+        return None
+    return replace(index, columns={name: index.columns[name] for name in of.filter_fields if name in index.columns})
 
 
 def forget_vectors(facts: Facts, rule: TextRule) -> None:
@@ -204,13 +196,8 @@ def vector_fields(
     fingerprints = [name for name, mark in marks.items() if mark and rules]
     vectors = [name.removesuffix(SUFFIX) for name in fingerprints if marks[name] == [OWN]]  # and not the application's
     lacking = {name: mappings.indices_lacking(reply.body, name) for name in names}
-    fields = Fields(
-        [*vectors, *fingerprints],
-        fingerprints,
-        lacking,
-        [name for name in found if "nested" in found[name]],
-        len(reply.body["indices"]),
-    )
+    nested = [name for name in found if "nested" in found[name]]
+    fields = Fields([*vectors, *fingerprints], fingerprints, lacking, nested, len(reply.body["indices"]))
     if reply.body["indices"] and all(name in found for name in more):  # or else they may be there at any moment
         facts.put(_FIELDS, fields, tuple(more))
     return fields
@@ -228,20 +215,15 @@ def _dense_text(
     # To a caller who may not read the mapping, such a field passes for text until it refuses a `term` query.
     probes = [_search(facts, search.params, query={"term": {name: ""}}) for name in names]
     without_master = {"master_timeout": "200ms"} if likely else {"local": "true"}
-    mapping, *replies = yield [
-        mappings.read(facts.target, "_mapping", search.params, **without_master),
-        *probes * is_new_caller,
-    ]
+    read = mappings.read(facts.target, "_mapping", search.params, **without_master)
+    mapping, *replies = yield [read, *probes * is_new_caller]
     if mapping.status == 403:
         replies = replies or ((yield probes) if probes else [])
         dense = frozenset(name for name, each in zip(names, replies, strict=True) if "semantic_text" in str(each.body))
     else:  # if it failed, the search itself will say what is wrong
-        dense = frozenset(
-            name
-            for name, spec in mappings.mapped_fields(mapping.body if mapping.ok else {})
-            if spec.get("type") == "semantic_text"
-            and spec.get("model_settings", {}).get("task_type") != "sparse_embedding"
-        )
+        mapped = mappings.mapped_fields(mapping.body if mapping.ok else {})
+        models = [(name, how.get("model_settings", {})) for name, how in mapped if how.get("type") == "semantic_text"]
+        dense = frozenset(name for name, model in models if model.get("task_type") != "sparse_embedding")
     facts.put(_DENSE_TEXT, dense, names)
     return dense
 
@@ -257,9 +239,8 @@ def _mapped(index: IndexInfo, search: Search, feature: str) -> Plan[list[tuple[s
 def _with_fields_to_expand(index: IndexInfo, search: Search) -> Plan[IndexInfo]:
     mapped = (yield from _mapped(index, search, "query with fields")) if index.engine.has_semantic_text else []
     semantic = dict.fromkeys(name for name, spec in mapped if spec.get("type") == "semantic_text")
-    setting = mappings.index_settings(
-        index.facts.target, search.params, "index.query.default_field", index.engine.local_reads
-    )
+    local = index.engine.local_reads
+    setting = mappings.index_settings(index.facts.target, search.params, "index.query.default_field", local)
     defaults = yield from index.facts.recall(_DEFAULT_FIELDS, setting)
     default_fields = as_list(defaults[0]) if isinstance(defaults, list) and defaults else ["*"]
     return replace(index, semantic_text=list(semantic), default_fields=default_fields)
@@ -303,9 +284,8 @@ def other_model(facts: Facts, params: Mapping[str, str], rule: TextRule | None) 
         (reply,) = yield [_search(facts, params, aggs=aggs)]
         if not reply.ok:  # and so will the search, unless the field is none of esfusion's
             return None
-        found = [
-            str(each["key"]["print"]) for agg in reply.body.get("aggregations", {}).values() for each in agg["buckets"]
-        ]
+        answers = reply.body.get("aggregations", {}).values()
+        found = [str(each["key"]["print"]) for agg in answers for each in agg["buckets"]]
         has_others = any(_FINGERPRINT.match(each) and not each.startswith(prefix) for each in found)
         facts.put(_HAS_OTHER_MODELS, has_others, rule)
     return OtherModel(rule) if has_others else None

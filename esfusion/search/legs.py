@@ -64,11 +64,8 @@ class LegSpec(Struct, frozen=True, eq=False):
             return []
         query = without_inner_hits(self.query) if "inner_hits" in self.leg.keys else self.query
         # Document-level security adds to the score that the body's own `min_score` would see.
-        body: Json = (
-            {"knn": self.section, "min_score": self.min_score}
-            if self.section
-            else {"query": at_least(query, self.min_score)}
-        )
+        as_section: Json = {"knn": self.section, "min_score": self.min_score}
+        body = as_section if self.section else {"query": at_least(query, self.min_score)}
         body |= {"size": self.size, "track_total_hits": self.counts_up_to, **job.view.part(*self.inherits, "explain")}
         body |= {"post_filter": self.post_filter, "rescore": self.rescore, "docvalue_fields": self.group_fields or None}
         if self.sort:
@@ -142,15 +139,9 @@ def _in_vector_index(job: Job, leg: Leg, nearest: Nearest, size: int, deepen: bo
     size, k = size or job.view.size, nearest.k or size or job.view.size
     filters = [job.index.engine.translate(each, job.index.spaces) for each in nearest.filters]
     query = {"bool": {"filter": filters or [{"match_all": {}}]} | ({"_name": nearest.name} if nearest.name else {})}
+    name, size = job.search.names.get(leg, ""), max(size, k) if deepen else min(size, k)
     return LegSpec(
-        *(
-            leg,
-            job.search.names.get(leg, ""),
-            max(size, k) if deepen else min(size, k),
-            query,
-            None,
-            restrictions(query),
-        ),
+        *(leg, name, size, query, None, restrictions(query)),
         is_vector=True,
         is_top_k=True,
         quirks=set(),
@@ -333,9 +324,8 @@ def run_legs(
     session.report.legs = [leg_report(leg.spec, replies[leg.spec], leg.hits.keys(), leg.failed) for leg in legs]
     fail_legs(session, list(failures.items()), len(specs), as_error)
 
-    fetched = (
-        islice(leg.hits.items(), leg.spec.fetches and (None if leg.spec.nearest else leg.spec.fetches)) for leg in legs
-    )
+    fetching = [leg for leg in legs if leg.spec.fetches]
+    fetched = (islice(leg.hits.items(), None if leg.spec.nearest else leg.spec.fetches) for leg in fetching)
     documents = {key: with_source_opened(hit) for key, hit in chain.from_iterable(fetched)}
     if not naming.is_id and len(BY_ID.by_key(list(documents.values()))) < len(documents):
         raise Stale  # one was written between two legs' searches, and has two sequence numbers

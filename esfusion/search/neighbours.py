@@ -92,10 +92,8 @@ class Neighbours:
                 raise
             return Reply(error.status, error.body())
         hits = [self._scored(hit, entry) for hit, entry in found if self._keep(hit, entry)]
-        hits = sorted(
-            (hit for hit in hits if hit["_score"] >= (self._spec.min_score or 0)), key=lambda hit: -hit["_score"]
-        )
-        return Reply(200, self._last.body | {"hits": {"hits": hits}})
+        hits = [hit for hit in hits if hit["_score"] >= (self._spec.min_score or 0)]
+        return Reply(200, self._last.body | {"hits": {"hits": sorted(hits, key=lambda hit: -hit["_score"])}})
 
     def _find(self, lexical: Sequence[Json]) -> Plan[list[tuple[Json, Entry]]]:
         """Returns the nearest documents with their entries. It looks further for as long as too few pass."""
@@ -177,11 +175,8 @@ class Neighbours:
             if unread or not self._last.body:
                 yield from self._read_texts(unread[:size], by_id)
             unread = unread[size:]
-            pairs = (
-                (hit, entry_of(hit.get("_source", {}), own))
-                for id_, own in by_id.items()
-                for hit in self._read.get(id_, ())
-            )
+            read = ((hit, own) for id_, own in by_id.items() for hit in self._read.get(id_, ()))
+            pairs = ((hit, entry_of(hit.get("_source", {}), own)) for hit, own in read)
             found = sorted(((hit, entry) for hit, entry in pairs if entry), key=lambda pair: -pair[1].score)
             is_sure = not unread or (len(found) >= k and found[k - 1][1].score >= by_id[unread[0]][0].score)
             if is_sure or len(self._read) >= max(_MOST_READ, k):
@@ -198,16 +193,10 @@ class Neighbours:
 
     def _read_texts(self, ids: Sequence[str], by_id: ById) -> Plan[None]:
         spec, window = self._spec, self._session.attempt.window
-        source = (
-            spec.source
-            if spec.fetches
-            else sorted({path for id_ in ids for entry in by_id[id_] for path in entry.paths}) or False
-        )
-        body = {
-            "size": min(window, _SHARING_AN_ID * len(ids)),
-            "_source": source,
-            **self._session.attempt.by_id.asks_stamps,
-        }
+        paths = (path for id_ in ids for entry in by_id[id_] for path in entry.paths)
+        source = spec.source if spec.fetches else sorted(set(paths)) or False
+        stamps = self._session.attempt.by_id.asks_stamps
+        body = {"size": min(window, _SHARING_AN_ID * len(ids)), "_source": source, **stamps}
         body |= {"post_filter": spec.post_filter} if spec.post_filter else {}
         body |= {"docvalue_fields": spec.group_fields} if spec.group_fields else {}
         self._read |= {id_: [] for id_ in ids}
@@ -249,9 +238,9 @@ class Neighbours:
         for hit in (hit for id_ in ids for hit in self._read[id_] if naming.key(hit) in keys):
             if not (entry := entry_of(hit.get("_source", {}), by_id[hit["_id"]])):
                 unseen.add(naming.key(hit))
-            elif (
-                score := (1 + float((entry.vectors() @ query).max() / np.linalg.norm(query))) / 2
-            ) >= self._nearest.least:
+                continue
+            score = (1 + float((entry.vectors() @ query).max() / np.linalg.norm(query))) / 2
+            if score >= self._nearest.least:
                 scores[naming.key(hit)] = score * self._nearest.boost * self._index_boost(hit)
         scores = {key: score for key, score in scores.items() if score >= (self._spec.min_score or 0)}
         return Completed(scores, unseen, {key: _explained(score) for key, score in scores.items()})

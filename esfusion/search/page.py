@@ -97,9 +97,8 @@ def fetch_page(session: Session, candidates: Candidates, spec: PageSpec) -> Plan
     if "further" in responses:
         hits |= hits_by_key(naming, responses["further"])
     stamps, earlier = [names[0] for names in naming.stamps.values()], candidates.hits
-    has_changed = any(
-        hit.get(each) != earlier[key].get(each) for key, hit in hits.items() if key in earlier for each in stamps
-    )
+    seen_twice = ((hit, earlier[key]) for key, hit in hits.items() if key in earlier)
+    has_changed = any(now.get(each) != then.get(each) for now, then in seen_twice for each in stamps)
     if not is_last and (has_changed or session.health.vanished_hits):
         raise Stale
 
@@ -114,9 +113,8 @@ def _as_total(job: Job, count: int | None) -> Json | None:
     limit = job.view.counts_up_to
     if count is None or limit is False:
         return None
-    return (
-        {"value": count, "relation": "eq"} if limit is True or count <= limit else {"value": limit, "relation": "gte"}
-    )
+    is_exact = limit is True or count <= limit
+    return {"value": count, "relation": "eq"} if is_exact else {"value": limit, "relation": "gte"}
 
 
 def _at_hand(job: Job, candidates: Candidates, keys: Sequence[DocKey]) -> dict[DocKey, Json] | None:
@@ -235,17 +233,12 @@ def with_health(session: Session, response: Json, notes: Json) -> Json:
 
 def _explained(session: Session, ranked: Ranked, page: Page) -> Json:
     profile = session.job.profile
-    legs = [
-        {"name": part.ranked.name, "hits": len(part.ranked.scores), "weight": part.weight} | part.ranked.notes
-        for part in ranked.parts
-    ]
+    lists = ((part.ranked, part.weight) for part in ranked.parts)
+    legs = [{"name": leg.name, "hits": len(leg.scores), "weight": weight} | leg.notes for leg, weight in lists]
     notes = {"profile": profile.name, "legs": legs, "fused": len(ranked.scores)} | ranked.notes
     if profile.mode == "own":
-        notes |= {
-            "method": profile.rule.method,
-            "depth": profile.depth,
-            "weights": [part.weight for part in ranked.parts],
-        }
+        weights = [part.weight for part in ranked.parts]
+        notes |= {"method": profile.rule.method, "depth": profile.depth, "weights": weights}
     if session.health.not_completed:
         notes["not_completed"] = session.health.not_completed
     return notes | {"matched": page.total["value"]} if page.total else notes

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from esfusion.config import Config
+from esfusion.config.pipeline import STAGES
 from esfusion.config.settings import IndexRule
 from esfusion.engines.dialect import Engine
 from esfusion.engines.mappings import index_settings, indices_in_pit
@@ -69,16 +70,12 @@ def find_pipeline(
         if not found.replaces_default:  # it may be stored a moment later
             facts.forget(_NAMED, stated)
     elif in_cluster:
-        found = yield from facts.recall(
-            DEFAULT_PIPELINE, _default(facts, search), search.view.pit and str(search.view.pit)
-        )
+        pit = search.view.pit and str(search.view.pit)
+        found = yield from facts.recall(DEFAULT_PIPELINE, _default(facts, search), pit)
 
     ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")
     if ours is not None and not found.fuses:
-        both = {
-            stage: [*as_list(found.definition.get(stage)), *as_list(ours.get(stage))]
-            for stage in ("request_processors", "phase_results_processors", "response_processors")
-        }
+        both = {stage: [*as_list(found.definition.get(stage)), *as_list(ours.get(stage))] for stage in STAGES}
         return FoundPipeline(both, replaces_default=found.replaces_default)
     if stated and found.forbidden:
         return replace(found, unread_name=stated)
@@ -127,11 +124,8 @@ def _default(facts: Facts, search: Search) -> Plan[FoundPipeline]:
         return FoundPipeline(forbidden=names)
     name = names[0] if len(set(names)) == 1 and names[0] != _NONE else ""  # indices that disagree get none
     facts.put(_LAST_DEFAULT, name)
-    return (
-        (yield from _stored(facts, name, ahead[0] if ahead and last in (None, name) else None))
-        if name
-        else FoundPipeline()
-    )
+    read_ahead = ahead[0] if ahead and last in (None, name) else None
+    return (yield from _stored(facts, name, read_ahead)) if name else FoundPipeline()
 
 
 def native_body(engine: Engine, search: Search, found: FoundPipeline) -> Json:

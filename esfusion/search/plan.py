@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from esfusion import tracing
 from esfusion.fusion.ranking import is_flat
 from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen, words_of
-from esfusion.request.search import Leg, LegTraits
+from esfusion.request.search import LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
 from esfusion.search.cutoff import cut_off, probes_for
@@ -66,24 +66,18 @@ def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Rank
         plans.append(probes_for(job.text_rule.embedder, words_of(trips.traits)))
     candidates, *probes = yield from together(plans, len(plans))
     for child in trips.fusion.children:
-        lists.append(
-            candidates.list_of(job, child)
-            if isinstance(child, Leg)
-            else (yield from evaluate(session, candidates, child))
-        )
+        lists.append((yield from evaluate(session, candidates, child)))
     if job.search.syntax == "text":
         candidates, lists[-1] = yield from cut_off(session, candidates, lists[-1], *probes)
-    session.report.best_scores = {
-        leg.id: next(iter(each.scores.values()), 0.0) for leg, each in zip(trips.traits, lists, strict=True)
-    }
+    best = (next(iter(each.scores.values()), 0.0) for each in lists)
+    session.report.best_scores = {leg.id: score for leg, score in zip(trips.traits, best, strict=True)}
     return candidates, lists
 
 
 def _depth_may_matter(job: Job, lexical: Ranked, added: Ranked) -> bool:
     """Tells whether further neighbours could join a text search's results, or weighing will not decide their order."""
-    is_cut = len(added.scores) == job.profile.refine and not (
-        lexical.scores and added.notes.get("hits", job.profile.refine) < len(added.scores)
-    )
+    has_far_hits = lexical.scores and added.notes.get("hits", job.profile.refine) < len(added.scores)
+    is_cut = len(added.scores) == job.profile.refine and not has_far_hits
     return is_cut or (len(lexical.scores) == job.profile.refine and (not added.scores or is_flat(added.scores)))
 
 
@@ -144,11 +138,9 @@ def _with_fused_scores(job: Job, results: ResultSet, page: Page) -> Page:
     best: float | None = results.listed.get(next(iter(page.hits if is_filtered else results.listed), None), 0.0)
     if is_filtered and job.view.start:  # only the cluster knows the best hit that passed
         best = page.max_score
-    hits = (
-        {key: hit | {"sort": [results.listed.get(key, 0.0)]} for key, hit in page.hits.items()}
-        if job.view.sort
-        else page.hits
-    )
+    hits = page.hits
+    if job.view.sort:
+        hits = {key: hit | {"sort": [results.listed.get(key, 0.0)]} for key, hit in hits.items()}
     return replace(page, hits=hits, max_score=best if hits else None)
 
 
@@ -158,9 +150,8 @@ def run_job(job: Job, vectors: QueryVectors, watcher: Callable[[Report], None] |
     report, started = Report(job.profile), time.perf_counter()
     try:
         sampled = oversampled(job) if job.pipeline.oversampling else job
-        response, session = yield from until_consistent(
-            sampled, copy if job.profile.mode == "compat" else fused_search, vectors, report
-        )
+        run = copy if job.profile.mode == "compat" else fused_search
+        response, session = yield from until_consistent(sampled, run, vectors, report)
         response = trimmed(job, response) if job.pipeline.trimming else response
         report.outcome = "partial" if session.health.is_partial else "ok"
         return response
@@ -196,14 +187,10 @@ def until_consistent(
         return (yield from _attempt(job, run, vectors, report, is_last=True))
 
     # The cluster may have refused something remembered, so the search gets the chance that a new process would give.
-    index = yield from look_up(job.index.facts.afresh(), job.search, job.config, job.index.rule)
-    afresh = replace(
-        job,
-        index=replace(
-            index, pipeline=job.index.pipeline, vector_indices=job.index.vector_indices, is_behind=job.index.is_behind
-        ),
-    )
-    result, session = yield from _attempt(afresh, run, vectors, report, is_last=True)
+    old = job.index
+    index = yield from look_up(old.facts.afresh(), job.search, job.config, old.rule)
+    index = replace(index, pipeline=old.pipeline, vector_indices=old.vector_indices, is_behind=old.is_behind)
+    result, session = yield from _attempt(replace(job, index=index), run, vectors, report, is_last=True)
     if index.engine == job.index.engine and not session.health.was_refused:
         index.facts.put(SAFE_NAMING, session.attempt.naming)
     return result, session

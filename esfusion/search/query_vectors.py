@@ -67,10 +67,9 @@ class QueryVectors:
         reason, dimensions = error.reply.cause["reason"], len(loads(next(iter(self.made.values()))))
         if not re.search(rf"dimensions?:? \[?{dimensions}\b", reason):  # the word alone may be a field's name
             return None
-        return Misfit(
-            f"embedder [{self._rule.embedder.name}] makes vectors of {dimensions} dimensions, which the "
-            f"index's mapping does not take. Use the model that made its vectors. The cluster said: {reason}"
-        )
+        problem = f"makes vectors of {dimensions} dimensions, which the index's mapping does not take"
+        fix = f"Use the model that made its vectors. The cluster said: {reason}"
+        return Misfit(f"embedder [{self._rule.embedder.name}] {problem}. {fix}")
 
     def _key(self, text: str) -> Hashable:
         return self._rule and self._rule.embedder, hashlib.blake2b(dumps(text), digest_size=16).digest()

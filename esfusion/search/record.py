@@ -30,9 +30,8 @@ def record_job(job: Job, documents: Documents) -> Plan[Recording]:
         _, completed = yield from read_more(session, trips, candidates, (), missing, find_unseen=True)
         new = [key for key in keys if key not in documents.sources] if documents.wanted else []
         for start in range(0, len(new), _AT_ONCE):
-            _, evidence = yield from gather_evidence(
-                session, trips, candidates, Head(new[start : start + _AT_ONCE], {})
-            )
+            head = Head(new[start : start + _AT_ONCE], {})
+            _, evidence = yield from gather_evidence(session, trips, candidates, head)
             documents.keep(evidence, trips.traits)
         far = unmatched = set[DocKey]()
         if job.search.syntax == "text" and job.text_rule:  # it only marks these, since a profile may let them in
@@ -44,7 +43,6 @@ def record_job(job: Job, documents: Documents) -> Plan[Recording]:
 
     recording, session = yield from until_consistent(job, record, QueryVectors())
     if session.health.is_partial:  # a list that lacks a shard would pass for a poor ranking
-        raise EsfusionError(
-            f"{session.facts.target} answered only in part: {session.health.response_keys(0)['_shards']}"
-        )
+        shards = session.health.response_keys(0)["_shards"]
+        raise EsfusionError(f"{session.facts.target} answered only in part: {shards}")
     return recording

@@ -45,9 +45,8 @@ class ResultSet:
 def result_set(session: Session, trips: Trips, candidates: Candidates, ranked: Ranked) -> Plan[ResultSet]:
     """Returns every lexical match and every kNN candidate, or only the fused list if the search ends with that."""
     job, limits = session.job, session.job.profile.max_per
-    results = ResultSet(
-        candidates, ranked.scores, rescoring=[leg for leg in trips.children if leg and leg.only_rescores]
-    )
+    rescoring = [leg for leg in trips.children if leg and leg.only_rescores]
+    results = ResultSet(candidates, ranked.scores, rescoring=rescoring)
     if not trips.ends_with_list:  # neighbours that fusion left out keep their order
         neighbours = (key for leg in candidates.working if leg.spec.is_top_k for key in leg.hits)
         listed = ranked.scores | {key: 0.0 for key in neighbours if key not in ranked.scores}
@@ -74,9 +73,8 @@ def _further_matches(session: Session, results: ResultSet, needs_keys: bool) -> 
     """
     job, naming = session.job, results.candidates.naming
     if results.legs_returned_all:
-        return {
-            key: hit for leg in results.unbounded_legs for key, hit in leg.hits.items() if key not in results.listed
-        }
+        hits = (each for leg in results.unbounded_legs for each in leg.hits.items())
+        return {key: hit for key, hit in hits if key not in results.listed}
     body: Json = {"query": {"bool": {"must": results.further_matches(job), "must_not": naming.select(results.listed)}}}
     body |= {"size": session.attempt.window, "track_total_hits": False, "docvalue_fields": list(job.profile.max_per)}
     body |= naming.asks if needs_keys else {"stored_fields": "_none_"}
@@ -98,14 +96,12 @@ def _within_limits(candidates: Candidates, keys: Iterable[DocKey], limits: Mappi
 def page_spec(job: Job, trips: Trips, results: ResultSet) -> PageSpec:
     """Returns what is left to ask of the cluster, to show the set as the caller wants it."""
     view, end = job.view, job.view.start + job.view.size
-    all_are_listed = results.legs_returned_all and all(
-        key in results.listed for leg in results.unbounded_legs for key in leg.hits
-    )
+    matches = (key for leg in results.unbounded_legs for key in leg.hits)
+    all_are_listed = results.legs_returned_all and all(key in results.listed for key in matches)
     if trips.may_pick_page and (not view.size or end <= len(results.listed) or (all_are_listed and end <= 10_000)):
         within = None if results.unbounded_legs else results.candidates.naming.select(results.listed)
-        return paged(
-            job, replace(_matches(job, results), within=within, count=results.count), list(results.listed), view.size
-        )
+        spec = replace(_matches(job, results), within=within, count=results.count)
+        return paged(job, spec, list(results.listed), view.size)
     return callers_request(job, results, trips.order_matters, trips.on_text_scale, trips.min_fused_score is None)
 
 
@@ -131,9 +127,8 @@ def callers_request(
     if search.annotates:  # a filter of the legs' stands around them too, but the engines take its inner hits only once
         query = without_inner_hits(query, repeats_only=True)
     body = job.view.part("from", "sort", "search_after", "rescore", "track_scores", *["min_score"] * applies_min_score)
-    return replace(
-        _matches(job, results), collapses=True, paged_by_cluster=body | {"query": query, "size": job.view.size}
-    )
+    body |= {"query": query, "size": job.view.size}
+    return replace(_matches(job, results), collapses=True, paged_by_cluster=body)
 
 
 def _named(candidates: Candidates, by_meaning: Iterable[DocKey]) -> Json:

@@ -75,7 +75,6 @@ def _positions(
     if all(key in known for key in tied):
         return known
     # Hits of equal score come back in just that order, on either engine and without a point in time.
-    response = yield from session.search(
-        SubSearch(candidates.search_for(session.job, tied) | dict(candidates.naming.asks))
-    )
+    body = candidates.search_for(session.job, tied) | dict(candidates.naming.asks)
+    response = yield from session.search(SubSearch(body))
     return {key: place for place, key in enumerate(hits_by_key(candidates.naming, response))}

@@ -109,15 +109,8 @@ class Attempt(NamedTuple):
             naming = BY_SEQUENCE
         fields = (name for leg in job.search.legs for name in leg.vector_fields)
         quirks = {name: facts.get(QUIRKS_OF_FIELD, name) or frozenset() for name in fields}
-        return cls(
-            naming,
-            by_id,
-            one_shard,
-            is_last,
-            quirks,
-            facts.get(RESULT_WINDOW) or 10_000,
-            facts.get(LARGE_FIELDS) or frozenset(),
-        )
+        window, large_fields = facts.get(RESULT_WINDOW) or 10_000, facts.get(LARGE_FIELDS) or frozenset()
+        return cls(naming, by_id, one_shard, is_last, quirks, window, large_fields)
 
 
 class SubSearch(NamedTuple):
@@ -136,9 +129,8 @@ class Session:
         self.job, self.attempt, self.vectors, self.facts = job, attempt, vectors, job.index.facts
         self.health, self.report = Health(job.profile.degrade), report or Report(job.profile)
         self.health.lacks_vectors = job.index.is_behind
-        params = {
-            key: value for key, value in job.search.params.items() if key not in (*PRESENTATION, "index", "scroll")
-        }
+        left_out = (*PRESENTATION, "index", "scroll")
+        params = {key: value for key, value in job.search.params.items() if key not in left_out}
         self._chooses_copies = not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE))
         if self._chooses_copies:  # replicas refresh at different times, so each trip and page goes to the same ones
             params["preference"] = f"esfusion-{job.checksum}"
@@ -236,9 +228,8 @@ class Session:
         body, pipeline = search.body, self.job.pipeline
         on_hits = pipeline.on_hits if search.sources_for == "caller" else []
         if self.job.index.pipeline.replaces_default or pipeline.on_queries or on_hits:
-            body = body | {
-                "search_pipeline": {"request_processors": pipeline.on_queries, "response_processors": on_hits}
-            }
+            processors = {"request_processors": pipeline.on_queries, "response_processors": on_hits}
+            body = body | {"search_pipeline": processors}
         return dumps(body, self.vectors.made)
 
     def _learn_from(self, query: Json | None, failure: Reply) -> None:

@@ -15,6 +15,8 @@ from esfusion.search.session import Job, Session, SubSearch, as_search_error
 from esfusion.search.trips import legs_below, naming_for, with_documents_if_few
 from esfusion.wire import Json, Plan, Reply
 
+_APPLY_MIN_SCORE = ("linear", "text_similarity_reranker")
+
 
 def copy_retrievers(session: Session) -> Plan[Json]:
     """Answers a tree of retrievers, or `rank.rrf`."""
@@ -51,9 +53,7 @@ def _cluster_pages(job: Job) -> bool:
 def _min_score(job: Job) -> float:
     """Returns the threshold of the final search. Any in the tree that takes effect overrides the body's."""
     for node in nodes(job.search.root):
-        takes_effect = (
-            not node.section if isinstance(node, Leg) else node.kind in ("linear", "text_similarity_reranker")
-        )
+        takes_effect = not node.section if isinstance(node, Leg) else node.kind in _APPLY_MIN_SCORE
         if node.min_score is not None and takes_effect:
             return SMALLEST  # which shrinks the match set to the fused list
     return max(job.view.min_score or 0, 0)
@@ -86,10 +86,8 @@ def _child_failure(root: Compound, failures: Failures) -> Reply:
     if not isinstance(error, dict) or error.get("type") != "search_phase_execution_exception":
         return as_search_error(worst)
     kinds = ", ".join("knn" if spec.leg.section else "standard" for spec, _ in failures)
-    reason = (
-        f"[{root.kind}] search failed - retrievers '[{kinds}]' returned errors. "
-        "All failures are attached as suppressed exceptions."
-    )
+    problem = f"[{root.kind}] search failed - retrievers '[{kinds}]' returned errors"
+    reason = f"{problem}. All failures are attached as suppressed exceptions."
     cause = {"type": "status_exception", "reason": reason}
     # `caused_by` is an addition: the official clients show it, and not `suppressed`.
     details = {"suppressed": [reply.body["error"] for _, reply in failures], "caused_by": worst.cause}
@@ -98,10 +96,8 @@ def _child_failure(root: Compound, failures: Failures) -> Reply:
 
 def copy_sum(session: Session) -> Plan[Json]:
     """Answers top-level `query` and `knn` on OpenSearch: each document scores the sum of its raw scores."""
-    job = session.job
-    specs = [
-        prepare_leg(job, session.attempt, leg, leg.query["knn"]["k"] if leg.section else 0) for leg in job.search.legs
-    ]
+    job, attempt = session.job, session.attempt
+    specs = [prepare_leg(job, attempt, leg, leg.query["knn"]["k"] if leg.section else 0) for leg in job.search.legs]
     candidates = yield from run_legs(session, [spec for spec in specs if spec.leg.section], session.attempt.by_id)
 
     clauses = [spec.query for spec in specs if not spec.leg.section]

@@ -44,12 +44,10 @@ def copy_hybrid(session: Session) -> Plan[Json]:
     if _cuts_fused_scores(job):
         fused = replace(fused, scores={k: s for k, s in fused.scores.items() if s >= f32(job.view.min_score or 0)})
     if job.search.boosts:  # OpenSearch cannot do this, so there is nothing to copy
-        spec = callers_request(
-            job, ResultSet(candidates, fused.scores), True, on_text_scale=False, applies_min_score=True
-        )
-        return respond(
-            session, candidates, fused, (yield from fetch_page(session, candidates, spec)), format_score=None
-        )
+        results = ResultSet(candidates, fused.scores)
+        spec = callers_request(job, results, True, on_text_scale=False, applies_min_score=True)
+        page = yield from fetch_page(session, candidates, spec)
+        return respond(session, candidates, fused, page, format_score=None)
     if sort:
         order = yield from in_sort_order(session, candidates, pools, fused)
         fused = replace(fused, scores={key: fused.scores[key] for key in order})
@@ -82,22 +80,13 @@ def _depth(job: Job) -> int:
 def _processor(job: Job) -> Processor:
     """Returns the pipeline's fusion processor, with the settings of a profile that starts from `compat`."""
     legs, processor = len(job.search.root.children), job.pipeline.fusion or Processor()
-    processor = replace(
-        processor,
-        weights=job.profile.weights_in_order or processor.weights,
-        rank_constant=job.profile.stated.get("k", processor.rank_constant),
-    )
-    lists = {
-        "weights": processor.weights,
-        "lower bounds": processor.lower_bounds,
-        "upper bounds": processor.upper_bounds,
-    }
+    weights = job.profile.weights_in_order or processor.weights
+    lists = {"weights": weights, "lower bounds": processor.lower_bounds, "upper bounds": processor.upper_bounds}
     for name, given in lists.items():
         if given is not None and len(given) != legs:
-            raise EsfusionError(
-                f"number of {name} [{len(given)}] must match number of sub-queries [{legs}] in hybrid query"
-            )
-    return processor
+            problem = f"number of {name} [{len(given)}] must match number of sub-queries [{legs}] in hybrid query"
+            raise EsfusionError(problem)
+    return replace(processor, weights=weights, rank_constant=job.profile.stated.get("k", processor.rank_constant))
 
 
 def _cuts_fused_scores(job: Job) -> bool:
@@ -114,17 +103,13 @@ def _raw_threshold(job: Job, specs: list[LegSpec]) -> Json | None:
 def _prepare(session: Session, depth: int) -> list[LegSpec]:
     job, specs = session.job, []
     for leg in job.search.legs:
-        spec = prepare_leg(
-            job, session.attempt, leg, depth, prefilter=queries.clause(leg.query)[0] in queries.VECTOR_QUERIES
-        )
+        is_bare = queries.clause(leg.query)[0] in queries.VECTOR_QUERIES
+        spec = prepare_leg(job, session.attempt, leg, depth, prefilter=is_bare)
         if job.version_of(OpenSearch) < (3, 0):  # a hybrid query had no inner hits yet
             spec = spec.but(query=without_inner_hits(spec.query))
         specs.append(spec)
-    filters = [
-        without_inner_hits(each)
-        for each in (*job.view.part("post_filter").values(), _raw_threshold(job, specs))
-        if each
-    ]
+    given = (*job.view.part("post_filter").values(), _raw_threshold(job, specs))
+    filters = [without_inner_hits(each) for each in given if each]
     common: Json = {"inherits": (*CONTEXT, "indices_boost"), "group_fields": as_list(job.view.collapse_field)}
     common |= {"sort": ["_score", "_doc"], "post_filter": all_of(*filters) if filters else None}
     return [spec.but(**common) for spec in specs]

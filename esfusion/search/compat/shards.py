@@ -35,9 +35,8 @@ def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[
     """Runs the legs, and returns their hits both by leg and by shard."""
     if any(spec.nearest for spec in specs):  # a vector index knows no shards, so all are taken as one
         candidates = yield from run_legs(session, specs, session.attempt.naming)
-        return candidates, [
-            [_as_pool({key: hit for key, hit in leg.hits.items() if hit["_score"]}) for leg in candidates.legs]
-        ]
+        matches = [{key: hit for key, hit in leg.hits.items() if hit["_score"]} for leg in candidates.legs]
+        return candidates, [list(map(_as_pool, matches))]
     layout, by_shard = yield from _search_shards(session, specs)
     by_leg = dict(zip(specs, zip(*by_shard, strict=True), strict=True))
     failures = [(spec, max(row, key=lambda reply: reply.status)) for spec, row in by_leg.items() if _has_failed(row)]
@@ -48,9 +47,8 @@ def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[
     fail_legs(session, failures, len(specs))
     pools = []
     for shard, row in zip(layout, by_shard, strict=True):
-        found = _hits_on(
-            session, shard, {spec: reply for spec, reply in zip(specs, row, strict=True) if spec not in failed}
-        )
+        working = {spec: reply for spec, reply in zip(specs, row, strict=True) if spec not in failed}
+        found = _hits_on(session, shard, working)
         for spec, on_shard in found.items():
             hits[spec].update(on_shard)
         pools.append([_as_pool(found.get(spec, {})) for spec in specs])
@@ -61,9 +59,8 @@ def retrieve_by_shard(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[
 
 def _has_failed(replies: Sequence[Reply]) -> bool:
     """Tells whether a leg failed on every shard that its searches reached."""
-    return not any(reply.ok and reply.body["_shards"]["total"] for reply in replies) and not all(
-        reply.ok for reply in replies
-    )
+    has_answered = any(reply.ok and reply.body["_shards"]["total"] for reply in replies)
+    return not has_answered and not all(reply.ok for reply in replies)
 
 
 def _search_shards(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[list[_Shard], list[list[Reply]]]]:
@@ -76,9 +73,8 @@ def _search_shards(session: Session, specs: Sequence[LegSpec]) -> Plan[tuple[lis
 
     after = job.view.search_after  # the legs also sort by `_doc`
     cursor = {} if after is None else {"search_after": [*after, _AFTER_EVERY_DOCUMENT]}
-    whole = [
-        search._replace(body=search.body | cursor) for spec in specs for search in spec.searches(job, attempt.naming)
-    ]
+    of_legs = [search for spec in specs for search in spec.searches(job, attempt.naming)]
+    whole = [search._replace(body=search.body | cursor) for search in of_legs]
     searches = [_on_shard(session, search, shard, len(layout)) for shard in layout for search in whole]
     if remembered:  # it is checked on the same trip
         searches.append(SubSearch(_NOTHING, _UNCACHED))

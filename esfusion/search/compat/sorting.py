@@ -63,10 +63,8 @@ def in_sort_order(session: Session, candidates: Candidates, pools: Pools, fused:
 
     its_shard: dict[DocKey, Iterator[DocKey]] = {}
     for shard in pools:
-        legs = [
-            [(place_of(hit.key), part.values[hit.key], hit.doc, hit.key) for hit in hits]
-            for hits, part in zip(shard, fused.parts, strict=True)
-        ]
+        pairs = zip(shard, (part.values for part in fused.parts), strict=True)
+        legs = [[(place_of(hit.key), values[hit.key], hit.doc, hit.key) for hit in hits] for hits, values in pairs]
         merged = dict.fromkeys(key for *_, key in heapq.merge(*legs, key=lambda entry: entry[:3]))
         its_shard |= dict.fromkeys(merged, iter(merged))
     # Each of the cluster's hits says only which shard's turn it is.
