@@ -1,13 +1,15 @@
-"""What the clients share: a Python call's arguments, in the form that the search plan takes."""
+"""What the clients share: a Python call's arguments in the form that the search plan takes, and its connections."""
 
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from urllib.parse import parse_qsl
+
+import urllib3
 
 from esfusion.config import Config
 from esfusion.engines.dialect import Engine
@@ -33,13 +35,7 @@ def make_fuser(fusion: Any, config: ConfigSource, engine: type[Engine] | None = 
 
 
 def plan_call(
-    fuser: Fuser,
-    method: str,
-    url: str,
-    params: Mapping[str, Any] | None,
-    headers: Mapping[str, Any],
-    body: Any,
-    serializer: Any,
+    fuser: Fuser, method: str, url: str, params: Any, headers: Mapping[str, Any], body: Any, serializer: Any
 ) -> Plan[Reply | Forwarded] | None:
     """`serializer` is the client's own, so a body means just what it would without esfusion."""
     path, _, query = url.partition("?")
@@ -171,3 +167,24 @@ def transport_for(transport: Any, attribute: str, request: Request) -> Any:
     view: Any = object.__new__(_view_class(transport.__class__, attribute, parser_for(request)))
     view.__dict__ = vars(transport)
     return view
+
+
+def empty_pool(pool: urllib3.HTTPConnectionPool) -> None:
+    """Forgets a pool's connections in a forked child, without a word to the server, since the parent still uses them.
+
+    The search that loads a model before a server forks leaves one. Children that shared it would mix up their answers.
+    """
+    if pool.pool is not None:
+        size = pool.pool.maxsize
+        pool.pool = pool.QueueCls(size)
+        for _ in range(size):
+            pool.pool.put(None)  # a place for a connection
+
+
+def drop_connections(nodes: Iterable[Any]) -> None:
+    """Empties the pools of an official sync client's nodes, which use either urllib3 or requests."""
+    for node in nodes:
+        if isinstance(getattr(node, "pool", None), urllib3.HTTPConnectionPool):
+            empty_pool(node.pool)
+        for adapter in getattr(getattr(node, "session", None), "adapters", {}).values():
+            adapter.close()  # it makes new pools as they are needed

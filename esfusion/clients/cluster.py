@@ -8,8 +8,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import urllib3
 
 from esfusion import forks
-from esfusion.clients.calls import ConfigSource, is_search, make_fuser, plan_call
-from esfusion.clients.forking import empty_pool
+from esfusion.clients.calls import ConfigSource, empty_pool, is_search, make_fuser, plan_call
 from esfusion.config.login import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
 from esfusion.engines.dialect import Engine

@@ -8,25 +8,13 @@ from functools import cached_property
 from typing import Any, Self
 
 from esfusion import background, forks
-from esfusion.clients.calls import (
-    ConfigSource,
-    Deadline,
-    Feedback,
-    is_ours,
-    is_search,
-    make_fuser,
-    plan_call,
-    takes_lines,
-    transport_for,
-    with_mixin,
-    without_ours,
-)
-from esfusion.clients.forking import drop_connections
+from esfusion.clients import calls
+from esfusion.clients.calls import ConfigSource, Deadline, Feedback, is_ours, is_search, make_fuser, without_ours
 from esfusion.drive import drive, drive_async
 from esfusion.engines import elasticsearch as dialect
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded
-from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
+from esfusion.wire import JSON, OUTCOME_HEADER, Reply, Request, dumps
 
 with needs_extra("elasticsearch"):
     import elasticsearch as official
@@ -44,17 +32,11 @@ class _Call:
         self.client, self.method, self.path, self.options = client, method, path, options
         self.meta: ApiResponseMeta | None = None
         headers = options.get("headers") or {}
-        if takes_lines(path) and not isinstance(options.get("body"), str | bytes | list | None):
+        if calls.takes_lines(path) and not isinstance(options.get("body"), str | bytes | list | None):
             options["body"] = list(options["body"])  # a generator can be read only once
-        self.plan: Plan[Reply | Forwarded] | None = plan_call(
-            client._fuser,
-            method,
-            path,
-            options.get("params"),
-            {**client._headers, **headers},
-            options.get("body"),
-            client.transport.serializers.get_serializer(JSON),
-        )
+        params, body, all_headers = options.get("params"), options.get("body"), {**client._headers, **headers}
+        serializer = client.transport.serializers.get_serializer(JSON)
+        self.plan = calls.plan_call(client._fuser, method, path, params, all_headers, body, serializer)
         if self.plan:
             self.deadline = self._deadline()
         if headers:
@@ -79,7 +61,7 @@ class _Call:
     def sender(self, request: Request) -> Any:
         client = object.__new__(self.client.__class__)
         client.__dict__ = vars(self.client) | {
-            "_transport": transport_for(self.client.transport, "serializers", request),
+            "_transport": calls.transport_for(self.client.transport, "serializers", request),
             "_request_timeout": self.deadline.next_timeout,
         }
         return client
@@ -87,16 +69,13 @@ class _Call:
     def sub_request(self, request: Request) -> dict[str, Any]:
         headers = HttpHeaders(self.options.get("headers"))
         headers.update({"accept": JSON, "content-type": request.media_type})
-        return {
-            "method": request.method,
-            "path": request.path,
-            "params": request.params,
-            "headers": headers,
-            "body": request.body,
-        }
+        sent = {"method": request.method, "path": request.path, "params": request.params, "body": request.body}
+        return sent | {"headers": headers}
 
     def reply(self, outcome: Any) -> Reply:
         """From a response or an `ApiError`."""
+        if isinstance(outcome, official.UnsupportedProductError):
+            raise outcome
         if is_search(self.method, self.path) or not self.meta:  # a write's own comes first
             self.meta = outcome.meta
         return Reply(outcome.meta.status, outcome.body)
@@ -108,6 +87,13 @@ class _Call:
             if answer.body:
                 options["headers"] = {"content-type": JSON, **options.get("headers", {})}
         return options
+
+    def passed(self, response: Any, answer: Forwarded | None) -> Any:
+        """Returns the cluster's own response to a forwarded call."""
+        self.client._fuser.passed(self.method, self.path)
+        if answer and answer.outcome:
+            response.meta.headers = HttpHeaders({**response.meta.headers, OUTCOME_HEADER: answer.outcome})
+        return response
 
     def respond(self, answer: Reply) -> ObjectApiResponse[Any]:
         if self.meta:
@@ -128,14 +114,13 @@ class _Call:
         raise HTTP_EXCEPTIONS.get(answer.status, official.ApiError)(str(message), meta, answer.body)
 
 
+def _official(client: Any) -> Any:
+    """Returns the `perform_request` that esfusion's own stands in front of."""
+    return super(_Fusing, client).perform_request
+
+
 def _drop_connections(transport: Any) -> None:
-    drop_connections(transport.node_pool.all())
-
-
-def _with_outcome(response: Any, forwarded: Forwarded | None) -> Any:
-    if forwarded and forwarded.outcome:
-        response.meta.headers = HttpHeaders({**response.meta.headers, OUTCOME_HEADER: forwarded.outcome})
-    return response
+    calls.drop_connections(transport.node_pool.all())
 
 
 class _Fusing(Feedback):
@@ -162,23 +147,16 @@ class _Sync(_Fusing):
     def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
 
-        def official_of(client: Any) -> Any:
-            return super().perform_request  # type: ignore[misc]
-
         def send(request: Request) -> Reply:
             try:
-                return call.reply(official_of(call.sender(request))(**call.sub_request(request)))
-            except official.UnsupportedProductError:
-                raise
+                return call.reply(_official(call.sender(request))(**call.sub_request(request)))
             except official.ApiError as error:
                 return call.reply(error)
 
         answer = drive(call.plan, send, self.transport) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        response = official_of(call.client)(**call.forwarded(answer))
-        self._fuser.passed(method, path)
-        return _with_outcome(response, answer)
+        return call.passed(_official(call.client)(**call.forwarded(answer)), answer)
 
 
 class _Async(_Fusing):
@@ -192,23 +170,16 @@ class _Async(_Fusing):
     async def perform_request(self, method: str, path: str, **options: Any) -> Any:
         call = _Call(self, method, path, options)
 
-        def official_of(client: Any) -> Any:
-            return super().perform_request  # type: ignore[misc]
-
         async def send(request: Request) -> Reply:
             try:
-                return call.reply(await official_of(call.sender(request))(**call.sub_request(request)))
-            except official.UnsupportedProductError:
-                raise
+                return call.reply(await _official(call.sender(request))(**call.sub_request(request)))
             except official.ApiError as error:
                 return call.reply(error)
 
         answer = await drive_async(call.plan, send, self.transport) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        response = await official_of(call.client)(**call.forwarded(answer))
-        self._fuser.passed(method, path)
-        return _with_outcome(response, answer)
+        return call.passed(await _official(call.client)(**call.forwarded(answer)), answer)
 
 
 class Elasticsearch(_Sync, official.Elasticsearch):
@@ -226,7 +197,7 @@ def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
     is_async = isinstance(client, official.AsyncElasticsearch)
     ready = {official.Elasticsearch: Elasticsearch, official.AsyncElasticsearch: AsyncElasticsearch}
     clone = client.options()
-    clone.__class__ = ready.get(client.__class__) or with_mixin(_Async if is_async else _Sync, client.__class__)
+    clone.__class__ = ready.get(client.__class__) or calls.with_mixin(_Async if is_async else _Sync, client.__class__)
     clone.__dict__ = vars(client) | vars(clone)  # with what the application added
     clone._fuser = make_fuser(fusion, config, dialect.Elasticsearch)
     forks.in_child(clone.transport, _drop_connections)

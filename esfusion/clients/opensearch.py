@@ -16,24 +16,13 @@ from typing import Any
 from urllib3 import HTTPHeaderDict
 
 from esfusion import background, forks
-from esfusion.clients.calls import (
-    ConfigSource,
-    Deadline,
-    Feedback,
-    is_ours,
-    is_search,
-    make_fuser,
-    plan_call,
-    transport_for,
-    with_mixin,
-    without_ours,
-)
-from esfusion.clients.forking import drop_connections
+from esfusion.clients import calls
+from esfusion.clients.calls import ConfigSource, Deadline, Feedback, is_ours, is_search, make_fuser, without_ours
 from esfusion.drive import drive, drive_async
 from esfusion.engines import opensearch as dialect
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded, Fuser
-from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Reply, Request, dumps
+from esfusion.wire import JSON, OUTCOME_HEADER, Reply, Request, dumps
 
 with needs_extra("opensearch"):
     import opensearchpy as official
@@ -69,13 +58,13 @@ class _Call:
         transport: "_Transport",
         method: str,
         url: str,
-        params: Any,
-        body: Any,
-        timeout: Any,
-        ignore: Any,
-        headers: Any,
+        params: Any = None,
+        body: Any = None,
+        timeout: Any = None,
+        ignore: Any = (),
+        headers: Any = None,
     ) -> None:
-        self.inner = transport.inner
+        self.inner, self.fuser = transport.inner, transport.fuser
         self.original = {"method": method, "url": url, "params": params, "body": body, "timeout": timeout}
         self.original |= {"ignore": ignore, "headers": headers and without_ours(headers)}
         # The official transport takes its own options out of the parameters, in this order.
@@ -84,9 +73,7 @@ class _Call:
         ignore = ignore or params.pop("ignore", ())
         self.ignore = (ignore,) if isinstance(ignore, int) else ignore
         headers = transport.our_headers | (headers or {})
-        self.plan: Plan[Reply | Forwarded] | None = plan_call(
-            transport.fuser, method, url, params, headers, body, transport.serializer
-        )
+        self.plan = calls.plan_call(transport.fuser, method, url, params, headers, body, transport.serializer)
         if self.plan:
             inner = self.inner
             # An async client has no connections until its first request.
@@ -96,19 +83,15 @@ class _Call:
             self.deadline = Deadline(timeout, retries, is_shared=is_search(method, url))
 
     def sender(self, request: Request) -> Any:
-        return transport_for(self.inner, "deserializer", request)
+        return calls.transport_for(self.inner, "deserializer", request)
 
     def sub_request(self, request: Request) -> dict[str, Any]:
         given = (self.original["headers"] or {}).items()
         headers = {name: value for name, value in given if name.lower() not in ("accept", "content-type")}
-        return {
-            "method": request.method,
-            "url": request.path,
-            # Older clients take their own options only from the parameters, and drop the arguments of those names.
-            "params": {**request.params, "request_timeout": self.deadline.next_timeout},
-            "body": request.body,
-            "headers": headers | {"content-type": request.media_type},
-        }
+        # Older clients take their own options only from the parameters, and drop the arguments of those names.
+        params = {**request.params, "request_timeout": self.deadline.next_timeout}
+        sent = {"method": request.method, "url": request.path, "params": params, "body": request.body}
+        return sent | {"headers": headers | {"content-type": request.media_type}}
 
     def forwarded(self, answer: Forwarded | None) -> dict[str, Any]:
         if not answer:
@@ -117,6 +100,11 @@ class _Call:
         params = {**answer.params, "request_timeout": self.timeout, "ignore": self.ignore}
         changed = {"url": url, "params": params, "body": answer.body or None}
         return self.original | changed | {"timeout": None, "ignore": ()}
+
+    def passed(self, response: Any, answer: Forwarded | None) -> Any:
+        """Returns the cluster's own response to a forwarded call."""
+        self.fuser.passed(self.original["method"], self.original["url"])
+        return _with_headers(response, {OUTCOME_HEADER: answer.outcome} if answer and answer.outcome else None)
 
     def respond(self, answer: Reply) -> Any:
         if not isinstance(answer.body, str):  # the client's own parser gives the caller the types that it expects
@@ -150,7 +138,7 @@ def _refusal(error: official.TransportError) -> Reply:
 
 def _drop_connections(transport: Any) -> None:
     pool = transport.connection_pool
-    drop_connections(getattr(pool, "orig_connections", pool.connections))  # with those that are marked as dead
+    calls.drop_connections(getattr(pool, "orig_connections", pool.connections))  # with those that are marked as dead
 
 
 class _Transport:
@@ -189,17 +177,8 @@ class _SyncTransport(_Transport):
         background.finish(self.inner)
         self.inner.close()
 
-    def perform_request(
-        self,
-        method: str,
-        url: str,
-        params: Any = None,
-        body: Any = None,
-        timeout: Any = None,
-        ignore: Any = (),
-        headers: Any = None,
-    ) -> Any:
-        call = _Call(self, method, url, params, body, timeout, ignore, headers)
+    def perform_request(self, method: str, url: str, *args: Any, **options: Any) -> Any:
+        call = _Call(self, method, url, *args, **options)
 
         def send(request: Request) -> Reply:
             try:
@@ -211,9 +190,7 @@ class _SyncTransport(_Transport):
         answer = drive(call.plan, send, self.inner) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        response = self.inner.perform_request(**call.forwarded(answer))
-        self.fuser.passed(method, url)
-        return _with_headers(response, {OUTCOME_HEADER: answer.outcome} if answer and answer.outcome else None)
+        return call.passed(self.inner.perform_request(**call.forwarded(answer)), answer)
 
 
 class _AsyncTransport(_Transport):
@@ -223,17 +200,8 @@ class _AsyncTransport(_Transport):
         finally:
             await self.inner.close()
 
-    async def perform_request(
-        self,
-        method: str,
-        url: str,
-        params: Any = None,
-        body: Any = None,
-        timeout: Any = None,
-        ignore: Any = (),
-        headers: Any = None,
-    ) -> Any:
-        call = _Call(self, method, url, params, body, timeout, ignore, headers)
+    async def perform_request(self, method: str, url: str, *args: Any, **options: Any) -> Any:
+        call = _Call(self, method, url, *args, **options)
 
         async def send(request: Request) -> Reply:
             try:
@@ -245,9 +213,7 @@ class _AsyncTransport(_Transport):
         answer = await drive_async(call.plan, send, self.inner) if call.plan else None
         if isinstance(answer, Reply):
             return call.respond(answer)
-        response = await self.inner.perform_request(**call.forwarded(answer))
-        self.fuser.passed(method, url)
-        return _with_headers(response, {OUTCOME_HEADER: answer.outcome} if answer and answer.outcome else None)
+        return call.passed(await self.inner.perform_request(**call.forwarded(answer)), answer)
 
 
 def _install(client: Any, fuser: Fuser, our_headers: dict[str, str]) -> None:
@@ -279,7 +245,7 @@ class AsyncOpenSearch(_Fusing, official.AsyncOpenSearch):
 def wrap(client: Any, fusion: Any, config: ConfigSource) -> Any:
     ready = {official.OpenSearch: OpenSearch, official.AsyncOpenSearch: AsyncOpenSearch}
     clone = copy.copy(client)
-    clone.__class__ = ready.get(client.__class__) or with_mixin(_Fusing, client.__class__)
+    clone.__class__ = ready.get(client.__class__) or calls.with_mixin(_Fusing, client.__class__)
     _install(clone, make_fuser(fusion, config, dialect.OpenSearch), {})
     for name, member in vars(client).items():
         if getattr(member, "client", None) is client:  # `client.http` can search too
