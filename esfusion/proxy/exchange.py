@@ -65,11 +65,8 @@ class Exchange:
         pairs = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in scope["headers"]]
         self.headers = dict(pairs)
         private = {"host", "expect", *self.headers.get("connection", "").lower().replace(",", " ").split()}
-        self.passed_on = [
-            pair
-            for pair in pairs
-            if pair[0] not in HOP_BY_HOP and pair[0] not in private and not pair[0].startswith(OUR_HEADERS)
-        ]
+        kept = (pair for pair in pairs if pair[0] not in HOP_BY_HOP and pair[0] not in private)
+        self.passed_on = [pair for pair in kept if not pair[0].startswith(OUR_HEADERS)]
         self.scheme: str = scope["scheme"]
         self.head_bytes = len(self.path) + len(self.query) + sum(len(name) + len(value) for name, value in pairs)
         self._added: list[tuple[bytes, bytes]] = []

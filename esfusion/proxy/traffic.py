@@ -5,6 +5,7 @@ import functools
 import hmac
 import importlib
 import re
+from contextlib import suppress
 from urllib.parse import unquote, urlencode, urlsplit
 
 from esfusion.config import Config
@@ -12,7 +13,7 @@ from esfusion.config.settings import import_plugins
 from esfusion.drive import models
 from esfusion.engines.identify import engine_of
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.proxy import metrics, routes, sniffing
+from esfusion.proxy import metrics, routes
 from esfusion.proxy.driver import ABOUT_BODY, Driver
 from esfusion.proxy.exchange import Exchange
 from esfusion.proxy.upstream import Headers, Upstream
@@ -20,10 +21,12 @@ from esfusion.proxy.writes import relay_write
 from esfusion.request.body import asks_for_fusion
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.writes import write_call
-from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Refused, Reply
+from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Refused, Reply, Request
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
+_SNIFF = re.compile(r"/_nodes/(?:[^/]+/)?(?:[\w%,]*(?:,|%2[Cc]))?http(?:(?:,|%2[Cc])[\w%,]*)?/?")
+_HOST = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?")
 
 
 class Traffic:
@@ -47,16 +50,15 @@ class Traffic:
             error = EsfusionError("esfusion needs a user name and a password", status=401, kind="security_exception")
             return await exchange.reply(Reply(401, error.body()), [_CHALLENGE])
         # A gateway would resolve `..`, and so let a caller out of the upstream's prefix.
-        if not exchange.path.startswith("/") or (
-            self._has_prefix and re.search(r"/\.\.([/\\;]|$)", unquote(exchange.path))
-        ):
+        leaves_prefix = self._has_prefix and re.search(r"/\.\.([/\\;]|$)", unquote(exchange.path))
+        if not exchange.path.startswith("/") or leaves_prefix:
             raise EsfusionError("the request's target must be a path in the cluster")
         driver = Driver(self.upstream, exchange, self.config)
         if exchange.path.startswith(routes.PREFIX):
             exchange.route = "own"
             return await routes.serve_esfusion_path(exchange, self._fuser, driver)
-        if sniffing.is_sniff(exchange):
-            reply = await driver.run(sniffing.sniffed(exchange))
+        if _is_sniff(exchange):
+            reply = await driver.run(_sniffed(exchange))
             return await exchange.reply(reply, driver.response_headers)
         return await self._fuse_or_forward(exchange, driver)
 
@@ -69,18 +71,11 @@ class Traffic:
                 return await exchange.reply(answer, driver.response_headers)
             exchange.route, forward = "forwarded", answer
         headers = await self._headers_for_cluster(exchange, endpoint[0] if endpoint else "", driver)
-        if self._fuser.embeds_writes and (
-            call := write_call(
-                self._fuser,
-                exchange.method,
-                exchange.path,
-                exchange.params,
-                exchange.headers,
-                metrics.WRITES_WITHOUT_VECTOR.inc,
-            )
-        ):
-            exchange.route = "embedded"
-            return await relay_write(call, exchange, self.upstream, driver, headers)
+        if self._fuser.embeds_writes:
+            request = exchange.method, exchange.path, exchange.params, exchange.headers
+            if call := write_call(self._fuser, *request, metrics.WRITES_WITHOUT_VECTOR.inc):
+                exchange.route = "embedded"
+                return await relay_write(call, exchange, self.upstream, driver, headers)
         if forward is None:
             passed = functools.partial(self._fuser.passed, exchange.method, exchange.path)
             return await self.upstream.relay(exchange, exchange.query, headers, await exchange.body(), passed)
@@ -121,11 +116,29 @@ class Traffic:
         headers = exchange.passed_on
         if not exchange.uses_vendor_types:
             return headers
-        try:
+        with suppress(Refused):  # either engine takes the plain ones, and will answer the request itself
             engine = await driver.run(engine_of(self._fuser.memory.of(exchange.headers, target)))
-            plain = not engine.takes_vendor_media_types
-        except Refused:
-            plain = True  # either engine takes these, and will answer the request itself
-        if not plain:
-            return headers
+            if engine.takes_vendor_media_types:
+                return headers
         return [(name, _VENDOR_TYPE.sub(r"\1", value) if name in ABOUT_BODY else value) for name, value in headers]
+
+
+def _is_sniff(exchange: Exchange) -> bool:
+    path = exchange.path
+    return exchange.method == "GET" and bool(_SNIFF.fullmatch(path)) and not path.startswith("/_nodes/stats/")
+
+
+def _sniffed(exchange: Exchange) -> Plan[Reply]:
+    """A client that sniffs asks where the nodes listen, and then goes there. It is told that all are at the proxy."""
+    if not (host := _HOST.fullmatch(exchange.headers.get("host", ""))):
+        raise EsfusionError("a request for the nodes' addresses needs a Host header, to say where the proxy is")
+    secure = exchange.headers.get("x-forwarded-proto", exchange.scheme) == "https"
+    address = f"{host[1]}:{host[2] or (443 if secure else 80)}"
+    params = {key: value for key, value in exchange.params.items() if key not in ("format", "pretty")}
+    (reply,) = yield [Request("GET", exchange.path, params)]
+    if not reply.ok:
+        return reply
+    for node in reply.body.get("nodes", {}).values():
+        if http := node.get("http"):
+            node["http"] = http | {"publish_address": address, "bound_address": [address]}
+    return reply

@@ -217,9 +217,8 @@ class Upstream:
             tracing.describe({"server.address": response.url.host, "http.response.status_code": response.status})
         if response.status not in _UNAVAILABLE:
             node.answered()
-        metrics.series(
-            metrics.UPSTREAM, node.label, "unavailable" if response.status in _UNAVAILABLE else "answered"
-        ).inc()
+        outcome = "unavailable" if response.status in _UNAVAILABLE else "answered"
+        metrics.series(metrics.UPSTREAM, node.label, outcome).inc()
         return response, data
 
     async def _vet(self, node: Node) -> str | None:

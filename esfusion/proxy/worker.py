@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
@@ -48,14 +49,11 @@ class Worker(uvicorn.Server):
         super().__init__(settings)
 
     def _tls(self) -> ssl.SSLContext:
-        def latest() -> ssl.SSLContext:
-            assert self._proxy.traffic.tls
-            return self._proxy.traffic.tls
+        def use_latest(connection: Any, *_: object) -> None:
+            connection.context = self._proxy.traffic.tls
 
-        def use_latest(connection: ssl.SSLObject, *_: object) -> None:
-            connection.context = latest()
-
-        context = latest()
+        context = self._proxy.traffic.tls
+        assert context
         context.sni_callback = use_latest  # it is called for every handshake
         return context
 

@@ -19,12 +19,9 @@ T = TypeVar("T")
 async def run_apart(seconds: float, function: Callable[..., T], *arguments: Any) -> T:
     """Returns the function's result. Its process ends if time runs out, or if the caller leaves."""
     job = await asyncio.to_thread(pickle.dumps, (function, arguments))
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
-    )
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
     try:
         async with asyncio.timeout(seconds):
             output, _ = await asyncio.to_thread(child.communicate, job)

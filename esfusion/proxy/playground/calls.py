@@ -12,8 +12,7 @@ from urllib.parse import unquote
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.playground import files, forms, snippets
 from esfusion.proxy.playground.apart import run_apart
-from esfusion.proxy.playground.columns import columns
-from esfusion.proxy.playground.pool import pool
+from esfusion.proxy.playground.columns import columns, pool
 from esfusion.proxy.playground.setting import read_setting
 from esfusion.routing.call import Call
 from esfusion.wire import Json

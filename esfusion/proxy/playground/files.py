@@ -38,10 +38,9 @@ def read_upload(folder: Path, name: str, data: bytes) -> Json:
     if not queries:
         raise EsfusionError(f"{name} holds no queries")
     if len(queries) > MOST_QUERIES or len(judgments) > MOST_JUDGMENTS:
-        raise EsfusionError(
-            f"{name} holds {len(queries):,} queries and {len(judgments):,} judgments, and the playground takes "
-            f"{MOST_QUERIES:,} and {MOST_JUDGMENTS:,}. Give it to esfusion compare, or import a part of it"
-        )
+        found = f"{len(queries):,} queries and {len(judgments):,} judgments"
+        problem = f"{name} holds {found}, and the playground takes {MOST_QUERIES:,} and {MOST_JUDGMENTS:,}"
+        raise EsfusionError(f"{problem}. Give it to esfusion compare, or import a part of it")
     return {"queries": [query.text for query in queries], "judgments": judgments}
 
 

@@ -1,7 +1,11 @@
-"""One query's rankings: the lexical search, the vector leg, the fused list and the cluster's own fusion."""
+"""One query's rankings, with their documents: the lexical search, the vector leg, our fusion and the cluster's own."""
 
+from collections.abc import Iterable
+
+from esfusion.engines.titles import title_and_text
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground.setting import Setting
+from esfusion.request.queries import all_of
 from esfusion.responses import gap_in
 from esfusion.routing.call import Call, as_reply
 from esfusion.routing.plans import Prepared, reply_of, served
@@ -9,6 +13,7 @@ from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_
 
 PAGE = 10
 _MOST_RANKS = 400  # in one list
+_MOST_CHARACTERS = 1500  # of a document's text
 
 
 def rankings(setting: Setting, text: str, with_native: bool) -> Plan[dict[str, Reply]]:
@@ -57,3 +62,26 @@ def _native(call: Call, prepared: Prepared, depth: int) -> Plan[Json]:
     if reply.ok:
         return response
     return (yield from served(call, body, "compat")) | {"stand_in": reply.cause["reason"]}
+
+
+def key_of(hit: Json) -> str:
+    return dumps([hit["_index"], hit["_id"]]).decode()
+
+
+def documents(setting: Setting, hits: Iterable[Json]) -> Plan[Json]:
+    """Returns each hit's index, id, title and text, by its key."""
+    shown, rule = {key_of(hit): hit for hit in hits}, setting.rule
+    each = [all_of({"term": {"_index": hit["_index"]}}, {"ids": {"values": [hit["_id"]]}}) for hit in shown.values()]
+    vectors = [kept.stored_field for kept in (rule, *rule.others)]
+    body = {"query": {"bool": {"should": each}}, "size": len(each), "_source": {"excludes": vectors}}
+    reply = yield from ask(Request("POST", path_to(setting.call.target, "_search"), body=dumps(body)))
+    sources = {key_of(hit): hit.get("_source", {}) for hit in reply.body["hits"]["hits"]}
+    found = {}
+    for key, hit in shown.items():
+        title, text = title_and_text(sources.get(key, {}), rule.fields)
+        found[key] = {"index": hit["_index"], "id": hit["_id"], "title": _cut(title), "text": _cut(text)}
+    return found
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"

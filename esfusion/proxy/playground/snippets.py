@@ -43,12 +43,9 @@ def snippets(proxy: str, setting: Setting, text: str) -> dict[str, list[Step]]:
     user = ' --user "$ESFUSION_USER:$ESFUSION_PASSWORD"' if logs_in else ""
     address, data = shlex.quote(f"{url}?pretty"), shlex.quote(json.dumps(body))
     curl = f"curl {address}{user} \\\n  -H 'Content-Type: {JSON}' \\\n  -d {data}"
-    program = _PROGRAM.format(
-        imports=", base64, os" if logs_in else "",
-        body=pprint.pformat(body, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("body = ")),
-        login=_PROGRAMS_LOGIN if logs_in else "",
-        url=url,
-    )
+    literal = pprint.pformat(body, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("body = "))
+    imports, login = (", base64, os", _PROGRAMS_LOGIN) if logs_in else ("", "")
+    program = _PROGRAM.format(imports=imports, body=literal, login=login, url=url)
     instruction = "This sends the search to the proxy." + (f" {_LOGIN}" if logs_in else "")
     return {
         "yaml": steps_to_serve(call, setting.fusion, "playground"),
@@ -79,9 +76,8 @@ def steps_to_serve(call: Call, fusion: Json, stem: str) -> list[Step]:
         return _new_config(call, name, profiles)
     steps, file = [], _file(config)
     if profiles and "profiles" in config.stated:
-        steps.append(
-            Step(f"In {file}, add this under `profiles:`, indented as the other profiles are.", _yaml(profiles))
-        )
+        instruction = f"In {file}, add this under `profiles:`, indented as the other profiles are."
+        steps.append(Step(instruction, _yaml(profiles)))
     elif profiles:
         steps.append(Step(f"Add this to the end of {file}.", _yaml({"profiles": profiles})))
     edit = f"replace `profile: {rule.profile}` with this" if rule.profile else "add this beside `index:`"
@@ -96,16 +92,11 @@ def _new_config(call: Call, name: str, profiles: Json) -> list[Step]:
     text = call.text_rule
     assert text
     rule = {"index": unquote(call.target), "text_fields": list(text.fields), "vector_field": text.vector_field}
-    whole = {
-        "embedders": {text.embedder.name: {"model": text.embedder.model}},
-        "profiles": profiles,
-        "rules": [rule | {"embedder": text.embedder.name, "profile": name}],
-    }
+    rule |= {"embedder": text.embedder.name, "profile": name}
+    whole = {"embedders": {text.embedder.name: {"model": text.embedder.model}}, "profiles": profiles, "rules": [rule]}
     command = ["esfusion", "serve", "--config", "config.yaml", *_cluster(call.config), "--port", "0"]
-    return [
-        Step("Save this as config.yaml.", _yaml(whole)),
-        Step("Start a second proxy with it, which prints its address.", shlex.join(command)),
-    ]
+    save = Step("Save this as config.yaml.", _yaml(whole))
+    return [save, Step("Start a second proxy with it, which prints its address.", shlex.join(command))]
 
 
 def commands(call: Call, top: int) -> list[Step]:
@@ -114,15 +105,11 @@ def commands(call: Call, top: int) -> list[Step]:
     options = ["judgments.jsonl", "--index", unquote(call.target), "--cutoff", str(top), *_cluster(config)]
     options += ["--config", _file(config)] if config.file else []
     login = f" {_LOGIN}" if "authorization" in call.headers else ""
+    compare = shlex.join(["esfusion", "compare", *options, "--profiles", "lexical,auto", "--html", "report.html"])
+    tune = shlex.join(["esfusion", "tune", *options, "--out", "tuned.yaml"])
     return [
-        Step(
-            f"Run this in the folder of the export to compare rankings.{login}",
-            shlex.join(["esfusion", "compare", *options, "--profiles", "lexical,auto", "--html", "report.html"]),
-        ),
-        Step(
-            "This writes a config with a tuned profile.",
-            shlex.join(["esfusion", "tune", *options, "--out", "tuned.yaml"]),
-        ),
+        Step(f"Run this in the folder of the export to compare rankings.{login}", compare),
+        Step("This writes a config with a tuned profile.", tune),
     ]
 
 

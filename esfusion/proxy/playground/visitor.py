@@ -32,12 +32,11 @@ class Visitor:
         indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if reached_an_index(reply)]
         if not indices:
             return {"indices": []}
+        own = [name for name, each in config.profiles.items() if each.mode == "own"]
         return {
             "indices": indices,
             # The built-in profiles that are only a method are listed as methods.
-            "profiles": [
-                name for name, each in config.profiles.items() if each.mode == "own" and name not in COMBINERS
-            ],
+            "profiles": [name for name in own if name not in COMBINERS],
             # What must be fitted first comes only with a profile.
             "methods": [name for name in COMBINERS if name != "learned"],
             "normalizers": [name for name in NORMALIZERS if name not in NEEDS],
