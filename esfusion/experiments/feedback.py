@@ -23,9 +23,8 @@ def read_feedback(body: Any) -> Click | Event:
     given = _checked(_parsed(body) if isinstance(body, bytes) else body)
     event = checks.text(event_name(given.pop("event", "click")), ("feedback", "event"))
     if "search_id" not in given or (event == "click" and "id" not in given):
-        raise SettingError(
-            ("feedback",), "needs the `search_id` of a response, and the `id` of the clicked hit or an `event`"
-        )
+        problem = "needs the `search_id` of a response, and the `id` of the clicked hit or an `event`"
+        raise SettingError(("feedback",), problem)
     experiment_of(given["search_id"])
     if event != "click":
         return event_record(event=event, **given)

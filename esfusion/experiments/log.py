@@ -144,25 +144,10 @@ def click_record(search_id: str, id: str, index: str | None = None) -> Click:
     return Click(version=FORMAT_VERSION, time=_now(), search_id=search_id, id=id, index=index)
 
 
-def event_record(
-    search_id: str,
-    event: str,
-    id: str | None = None,
-    index: str | None = None,
-    value: float | None = None,
-    event_id: str | None = None,
-) -> Event:
+def event_record(search_id: str, event: str, event_id: str | None = None, **about: Any) -> Event:
     """Makes the record of a named event. Without an `event_id` it gets a new one, so that it is nobody's repeat."""
-    return Event(
-        version=FORMAT_VERSION,
-        time=_now(),
-        search_id=search_id,
-        event=event,
-        event_id=event_id or os.urandom(8).hex(),
-        id=id,
-        index=index,
-        value=value,
-    )
+    event_id = event_id or os.urandom(8).hex()
+    return Event(version=FORMAT_VERSION, time=_now(), search_id=search_id, event=event, event_id=event_id, **about)
 
 
 def _now() -> str:
@@ -190,9 +175,6 @@ class ExperimentLog:
         self._lock = threading.Lock()  # never held during I/O
         self._flushing = threading.Lock()
         self._writing = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExperimentLog, (self.path, self._max_waiting)
 
     def write(self, record: LogRecord) -> None:
         """Queues a record. It never waits for the disk, and never raises."""

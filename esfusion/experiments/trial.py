@@ -6,22 +6,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from esfusion import wire
 from esfusion.config.experiment import Experiment
 from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
 from esfusion.request.search import Search
 from esfusion.request.view import BY_SCORE
-from esfusion.wire import (
-    OUTCOME_HEADER,
-    PROFILE_HEADER,
-    SEARCH_ID_HEADER,
-    Background,
-    Json,
-    Plan,
-    Reply,
-    dumps,
-    together,
-)
+from esfusion.wire import OUTCOME_HEADER, PROFILE_HEADER, SEARCH_ID_HEADER, Json, Plan, Reply, dumps, together
 
 # Answers with a profile, or with None as if there were no experiment. A number asks for that many of the best hits.
 Arm = Callable[[str | None, int | None], Plan[Reply]]
@@ -83,11 +74,7 @@ class Trial:
         reply = yield from self.arm(profile, best)
         if _is_denied(reply):
             self._allowed = False
-        ms = (time.perf_counter() - started) * 1000
-        if reply.ok:
-            runs[profile] = _answered_run(profile, ms, reply)
-        else:
-            runs[profile] = ArmRun(profile, ms, error=reply.cause["type"])
+        runs[profile] = _run_of(profile, (time.perf_counter() - started) * 1000, reply)
         return reply
 
     def _log(self, search_id: str, answered: str | None, runs: dict[str, ArmRun], **more: object) -> None:
@@ -119,7 +106,7 @@ class Trial:
         # The other arm starts afterwards, so that it takes nothing from the one that is served.
         reply = yield from self._timed(control, runs)
         if reply.ok:
-            yield [Background(shadow())]
+            yield [wire.Background(shadow())]
         else:
             self._log(search_id, control, runs)
         return reply, control
@@ -148,10 +135,8 @@ class Trial:
         self._log(search_id, None, runs, seed=seed, shown=shown)
         bodies = [reply.body for reply in replies]
         worst = max(bodies, key=lambda body: (body["_shards"]["failed"], body["timed_out"]))
-        hits = max(bodies, key=lambda body: _total(body) or 0)["hits"] | {
-            "max_score": 1.0 if page else None,
-            "hits": page,
-        }
+        fullest = max(bodies, key=lambda body: _total(body) or 0)
+        hits = fullest["hits"] | {"max_score": 1.0 if page else None, "hits": page}
         health = {"_shards": worst["_shards"], "timed_out": any(body["timed_out"] for body in bodies)}
         return Reply(200, bodies[1] | bodies[0] | health | {"hits": hits}, replies[1].headers), ",".join(arms)
 
@@ -175,17 +160,15 @@ def _is_denied(reply: Reply) -> bool:
     return reply.status in (401, 403) and not str(reply.cause.get("reason")).startswith("current license is")
 
 
-def _answered_run(profile: str, ms: float, reply: Reply) -> ArmRun:
+def _run_of(profile: str, ms: float, reply: Reply) -> ArmRun:
     """Describes an answer, and says why if it is not the ranking that the profile stands for."""
+    if not reply.ok:
+        return ArmRun(profile, ms, error=reply.cause["type"])
     outcome, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
-    return ArmRun(
-        profile,
-        ms,
-        _total(reply.body),
-        tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"]),
-        degraded=reason if outcome == "degraded" and "failed_legs" in reply.body.get("fusion", {}) else None,
-        forwarded=reason if outcome == "forwarded" and reason != "native" else None,
-    )
+    hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])
+    degraded = reason if outcome == "degraded" and "failed_legs" in reply.body.get("fusion", {}) else None
+    forwarded = reason if outcome == "forwarded" and reason != "native" else None
+    return ArmRun(profile, ms, _total(reply.body), hits, degraded=degraded, forwarded=forwarded)
 
 
 def _total(response: Json) -> int | None:

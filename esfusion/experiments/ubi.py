@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from esfusion.config.experiment import hash_key
 from esfusion.experiments.log import FORMAT_VERSION, Click, Event, LoggedSearch, Record
 from esfusion.experiments.visits import shown_on
+from esfusion.wire import Json
 
 _LONGEST_WAIT = timedelta(minutes=30)  # between a search and a click that names only its user
 
@@ -31,18 +33,10 @@ class UbiEvent:
         return self.internal_id or self.object_id
 
     def as_record(self, search_id: str) -> Click | Event:
-        version, time = FORMAT_VERSION, self.timestamp
+        common: Json = {"version": FORMAT_VERSION, "time": self.timestamp, "search_id": search_id}
         if self.action == "click" and self.hit:
-            return Click(version=version, time=time, search_id=search_id, id=self.hit)
-        return Event(
-            version=version,
-            time=time,
-            search_id=search_id,
-            event=self.action,
-            event_id=time,
-            id=self.hit,
-            value=self.value,
-        )
+            return Click(**common, id=self.hit)
+        return Event(**common, event=self.action, event_id=self.timestamp, id=self.hit, value=self.value)
 
 
 def attach(events: Sequence[UbiEvent], records: Iterable[Record]) -> tuple[list[Click | Event], list[UbiEvent]]:
@@ -51,11 +45,7 @@ def attach(events: Sequence[UbiEvent], records: Iterable[Record]) -> tuple[list[
     An event's search is the one whose id is its `query_id`. Failing that, it is in each experiment the latest earlier
     search by its user that showed its object, or else the user's latest earlier search of all.
     """
-    history = _History(events)
-    for record in records:
-        if isinstance(record, LoggedSearch):
-            history.add(record)
-    history.sort()
+    history = _History(events, (record for record in records if isinstance(record, LoggedSearch)))
     attached, strays = [], []
     for event in events:
         search_ids = history.searches_before(event)
@@ -68,7 +58,7 @@ def attach(events: Sequence[UbiEvent], records: Iterable[Record]) -> tuple[list[
 class _History:
     """Keeps the searches that some events may have followed, and no others."""
 
-    def __init__(self, events: Sequence[UbiEvent]) -> None:
+    def __init__(self, events: Sequence[UbiEvent], searches: Iterable[LoggedSearch]) -> None:
         self._query_ids = {event.query_id for event in events}
         self._hits_by_key = defaultdict[str, set[str | None]](set)
         for event in events:
@@ -77,8 +67,12 @@ class _History:
         self._named: set[str] = set()
         self._keys: dict[str, dict[str | None, str]] = {}  # by experiment, then by hash
         self._searches = defaultdict[tuple[str, str, str | None], _Moments](list)  # by experiment, key and shown hit
+        for search in searches:
+            self._add(search)
+        for moments in self._searches.values():
+            moments.sort()
 
-    def add(self, search: LoggedSearch) -> None:
+    def _add(self, search: LoggedSearch) -> None:
         name = search.experiment
         if search.search_id in self._query_ids:
             self._named.add(search.search_id)
@@ -88,19 +82,13 @@ class _History:
             for hit in {None, *(id for _, id in shown_on(search) if id in self._hits_by_key[key])}:
                 self._searches[name, key, hit].append((time, search.search_id))
 
-    def sort(self) -> None:
-        for searches in self._searches.values():
-            searches.sort()
-
     def searches_before(self, event: UbiEvent) -> list[str]:
         if event.query_id in self._named:
             return [event.query_id]
         if not (time := _moment(event.timestamp)):
             return []
-        found = (
-            self._latest(name, event, event.hit, time) or self._latest(name, event, None, time) for name in self._keys
-        )
-        return [search_id for search_id in found if search_id]
+        latest = partial(self._latest, event=event, time=time)
+        return [found for name in self._keys if (found := latest(name, hit=event.hit) or latest(name, hit=None))]
 
     def _latest(self, experiment: str, event: UbiEvent, hit: str | None, time: datetime) -> str | None:
         earlier = []

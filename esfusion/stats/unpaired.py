@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from esfusion.errors import needs_extra
-from esfusion.stats.paired import ALPHA
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtr, stdtrit
 
-with needs_extra("compare"):
-    import numpy as np
-    from numpy.typing import NDArray
-    from scipy.special import stdtr, stdtrit
+from esfusion.stats.paired import ALPHA
 
 Figures = NDArray[np.float64]
 CAP_PERCENTILE = 99

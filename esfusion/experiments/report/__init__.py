@@ -3,12 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from esfusion.errors import needs_extra
 from esfusion.experiments.log import Record
-from esfusion.experiments.report.interleaving import InterleavingTally
-from esfusion.experiments.report.shadow import ShadowTally
-from esfusion.experiments.report.split import SplitTally
 from esfusion.experiments.report.tally import ExperimentReport, ExperimentTally
 from esfusion.experiments.visits import ODDITIES, Oddities, visits
+
+with needs_extra("compare"):  # these load SciPy
+    from esfusion.experiments.report.interleaving import InterleavingTally
+    from esfusion.experiments.report.shadow import ShadowTally
+    from esfusion.experiments.report.split import SplitTally
 
 __all__ = ["ExperimentReport", "summarize"]
 
@@ -36,9 +39,8 @@ def summarize(records: Iterable[Record], goal: str | None = None) -> list[Experi
     reports = []
     for name in sorted(oddities):
         found = sorted((tally.report() for tally in tallies[name].values()), key=lambda report: report.first or "")
-        found = found or [
-            ExperimentReport(name, None, ["No verdict: these logs hold its clicks, but none of its searches."])
-        ]
+        no_searches = "No verdict: these logs hold its clicks, but none of its searches."
+        found = found or [ExperimentReport(name, None, [no_searches])]
         last = found[-1]
         last.oddities = dict(+oddities[name])
         if len(found) > 1:

@@ -2,16 +2,14 @@
 
 from collections import Counter, defaultdict
 
-from esfusion.errors import needs_extra
+from scipy import stats
+
 from esfusion.experiments.log import LoggedSearch
 from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, PairedTally
 from esfusion.experiments.visits import Visit
 from esfusion.stats.paired import ALPHA
 from esfusion.stats.wording import shown_p
 from esfusion.wire import Json
-
-with needs_extra("compare"):
-    from scipy import stats
 
 
 class InterleavingTally(PairedTally):
@@ -56,10 +54,8 @@ class InterleavingTally(PairedTally):
         voters = {name: each[1] + each[-1] for name, each in votes.items()}
         tested = {name: name in self.goals for name in votes if voters[name] >= ENOUGH}
         tests = Counter(tested.values())
-        found = [
-            {"event": name, "decides": decides, **self._sign_test(votes[name], tests[decides])}
-            for name, decides in tested.items()
-        ]
+        results = {name: self._sign_test(votes[name], tests[decides]) for name, decides in tested.items()}
+        found = [{"event": name, "decides": decides, **results[name]} for name, decides in tested.items()]
         report.comparison = {"searches_without_click": self.outcomes[None], "tied_votes": votes[CLICK][0]}
         if CLICK in tested:
             report.comparison |= {key: found[0][key] for key in ("ahead", "preference", "p")}
@@ -71,10 +67,8 @@ class InterleavingTally(PairedTally):
             verdict = [f"No winner: in all {self.without_teams:,} searches the arms agreed wherever both had a hit."]
         else:
             most, by = voters.get(self.goals[0], 0), "" if CLICK in self.goals else f" by {self.goals[0]}"
-            verdict = [
-                f"Too little data: a verdict needs {ENOUGH} keys or keyless searches that prefer an arm{by}, "
-                f"not {most}."
-            ]
+            needed = f"{ENOUGH} keys or keyless searches that prefer an arm{by}"
+            verdict = [f"Too little data: a verdict needs {needed}, not {most}."]
         besides = [each for each in found if not each["decides"] and each["p"] < ALPHA]
         verdict += [f"{each['ahead']} has {evidence(each)}, which is not the goal." for each in besides]
         return [*verdict, *self.about_no_results(report)]
@@ -106,10 +100,8 @@ class InterleavingTally(PairedTally):
 def evidence(test: Json) -> str:
     """Words the share of the votes that the leading arm has."""
     share, kind = test["preference"], "" if test["event"] == CLICK else f" by {test['event']}"
-    return (
-        f"{share['mean']:.1%} of {test['voters']:,} votes{kind} "
-        f"(95% interval {share['low']:.1%} to {share['high']:.1%}, {shown_p(test['p'])})"
-    )
+    sureness = f"95% interval {share['low']:.1%} to {share['high']:.1%}, {shown_p(test['p'])}"
+    return f"{share['mean']:.1%} of {test['voters']:,} votes{kind} ({sureness})"
 
 
 def _sign(lead: int) -> int:

@@ -6,16 +6,14 @@ Keys are what was randomized, and one key's searches resemble each other. So eac
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from esfusion.errors import needs_extra
+import numpy as np
+from scipy import stats
+
 from esfusion.experiments.report.tally import CLICK, ENOUGH, found_nothing
 from esfusion.experiments.visits import Visit
 from esfusion.stats.paired import interval
 from esfusion.stats.unpaired import Figures, cap_for
 from esfusion.wire import Json
-
-with needs_extra("compare"):
-    import numpy as np
-    from scipy import stats
 
 _ENOUGH_WITHOUT_RESULT = 10  # the usual condition for a test of shares. This one never names a winner
 _LABELS = {
@@ -102,9 +100,8 @@ def search_measures(keys: Keys) -> Iterator[ArmMetric]:
 
 def event_measures(keys: Keys, event: str, has_value: bool) -> Iterator[ArmMetric]:
     """Yields the share of keys that had an event, and its value for each key, capped so that no one order decides."""
-    yield ArmMetric(
-        "conversion", event, _each(keys, lambda key: event in key.events), _count(keys, lambda key: event in key.events)
-    )
+    had_it = _each(keys, lambda key: event in key.events)
+    yield ArmMetric("conversion", event, had_it, _count(keys, lambda key: event in key.events))
     if has_value:
         totals = _each(keys, lambda key: key.events.get(event, 0.0))
         cap = cap_for(list(totals.values()))

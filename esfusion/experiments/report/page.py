@@ -21,9 +21,8 @@ def write_report_page(path: Path, reports: Sequence[ExperimentReport], notes: Se
     """Writes a section for each report, and then the `notes` on the files that were read."""
     names = ", ".join(dict.fromkeys(report.experiment for report in reports))
     sections = (tag("section", *_section(report), aria_label=title(report)) for report in reports)
-    write_page(
-        path, f"esfusion report: {names}", [*sections, *(tag("p", note, class_="soft") for note in notes)], _STYLE
-    )
+    remarks = (tag("p", note, class_="soft") for note in notes)
+    write_page(path, f"esfusion report: {names}", [*sections, *remarks], _STYLE)
 
 
 def _section(report: ExperimentReport) -> Iterator[Markup]:
@@ -84,9 +83,8 @@ def _health(report: ExperimentReport) -> Iterator[Markup]:
         if arm["no_result_share"] is not None:
             empty.append(_bar(name, arm["no_result_share"], "accent"))
         if arm["searches"]:
-            failed.append(
-                _bar(name, sum([*arm["errors"].values(), *arm["degraded"].values()]) / arm["searches"], "bad")
-            )
+            failures = sum([*arm["errors"].values(), *arm["degraded"].values()])
+            failed.append(_bar(name, failures / arm["searches"], "bad"))
         if arm["p50_ms"] is not None:
             times.append(Estimate(name, arm["p50_ms"], arm["p50_ms"], arm["p95_ms"]))
     if any(each.value for each in failed):

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from esfusion.errors import needs_extra
+from scipy import stats
+
 from esfusion.experiments.log import LoggedSearch
 from esfusion.experiments.report.measures import ArmMetric, KeyCounts, event_measures, label, search_measures
 from esfusion.experiments.report.tally import CLICK, ENOUGH, ExperimentReport, ExperimentTally, found_nothing
@@ -11,9 +12,6 @@ from esfusion.stats.paired import ALPHA
 from esfusion.stats.unpaired import welch
 from esfusion.stats.wording import listed, shown_p
 from esfusion.wire import Json
-
-with needs_extra("compare"):
-    from scipy import stats
 
 MISMATCH_ALPHA = 0.001  # strict, since a mismatch withholds the verdict
 
@@ -86,10 +84,9 @@ class SplitTally(ExperimentTally):
         if p is None or p >= MISMATCH_ALPHA:
             return None
         got, wanted = (" / ".join(f"{count:,.0f}" for count in counts) for counts in (sizes, due))
-        return (
-            f"No verdict, because of a sample-ratio mismatch: the arms have {got} keys where about {wanted} were due "
-            f"({shown_p(p)}), so look for a missing log or for searches that one arm loses."
-        )
+        figures = f"the arms have {got} keys where about {wanted} were due ({shown_p(p)})"
+        advice = "look for a missing log or for searches that one arm loses"
+        return f"No verdict, because of a sample-ratio mismatch: {figures}, so {advice}."
 
     def _test(self, measures: list[ArmMetric]) -> list[Json]:
         """Tests each arm against the control. The measures that decide share one error rate, and the rest another."""
@@ -108,10 +105,8 @@ class SplitTally(ExperimentTally):
         control, *others = self.profiles
         clear = [each for each in deciding if each["p"] < ALPHA]
         if not clear:
-            return [
-                f"No winner over {keys:,} keys: no arm differs from {control} by more than chance explains, "
-                f"and {_still_possible(deciding)} remains possible."
-            ]
+            finding = f"no arm differs from {control} by more than chance explains"
+            return [f"No winner over {keys:,} keys: {finding}, and {_still_possible(deciding)} remains possible."]
         up, down = ({each["arm"] for each in clear if sign * each["mean"] > 0} for sign in (1, -1))
         better, mixed, worse = ([arm for arm in others if arm in group] for group in (up - down, up & down, down - up))
         if len(better) == 1:

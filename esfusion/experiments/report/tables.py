@@ -81,7 +81,5 @@ def details(report: ExperimentReport) -> Iterator[str]:
 
 def most_different(report: ExperimentReport) -> Rows:
     """Returns the rank-biased overlap, id and query of the searches that a shadow would change most."""
-    return [
-        [f"{search['rank_biased_overlap']:.3f}", search["search_id"], (search["query"] or "")[:80]]
-        for search in report.comparison.get("most_different", ())
-    ]
+    searches = report.comparison.get("most_different", ())
+    return [[f"{each['rank_biased_overlap']:.3f}", each["search_id"], (each["query"] or "")[:80]] for each in searches]

@@ -5,14 +5,12 @@ from array import array
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 
-from esfusion.errors import needs_extra
+import numpy as np
+
 from esfusion.experiments.log import ArmRun, Event, LoggedSearch
 from esfusion.experiments.visits import Visit
 from esfusion.stats.wording import listed
 from esfusion.wire import Json
-
-with needs_extra("compare"):
-    import numpy as np
 
 ENOUGH = 30  # independent units; with fewer there is no verdict
 CLICK, PURCHASE = "click", "purchase"
@@ -86,12 +84,12 @@ class ArmCounts:
     def share_of(self, causes: Counter[str]) -> float:
         return causes.total() / max(1, self.searches)
 
-    def described(self, causes: Counter[str]) -> str:
-        cause = causes.most_common(1)[0][0]
-        return (
-            f"{self.share_of(causes):.0%} of its searches ({causes.total():,} of {self.searches:,}, "
-            f"{'mostly ' if len(causes) > 1 else ''}{cause})"
-        )
+    def notable(self, causes: Counter[str]) -> str | None:
+        """Words the share of its searches that these causes account for, unless that is too small to mention."""
+        if self.share_of(causes) < NOTABLE:
+            return None
+        cause = ("mostly " if len(causes) > 1 else "") + causes.most_common(1)[0][0]
+        return f"{self.share_of(causes):.0%} of its searches ({causes.total():,} of {self.searches:,}, {cause})"
 
 
 class ExperimentTally(ABC):
@@ -119,9 +117,8 @@ class ExperimentTally(ABC):
             report.arms[profile] = self._figures(arm)
             if arm.failures:
                 kinds = ", ".join(f"{count:,} {kind}" for kind, count in arm.failures.most_common(3))
-                report.notes.append(
-                    f"{profile} failed in {arm.failures.total():,} of {arm.searches:,} searches: {kinds}."
-                )
+                count = f"{arm.failures.total():,} of {arm.searches:,}"
+                report.notes.append(f"{profile} failed in {count} searches: {kinds}.")
         report.sentences = [*self._with_failures(self.conclude(report), report), *self._not_applied()]
         return report
 
@@ -165,11 +162,8 @@ class ExperimentTally(ABC):
         }
 
     def _with_failures(self, verdict: list[str], report: ExperimentReport) -> list[str]:
-        failed = [
-            f"{profile} failed {arm.described(arm.failures)}"
-            for profile in self.profiles
-            if (arm := self.arms[profile]).share_of(arm.failures) >= NOTABLE
-        ]
+        arms = {profile: self.arms[profile] for profile in self.profiles}
+        failed = [f"{name} failed {share}" for name, arm in arms.items() if (share := arm.notable(arm.failures))]
         if not failed:
             return verdict
         shares = [self.failure_share(profile) for profile in self.profiles]
@@ -180,9 +174,9 @@ class ExperimentTally(ABC):
 
     def _not_applied(self) -> list[str]:
         return [
-            f"{profile} could not be applied to {arm.described(arm.forwarded)}, so the cluster answered those alone."
+            f"{profile} could not be applied to {share}, so the cluster answered those alone."
             for profile in self.profiles
-            if (arm := self.arms[profile]).share_of(arm.forwarded) >= NOTABLE
+            if (share := self.arms[profile].notable(self.arms[profile].forwarded))
         ]
 
 

@@ -1,7 +1,6 @@
 import fcntl
 import gzip
 import json
-import pickle
 import subprocess
 import sys
 
@@ -69,7 +68,7 @@ def test_a_search_is_logged_privately_and_read_back(path, log_query_text):
         seed=0,
         shown=[(hit, 0)],
     )
-    log = pickle.loads(pickle.dumps(ExperimentLog(path)))
+    log = ExperimentLog(path)
     log.write(record)
     log.close()
     assert list(LogReader([path])) == [record]
