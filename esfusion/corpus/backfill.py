@@ -197,21 +197,17 @@ class Backfill:
         work = []
         for index in sorted(behind):
             with self._apart(index):
-                work += self._work_in_index(
-                    source, index, {shard: head for shard, head in heads.items() if shard.index_name == index}
-                )
+                own = {shard: head for shard, head in heads.items() if shard.index_name == index}
+                work += self._work_in_index(source, index, own)
         return work
 
     def _layouts(self, source: _Source, indices: str) -> dict[str, tuple[Layout, list[Json]]]:
         cluster = self._cluster
         found = cluster.run(layouts_of(cluster.engine, cluster.config, source.name, source.rule, indices))
-        return {
-            index: (
-                replace(layout, recipes=tuple(replace(each, rule=patient(each.rule)) for each in layout.recipes)),
-                filters,
-            )
-            for index, (layout, filters) in found.items()
-        }
+        for index, (layout, filters) in found.items():
+            recipes = tuple(replace(each, rule=patient(each.rule)) for each in layout.recipes)
+            found[index] = replace(layout, recipes=recipes), filters
+        return found
 
     def _work_in_index(self, source: _Source, index: str, heads: dict[Shard, Head]) -> list[_Work]:
         # The mapping is read after the heads, so it has every field that those writes added.
@@ -227,9 +223,8 @@ class Backfill:
         source.layouts[index], work = layout, []
         for shard, head in heads.items():
             share = share_of(shard, count, self._options.slice)
-            done = source.done[shard] = (
-                head.settled if not share else source.done.get(shard, -1) if is_as_before else -1
-            )
+            earlier_done = source.done.get(shard, -1) if is_as_before else -1
+            done = source.done[shard] = earlier_done if share else head.settled
             if share and head.settled > done:
                 work.append(_Work(source, shard, Stretch(layout, shard.number, done, head.settled, filters), share))
                 self._total += self._cluster.run(work[-1].stretch.count())
@@ -245,10 +240,8 @@ class Backfill:
             return True
         layouts = list(source.layouts.values())
         state = {(layout.recipes[0].paths, *(each.name for each in layout.columns.values())) for layout in layouts}
-        is_whole = not self._failures.keys() & {
-            source.name,
-            *(self._failures if "*" in source.name else source.layouts),
-        }
+        names = self._failures if "*" in source.name else source.layouts
+        is_whole = self._failures.keys().isdisjoint([source.name, *names])
         for writer in self._writers(source):
             if is_whole and state != source.recorded:
                 self._cluster.run(writer.record_done(source.name, self._options.slice, layouts))
@@ -344,8 +337,7 @@ def share_of(shard: Shard, shards: int, slice_: tuple[int, int]) -> tuple[int, i
 
 def patient(rule: TextRule) -> TextRule:
     """Returns the rule with timeouts that are for each text of a batch, since no caller is waiting."""
-    embedder = replace(rule.embedder, timeout=rule.embedder.timeout * BATCH)
-    return replace(rule, embedder=embedder)
+    return replace(rule, embedder=replace(rule.embedder, timeout=rule.embedder.timeout * BATCH))
 
 
 def _give_way_to_other_programs() -> None:

@@ -68,8 +68,7 @@ class _Column:
                 self.no_value = line, cell
             return
         self.filled += 1
-        if cell.lower() in _FLAGS:
-            self.flags += 1
+        self.flags += cell.lower() in _FLAGS
         text = _bare(cell)
         if _LEADING_ZERO.match(text) or (text.isdecimal() and len(text) > _MOST_DIGITS):
             self.is_code = True
@@ -105,10 +104,8 @@ class CellTypes:
         self.warnings: list[str] = []
         for name in [name for name in columns if _CODE_NAME.search(_words(name))]:
             if columns.pop(name).is_numbers and not surely_names_a_code(name):
-                self.warnings.append(
-                    f"the column {name!r} is loaded as text, because its name suggests a code. "
-                    "To filter or sort by its size, end its name with a word such as price, count or size"
-                )
+                fix = "To filter or sort by its size, end its name with a word such as price, count or size"
+                self.warnings.append(f"the column {name!r} is loaded as text, because its name suggests a code. {fix}")
         self._readers: dict[str, Callable[[str], Any]] = {}
         proven = {max(column.marks) for column in columns.values() if column.is_numbers and len(column.marks) == 1}
         for name, column in columns.items():
@@ -121,9 +118,8 @@ class CellTypes:
                 self._report_odd_cell(path, name, column)
             if name in self._readers and column.no_value:
                 line, cell = column.no_value
-                self.warnings.append(
-                    f"in the column {name!r}, cells such as {cell!r} on line {line} are loaded as null"
-                )
+                example = f"{cell!r} on line {line}"
+                self.warnings.append(f"in the column {name!r}, cells such as {example} are loaded as null")
 
     def _report_odd_cell(self, path: Path, name: str, column: _Column) -> None:
         """Refuses an amount that would be compared as text. Others, such as house numbers, may be meant as text."""
@@ -134,10 +130,8 @@ class CellTypes:
             problem = f"{cell[:40]!r} in the column {name!r} is not a number like the others"
             raise bad_line(path, line, f"{problem}. Correct or empty the cell, or rename the column to load it as text")
         if not column.is_code:
-            self.warnings.append(
-                f"the column {name!r} is loaded as text, because of {cell[:40]!r} on line {line}. "
-                "To filter or sort by its size, write only numbers in it"
-            )
+            problem = f"the column {name!r} is loaded as text, because of {cell[:40]!r} on line {line}"
+            self.warnings.append(f"{problem}. To filter or sort by its size, write only numbers in it")
 
     def read(self, values: dict[str, str]) -> dict[str, Any]:
         """Returns a row with its numbers and flags as such."""
@@ -154,12 +148,8 @@ def _decimal_mark(path: Path, name: str, column: _Column, proven: set[str], sepa
     # Where the comma is the decimal mark, spreadsheets put semicolons between cells.
     if "." in cell and not proven and separator != ";":
         return "."
-    raise bad_line(
-        path,
-        line,
-        f"cannot tell whether {cell!r} in the column {name!r} is a fraction or has a thousands separator. "
-        "Write thousands without one, or add a zero to the end of the fraction",
-    )
+    problem = f"cannot tell whether {cell!r} in the column {name!r} is a fraction or has a thousands separator"
+    raise bad_line(path, line, f"{problem}. Write thousands without one, or add a zero to the end of the fraction")
 
 
 def _read_number(mark: str, cell: str) -> int | float | None:

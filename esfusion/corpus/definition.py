@@ -20,12 +20,9 @@ _NUMBERS = ({"type": "long"}, {"type": "float"}, {"type": "double"})
 _DERIVED = ({"type": "text", "analyzer": "english"}, {"type": "text", "analyzer": "standard"}, {"type": "boolean"})
 _WHOLE_TYPES = ("long", "integer", "short", "byte", "unsigned_long")
 # What the engine records about one index, and refuses in the definition of another.
-_RECORDED = tuple(
-    f"index.{name}"
-    for name in (
-        *("uuid", "creation_date", "provided_name", "version.", "history.uuid", "verified_", "resize.", "shrink."),
-        *("routing.allocation.initial_recovery.", "remote_store.", "blocks."),
-    )
+_RECORDED = (
+    *("uuid", "creation_date", "provided_name", "version.", "history.uuid", "verified_", "resize.", "shrink."),
+    *("routing.allocation.initial_recovery.", "remote_store.", "blocks."),
 )
 
 
@@ -69,7 +66,8 @@ def analyzer_of(definition: Json, path: str) -> str:
 
 def chosen_settings(description: Json) -> Json:
     """Returns an index's settings, less its blocks and what the engine records about it."""
-    return {name: value for name, value in description["settings"].items() if not name.startswith(_RECORDED)}
+    recorded = tuple(f"index.{name}" for name in _RECORDED)
+    return {name: value for name, value in description["settings"].items() if not name.startswith(recorded)}
 
 
 def _settings(old: Json | None, shards: int | None) -> Json:
@@ -81,10 +79,8 @@ def _settings(old: Json | None, shards: int | None) -> Json:
         settings[SHARDS] = shards
     routed = [name for name, alias in old["aliases"].items() if alias.keys() & {"index_routing", "search_routing"}]
     if routed and int(settings[SHARDS]) > 1:
-        raise EsfusionError(
-            f"the alias {routed[0]} is routed to some of the shards, and would miss the documents that are loaded "
-            "into the others. Remove its routing, or pass --shards 1"
-        )
+        problem = "is routed to some of the shards, and would miss the documents that are loaded into the others"
+        raise EsfusionError(f"the alias {routed[0]} {problem}. Remove its routing, or pass --shards 1")
     return settings
 
 

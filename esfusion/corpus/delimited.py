@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from esfusion.corpus.files import bad_line, format_of, open_text
-from esfusion.corpus.header import HEADER_WITHIN, Row, find_header
-from esfusion.corpus.names import KnownNames
+from esfusion.corpus.header import HEADER_WITHIN, KnownNames, Row, find_header
 
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
@@ -42,13 +42,9 @@ def delimited_rows(path: Path, known: KnownNames) -> Iterator[Row]:
     with open_text(path) as file:
         literal_quotes = tabs and _quotes_are_text(islice(file, header.line, None), header.width)
     with open_text(path) as file:
-        reader = csv.reader(
-            islice(file, header.line, None),
-            delimiter=header.separator,
-            quoting=csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL,
-            skipinitialspace=True,
-            strict=True,
-        )
+        lines = islice(file, header.line, None)
+        quoting: Any = csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=header.separator, quoting=quoting, skipinitialspace=True, strict=True)
         line = header.line + 1
         try:
             for cells in reader:

@@ -76,21 +76,15 @@ class Corpus:
                 dates[name].add(line, cell)
         if not self.count:
             raise EsfusionError(f"{self.path} holds no documents")
-        if self._matrix is not None and len(self._matrix) != self.count:
-            raise EsfusionError(
-                f"{self._matrix.filename} holds {len(self._matrix)} vectors, but {self.path} holds "
-                f"{self.count} documents. It needs one row for each, in the same order"
-            )
+        require_a_row_for_each(self._matrix, self.path, self.count, "documents")
         self.names = list(dates)
         self.columns = self._choose_columns(wanted, self.names)
         dated = [name for name in self.names if dates[name].is_out_of_order and not surely_names_a_code(name)]
         dated = [name for name in dated if name not in (*self.columns.named, *as_written)]
         self._dates = {name: dates[name] for name in dated if not dates[name].problem}
-        self.warnings = [
-            f"the column {name!r} will not sort by date, since {problem}. Write its dates as in 2026-11-25"
-            for name in dated
-            if (problem := dates[name].problem)
-        ]
+        problems = {name: problem for name in dated if (problem := dates[name].problem)}
+        warning = "the column {!r} will not sort by date, since {}. Write its dates as in 2026-11-25"
+        self.warnings = [warning.format(name, problem) for name, problem in problems.items()]
         self._cells = None
         if format_of(self.path) in TABLES:
             records, separator = read_records(self.path, self._known), separator_of(self.path, self._known)
@@ -98,8 +92,7 @@ class Corpus:
             self.warnings += self._cells.warnings
         self._kinds: defaultdict[str, set[str]] = defaultdict(set)  # of the values at each dotted path
         self.dimensions: int | None = None
-        self.without_vector = 0
-        self.without_text = 0
+        self.without_vector = self.without_text = 0
         self.first_without_text = 0  # a line
         self._check()
         if self.columns.id:
@@ -108,9 +101,8 @@ class Corpus:
     @property
     def fractional(self) -> list[str]:
         """The dotted paths whose numbers need a double: some are fractions, or some are in quotes."""
-        return sorted(
-            path for path, kinds in self._kinds.items() if "fraction" in kinds or kinds == {"whole", "quoted number"}
-        )
+        quoted = {"whole", "quoted number"}
+        return sorted(path for path, kinds in self._kinds.items() if "fraction" in kinds or kinds == quoted)
 
     def has_words_at(self, path: str) -> bool:
         """Tells whether some document has a value at a dotted path that is no number."""
@@ -134,20 +126,17 @@ class Corpus:
         title = wanted.title or next(iter(usual(TITLE_NAMES)), None)
         text = wanted.text or tuple(usual(TEXT_NAMES))
         if not text:
-            raise EsfusionError(
-                f"{self.path}: no column is named text, body, content or the like. Name the ones to search "
-                f"with --text-field. The columns are: {', '.join(repr(name[:40]) for name in names[:30])}"
-            )
+            listed = ", ".join(repr(name[:40]) for name in names[:30])
+            fix = f"Name the ones to search with --text-field. The columns are: {listed}"
+            raise EsfusionError(f"{self.path}: no column is named text, body, content or the like. {fix}")
         vector = wanted.vector or next(iter(usual(VECTOR_NAMES)), None)
         columns = Columns(wanted.id or next(iter(usual(ID_NAMES)), None), title, text, vector)
         for reserved, column in (("_id", columns.id), (VECTOR_FIELD, columns.vector)):
             if reserved in names and column != reserved:
                 raise EsfusionError(f"{self.path}: the index needs the name {reserved!r}. Rename that column")
         if vector and self._matrix is not None:
-            raise EsfusionError(
-                f"both {self._matrix.filename} and the key {vector!r} in {self.path} hold vectors. Remove "
-                "one, or load the file rather than its folder"
-            )
+            problem = f"both {self._matrix.filename} and the key {vector!r} in {self.path} hold vectors"
+            raise EsfusionError(f"{problem}. Remove one, or load the file rather than its folder")
         return columns
 
     def _document(self, row: int, record: Record) -> Document:
@@ -190,12 +179,9 @@ class Corpus:
                 elif self.dimensions is None:
                     self.dimensions, first_vector = len(document.vector), document.line
                 elif len(document.vector) != self.dimensions:
-                    raise bad_line(
-                        self.path,
-                        document.line,
-                        f"the vector has {len(document.vector)} dimensions, but the one on line "
-                        f"{first_vector} has {self.dimensions}",
-                    )
+                    first = f"the one on line {first_vector} has {self.dimensions}"
+                    problem = f"the vector has {len(document.vector)} dimensions, but {first}"
+                    raise bad_line(self.path, document.line, problem)
 
 
 def _kinds_of_values(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -261,9 +247,8 @@ def _beir_corpus(folder: Path) -> Path:
     for name in ("corpus.jsonl", "corpus.jsonl.gz"):
         if (folder / name).exists():
             return folder / name
-    raise EsfusionError(
-        f"{folder} is not a BEIR folder: it has no corpus.jsonl or corpus.jsonl.gz. To load a file, name it"
-    )
+    problem = f"{folder} is not a BEIR folder: it has no corpus.jsonl or corpus.jsonl.gz"
+    raise EsfusionError(f"{problem}. To load a file, name it")
 
 
 def beir_vectors(folder: Path, part: str) -> Any:
@@ -282,3 +267,9 @@ def beir_vectors(folder: Path, part: str) -> Any:
     if matrix.ndim != 2:
         raise EsfusionError(f"{files[0]} has the shape {matrix.shape}. It needs one vector in each row")
     return matrix
+
+
+def require_a_row_for_each(matrix: Any, path: Path, count: int, what: str) -> None:
+    if matrix is not None and len(matrix) != count:
+        problem = f"{matrix.filename} holds {len(matrix)} vectors, but {path} holds {count} {what}"
+        raise EsfusionError(f"{problem}. It needs one row for each, in the same order")

@@ -39,11 +39,15 @@ def open_text(path: Path) -> Iterator[TextIO]:
         ):
             yield file
     except UnicodeDecodeError as error:
-        raise EsfusionError(
-            f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8"
-        ) from error
+        byte = error.object[error.start]
+        raise EsfusionError(f"{path} is not UTF-8 text (it holds the byte {byte:#x}). Save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
         raise EsfusionError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_text(path: Path, most: int = -1) -> str:
+    with open_text(path) as file:
+        return file.read(most)
 
 
 def json_values(path: Path) -> Iterator[tuple[int, Any]]:
@@ -72,10 +76,8 @@ def _values_in(path: Path, first_line: int, text: str) -> Iterator[tuple[int, An
 
 def decimal_commas_in(numbers: str) -> str:
     """Words the problem with a list that matches `DECIMAL_COMMAS`."""
-    return (
-        f"{numbers[:40]!r} seems to have decimal commas. Write a fraction with a point, as in [1.5, 2.25], "
-        "or put a space after every comma"
-    )
+    fix = "Write a fraction with a point, as in [1.5, 2.25], or put a space after every comma"
+    return f"{numbers[:40]!r} seems to have decimal commas. {fix}"
 
 
 def refuse_decimal_commas(path: Path, json_text: str, first_line: int = 1) -> None:

@@ -33,18 +33,14 @@ def rank_three_ways(
 ) -> Rankings:
     """Searches an index's two legs, and fuses them under the named profile."""
     if profile == "native" and not cluster.engine.has_knn_section:
-        raise EsfusionError(
-            f"the profile native forwards the search as it is, and {cluster.engine.name} cannot fuse a top-level "
-            "query and knn. Choose another profile, such as auto or rrf"
-        )
+        problem = f"forwards the search as it is, and {cluster.engine.name} cannot fuse a top-level query and knn"
+        raise EsfusionError(f"the profile native {problem}. Choose another profile, such as auto or rrf")
 
     def hits(response: Json) -> list[ShownHit]:
         if gap := gap_in(response, index):
             raise EsfusionError(gap, status=502)
-        return [
-            ShownHit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {})))
-            for hit in response["hits"]["hits"]
-        ]
+        found = response["hits"]["hits"]
+        return [ShownHit(hit["_id"], hit["_score"], fields.text_of(hit.get("_source", {}))) for hit in found]
 
     call = cluster.fuser.call(index)
     body = fields.hybrid_body(text, vector, size) | {"_source": {"excludes": [fields.vector]}}

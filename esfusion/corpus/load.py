@@ -54,20 +54,15 @@ def load(
     `settings` are further index settings.
     """
     old = check_free(cluster, index, replace=replace)
-    mapped = old.description["mappings"].get("properties", {}) if old else {}
+    before = old.description if old else None
+    mapped = before["mappings"].get("properties", {}) if before else {}
     corpus = Corpus(Path(path), columns, as_written=[name for name, field in mapped.items() if "format" in field])
     embedder = _embedder_for(cluster, path, corpus, embedder)
     warnings = list(_warnings(corpus, embedder))
     dimensions = embedder.dimensions if embedder else corpus.dimensions
     model = embedder.name if embedder else None
-    definition = define(
-        corpus,
-        old.description if old else None,
-        analyzer=_analyzer(cluster),
-        dimensions=dimensions,
-        shards=shards,
-        engine=cluster.engine,
-    )
+    analyzer = _analyzer(cluster)
+    definition = define(corpus, before, analyzer=analyzer, dimensions=dimensions, shards=shards, engine=cluster.engine)
     definition["settings"] |= settings or {}
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
     vectors = Vectors(cluster, index, corpus, embedder, definition)
@@ -98,36 +93,27 @@ def _embedder_for(
 
         embedder = find_embedder(embedder, cluster.fuser.config.embedders)
     if embedder and corpus.dimensions not in (None, embedder.dimensions):
-        raise EsfusionError(
-            f"the vectors in {path} have {corpus.dimensions} dimensions, but {embedder.name} makes "
-            f"{embedder.dimensions}. Name the model that made them, or remove them to embed the text anew"
-        )
+        sizes = f"have {corpus.dimensions} dimensions, but {embedder.name} makes {embedder.dimensions}"
+        fix = "Name the model that made them, or remove them to embed the text anew"
+        raise EsfusionError(f"the vectors in {path} {sizes}. {fix}")
     return embedder
 
 
 def _needs_id_copy(corpus: Corpus, definition: dict[str, Any]) -> bool:
     """On several shards, a sort needs a unique field to break its ties, and `_id` has no doc values."""
-    return (
-        int(definition["settings"][SHARDS]) > 1
-        and corpus.columns.id in (None, "_id")
-        and ID_COPY not in corpus.names
-        and definition["mappings"].get("dynamic") != "strict"
-    )
+    has_room = ID_COPY not in corpus.names and definition["mappings"].get("dynamic") != "strict"
+    return int(definition["settings"][SHARDS]) > 1 and corpus.columns.id in (None, "_id") and has_room
 
 
 def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
     yield from corpus.warnings
     if corpus.without_text:
-        yield (
-            f"no text in {corpus.without_text} of the documents, the first on line "
-            f"{corpus.first_without_text}. They were loaded all the same"
-        )
+        where = f"{corpus.without_text} of the documents, the first on line {corpus.first_without_text}"
+        yield f"no text in {where}. They were loaded all the same"
     if corpus.dimensions is None:
         if not embedder:
-            yield (
-                "the data has no vectors, so the index serves lexical search only. For hybrid search, load "
-                "it again with --replace --embedder Xenova/all-MiniLM-L6-v2"
-            )
+            fix = "For hybrid search, load it again with --replace --embedder Xenova/all-MiniLM-L6-v2"
+            yield f"the data has no vectors, so the index serves lexical search only. {fix}"
     elif embedder:
         sample = list(islice((document for document in corpus if document.vector), 8))
         given = [document.vector for document in sample]
@@ -135,10 +121,8 @@ def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
         cosines = [row.sum() / sum(x * x for x in v) ** 0.5 for row, v in zip(products, given, strict=True)]
         # One model gives 1 for the same text, and unrelated models give about 0.
         if max(cosines) < 0.7:
-            yield (
-                f"the data's own vectors were loaded, but they do not look like {embedder.name}'s "
-                f"(cosine {max(cosines):.2f} at best), so its query vectors will find little"
-            )
+            problem = f"they do not look like {embedder.name}'s (cosine {max(cosines):.2f} at best)"
+            yield f"the data's own vectors were loaded, but {problem}, so its query vectors will find little"
     elif corpus.without_vector:
         yield f"no vector in {corpus.without_vector} of the documents, so only lexical search finds them"
 
@@ -173,17 +157,14 @@ def _send(cluster: Cluster, index: str, path: Path, batch: list[Document], vecto
     lines: list[dict[str, Any]] = []
     for document, source in zip(batch, vectors.sources_of(batch), strict=True):
         lines += [{"index": {"_id": document.id}}, source | {ID_COPY: document.id} if copy_id else source]
-    items = cluster.call("POST", index_path(index, "_bulk"), lines)["items"]
-    failures = [
-        f"{path}, line {document.line} (id {document.id!r}): {_reason(item['index']['error'])}"
-        for document, item in zip(batch, items, strict=True)
-        if "error" in item["index"]
-    ]
+    items = [item["index"] for item in cluster.call("POST", index_path(index, "_bulk"), lines)["items"]]
+    errors = [(document, item["error"]) for document, item in zip(batch, items, strict=True) if "error" in item]
+    failures = [f"{path}, line {document.line} (id {document.id!r}): {_reason(error)}" for document, error in errors]
     if failures:
         more = [f"and {len(failures) - FAILURES_SHOWN} more"] if len(failures) > FAILURES_SHOWN else []
         heading = "the cluster refused these documents, so nothing was loaded:"
         raise EsfusionError("\n  ".join([heading, *failures[:FAILURES_SHOWN], *more]))
-    return [item["index"]["result"] for item in items].count("noop")
+    return [item["result"] for item in items].count("noop")
 
 
 def _require_count(cluster: Cluster, index: str, expected: int) -> None:
@@ -192,10 +173,8 @@ def _require_count(cluster: Cluster, index: str, expected: int) -> None:
     # `_count` would pass through the index's search pipeline, which may filter it. This includes nested documents.
     count = cluster.call("GET", index_path(index, "_stats", "docs"))["_all"]["primaries"]["docs"]["count"]
     if count < expected or not expected:
-        raise EsfusionError(
-            f"the new index holds only {count:,} of the documents. An ingest pipeline may have dropped "
-            "the others, changed their ids or sent them elsewhere"
-        )
+        why = "An ingest pipeline may have dropped the others, changed their ids or sent them elsewhere"
+        raise EsfusionError(f"the new index holds only {count:,} of the documents. {why}")
 
 
 def _reason(error: dict[str, Any]) -> str:

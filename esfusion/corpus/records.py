@@ -9,8 +9,7 @@ import msgspec
 
 from esfusion.corpus.delimited import delimited_header, delimited_rows
 from esfusion.corpus.files import bad_line, format_of, open_text, refuse_decimal_commas
-from esfusion.corpus.header import Row
-from esfusion.corpus.names import KnownNames
+from esfusion.corpus.header import KnownNames, Row
 from esfusion.corpus.workbook import workbook_rows
 from esfusion.errors import EsfusionError
 
@@ -49,10 +48,8 @@ def read_records(path: Path, known: Collection[str]) -> Iterator[Record]:
         rows = workbook_rows(path, names) if suffix in WORKBOOKS else delimited_rows(path, names)
         yield from _table(path, rows, names)
     else:
-        raise EsfusionError(
-            f"{path}: cannot tell the format from the name. Give a BEIR folder, or a .jsonl, .json, .csv, .tsv "
-            "or .xlsx file"
-        )
+        formats = "a BEIR folder, or a .jsonl, .json, .csv, .tsv or .xlsx file"
+        raise EsfusionError(f"{path}: cannot tell the format from the name. Give {formats}")
 
 
 def separator_of(path: Path, known: Collection[str]) -> str:
@@ -150,12 +147,8 @@ def _table(path: Path, rows: Iterator[Row], known: KnownNames) -> Iterator[Recor
     for row in rows:
         if any(row.cells[width:]) or (row.filled and len(row.cells) < width):
             quoting = f", and quote a value that holds {row.separator!r}" if row.separator else ""
-            raise bad_line(
-                path,
-                row.line,
-                f"the header on line {header.line} names {width} columns, but this row has {len(row.cells)}. "
-                f"Give each column a name and a value{quoting}",
-            )
+            problem = f"the header on line {header.line} names {width} columns, but this row has {len(row.cells)}"
+            raise bad_line(path, row.line, f"{problem}. Give each column a name and a value{quoting}")
         if row.filled and not _repeats(row, header):
             last = row
             cells = zip(names, row.cells, strict=False)

@@ -27,9 +27,8 @@ def describe(cluster: Cluster, index: str) -> Json | None:
     An alias is refused, unless it is one that an earlier replacement left.
     """
     if not index or index != index.lower() or index[0] in "_-+" or set(index) & set('\\/*?"<>|,#: '):
-        raise EsfusionError(
-            f"{index!r} is not an index name. Use lower-case letters, digits, - and _, starting with a letter"
-        )
+        fix = "Use lower-case letters, digits, - and _, starting with a letter"
+        raise EsfusionError(f"{index!r} is not an index name. {fix}")
     try:
         found: dict[str, Json] = cluster.call("GET", index_path(index), params={"flat_settings": "true"})
     except EsfusionError as error:
@@ -65,18 +64,14 @@ class OldIndex:
 
     def require_no_writes(self, cluster: Cluster) -> None:
         if _last_writes(cluster, self.name) != self.last_writes:
-            raise EsfusionError(
-                f"{self.name} was written to during the load, and replacing it would lose those writes. "
-                "Stop its writers and load again",
-                status=409,
-            )
+            problem = f"{self.name} was written to during the load, and replacing it would lose those writes"
+            raise EsfusionError(f"{problem}. Stop its writers and load again", status=409)
 
     def require_same_definition(self, cluster: Cluster, index: str) -> None:
         now = describe(cluster, index)
         if now is None or _essentials(now) != _essentials(self.description):
-            raise EsfusionError(
-                f"the aliases, settings or mappings of {index} changed during the load. Load again", status=409
-            )
+            problem = f"the aliases, settings or mappings of {index} changed during the load"
+            raise EsfusionError(f"{problem}. Load again", status=409)
 
 
 def check_free(cluster: Cluster, index: str, *, replace: bool) -> OldIndex | None:
@@ -85,10 +80,8 @@ def check_free(cluster: Cluster, index: str, *, replace: bool) -> OldIndex | Non
     if existing is None:
         return None
     if not replace:
-        raise EsfusionError(
-            f"the index {index} already exists. Choose another name, or pass --replace to replace it",
-            kind="resource_already_exists_exception",
-        )
+        problem = f"the index {index} already exists. Choose another name, or pass --replace to replace it"
+        raise EsfusionError(problem, kind="resource_already_exists_exception")
     for name, value in existing["settings"].items():
         if name.startswith("index.blocks.") and name != WRITE_BLOCK and value == "true":
             raise EsfusionError(f"{index} is protected by {name}. To replace it, set that to null first", status=409)

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from esfusion.corpus.files import bad_line
-from esfusion.corpus.header import HEADER_WITHIN, Row, find_header
-from esfusion.corpus.names import KnownNames
+from esfusion.corpus.header import HEADER_WITHIN, KnownNames, Row, find_header
 from esfusion.errors import EsfusionError, needs_extra
 
 # What a damaged or foreign file raises. XML's errors are SyntaxErrors.
@@ -27,9 +26,8 @@ def workbook_rows(path: Path, known: KnownNames) -> Iterator[Row]:
             if found := _choose_sheet(path, results, known):
                 sheet, header = found
                 yield header
-                for line, (cells, written) in enumerate(
-                    zip(_cells(results[sheet]), _cells(formulas[sheet]), strict=True), start=1
-                ):
+                rows = zip(_cells(results[sheet]), _cells(formulas[sheet]), strict=True)
+                for line, (cells, written) in enumerate(rows, start=1):
                     if line > header.line:
                         _refuse_uncalculated(path, line, cells, written)
                         texts = [_text(cell) for cell in cells]
@@ -67,12 +65,8 @@ def _choose_sheet(path: Path, workbook: Any, known: KnownNames) -> tuple[str, Ro
 def _refuse_uncalculated(path: Path, line: int, results: Any, formulas: Any) -> None:
     for result, formula in zip(results, formulas, strict=True):
         if formula.data_type == "f" and result.value is None and result.data_type == "n":
-            raise bad_line(
-                path,
-                line,
-                f"the cell {formula.coordinate} is a formula without a result. Open the workbook in a spreadsheet "
-                "and save it, or store the cell as text",
-            )
+            fix = "Open the workbook in a spreadsheet and save it, or store the cell as text"
+            raise bad_line(path, line, f"the cell {formula.coordinate} is a formula without a result. {fix}")
 
 
 def _text(cell: Any) -> str:

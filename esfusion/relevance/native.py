@@ -31,6 +31,5 @@ class NativeSearcher:
         reply = self.search(fusion.probe)
         reason = "" if reply.ok else reply.cause["reason"]
         if any(words in reason for words in ("unknown query", "unknown retriever", "license", "Unknown key")):
-            raise NoNativeFusion(
-                f"The cluster has no fusion of its own to compare with: {fusion.why_missing} ({reason})"
-            )
+            why = f"{fusion.why_missing} ({reason})"
+            raise NoNativeFusion(f"The cluster has no fusion of its own to compare with: {why}")

@@ -43,7 +43,8 @@ class Server:
     def timed(self, send: Callable[[], Reply]) -> Answer:
         """Runs any search, also one that is no profile's, such as a leg alone."""
         started = time.perf_counter()
-        return self._read(send(), started)
+        reply = send()
+        return self._read(reply, (time.perf_counter() - started) * 1000)
 
     def prepare(self, body: Json, profile: str | Json = "auto") -> Prepared:
         """Returns a search with its legs and their vectors. Raises `Refused` if the embedder or the cluster fails."""
@@ -60,11 +61,11 @@ class Server:
         reply = self.native.search(loads(answer.body))
         return replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})
 
-    def _read(self, reply: Reply, started: float) -> Answer:
-        milliseconds = (time.perf_counter() - started) * 1000
+    def _read(self, reply: Reply, milliseconds: float) -> Answer:
         if not reply.ok:
             return Answer(error=reply.cause["reason"])
-        response, (kind, reason) = loads(dumps(reply.body)), _outcome(reply)  # sources may have been left as bytes
+        kind, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
+        response = loads(dumps(reply.body))  # sources may have been left as bytes
         if gap := gap_in(response, self.index):
             return Answer(error=gap)
         if kind == "degraded":
@@ -76,8 +77,3 @@ class Server:
         for hit in map(self._searches.hit, response["hits"]["hits"]):
             hits.setdefault((hit.index_name, hit.id), hit)
         return Answer(list(hits.values()), milliseconds, forwarded=why)
-
-
-def _outcome(reply: Reply) -> tuple[str, str]:
-    kind, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
-    return kind, reason

@@ -11,7 +11,7 @@ from esfusion.cli.arguments import add_field_arguments, add_index_arguments, nam
 from esfusion.cli.connection import connect
 from esfusion.cli.printing import printable, progress_bar
 from esfusion.errors import EsfusionError
-from esfusion.relevance.inputs.requests_file import read_requests
+from esfusion.relevance.inputs.searches import read_requests
 from esfusion.relevance.native import NoNativeFusion
 from esfusion.relevance.verify.random_requests import gather, random_requests
 from esfusion.relevance.verify.verifier import Verdict, Verifier

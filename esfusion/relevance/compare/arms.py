@@ -143,12 +143,8 @@ def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:
     is_nested = leg.section and "." in leg.query["knn"]["field"]
     if leg.is_vector and prepared.index.vector_indices:
         return None
-    if (
-        pipeline.definition.get("request_processors")
-        or pipeline.forbidden
-        or is_nested
-        or "post_filter" in search.view.features
-    ):
+    has_processors = pipeline.definition.get("request_processors") or pipeline.forbidden
+    if has_processors or is_nested or "post_filter" in search.view.features:
         return None
     try:
         query = engine.leg_query(replace(leg, query=knn.deepened(leg.query, search.view.size)[0]))
@@ -157,6 +153,4 @@ def _as_plain_search(prepared: Prepared, leg: Leg) -> Json | None:
     body = {key: value for key, value in search.view.rest.items() if key != "min_score"}  # it is about fused scores
     if search.pipeline and engine.has_search_pipelines:
         body["search_pipeline"] = {}  # the request's own pipeline keeps the index's default out, and so does this
-    if leg.section and engine.has_knn_section:
-        return body | query
-    return body | {"query": query}
+    return body | (query if leg.section and engine.has_knn_section else {"query": query})

@@ -21,6 +21,7 @@ from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.serving import Answer
 from esfusion.stats.metrics import METRICS, measure, overlap, rank_biased_overlap
 from esfusion.stats.paired import corrected, difference, interval
+from esfusion.wire import Json
 
 WARM_UP = 10  # queries at least. A long run takes one in ten, up to 100
 MOST_DIFFERENT = 5
@@ -108,10 +109,7 @@ def compare(
         metric=f"{metric}@{cutoff}",
         profiles={name: summaries[name] for name in arms.profiles},
         legs={name: summary for name, summary in summaries.items() if name not in arms.profiles},
-        most_different=[
-            {"id": queries[place].id, "text": queries[place].text, "arm": name, "RBO": value}
-            for value, _, place, name in _most_different({name: series[name] for name in rivals}, queries)
-        ],
+        most_different=_most_different({name: series[name] for name in rivals}, queries),
         diagnoses=[*dataset.notes, *diagnoses.findings(queries)],
         seed=seed,
     )
@@ -119,13 +117,9 @@ def compare(
 
 def _summaries(arms: Arms, series: Mapping[str, _Series], metric: str, queries: Sequence[Query]) -> dict[str, Summary]:
     (_, baseline), *others = series.items()
-    differences = corrected(
-        {
-            name: difference(baseline.at(each.compared, metric), each.at(each.compared, metric))
-            for name, each in others
-            if metric in METRICS and each.compared
-        }
-    )
+    tested = {name: each for name, each in others if metric in METRICS and each.compared}
+    both = {name: (baseline.at(each.compared, metric), each.at(each.compared, metric)) for name, each in tested.items()}
+    differences = corrected({name: difference(*pair) for name, pair in both.items()})
     texts = [query.text for query in queries]
     return {
         name: Summary(
@@ -142,14 +136,15 @@ def _summaries(arms: Arms, series: Mapping[str, _Series], metric: str, queries: 
     }
 
 
-def _most_different(rivals: Mapping[str, _Series], queries: Sequence[Query]) -> list[tuple[float, str, int, str]]:
-    """Returns the lowest RBOs with the baseline, each with its query's text and place and with its arm."""
+def _most_different(rivals: Mapping[str, _Series], queries: Sequence[Query]) -> list[Json]:
+    """Returns the lowest RBOs with the baseline, each with its query and its arm."""
     lowest: dict[int, tuple[float, str, int, str]] = {}
     for name, each in rivals.items():
         for place in each.compared:
             found = each.values["RBO"][place], queries[place].text, place, name
             lowest[place] = min(found, lowest.get(place, found))
-    return [found for found in heapq.nsmallest(MOST_DIFFERENT, lowest.values()) if not math.isclose(found[0], 1)]
+    worst = (found for found in heapq.nsmallest(MOST_DIFFERENT, lowest.values()) if not math.isclose(found[0], 1))
+    return [{"id": queries[place].id, "text": text, "arm": name, "RBO": value} for value, text, place, name in worst]
 
 
 def _warm_up(arms: Arms, queries: Sequence[Query]) -> None:

@@ -34,9 +34,8 @@ class Diagnoses:
         for name, answer in answers.items():
             top = answer.hits[: self._cutoff]
             first_with: dict[tuple[str, str], str] = {}
-            copies = [
-                (first_with.setdefault((hit.title, hit.text), hit.id), hit.id) for hit in top if hit.title or hit.text
-            ]
+            with_text = [hit for hit in top if hit.title or hit.text]
+            copies = [(first_with.setdefault((hit.title, hit.text), hit.id), hit.id) for hit in with_text]
             if answer.error:
                 self._count("failed", name, answer.error)
             elif not top:
@@ -86,10 +85,8 @@ class Diagnoses:
             if self._counts["failed", name]:
                 example = self._examples["failed", name][:300]
                 counting = "score 0 in its means, and " if self._judgments else ""
-                yield (
-                    f"{name} failed on {share('failed', name)}, which {counting}are left out where two arms are "
-                    f"compared. The first error: {example}"
-                )
+                fate = f"{counting}are left out where two arms are compared"
+                yield f"{name} failed on {share('failed', name)}, which {fate}. The first error: {example}"
         for name in self._arms.legs:
             if self._counts["empty", name] >= OFTEN * self._queries:
                 yield (
@@ -129,10 +126,9 @@ class Diagnoses:
             held = {name_of(index, hit["_id"]) for hit in hits for index in (None, hit["_index"])}
             missing += [readable(name) for name in batch if name not in held]
         if missing:
-            yield (
-                f"The index lacks {len(missing):,} of the {len(judged):,} judged documents, such as "
-                f"{', '.join(map(repr, missing[:3]))}. No arm can find them. Judgments must use the index's `_id`."
-            )
+            examples = ", ".join(map(repr, missing[:3]))
+            which = f"{len(missing):,} of the {len(judged):,} judged documents, such as {examples}"
+            yield f"The index lacks {which}. No arm can find them. Judgments must use the index's `_id`."
 
     def _beyond_depth(self, sample: Sequence[Query]) -> Iterator[str]:
         own = [profile for profile in self._arms.profiles.values() if profile.mode == "own"]

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from esfusion.pages.markup import Markup, bullets, heading, joined, side_by_side, table, tag
 from esfusion.pages.page import write_page
-from esfusion.pages.plots import Point, scatter
+from esfusion.pages.plots import Point, Tone, scatter
 from esfusion.relevance.compare.comparison import Result
 from esfusion.relevance.compare.verdict import Comparison, Summary
 from esfusion.relevance.inputs.naming import judged_names
@@ -95,30 +95,21 @@ def _summary(comparison: Comparison) -> Iterator[Markup]:
     figures, *remarks = comparison.evidence
     yield heading(about, comparison.headline, re.sub("^(only|where) ", lambda word: word[0].title(), figures), *remarks)
     yield _table(comparison)
-    method = (
-        "p is from a paired t-test, corrected for the number of arms (Holm). Colour marks p < 0.05. "
-        "Intervals are uncorrected."
-        if comparison.judged
-        else f"Overlap and rank-biased overlap (RBO) are with {comparison.baseline}: 1 is the same list."
-    )
+    method = f"Overlap and rank-biased overlap (RBO) are with {comparison.baseline}: 1 is the same list."
+    if comparison.judged:
+        method = "p is from a paired t-test, corrected for the number of arms (Holm). Colour marks p < 0.05."
+        method += " Intervals are uncorrected."
     yield tag("p", method, " Latency is at the client, warm, one search at a time, in shuffled order.", class_="soft")
+    tones: dict[str, Tone] = dict.fromkeys(comparison.legs, "faint")
     points = [
-        Point(
-            arm.p50_ms,
-            arm.means[comparison.metric],
-            name,
-            arm.interval,
-            "faint" if name in comparison.legs else "accent",
-        )
+        Point(arm.p50_ms, arm.means[comparison.metric], name, arm.interval, tones.get(name, "accent"))
         for name, arm in comparison.arms.items()
         if arm.p50_ms is not None
     ]
     plot = scatter(f"{comparison.metric} against latency", "Median latency in ms", comparison.metric, points)
     notes = bullets(map(_with_quotes_apart, comparison.diagnoses or ["Nothing stands out."]), id="diagnoses")
-    yield side_by_side(
-        tag("div", plot.figure("Bars are 95% intervals of the mean."), id="plot"),
-        tag("section", tag("h2", "Diagnoses"), notes),
-    )
+    figure = plot.figure("Bars are 95% intervals of the mean.")
+    yield side_by_side(tag("div", figure, id="plot"), tag("section", tag("h2", "Diagnoses"), notes))
 
 
 def _table(comparison: Comparison) -> Markup:
@@ -130,19 +121,17 @@ def _table(comparison: Comparison) -> Markup:
         times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
         failed = tag("b", f"{arm.failed:,}", class_="bad") if arm.failed else 0
         tested = _test_cells(arm, "baseline" if name == comparison.baseline else "-") if judged else []
-        rows.append(
-            [tag("span", name, class_="leg" if name in comparison.legs else ""), *means, *times, failed, *tested]
-        )
+        arm_name = tag("span", name, class_="leg" if name in comparison.legs else "")
+        rows.append([arm_name, *means, *times, failed, *tested])
     return table("Each arm's figures", rows, id="summary")
 
 
 def _test_cells(arm: Summary, otherwise: str) -> list[object]:
     if not (d := arm.difference):
         return [otherwise, "", "", ""]
-    gain, p = (
-        tag("b", text, class_="good" if d.mean > 0 else "bad") if d.significant else text
-        for text in (f"{d.mean:+.4f}", p_in_table(d.p))
-    )
+    gain, p = f"{d.mean:+.4f}", p_in_table(d.p)
+    if d.significant:
+        gain, p = (tag("b", text, class_="good" if d.mean > 0 else "bad") for text in (gain, p))
     return [gain, f"{d.low:+.3f} to {d.high:+.3f}", f"{d.wins} / {d.ties} / {d.losses}", p]
 
 

@@ -1,6 +1,6 @@
 """What a comparison found, and the sentences that say so."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from esfusion.stats.paired import Difference
@@ -82,15 +82,11 @@ class Comparison:
         return [name for name in names if self.profiles[name].means[self.metric] < least]
 
     def as_json(self) -> Json:
-        def flat(arms: Mapping[str, Summary]) -> Json:
-            return {
-                name: arm.means | {key: value for key, value in asdict(arm).items() if key != "means"}
-                for name, arm in arms.items()
-            }
-
-        parts = {"profiles": flat(self.profiles), "legs": flat(self.legs)}
         said = {"verdict": self.verdict, "headline": self.headline, "baseline": self.baseline, "rival": self.rival}
-        return said | asdict(self) | parts
+        found = asdict(self)
+        for part in ("profiles", "legs"):
+            found[part] = {name: arm.pop("means") | arm for name, arm in found[part].items()}
+        return said | found
 
     def _finding(self) -> tuple[str, str]:
         """Returns the headline and its figures."""
@@ -133,10 +129,8 @@ class Comparison:
     def _figures(self, name: str) -> str:
         found = self.arms[name].difference
         assert found
-        return (
-            f"{self.metric} {found.mean:+.4f} (95% interval {found.low:+.4f} to {found.high:+.4f}, "
-            f"corrected {shown_p(found.p)}, n = {self.arms[name].compared:,})"
-        )
+        test = f"corrected {shown_p(found.p)}, n = {self.arms[name].compared:,}"
+        return f"{self.metric} {found.mean:+.4f} (95% interval {found.low:+.4f} to {found.high:+.4f}, {test})"
 
     def _shared(self, name: str) -> str:
         share = self.arms[name].means[self.metric.replace("RBO", "Overlap")]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from esfusion.corpus.documents import beir_vectors
+from esfusion.corpus.documents import beir_vectors, require_a_row_for_each
 from esfusion.errors import EsfusionError, choices
 from esfusion.relevance.inputs.judgments import Judgments, read_judgments
 from esfusion.relevance.inputs.queries import Query, read_queries
@@ -52,10 +52,8 @@ def read_dataset(data: Path, judgments: Path | None = None, split: str | None = 
 
     judged = [query for query in queries if query.id in grades]
     if not judged:
-        raise EsfusionError(
-            f"no query in {data} is judged: the first is {queries[0].id!r}, and the judgments start with "
-            f"{next(iter(grades))!r}. Both must use the same ids, or the same text"
-        )
+        firsts = f"the first is {queries[0].id!r}, and the judgments start with {next(iter(grades))!r}"
+        raise EsfusionError(f"no query in {data} is judged: {firsts}. Both must use the same ids, or the same text")
     notes = []
     if len(judged) < len(queries) and not one_split:
         notes.append(f"Left out for lack of judgments: {len(queries) - len(judged):,} of {len(queries):,} queries.")
@@ -85,11 +83,7 @@ def beir_queries(folder: Path) -> list[Query]:
     if path is None:
         raise EsfusionError(f"{folder} is not a BEIR folder: it has no queries.jsonl. To use a file, name it")
     queries, matrix = read_queries(path)[0], beir_vectors(folder, "queries")
+    require_a_row_for_each(matrix, path, len(queries), "queries")
     if matrix is None:
         return queries
-    if len(matrix) != len(queries):
-        raise EsfusionError(
-            f"{matrix.filename} holds {len(matrix)} vectors, but {path} holds {len(queries)} queries. "
-            "It needs one row for each, in the same order"
-        )
     return [replace(query, vector=row) for query, row in zip(queries, matrix, strict=True)]

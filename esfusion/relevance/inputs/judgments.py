@@ -1,18 +1,18 @@
-"""Judgments from TREC qrels, or from a table such as BEIR's, Quepid's or a spreadsheet."""
+"""Judgments from TREC qrels, or from a table such as BEIR's, Quepid's, OpenSearch Workbench's or a spreadsheet."""
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from esfusion.corpus.documents import read_id, refuse_ids_as_fractions
-from esfusion.corpus.files import bad_line, format_of, open_text
-from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS
+from esfusion.corpus.files import bad_line, format_of, open_text, read_text
+from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, Record, read_records
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.naming import index_and_id, name_of, readable
-from esfusion.relevance.inputs.workbench import read_rows
+from esfusion.relevance.inputs.template import read_json
 
 Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document as `naming.py` names it, to grade
 
@@ -64,9 +64,8 @@ class Judged:
         self._doubtful = written if _THOUSANDS.fullmatch(written) else self._doubtful
         self._has_counts |= written.isdecimal() and int(written) >= 10
         if "," in self._doubtful or (self._doubtful and self._has_counts):
-            raise ValueError(
-                f"the grade {self._doubtful!r} may have a thousands separator. Write it as in 2, 2.5 or 2000"
-            )
+            problem = f"the grade {self._doubtful!r} may have a thousands separator"
+            raise ValueError(f"{problem}. Write it as in 2, 2.5 or 2000")
         grade = float(written.replace(",", "."))
         # TREC's tools read whole grades only, so 2.0 is written back as 2.
         return int(grade) if grade.is_integer() else grade
@@ -133,18 +132,40 @@ def _qrels(path: Path) -> Iterator[_Row]:
             if match := _QRELS_LINE.fullmatch(text):
                 yield line, match[1], "", "", match[2], match[3]
             elif text.strip():
-                raise bad_line(
-                    path, line, "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, where the grade is a number"
-                )
+                problem = "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, where the grade is a number"
+                raise bad_line(path, line, problem)
 
 
 def _table(path: Path) -> Iterator[_Row]:
     for line, values in read_rows(path, COLUMNS):
         query, document, grade = (column(values, names) for names in (QUERY_ID + QUERY_TEXT, DOCUMENT + ANY_ID, GRADE))
         if not (query and document and grade):
-            raise EsfusionError(
-                f"{path}: judgments need a header with the columns query (or query_id), doc_id and rating. "
-                f"Line {line} has: {', '.join(repr(name[:40]) for name in list(values)[:30])}"
-            )
+            problem = "judgments need a header with the columns query (or query_id), doc_id and rating"
+            found = ", ".join(repr(name[:40]) for name in list(values)[:30])
+            raise EsfusionError(f"{path}: {problem}. Line {line} has: {found}")
         text, index = (tidy(values.get(column(values, names) or "")) for names in (QUERY_TEXT, INDEX))
         yield line, text if query in QUERY_TEXT else values[query], text, index, values[document], values[grade]
+
+
+def read_rows(path: Path, known: Collection[str]) -> Iterator[Record]:
+    """Yields the records of any table. Workbench's file is the body that imports it, or the response that shows it."""
+    if format_of(path) in JSON_FILES and re.search(r'"(judgmentRatings|querySetQueries)"\s*:', read_text(path, 2**16)):
+        return _workbench_rows(path)
+    return read_records(path, known)
+
+
+def _workbench_rows(path: Path) -> Iterator[Record]:
+    document = read_json(path)
+    with open_text(path) as file:  # the parser keeps no positions
+        lines = iter([line for line, text in enumerate(file, 1) for _ in re.findall('"docId"|"queryText"', text)])
+    try:
+        for source in [hit["_source"] for hit in document["hits"]["hits"]] if "hits" in document else [document]:
+            for each in source.get("querySetQueries", ()):
+                yield Record(next(lines, 1), {"query": each["queryText"]})
+            for each in source.get("judgmentRatings", ()):
+                for rated in each["ratings"]:
+                    row = {"query": each["query"], "doc_id": rated["docId"], "rating": rated["rating"]}
+                    yield Record(next(lines, 1), row)
+    except (KeyError, TypeError, AttributeError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else "its queries must be lists of objects"
+        raise EsfusionError(f"{path}: cannot read it as a file of Search Relevance Workbench: {problem}") from error

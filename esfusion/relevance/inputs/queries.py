@@ -12,15 +12,14 @@ from typing import Any
 
 from esfusion.corpus.delimited import delimited_header
 from esfusion.corpus.documents import VECTOR_NAMES, read_id, read_vector
-from esfusion.corpus.files import bad_line, format_of, open_text
-from esfusion.corpus.names import KnownNames
+from esfusion.corpus.files import bad_line, format_of, open_text, read_text
+from esfusion.corpus.header import KnownNames
 from esfusion.corpus.records import JSON_FILES, WORKBOOKS
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs import judgments
-from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, tidy
+from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, read_rows, tidy
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
-from esfusion.relevance.inputs.workbench import read_rows
 from esfusion.request.parse import syntax_of
 from esfusion.wire import Json, loads
 
@@ -46,8 +45,7 @@ def read_queries(path: Path) -> tuple[list[Query], Judgments]:
     suffix = format_of(path)
     if suffix in WORKBOOKS:
         return _table(path)
-    with open_text(path) as file:
-        start = file.read(4096).lstrip()
+    start = read_text(path, 4096).lstrip()
     if suffix == ".json" and start.startswith("{") and re.search(r'"(requests|templates|metric)"\s*:', start):
         return _rank_eval(path)
     if re.search(r"<top(ic)?[\s>]", start, re.IGNORECASE) and start.startswith("<"):
@@ -149,9 +147,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Query]]:
 
 def _topics(path: Path) -> Iterator[tuple[int, Query]]:
     """Reads TREC topics. Classic ones leave their tags open, so they are not XML."""
-    with open_text(path) as file:
-        text = file.read()
-    line, seen = 1, 0
+    text, line, seen = read_text(path), 1, 0
     for topic in re.finditer(r"(?is)<top(?:ic)?[\s>].*?(?=<top(?:ic)?[\s>]|\Z)", text):
         line, seen = line + text.count("\n", seen, topic.start()), topic.start()
         number = re.search(r"""(?i)(?:<num>\s*(?:Number:)?\s*|number=["'])([^\s<"']+)""", topic[0])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
+from esfusion.corpus.files import json_values, read_text, refuse_decimal_commas
 from esfusion.engines.titles import title_and_text
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
@@ -111,3 +112,17 @@ def fields_for(
 
 def embedder_for(fields: IndexFields | None, model: str | None) -> "Embedder":
     return (fields or IndexFields((), "its vector field", None, None)).load_embedder(model)
+
+
+def read_requests(path: Path) -> list[Json]:
+    """Reads one body, a list of them, or one after another as in JSON Lines. Each must be a hybrid search."""
+    refuse_decimal_commas(path, read_text(path))
+    bodies: list[Json] = []
+    for line, value in json_values(path):
+        for body in value if isinstance(value, list) else [value]:
+            if not isinstance(body, dict) or not syntax_of(body, {}):
+                raise EsfusionError(f"{path}, line {line}: request {len(bodies) + 1} is not a hybrid search body")
+            bodies.append({key: value for key, value in body.items() if key != "fusion"})
+    if not bodies:
+        raise EsfusionError(f"{path} holds no requests")
+    return bodies

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from esfusion.corpus.files import bad_line, open_text, refuse_decimal_commas
+from esfusion.corpus.files import bad_line, read_text, refuse_decimal_commas
 from esfusion.errors import EsfusionError, choices
 from esfusion.wire import dumps
 
@@ -18,8 +18,7 @@ _CODE = (("script",), ("script", "source"), ("script", "inline"), ("wrapper", "q
 
 
 def read_json(path: Path, hint: str = "") -> Any:
-    with open_text(path) as file:
-        text = file.read()
+    text = read_text(path)
     refuse_decimal_commas(path, text)
     try:
         return json.loads(text)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from esfusion.corpus.files import bad_line, format_of, json_values, open_text
+from esfusion.corpus.files import bad_line, format_of, json_values, read_text
 from esfusion.corpus.records import TABLES, WORKBOOKS, read_records
 from esfusion.experiments.feedback import event_name
 from esfusion.experiments.log import MAX_VALUE
@@ -45,9 +45,8 @@ def is_ubi(path: Path) -> bool:
         head = file.read(_HEAD_BYTES)
         text = head.decode(json.detect_encoding(head), "ignore").lower()
         names_a_field = bool(re.search("action[_ ]name|user[_ ]query", text))
-        return format_of(path) in WORKBOOKS or (
-            names_a_field and not re.search(r'"record": ?"(search|click|event)"', text)
-        )
+        is_a_log = re.search(r'"record": ?"(search|click|event)"', text)
+        return format_of(path) in WORKBOOKS or (names_a_field and not is_a_log)
     return False
 
 
@@ -118,14 +117,10 @@ def _field(values: Any, name: str) -> Any:
         return None
     if name in values:
         return values[name]
-    return next(
-        (
-            found
-            for dot in re.finditer(r"\.", name)
-            if (found := _field(values.get(name[: dot.start()]), name[dot.end() :])) is not None
-        ),
-        None,
-    )
+    for dot in re.finditer(r"\.", name):
+        if (found := _field(values.get(name[: dot.start()]), name[dot.end() :])) is not None:
+            return found
+    return None
 
 
 def _text(values: Json, name: str) -> str | None:
@@ -140,7 +135,8 @@ def _text(values: Json, name: str) -> str | None:
 
 def _documents(path: Path, value_field: str, notes: list[str]) -> Iterator[tuple[int, Json]]:
     """Yields each document with its line, from a table or from any nesting of lists, responses and hits."""
-    if format_of(path) in TABLES and not _starts_as_json(path):
+    kind = format_of(path)
+    if kind in WORKBOOKS or (kind in TABLES and not read_text(path, 1000).lstrip().startswith(("{", "["))):
         names = (*_FIELDS, value_field)
         for line, row in read_records(path, (*names, *(f"_source.{name}" for name in names))):
             yield line, {name.removeprefix("_source."): cell for name, cell in row.items()}
@@ -154,13 +150,6 @@ def _documents(path: Path, value_field: str, notes: list[str]) -> Iterator[tuple
             yield line, document
     if matched > count:
         notes.append(f"{path} holds only {count:,} of the {matched:,} hits that its search matched.")
-
-
-def _starts_as_json(path: Path) -> bool:
-    if format_of(path) in WORKBOOKS:
-        return False
-    with open_text(path) as file:
-        return file.read(1000).lstrip().startswith(("{", "["))
 
 
 def _unwrapped(value: Any) -> Iterator[Json]:

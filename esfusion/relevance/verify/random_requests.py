@@ -33,12 +33,8 @@ def gather(cluster: Cluster, index: str, seed: int, **named: Any) -> Material:
         raise EsfusionError(f"{index} has no text and vectors to make searches from; give your own with --requests")
     vectors = [[float(x) for x in strings_at(source, fields.vector)] for source in sources]
     values = {name: [value for source in sources for value in strings_at(source, name)] for name in fields.exact}
-    return Material(
-        fields,
-        texts,
-        [vector for vector in vectors if len(vector) == fields.dimensions],
-        {name: found for name, found in values.items() if found},
-    )
+    whole = [vector for vector in vectors if len(vector) == fields.dimensions]
+    return Material(fields, texts, whole, {name: found for name, found in values.items() if found})
 
 
 class _Maker:
@@ -120,9 +116,8 @@ class _Maker:
         technique = rng.choice([name for name, since in techniques.items() if self.version >= since])
         if technique == "rrf":
             constant: Json = {"rank_constant": rng.choice([1, 20, 60, 500])}
-            options = (
-                constant | weighted if self.version >= (3, 1) else rng.choice([constant, {"parameters": constant}])
-            )
+            is_modern = self.version >= (3, 1)
+            options = constant | weighted if is_modern else rng.choice([constant, {"parameters": constant}])
             return {"score-ranker-processor": {"combination": {"technique": "rrf", **options}}}
         normalization: Json = {"technique": technique}
         if technique == "min_max" and self.version >= (3, 0) and self.sometimes(0.3):
@@ -147,9 +142,8 @@ class _Maker:
         spec: Json = {"rank_window_size": window} | ({"filter": self.filter()} if self.sometimes(0.2) else {})
         if self.version >= (8, 18) and self.sometimes(0.4):
             normalizers = ["none", "minmax", "l2_norm"][: 3 if self.version == (8, 19) or self.version > (9, 0) else 2]
-            return {
-                "linear": spec | {"retrievers": [each | {"normalizer": rng.choice(normalizers)} for each in entries]}
-            }
+            entries = [each | {"normalizer": rng.choice(normalizers)} for each in entries]
+            return {"linear": spec | {"retrievers": entries}}
         spec["retrievers"] = entries if self.version >= (9, 2) and self.sometimes(0.5) else children
         return {"rrf": spec | {"rank_constant": rng.choice([1, 20, 60])}}
 
