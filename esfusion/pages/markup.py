@@ -10,16 +10,14 @@ class Markup(str):
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     """Returns an element, as in `tag("p", "a < b", class_="soft", aria_label="x")`. A child of None is left out."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items()
-    )
+    names = {key: key.rstrip("_").replace("_", "-") for key in attributes}
+    written = "".join(f' {names[key]}="{escape(str(value))}"' for key, value in attributes.items())
     return Markup(f"<{name}{written}>{joined(children)}</{name}>")
 
 
 def joined(parts: Iterable[object]) -> Markup:
-    return Markup(
-        "".join(part if isinstance(part, Markup) else escape(str(part)) for part in parts if part is not None)
-    )
+    present = (part for part in parts if part is not None)
+    return Markup("".join(part if isinstance(part, Markup) else escape(str(part)) for part in present))
 
 
 def heading(about: str, claim: str, *evidence: str) -> Markup:
@@ -32,9 +30,8 @@ def table(label: str, rows: Sequence[Sequence[object]], **attributes: object) ->
     """Returns a table whose first row and first column are its headings. On a narrow screen it scrolls by itself."""
     head = tag("tr", *(tag("th", cell, scope="col") for cell in rows[0]))
     body = (tag("tr", tag("th", name, scope="row"), *(tag("td", cell) for cell in cells)) for name, *cells in rows[1:])
-    return tag(
-        "div", tag("table", head, *body, **attributes), class_="scroll", role="region", aria_label=label, tabindex=0
-    )
+    whole = tag("table", head, *body, **attributes)
+    return tag("div", whole, class_="scroll", role="region", aria_label=label, tabindex=0)
 
 
 def bullets(items: Iterable[object], **attributes: object) -> Markup:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from esfusion.pages.markup import Markup, joined, tag
 from esfusion.pages.page import shared_style
 
+Place = tuple[float, float]
 Tone = Literal["accent", "faint", "good", "bad"]
 _HEIGHT = 240  # of a scatter plot's grid, in pixels
 _ROW = 44  # of one estimate
@@ -24,12 +25,6 @@ class Point(NamedTuple):
     y: float
     label: str = ""
     interval: tuple[float, float] | None = None  # of y
-    tone: Tone = "accent"
-
-
-class Line(NamedTuple):
-    points: Sequence[tuple[float, float]]
-    label: str = ""  # shown at its last point
     tone: Tone = "accent"
 
 
@@ -55,9 +50,9 @@ class Plot:
         return tag("figure", tag("figcaption", self.title), tag("div", drawing, class_="plot"), under)
 
 
-def scatter(title: str, x_label: str, y_label: str, points: Sequence[Point], lines: Sequence[Line] = ()) -> Plot:
-    """Plots points and lines. The x axis includes 0, and the y axis fits the values."""
-    places = [*((point.x, point.y) for point in points), *(place for line in lines for place in line.points)]
+def scatter(title: str, x_label: str, y_label: str, points: Sequence[Point], guide: Sequence[Place] = ()) -> Plot:
+    """Plots points, and a faint line through the places in `guide`. The x axis includes 0, and the y axis fits."""
+    places = [*((point.x, point.y) for point in points), *guide]
     xs = _Axis([0, *(x for x, _ in places)])
     ys = _Axis([*(y for _, y in places), *(end for point in points for end in point.interval or ())])
 
@@ -68,17 +63,15 @@ def scatter(title: str, x_label: str, y_label: str, points: Sequence[Point], lin
     for tick, text in ys.ticks:
         shapes.append(tag("line", class_="grid", x1=0, x2="100%", y1=down(tick), y2=down(tick)))
         shapes.append(tag("text", text, x=-8, y=down(tick) + 4, text_anchor="end"))
-    for line in lines:
-        for (x1, y1), (x2, y2) in pairwise(line.points):
-            shapes.append(_stroke(line.tone, xs.across(x1), down(y1), xs.across(x2), down(y2)))
+    for (x1, y1), (x2, y2) in pairwise(guide):
+        shapes.append(_stroke("faint", xs.across(x1), down(y1), xs.across(x2), down(y2)))
     for point in points:
         x = xs.across(point.x)
         if point.interval:
             shapes.append(_stroke(point.tone, x, down(point.interval[0]), x, down(point.interval[1])))
         shapes.append(tag("circle", class_=f"mark {point.tone}", cx=x, cy=down(point.y), r=3.5))
-    named = [*points, *(Point(*line.points[-1], line.label) for line in lines if line.points)]
-    shapes += _labels([(down(each.y), xs.share(each.x), each.label) for each in named if each.label])
-    values = "".join(f" {each.label}: {each.y:.3g} at {each.x:.3g}." for each in named if each.label)
+    shapes += _labels([(down(each.y), xs.share(each.x), each.label) for each in points if each.label])
+    values = "".join(f" {each.label}: {each.y:.3g} at {each.x:.3g}." for each in points if each.label)
     return Plot(title, f"{y_label} against {x_label}.{values}", _HEIGHT, joined(shapes))
 
 
@@ -88,14 +81,10 @@ def intervals(title: str, x_label: str, estimates: Sequence[Estimate], percent: 
     height = _ROW * len(estimates)
     shapes = [*_x_axis(xs, x_label, height), _stroke("faint", xs.across(0), 0, xs.across(0), height)]
     for row, each in enumerate(estimates):
-        y = _ROW * row + 28
-        shapes += [
-            tag(
-                "text", _short(each.label, 2 * _LONGEST_LABEL), tag("title", each.label), class_="name", x=-48, y=y - 12
-            ),
-            _stroke(each.tone, xs.across(each.low), y, xs.across(each.high), y),
-            tag("circle", class_=f"mark {each.tone}", cx=xs.across(each.value), cy=y, r=3.5),
-        ]
+        y, shown = _ROW * row + 28, _short(each.label, 2 * _LONGEST_LABEL)
+        shapes.append(tag("text", shown, tag("title", each.label), class_="name", x=-48, y=y - 12))
+        shapes.append(_stroke(each.tone, xs.across(each.low), y, xs.across(each.high), y))
+        shapes.append(tag("circle", class_=f"mark {each.tone}", cx=xs.across(each.value), cy=y, r=3.5))
     form = ".2%" if percent else ".3g"
     values = "".join(f" {e.label}: {e.value:{form}}, from {e.low:{form}} to {e.high:{form}}." for e in estimates)
     return Plot(title, f"{x_label}.{values}", height, joined(shapes))

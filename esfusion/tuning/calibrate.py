@@ -1,25 +1,24 @@
 """Fits statistics that make scores comparable between queries, and a map from those to a chance of relevance."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from scipy.optimize import isotonic_regression
 
-from esfusion.errors import EsfusionError, needs_extra
+from esfusion.errors import EsfusionError
 from esfusion.fusion.drift import FEWEST
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
+from esfusion.pages.plots import Plot, Point, scatter
 from esfusion.ranking.recording import Recording
 from esfusion.relevance.inputs.naming import grade_of
-from esfusion.tuning.record import leg_ids, leg_scores, require_relevant_hits
+from esfusion.tuning.record import Grades, leg_ids, leg_scores, require_relevant_hits
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of
 from esfusion.wire import Json
-
-with needs_extra("tune"):
-    from scipy.optimize import isotonic_regression
 
 _FITTED_HITS, _JUDGED_HITS, _BINS = 20, 10, 10
 _FEWEST_RELEVANT = 20
@@ -34,18 +33,17 @@ class Reliability:
     brier: float
     brier_of_a_constant: float
 
+    def plot(self) -> Plot:
+        points = [Point(given, found, f"{count:,} hits") for given, found, count in self.bins]
+        return scatter("Held-out hits, by their chance", "Chance given", "Share relevant", points, [(0, 0), (1, 1)])
+
 
 def calibrate(
-    recordings: Sequence[Recording],
-    normalize: Json | str,
-    grades: Sequence[Mapping[str, float]] | None,
-    seed: int,
-    admits: Json,
+    recordings: Sequence[Recording], normalize: Json | str, grades: Grades | None, seed: int, admits: Json
 ) -> tuple[Choice, Reliability | None]:
     if len(recordings) < FEWEST:
-        raise EsfusionError(
-            f"{len(recordings)} queries are too few to calibrate on. It takes {FEWEST}, and a few hundred are better"
-        )
+        problem = f"{len(recordings)} queries are too few to calibrate on"
+        raise EsfusionError(f"{problem}. It takes {FEWEST}, and a few hundred are better")
     for at, leg in enumerate(leg_ids(recordings[0])):
         if not any(recording.children[at].scores for recording in recordings):
             raise EsfusionError(f"the leg {leg} finds nothing for any query, so it has no scores to measure")
@@ -64,9 +62,8 @@ def calibrate(
     def hits(choice: Choice, places: Places, count: int) -> NDArray[np.float64]:
         profile = choice.profile(admits)
         ranked = ((at, islice(recordings[at].ranking(profile).items(), count)) for at in places)
-        return np.array([(score, grade_of(key, grades[at]) > 0) for at, best in ranked for key, score in best]).reshape(
-            -1, 2
-        )
+        judged = [(score, grade_of(key, grades[at]) > 0) for at, best in ranked for key, score in best]
+        return np.array(judged).reshape(-1, 2)
 
     def fit(places: Places) -> Choice:
         fitted = statistics(places)
@@ -96,17 +93,13 @@ def _isotonic(hits: NDArray[np.float64]) -> Probability:
     scores, shares = np.array([group.mean(axis=0) for group in groups]).T
     blocks = isotonic_regression(shares, weights=sizes).blocks
     spans = [slice(start, end) for start, end in pairwise(blocks)]
-    points = [
-        (np.average(scores[span], weights=sizes[span]), np.average(shares[span], weights=sizes[span])) for span in spans
-    ]
-    return Probability([0.0, *(float(x) for x, _ in points)], [0.0, *(float(y) for _, y in points)])
+    xs, ys = ([float(np.average(each[span], weights=sizes[span])) for span in spans] for each in (scores, shares))
+    return Probability([0.0, *xs], [0.0, *ys])
 
 
 def _reliability(chances: NDArray[np.float64], relevant: NDArray[np.float64]) -> Reliability:
     place = np.minimum(chances * _BINS, _BINS - 1).astype(int)
-    bins = [
-        (float(chances[place == n].mean()), float(relevant[place == n].mean()), int((place == n).sum()))
-        for n in np.unique(place)
-    ]
+    masks = (place == n for n in np.unique(place))
+    bins = [(float(chances[each].mean()), float(relevant[each].mean()), int(each.sum())) for each in masks]
     error = sum(abs(given - found) * count for given, found, count in bins) / len(chances)
     return Reliability(bins, error, float(((chances - relevant) ** 2).mean()), float(relevant.var()))

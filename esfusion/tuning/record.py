@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import NormalDist
 from typing import Any
 
@@ -23,6 +24,7 @@ from esfusion.routing.plans import Prepared
 from esfusion.wire import Json, Refused
 
 Progress = Callable[[int, int], None]
+Grades = Sequence[Mapping[str, float]]  # each query's
 Key = tuple[str, str]  # a hit's index and id
 DEPTH = 100
 _KEPT_BEST, _QUANTILES = 200, 81
@@ -103,17 +105,15 @@ def admitting(settings: Json) -> Json:
     return {key: settings[key] for key in ("floor", "loosen") if key in settings}
 
 
-def require_relevant_hits(recordings: Sequence[Recording], grades: Sequence[Mapping[str, float]]) -> None:
+def require_relevant_hits(recordings: Sequence[Recording], grades: Grades) -> None:
     relevant = next((readable(name) for each in grades for name, grade in each.items() if grade > 0), None)
     if relevant is None:
         raise EsfusionError("no document is judged relevant, so there is nothing to fit. That takes a grade above 0")
     found: list[Any] = [[key for child in each.children for key in child.scores] for each in recordings]
     if not any(grade_of(key, judged) > 0 for keys, judged in zip(found, grades, strict=True) for key in keys):
         hit = next((keys[0][1] for keys in found if keys), None)
-        raise EsfusionError(
-            "no search finds a document that is judged relevant, so there is nothing to fit. "
-            f"The judgments have ids such as {relevant!r}, and the hits such as {hit!r}"
-        )
+        problem = "no search finds a document that is judged relevant, so there is nothing to fit"
+        raise EsfusionError(f"{problem}. The judgments have ids such as {relevant!r}, and the hits such as {hit!r}")
 
 
 def leg_ids(recording: Recording) -> list[str]:
@@ -121,19 +121,16 @@ def leg_ids(recording: Recording) -> list[str]:
 
 
 def best_scores(recordings: Sequence[Recording]) -> dict[str, list[float]]:
-    return {
-        leg: [next(iter(recording.children[at].scores.values()), 0.0) for recording in recordings]
-        for at, leg in enumerate(leg_ids(recordings[0]))
-    }
+    best = [[next(iter(child.scores.values()), 0.0) for child in recording.children] for recording in recordings]
+    return {leg: [each[at] for each in best] for at, leg in enumerate(leg_ids(recordings[0]))}
 
 
 def leg_scores(recordings: Sequence[Recording]) -> dict[str, LegScores]:
     shares = [NormalDist().cdf(z) for z in np.linspace(-REACH, REACH, _QUANTILES)]
     found = {}
     for at, (leg, best) in enumerate(best_scores(recordings).items()):
-        scores = np.array(
-            [score for recording in recordings for score in recording.children[at].scores.values()] or [0]
-        )
+        lists = (recording.children[at].scores.values() for recording in recordings)
+        scores = np.array(list(chain(*lists)) or [0])
         thinned = np.quantile(best, np.linspace(0, 1, max(2, min(len(best), _KEPT_BEST))), method="nearest")
         # Of equal scores the deviation is rounding noise, which would blow up the least change in them.
         deviation = float(scores.std()) if np.ptp(scores) else 1.0

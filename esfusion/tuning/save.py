@@ -51,9 +51,8 @@ def save(out: Path, name: str, choice: Choice, origin: Origin) -> Json:
     """Writes the profile, and returns its settings. A new file starts as the origin's config."""
     settings = dict(choice.settings)
     if choice.failure and (present := _replaced(out, name, settings, origin)):
-        raise EsfusionError(
-            f"wrote nothing, so that a failed fit does not replace the profile {present}: {choice.failure}"
-        )
+        why = f"so that a failed fit does not replace the profile {present}"
+        raise EsfusionError(f"wrote nothing, {why}: {choice.failure}")
     if origin.is_text and not origin.has_the_rules_legs and isinstance(settings.get("weights"), dict):
         # The rule also fuses searches of other fields, which a weight for `lexical:title` would not fit.
         settings["weights"] = {leg.partition(":")[0]: weight for leg, weight in settings["weights"].items()}
@@ -85,10 +84,8 @@ def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
     rules = yaml.safe_load(out.read_bytes()).get("rules")
     rules = [each for each in rules if isinstance(each, dict)] if isinstance(rules, list) else []
     if not any(each.get("profile") == name for each in rules):
-        advice.append(
-            f"No rule in {out} names it. To serve it, set `profile: {name}` in the first rule that covers "
-            f'{origin.index}, or send "fusion": "{name}".'
-        )
+        how = f'set `profile: {name}` in the first rule that covers {origin.index}, or send "fusion": "{name}"'
+        advice.append(f"No rule in {out} names it. To serve it, {how}.")
     if rule and not any("embedder" in each for each in rules):
         advice.append(f"No rule in {out} has an embedder. Copy that of {origin.file} to keep hybrid search on.")
     return advice
@@ -122,9 +119,8 @@ def _require_loadable(out: Path, name: str, settings: Json, text: str) -> None:
             load_config(draft.name)
         except EsfusionError as error:
             why = str(error).replace(draft.name, str(out))
-            raise EsfusionError(
-                f"left {out} as it is, since it would not load with profiles.{name}: {json.dumps(settings)}. {why}"
-            ) from None
+            problem = f"it would not load with profiles.{name}: {json.dumps(settings)}"
+            raise EsfusionError(f"left {out} as it is, since {problem}. {why}") from None
 
 
 def write_atomically(path: Path, data: bytes, like: Path | None = None) -> None:

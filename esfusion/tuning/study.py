@@ -61,7 +61,7 @@ class _FeatureRecorder(Stored):
     def __init__(self, fitted: Fitted, fields: Sequence[str]) -> None:
         super().__init__(fitted)
         self.fields = fields
-        self.seen: tuple[list[Any], Mapping[str, Column]] | None = None
+        self.seen: tuple[list[Any], Mapping[str, Column]] = [], {}
 
     @property
     def forest(self) -> Any:
@@ -70,6 +70,10 @@ class _FeatureRecorder(Stored):
     def rescore(self, keys: Sequence[Hashable], columns: Mapping[str, Column]) -> dict[Hashable, float]:
         self.seen = list(keys), columns
         return dict.fromkeys(keys, 0.0)
+
+
+def _scores_by_leg(recording: Recording) -> dict[str, Mapping[Hashable, float]]:
+    return {leg.id: child.scores for leg, child in zip(recording.legs, recording.children, strict=True)}
 
 
 @dataclass
@@ -112,10 +116,8 @@ class Study:
         If none has, the judgments are not about these queries, and a fit would learn to turn the legs over.
         """
         for leg in range(len(self.recordings[0].legs)):
-            lists: list[Any] = [list(self.recordings[at].children[leg].scores) for at in places]
-            grades = [
-                [max(grade_of(key, self.grades[at]), 0) for key in each] for at, each in zip(places, lists, strict=True)
-            ]
+            lists: list[Any] = [(self.recordings[at].children[leg].scores, self.grades[at]) for at in places]
+            grades = [[max(grade_of(key, judged), 0) for key in keys] for keys, judged in lists]
             first, others = ([fmean(each[part] or [0]) for each in grades] for part in (slice(10), slice(10, None)))
             if (found := difference(others, first)).mean > 0 and found.p <= level:
                 return True
@@ -130,10 +132,9 @@ class Study:
     def fit_one_weight(self, places: Places) -> tuple[str, Weight]:
         """Returns the leg whose weight promises most from a change, and that change."""
         legs = leg_ids(self.recordings[0])
-        fits = {
-            leg: fit_weight(np.array([self.score(Choice(self.weighted(leg, each)), places) for each in FACTORS]).T)
-            for leg in (legs if len(legs) > 2 else legs[:1])
-        }
+        fits = {}
+        for leg in legs if len(legs) > 2 else legs[:1]:
+            fits[leg] = fit_weight(np.array([self.score(Choice(self.weighted(leg, f)), places) for f in FACTORS]).T)
         return max(fits.items(), key=lambda fit: fit[1].gain)
 
     def grid(self) -> list[Json]:
@@ -143,22 +144,13 @@ class Study:
         """
         legs = leg_ids(self.recordings[0])
         # Of two legs only the ratio matters, so the second is only ever switched off.
-        grid = [
-            self.weighted(leg, factor)
-            for leg in legs
-            for factor in _GRID_FACTORS
-            if len(legs) > 2 or leg == legs[0] or not factor
-        ]
-        grid += [
-            _AUTO_SETTINGS | {"depth": depth, "refine": refine, "weigh": False}
-            for depth, refine in ((20, 0), (20, 20), (50, 0), (50, 20), (100, 0), (100, 30), (100, 50))
-        ]
+        varied = legs if len(legs) > 2 else legs[:1]
+        grid = [self.weighted(leg, factor) for leg in legs for factor in _GRID_FACTORS if leg in varied or not factor]
+        reaches = (20, 0), (20, 20), (50, 0), (50, 20), (100, 0), (100, 30), (100, 50)
+        grid += [_AUTO_SETTINGS | {"depth": depth, "refine": refine, "weigh": False} for depth, refine in reaches]
         grid += [_AUTO_SETTINGS | {"normalize": "zscore", "depth": 50, "weigh": False}]
-        textbook: list[Json] = [
-            {"method": "rrf", "k": 10},
-            {"method": "rrf", "k": 60},
-            {"method": "combmnz", "normalize": "minmax"},
-        ]
+        textbook: list[Json] = [{"method": "rrf", "k": k} for k in (10, 60)]
+        textbook += [{"method": "combmnz", "normalize": "minmax"}]
         textbook += [{"method": "combsum", "normalize": name} for name in ("minmax", "zscore")]
         weights = [{}, *({"weights": self.weighted(leg, 2.0)["weights"]} for leg in legs)]
         grid += [method | {"depth": DEPTH} | each for method in textbook for each in weights]
@@ -176,26 +168,14 @@ class Study:
     def fit_weighting(self, places: Places, constant: Choice) -> Choice:
         """Fits a ridge regression of what each query would gain from more of a leg than from less."""
         recordings = [self.recordings[at] for at in places]
-        table = np.array(
-            [
-                query_features(
-                    words_of(each.legs),
-                    {leg.id: child.scores for leg, child in zip(each.legs, each.children, strict=True)},
-                )
-                for each in recordings
-            ]
-        )
+        table = np.array([query_features(words_of(each.legs), _scores_by_leg(each)) for each in recordings])
         mean, spread = table.mean(axis=0), np.maximum(table.std(axis=0), 1e-9)
         standard, legs = (table - mean) / spread, leg_ids(recordings[0])
         weighting = Weighting({}, {})
         for leg in legs if len(legs) > 2 else legs[:1]:
-            more, less = (
-                sum(self.score(Choice(self.weighted(leg, f)), places) for f in side)
-                for side in ((2.0, 4.0), (0.25, 0.5))
-            )
-            slopes = np.linalg.solve(
-                standard.T @ standard + 50 * np.eye(len(mean)), standard.T @ np.asarray(more - less)
-            )
+            by = {factor: self.score(Choice(self.weighted(leg, factor)), places) for factor in (2.0, 4.0, 0.25, 0.5)}
+            gains = (by[2.0] + by[4.0]) - (by[0.25] + by[0.5])
+            slopes = np.linalg.solve(standard.T @ standard + 50 * np.eye(len(mean)), standard.T @ gains)
             # A typical query's factor is e^0.5 either way.
             slopes *= 0.5 / max((standard @ slopes).std(), 1e-9) / spread
             weighting.slopes[leg], weighting.intercepts[leg] = slopes.tolist(), float(-slopes @ mean)
@@ -211,13 +191,9 @@ class Study:
         for at in (at for at in places if at not in self._examples):
             recorder = _FeatureRecorder(no_trees, self.fields)
             self.recordings[at].ranking(Choice(LEARNED | {"fitted": recorder}).profile(self.admits))
-            self._examples[at] = recorder.seen and (
-                recorder.seen[1],
-                [grade_of(key, self.grades[at]) for key in recorder.seen[0]],
-            )
-        examples = [each for at in places if (each := self._examples[at]) and max(each[1]) > 0]
-        return (
-            Choice(LEARNED, Fitted(FORMAT_VERSION, legs, train(examples, self.fields, self.cutoff, seed)))
-            if examples
-            else None
-        )
+            keys, columns = recorder.seen
+            self._examples[at] = columns, [grade_of(key, self.grades[at]) for key in keys]
+        examples = [each for at in places if max((each := self._examples[at])[1], default=0) > 0]
+        if not examples:
+            return None
+        return Choice(LEARNED, Fitted(FORMAT_VERSION, legs, train(examples, self.fields, self.cutoff, seed)))

@@ -3,14 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import lightgbm
 import numpy as np
 
-from esfusion.errors import needs_extra
 from esfusion.fusion.fitted import Trees
 from esfusion.fusion.learned import Column
-
-with needs_extra("tune"):
-    import lightgbm
 
 TREES = 120
 # Small trees and a slow rate, since a few hundred queries are soon learnt by heart.
@@ -30,22 +27,13 @@ def train(examples: Sequence[Example], fields: Sequence[str], cutoff: int, seed:
     names = sorted(examples[0][0])
     grades = np.concatenate([np.maximum(each, 0) for _, each in examples])
     levels, labels = np.unique([0, *grades], return_inverse=True)
-    data = lightgbm.Dataset(
-        np.concatenate([np.array([columns[name] for name in names]).T for columns, _ in examples]),
-        labels[1:],
-        group=[len(each) for _, each in examples],
-        init_score=np.concatenate([columns["score"] for columns, _ in examples]),
-    )
+    table = np.concatenate([np.array([columns[name] for name in names]).T for columns, _ in examples])
+    scores = np.concatenate([columns["score"] for columns, _ in examples])
+    data = lightgbm.Dataset(table, labels[1:], group=[len(each) for _, each in examples], init_score=scores)
     # The gain is the grade itself, as in the nDCG that judges the result.
     fixed = {"objective": "lambdarank", "label_gain": levels.tolist(), "lambdarank_truncation_level": cutoff + 10}
-    fixed |= {
-        "seed": seed,
-        "deterministic": True,
-        "force_col_wise": True,
-        "num_threads": 1,
-        "use_missing": False,
-        "verbose": -1,
-    }
+    fixed |= {"seed": seed, "deterministic": True, "force_col_wise": True, "num_threads": 1}  # to be repeatable
+    fixed |= {"use_missing": False, "verbose": -1}
     trees = Trees(list(fields), names, [], 0, [], [], [], [], [])
     for tree in lightgbm.train(SETTINGS | fixed, data, TREES).dump_model()["tree_info"]:
         trees.roots.append(_add(trees, tree["tree_structure"], 0))

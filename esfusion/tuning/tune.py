@@ -132,15 +132,12 @@ def _verdict(study: Study, places: Places, name: str, attempts: list[FitScore], 
         return f"Keeping auto: these {len(places)} queries show no gain from weighing its legs otherwise."
     if name == baseline:
         return f"Keeping {name}: nothing that was fitted beats it on held-out queries."
-    measured = (
-        f"nDCG@{study.cutoff} {gain.mean:+.4f} over {baseline} on held-out queries "
-        f"(95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {len(places):,})."
-    )
+    span = f"95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {len(places):,}"
+    measured = f"nDCG@{study.cutoff} {gain.mean:+.4f} over {baseline} on held-out queries ({span})."
     if name != _ONE_WEIGHT:
         return f"Using {name}: {measured}"
     leg, weight = study.fit_one_weight(places)
     direction, chance = "more" if weight.factor > 1 else "less", min(weight.certainty, 0.99)
-    return (
-        f"Using one weight: {leg} counts {weight.factor:.2f} times as much as under auto. "
-        f"It is {chance:.0%} likely that it should count {direction}. That gave {measured}"
-    )
+    change = f"{leg} counts {weight.factor:.2f} times as much as under auto"
+    odds = f"It is {chance:.0%} likely that it should count {direction}"
+    return f"Using one weight: {change}. {odds}. That gave {measured}"

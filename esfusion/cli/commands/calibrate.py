@@ -11,24 +11,18 @@ from esfusion.cli.queries import prepare, read_data
 from esfusion.errors import needs_extra
 from esfusion.pages.plots import svg_file
 
-_NORMALIZERS: dict[str, Any] = {
-    "calibrated": "calibrated",
-    "uniform": "quantile",
-    "gaussian": {"name": "quantile", "target": "gaussian"},
-}
+_QUANTILES: dict[str, Any] = {"uniform": "quantile", "gaussian": {"name": "quantile", "target": "gaussian"}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fit_arguments(parser, "calibrated")
-    add = parser.add_argument
-    add("--quantile", choices=("uniform", "gaussian"), help="use the quantile normalizer, with this target")
+    parser.add_argument("--quantile", choices=_QUANTILES, help="use the quantile normalizer, with this target")
 
 
 def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
-        from esfusion.tuning.plots import reliability_plot
         from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice, write_atomically
 
     dataset = read_data(args, "train")
@@ -37,21 +31,19 @@ def run(args: argparse.Namespace) -> int:
     recorded = record(args, *prepare(args, dataset), Documents(wanted=False))
     recorder, dataset, recordings = recorded
     grades = [dataset.judgments.get(query.id, {}) for query in dataset.queries] if dataset.judgments else None
-    normalize = _NORMALIZERS[args.quantile or "calibrated"]
+    normalize = _QUANTILES.get(args.quantile, "calibrated")
     choice, reliability = calibrate(recordings, normalize, grades, abs(args.seed), recorder.admits)
     origin = origin_of(args, recorded)
     settings = save(args.out, "calibrated", choice.keeping(recorder.inherited), origin)
 
     assert choice.fitted
-    legs = [
-        [leg, f"{each.mean:.4g}", f"{each.deviation:.4g}", f"{each.queries:,}"]
-        for leg, each in choice.fitted.legs.items()
-    ]
+    fitted = choice.fitted.legs.items()
+    legs = [[leg, f"{each.mean:.4g}", f"{each.deviation:.4g}", f"{each.queries:,}"] for leg, each in fitted]
     print_rows(stdout(), [["Leg", "Mean score", "Deviation", "Queries"], *legs])
     if reliability:
         rows = [[f"{given:.2f}", f"{found:.2f}", f"{count:,}"] for given, found, count in reliability.bins]
         print_rows(stdout(), [["Chance given", "Share relevant", "Held-out hits"], *rows])
-        write_atomically(plot := plot_path(args), svg_file([reliability_plot(reliability)]))
+        write_atomically(plot := plot_path(args), svg_file([reliability.plot()]))
         print(f"Held-out calibration error: {reliability.error:.3f}. Reliability plot: {plot}")
         print(f"Brier score: {reliability.brier:.3f}, against {reliability.brier_of_a_constant:.3f} for a constant.")
     if not recorder.shows_fused_list(dataset.queries):

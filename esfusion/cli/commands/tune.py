@@ -19,9 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fit_arguments(parser, "tuned")
     add = parser.add_argument
     add("--budget-ms", type=float, metavar="MS", help="leave out settings whose median search takes longer")
-    add(
-        "--feature", metavar="FIELD", action="append", default=[], help="a numeric field for `learned`; can be repeated"
-    )
+    feature = "a numeric field for `learned`; can be repeated"
+    add("--feature", metavar="FIELD", action="append", default=[], help=feature)
     add("--cutoff", type=positive, default=10, metavar="N", help="of the nDCG that is tuned (default 10)")
     add("--html", metavar="FILE", type=Path, help="write a report")
 
@@ -33,8 +32,7 @@ def run(args: argparse.Namespace) -> int:
         from esfusion.ranking.recording import Documents
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.latency import median_times, workload_of
-        from esfusion.tuning.plots import tuning_plots
-        from esfusion.tuning.report import TuningReport
+        from esfusion.tuning.report import TuningReport, tuning_plots
         from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice, write_atomically
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
@@ -74,9 +72,8 @@ def run(args: argparse.Namespace) -> int:
     for line in [*report.against_lexical(), outcome.verdict, *notes]:
         print(printable(line))
     shown = json.dumps({key: value for key, value in settings.items() if key != "fitted_on"})
-    print(
-        f"Wrote profiles.tuned to {args.out}: {shown}", f"Quality against depth and latency: {plot}", *advice, sep="\n"
-    )
+    print(f"Wrote profiles.tuned to {args.out}: {shown}")
+    print(f"Quality against depth and latency: {plot}", *advice, sep="\n")
     if args.html:
         report.write(args.html, args.index, plots, settings, [f"It is in {args.out}.", *notes, *advice])
     return 0

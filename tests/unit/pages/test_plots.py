@@ -6,7 +6,7 @@ import pytest
 from esfusion.errors import EsfusionError
 from esfusion.pages.markup import table, tag
 from esfusion.pages.page import write_page
-from esfusion.pages.plots import Estimate, Line, Point, intervals, scatter, svg_file
+from esfusion.pages.plots import Estimate, Point, intervals, scatter, svg_file
 
 HOSTILE = '</svg><b a="1">&'
 
@@ -27,7 +27,7 @@ def test_a_point_lies_where_the_axes_say():
 
 
 def test_labels_of_equal_points_cover_neither_each_other_nor_the_axis():
-    plot = scatter("", "", "", [Point(0, 0, "a"), Point(0, 0, "b")], [Line([(0, 0)], "c")])
+    plot = scatter("", "", "", [Point(0, 0, "a"), Point(0, 0, "b"), Point(0, 0, "c")])
     lines = [float(each.get("y")) for each in parsed(plot).iter("text") if each.get("class") == "name"]
     assert lines == [plot.height - 30, plot.height - 15, plot.height]
 
