@@ -104,8 +104,7 @@ def print_fused_text(rankings: Rankings) -> None:
 def print_comparison(comparison: "Comparison") -> None:
     console, arms = stdout(), comparison.arms
     labels, cutoff = comparison.labels, comparison.metric.partition("@")[2]
-    rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels)]]
-    rows[0] += ["p50 ms", "p95 ms"]
+    rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels), "p50 ms", "p95 ms"]]
     for name, arm in arms.items():
         times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
         rows.append([name, *(f"{arm.means[label]:.{2 if 'Judged' in label else 4}f}" for label in labels), *times])
@@ -115,10 +114,8 @@ def print_comparison(comparison: "Comparison") -> None:
         rows = [[f"Against {comparison.baseline}", comparison.metric, "95% interval", "won/tied/lost", "corrected p"]]
         for name, arm in arms.items():
             if d := arm.difference:
-                p = p_in_table(d.p)
-                rows.append(
-                    [name, f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}", f"{d.wins}/{d.ties}/{d.losses}", p]
-                )
+                gain = f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}"
+                rows.append([name, *gain, f"{d.wins}/{d.ties}/{d.losses}", p_in_table(d.p)])
         print_rows(console, rows)
     elif comparison.most_different:
         console.out(f"The queries that differ most from {printable(comparison.baseline)}, by {comparison.metric}:")

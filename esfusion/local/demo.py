@@ -13,7 +13,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import DEFAULT_VECTOR_FIELD, Config, read_config
 from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.fields import IndexFields, read_fields
-from esfusion.corpus.legs import Rankings, ShownHit, rank_three_ways
+from esfusion.corpus.legs import Rankings, rank_three_ways
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.errors import EsfusionError
@@ -58,11 +58,8 @@ class Example:
 
     def ranks(self) -> list[int | None]:
         """Where the lexical, vector and fused lists put the wanted document, if on the page at all."""
-
-        def rank(hits: list[ShownHit]) -> int | None:
-            return next((rank for rank, hit in enumerate(hits, start=1) if hit.id == self.wanted), None)
-
-        return [rank(self.rankings.lexical), rank(self.rankings.vector), rank(self.rankings.fused)]
+        lists = self.rankings.lexical, self.rankings.vector, self.rankings.fused
+        return [next((rank for rank, hit in enumerate(hits, 1) if hit.id == self.wanted), None) for hits in lists]
 
 
 def settings() -> Json:
@@ -167,8 +164,6 @@ def _index_is_ours(cluster: Cluster) -> bool:
     """Whether an earlier demo left its index. Anyone else's index of that name is an error."""
     existing = describe(cluster, INDEX)
     if existing and not existing["mappings"].get("_meta", {}).get("esfusion", {}).get("demo"):
-        raise EsfusionError(
-            f"this cluster has an index named {INDEX} that the demo did not make, so it is left alone. "
-            "Run the demo without --url, or on another cluster"
-        )
+        problem = f"this cluster has an index named {INDEX} that the demo did not make, so it is left alone"
+        raise EsfusionError(f"{problem}. Run the demo without --url, or on another cluster")
     return existing is not None

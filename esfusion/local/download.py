@@ -23,12 +23,8 @@ def fetch_packages(specs: Sequence[str], prefix: Path, cache: Path) -> None:
     """Installs packages and all they need in `prefix`. rattler checks each against the channel's SHA-256."""
 
     async def fetch() -> None:
-        records = await rattler.solve(
-            ["conda-forge"],
-            specs,
-            gateway=rattler.Gateway(cache_dir=cache / "index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
+        gateway, machine = rattler.Gateway(cache_dir=cache / "index"), rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=machine)
         sizes = {record.name.normalized: record.size or 0 for record in records}
         with _progress(label, sum(sizes.values())) as advance:
             reporter = _Reporter(sizes, advance)  # type: ignore[abstract]  # rattler's defaults are empty
@@ -51,10 +47,8 @@ def fetch_archive(archive: Archive, folder: Path) -> Path:
     with path.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if found != archive.sha256:
-        raise EsfusionError(
-            f"{archive.coordinates} failed its checksum and was not installed: expected SHA-256 "
-            f"{archive.sha256}, got {found}. Try again, and check any proxy or mirror on the way"
-        )
+        problem = f"failed its checksum and was not installed: expected SHA-256 {archive.sha256}, got {found}"
+        raise EsfusionError(f"{archive.coordinates} {problem}. Try again, and check any proxy or mirror on the way")
     return path
 
 
@@ -63,9 +57,8 @@ def _downloading(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Neither library's errors share a narrower base.
-        raise EsfusionError(
-            f"could not download {what}: {error}\nCheck the network and free disk space, then try again"
-        ) from error
+        fix = "Check the network and free disk space, then try again"
+        raise EsfusionError(f"could not download {what}: {error}\n{fix}") from error
 
 
 @contextmanager

@@ -26,6 +26,10 @@ from esfusion.local.workspace import Workspace, prepare
 
 __all__ = ["ENGINES", "EngineProcess", "run_engine", "start_engine"]
 
+Folder = str | os.PathLike[str]
+Settings = Mapping[str, object] | None
+Files = Mapping[str, bytes] | None
+
 HOST = "127.0.0.1"
 START_SECONDS = 300  # A start takes seconds on an idle machine. This allows for a crowded one.
 LOG_TAIL_LINES = 20
@@ -69,11 +73,7 @@ class EngineProcess:
 
 @contextmanager
 def run_engine(
-    name: str,
-    port: int | None = None,
-    data: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, object] | None = None,
-    files: Mapping[str, bytes] | None = None,
+    name: str, port: int | None = None, data: Folder | None = None, settings: Settings = None, files: Files = None
 ) -> Iterator[str]:
     """Yields the URL of a new engine, which stops when the block or this process ends.
 
@@ -92,11 +92,7 @@ def run_engine(
 
 @contextmanager
 def start_engine(
-    name: str,
-    port: int | None = None,
-    data: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, object] | None = None,
-    files: Mapping[str, bytes] | None = None,
+    name: str, port: int | None = None, data: Folder | None = None, settings: Settings = None, files: Files = None
 ) -> Iterator[EngineProcess]:
     """`run_engine`, for a caller that also wants the engine's log or to wait on it."""
     if name not in ENGINES:
@@ -183,10 +179,8 @@ def _wait_until_ready(engine: EngineProcess, space: Workspace, scheme: str) -> s
     deadline = time.monotonic() + START_SECONDS
     ports = space.work / "logs/http.ports"
     # The engine is our own and is sent no secret, so its certificate does not matter here.
-    with (
-        urllib3.PoolManager(retries=False, timeout=40, cert_reqs="CERT_NONE") as http,
-        warnings.catch_warnings(action="ignore", category=urllib3.exceptions.InsecureRequestWarning),
-    ):
+    http = urllib3.PoolManager(retries=False, timeout=40, cert_reqs="CERT_NONE")
+    with http, warnings.catch_warnings(action="ignore", category=urllib3.exceptions.InsecureRequestWarning):
         while engine.process.poll() is None:
             if time.monotonic() > deadline:
                 raise engine.failure(f"was not ready after {START_SECONDS} s")

@@ -34,20 +34,16 @@ def install(recipe: Distribution) -> Path:
         # One lock for all engines, as they share downloads.
         lock = filelock.FileLock(engines / "lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except filelock.Timeout:
             print("Waiting for another process that is installing an engine", file=sys.stderr)
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             if not target.exists():
                 _build(recipe, engines / "partial", engines / "downloads", target)
-        finally:
-            lock.release()
     except OSError as error:
-        raise EsfusionError(
-            f"could not install {recipe.title} in {engines}: {error}. "
-            "Set ESFUSION_CACHE_DIR to a writable folder with 2 GB free"
-        ) from error
+        fix = "Set ESFUSION_CACHE_DIR to a writable folder with 2 GB free"
+        raise EsfusionError(f"could not install {recipe.title} in {engines}: {error}. {fix}") from error
     return target
 
 

@@ -65,10 +65,8 @@ def run(args: argparse.Namespace) -> int:
         listeners = [stack.enter_context(run_files(args.runs, arms.names))] if args.runs else []
         if page := args.html and stack.enter_context(open_page(args.html, arms.names, args.cutoff)):
             listeners.append(page.add)
-        with progress_bar("Comparing") as progress:
-            comparison = compare(
-                arms, dataset, metric=args.metric, seed=args.seed, listeners=listeners, progress=progress
-            )
+        progress = stack.enter_context(progress_bar("Comparing"))
+        comparison = compare(arms, dataset, metric=args.metric, seed=args.seed, listeners=listeners, progress=progress)
         if page:
             page.finish(comparison)
 

@@ -16,21 +16,8 @@ import yaml
 from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
 from esfusion.cli.printing import print_comparison, print_top_ids, printable, progress_bar, stdout
 from esfusion.cli.stopping import stopping_cleanly
-from esfusion.local.demo import (
-    BY_MEANING,
-    EXAMPLES,
-    INDEX,
-    MODEL,
-    NONSENSE,
-    PAGE,
-    PROFILE,
-    Demo,
-    Example,
-    free_port,
-    open_demo,
-    settings,
-    text_search,
-)
+from esfusion.local import demo as sample
+from esfusion.local.demo import EXAMPLES, INDEX, MODEL, PAGE, PROFILE, Demo, Example, open_demo, text_search
 from esfusion.wire import Json
 
 SHOWN = 3
@@ -73,9 +60,9 @@ def _search(search: Callable[[Json], Json], body: Json) -> None:
 
 def _gain_vectors(demo: Demo) -> None:
     _heading(f"1. The index {INDEX} has {len(demo.documents):,} documents, with text and no vectors")
-    _search(demo.search_by_words, text_search(BY_MEANING))
+    _search(demo.search_by_words, text_search(sample.BY_MEANING))
     _heading("2. This config and `esfusion embed` give it vectors")
-    config = yaml.safe_dump(settings(), default_flow_style=None, sort_keys=False)
+    config = yaml.safe_dump(sample.settings(), default_flow_style=None, sort_keys=False)
     print(textwrap.indent(config, "  "), end="", flush=True)
     with progress_bar("Embedding") as progress:
         embedded = demo.embed(lambda text: print(f"  {printable(text)}"), progress)
@@ -84,11 +71,11 @@ def _gain_vectors(demo: Demo) -> None:
 
 def _search_by_meaning(demo: Demo) -> None:
     _heading("3. The same search now finds by meaning")
-    _search(demo.search, text_search(BY_MEANING))
+    _search(demo.search, text_search(sample.BY_MEANING))
     _heading("4. Sorted by name, it has the same results")
-    _search(demo.search, text_search(BY_MEANING, sort=["title"]))
+    _search(demo.search, text_search(sample.BY_MEANING, sort=["title"]))
     _heading("5. Nonsense finds nothing, although every text has nearest neighbours")
-    _search(demo.search, text_search(NONSENSE))
+    _search(demo.search, text_search(sample.NONSENSE))
 
 
 def _show_each_leg(demo: Demo) -> None:
@@ -142,7 +129,7 @@ def _serve(demo: Demo) -> None:
         if sys.stdout.isatty():
             _open(playground)
 
-    serve(demo.proxy_config(free_port(9201)), listening=listening)
+    serve(demo.proxy_config(sample.free_port(9201)), listening=listening)
 
 
 def _open(url: str) -> None:

@@ -1,6 +1,7 @@
 """`esfusion drift`."""
 
 import argparse
+from statistics import median_high
 
 from esfusion.cli.fitting import record
 from esfusion.cli.printing import print_rows, stdout
@@ -31,19 +32,10 @@ def run(args: argparse.Namespace) -> int:
     rows, moved = [["Profile and leg", "Median best then", "Now", "Distance", "Limit", "Drift"]], False
     for name, each in ours.items():
         for leg, then in each.legs.items():
-            found, medians = (
-                drift(then, now[leg]),
-                (sorted(scores)[len(scores) // 2] for scores in (then.best, now[leg])),
-            )
-            rows.append(
-                [
-                    f"{name} {leg}",
-                    *(f"{median:.4g}" for median in medians),
-                    f"{found.distance:.2f}",
-                    f"{found.limit:.2f}",
-                    "YES" if found.moved else "no",
-                ]
-            )
+            found = drift(then, now[leg])
+            medians = (f"{median_high(scores):.4g}" for scores in (then.best, now[leg]))
+            test = f"{found.distance:.2f}", f"{found.limit:.2f}", "YES" if found.moved else "no"
+            rows.append([f"{name} {leg}", *medians, *test])
             moved |= found.moved
     print_rows(stdout(), rows)
     print("Scores have moved away from those that were fitted. Fit the profile again." if moved else "No drift.")

@@ -9,12 +9,11 @@ from esfusion.local.engine import ENGINES, start_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     names = ", ".join(f"{name} is {recipe.version}" for name, recipe in ENGINES.items())
-    parser.add_argument("name", nargs="?", default="opensearch", choices=ENGINES, help=f"{names} (default: opensearch)")
-    parser.add_argument("--port", type=int, default=9200, help="HTTP port; 0 takes a free one (default: 9200)")
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="keep the indices in this folder (default: delete them on exit)"
-    )
+    add("name", nargs="?", default="opensearch", choices=ENGINES, help=f"{names} (default: opensearch)")
+    add("--port", type=int, default=9200, help="HTTP port; 0 takes a free one (default: 9200)")
+    add("--data", type=Path, metavar="DIR", help="keep the indices in this folder (default: delete them on exit)")
 
 
 def run(args: argparse.Namespace) -> int:

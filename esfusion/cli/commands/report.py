@@ -22,12 +22,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("logs", metavar="LOG", nargs="+", type=Path, help="the logs of every host, and any UBI exports; .gz files too")
-    add(
-        "--goal",
-        metavar="EVENT",
-        type=event_name,
-        help="click, or the event that decides; default: clicks and purchase",
-    )
+    usual = "default: clicks and purchase"
+    add("--goal", metavar="EVENT", type=event_name, help=f"click, or the event that decides; {usual}")
     add("--value-field", metavar="PATH", default=VALUE_FIELD, help=f"of UBI events (default {VALUE_FIELD})")
     add("--json", action="store_true", help="print the figures as JSON")
     add("--html", metavar="FILE", type=Path, help="write the report as a page, with plots")
