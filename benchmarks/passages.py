@@ -27,7 +27,7 @@ Json = dict[str, Any]
 RULE = {"text_fields": ["text"], "embedder": "minilm"}
 RERANKED, THRESHOLDS, UNRELATED_OF_A_FOLDER = (
     {"passages": 3, "rerank": {"with": "marco", "top": 5}},
-    (0.001, 0.01, 0.1),
+    (0.001, 0.003, 0.01),
     40,
 )
 

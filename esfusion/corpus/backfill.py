@@ -8,7 +8,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from esfusion.config import Config
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.corpus.sweeper import Sweeper
 from esfusion.errors import EsfusionError
-from esfusion.models.base import BATCH
+from esfusion.models.base import BATCH, LONGEST_WAIT_SECONDS
 from esfusion.vectors import changes
 from esfusion.vectors.changes import Head, Shard, Stretch
 from esfusion.vectors.entries import BatchResult, Writer, bring_up_to_date
@@ -108,7 +108,7 @@ class Backfill:
         self._failures: dict[str, EsfusionError] = {}  # of this round, by the name or the index that failed
         self._batch_size, self._total = BATCH, 0
         self._next_batch_at = time.monotonic()
-        self.tally = Tally()
+        self.tally, self._counting = Tally(), threading.Lock()
 
     def run(self) -> None:
         """Returns when all is done, or with `follow` never."""
@@ -147,7 +147,8 @@ class Backfill:
         """Waits after a failure that may pass, and returns how many there have been in a row."""
         asked = error.wait if isinstance(error, _ModelIsDown) else 0
         may_pass = error.status == 429 or error.status >= 500
-        if not self._options.follow and not asked and (not may_pass or failures >= len(PAUSES)):
+        gives_up = asked > LONGEST_WAIT_SECONDS if asked else not may_pass or failures >= len(PAUSES)
+        if gives_up and not self._options.follow:
             raise error
         seconds = asked or PAUSES[min(failures, len(PAUSES) - 1)]
         self._say(f"{error}. Trying again in {seconds:g} s")
@@ -163,9 +164,7 @@ class Backfill:
                 heads = self._cluster.run(changes.heads(source.name))
                 work += self._work_in(source, heads)
                 has_changed |= before != source.done or any(head.last > head.settled for head in heads.values())
-        for each in work:
-            with self._apart(each.shard.index_name):
-                self._work_through(each)
+        self._work_once_through(work)
         for source in self._sources:
             with self._apart(source.name):
                 has_changed |= self._finish(source, any(each.source is source for each in work))
@@ -227,7 +226,6 @@ class Backfill:
             done = source.done[shard] = earlier_done if share else head.settled
             if share and head.settled > done:
                 work.append(_Work(source, shard, Stretch(layout, shard.number, done, head.settled, filters), share))
-                self._total += self._cluster.run(work[-1].stretch.count())
         return work
 
     def _finish(self, source: _Source, has_worked: bool) -> bool:
@@ -256,6 +254,22 @@ class Backfill:
         source.vector_indices = now if has_them else source.vector_indices
         return has_them
 
+    def _work_once_through(self, work: list[_Work]) -> None:
+        """Reads each stretch once, though several of a rule's aliases may lead to it."""
+        firsts = [next(other for other in work if other[1:] == each[1:]) for each in work]
+        distinct, self._total = (
+            [each for each, first in zip(work, firsts, strict=True) if each is first],
+            self.tally.examined,
+        )
+        for each in distinct:
+            with self._apart(each.shard.index_name):
+                self._total += self._cluster.run(each.stretch.count())
+        for each, first in zip(work, firsts, strict=True):
+            if each is first:
+                with self._apart(each.shard.index_name):
+                    self._work_through(each)
+            each.source.done[each.shard] = first.source.done[each.shard]
+
     def _work_through(self, work: _Work) -> None:
         running: deque[tuple[_Batch, Future[BatchResult]]] = deque()
         try:
@@ -266,6 +280,11 @@ class Backfill:
                     self._record(work, *running.popleft())
             while running:
                 self._record(work, *running.popleft())
+        except _ModelIsDown:  # the next try must find what later batches have written, and not pay for it again
+            wait([future for _, future in running if not future.cancel()])
+            for writer in self._writers(work.source):
+                self._cluster.run(writer.refresh())
+            raise
         finally:
             for _, future in running:
                 future.cancel()
@@ -300,12 +319,14 @@ class Backfill:
         started = time.monotonic()
         outcome = self._cluster.run(bring_up_to_date(layout, batch.hits, dry_run=self._options.dry_run))
         batch.seconds = time.monotonic() - started
+        with self._counting:  # here, since a batch is written even if an earlier one has failed
+            self.tally.embedded += outcome.embedded
+            self.tally.copied += outcome.copied
         return outcome
 
     def _record(self, work: _Work, batch: _Batch, future: Future[BatchResult]) -> None:
         """Takes in a batch's outcome. Batches come here in order, so the position never passes an unfinished one."""
         outcome, tally = future.result(), self.tally
-        tally.embedded, tally.copied = tally.embedded + outcome.embedded, tally.copied + outcome.copied
         if outcome.outage:
             error = _ModelIsDown(outcome.outage.cause["reason"], status=outcome.outage.status)
             error.wait = retry_after(outcome.outage)

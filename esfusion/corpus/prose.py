@@ -24,45 +24,45 @@ _OTHER_LANGUAGES = re.compile(r" (der|die|und|mit|ist|le|les|et|des|pour|el|los|
 class Choice(NamedTuple):
     """What to do with one text field."""
 
-    is_searched: bool  # a search of it gains a kNN leg
-    is_embedded: bool
+    searched_as: str | None  # the field, or its sub-field, whose searches gain a kNN leg
     why: str
-    texts: Sequence[str] = ()
+    texts: Sequence[str] = ()  # if it is embedded
 
 
 def choose_fields(cluster: Cluster, index: str, mappings: Sequence[Json]) -> dict[str, Choice]:
-    """Returns a choice for each text field that holds text of its own, with the shortest texts first."""
-    fields = {name: spec for mapping in mappings for name, spec in _text_fields(mapping)}
+    """Returns a choice for each text field, with the shortest texts first."""
+    fields = {name: found for mapping in mappings for name, found in _text_fields(mapping)}
     documents = _sample(cluster, index, list(fields), {"match_all": {}}, _SAMPLE) if fields else {}
-    for name in fields:
+    for name, (searched_as, _) in fields.items():
         if len(documents) >= _SAMPLE and sum(name in each for each in documents.values()) < _FEW:
-            documents |= _sample(cluster, index, list(fields), {"exists": {"field": name}}, _FEW)
-    texts = {name: found for name in fields if (found := [each[name] for each in documents.values() if name in each])}
-    names = sorted(texts, key=lambda name: (median(map(len, texts[name])), len(name)))
-    choices = {name: _by_itself(name, fields[name], texts[name]) for name in names}
+            documents |= _sample(cluster, index, list(fields), {"exists": {"field": searched_as}}, _FEW)
+    texts = {name: [each[name] for each in documents.values() if name in each] for name in fields}
+    names = sorted(texts, key=lambda name: (median(map(len, texts[name] or [""])), len(name)))
+    choices = {name: _by_itself(name, *fields[name], texts[name]) for name in names}
     for name in reversed(names):  # of two that are the same, the one with the shorter name stays
-        holders = (other for other in names if other != name and choices[other].is_embedded)
+        holders = (other for other in names if other != name and choices[other].texts)
         having = [each for each in documents.values() if name in each]
         holder = next((other for other in holders if all(each[name] in each.get(other, "") for each in having)), None)
-        if holder and choices[name].is_embedded:
-            choices[name] = Choice(True, False, f"repeats a part of {holder}")
+        if holder and choices[name].texts:
+            choices[name] = Choice(choices[name].searched_as, f"repeats a part of {holder}")
     return choices
 
 
 def seems_english(texts: Sequence[str]) -> bool:
     whole = " ".join(texts).casefold()
     words, letters = whole.split(), [each for each in whole if each.isalpha()]
-    has_other_letters = sum(not each.isascii() for each in letters) > 0.03 * len(letters)
+    has_other_letters = sum(not each.isascii() for each in letters) > 2 + 0.005 * len(letters)
     english, other = (len(small_words.findall(whole)) for small_words in (_ENGLISH, _OTHER_LANGUAGES))
     return not has_other_letters and other <= max(english / 2, 0.01 * len(words))
 
 
-def _text_fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
-    """Yields each field that is searched by its words, with the mapping that does so, which may be a sub-field's."""
+def _text_fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, tuple[str, str]]]:
+    """Yields each field with the name by which its words are searched, which may be a sub-field's, and its analyzer."""
     for name, spec in mapping.get("properties", {}).items():
-        ways = [each for each in (spec, *spec.get("fields", {}).values()) if each.get("type") in TEXT_TYPES]
-        if ways and (ways[0].get("index", True) or "copy_to" in spec):
-            yield prefix + name, ways[0]
+        ways = {name: spec} | {f"{name}.{sub}": each for sub, each in spec.get("fields", {}).items()}
+        way = next((each for each in ways if ways[each].get("type") in TEXT_TYPES), None)
+        if way and (ways[way].get("index", True) or "copy_to" in spec) and not re.search("[*^]", prefix + way):
+            yield prefix + name, (prefix + way, ways[way].get("analyzer", ""))
         if spec.get("type") != "nested":  # whose objects may each have their own readers
             yield from _text_fields(spec, f"{prefix}{name}.")
 
@@ -79,18 +79,22 @@ def _sample(cluster: Cluster, index: str, fields: list[str], query: Json, size: 
     }
 
 
-def _by_itself(name: str, spec: Json, texts: Sequence[str]) -> Choice:
+def _by_itself(name: str, searched_as: str, analyzer: str, texts: Sequence[str]) -> Choice:
+    if not texts:
+        return Choice(None, "has no text of its own in `_source`")
     tokens = [text.split() for text in texts]
     # Many scripts have marks that are no letters, or put no spaces between words.
     words = [[each for each in own if _WORD.fullmatch(each) or max(each) >= "\u0900"] for own in tokens]
-    length = median(sum(len(each) / 2 if max(each) >= "\u0e00" else 1 for each in own) for own in words)
+    length = median(sum(len(each) / 1.5 if max(each) >= "\u0e00" else 1 for each in own) for own in words)
     count = sum(map(len, words))
-    if _PARTIAL_WORDS.search(spec.get("analyzer", "")) or spec.get("analyzer") == "keyword":
-        return Choice(False, False, "is searched by parts of words, or as a whole")
+    if _PARTIAL_WORDS.search(analyzer) or analyzer == "keyword":
+        return Choice(None, "is searched by parts of words, or as a whole")
     if count < 0.4 * sum(map(len, tokens)):
-        return Choice(False, False, "holds codes, ids or addresses")
+        return Choice(None, "holds codes, ids or links")
     if length < 3 and not _TITLE.search(name):
-        return Choice(False, False, "holds short labels, which searches filter by or look up")
+        return Choice(None, "holds short labels, which searches filter by or look up")
     if len(set(texts)) < len(texts) / 10 and length < 8 and not _TITLE.search(name):
-        return Choice(False, False, "holds the same few values")
-    return Choice(True, True, f"holds prose of about {length:.0f} words" if length >= 3 else "holds titles", texts)
+        return Choice(None, "holds the same few values")
+    return Choice(
+        searched_as, f"holds prose of about {length:.0f} words" if length >= 3 else "holds titles or names", texts
+    )

@@ -14,6 +14,7 @@ from esfusion.doctor.findings import Notes
 from esfusion.proxy.metrics import REQUIRED_WORDS
 from esfusion.proxy.routes import METRICS
 from esfusion.routing.decide import DEGRADED, FORWARDED
+from esfusion.wildcards import matches
 
 Counts = Counter[tuple[str, str, str]]  # of searches, by outcome, reason and fields
 
@@ -54,10 +55,11 @@ def check_traffic(counts: Counts, rule: TextRule | None, uncovered: Collection[s
         searches = f"{count:,} {'search' if count == 1 else 'searches'}"
         meaning = (FORWARDED | DEGRADED).get(reason)
         said = f"{searches}{f' on {named}' if named else ''}, {outcome}; reason={reason}: {meaning}"
+        unlisted = [name for name in sorted(uncovered) if any(matches(each, name) for each in fields)]
         if reason == REQUIRED_WORDS:
             fix = "If that is a search box and no look-up, give its profile `loosen: true`"
             notes.ok(f"{searches} required every word, and gained no hits by meaning. {fix}")
-        elif rule and reason == "no_text" and (unlisted := [name for name in fields if name in uncovered]):
+        elif rule and reason == "no_text" and unlisted:
             fix = f"If users type that text, set `text_fields: {_listed(rule.fields, unlisted)}`"
             notes.problem("warn" if fused else "fail", said, f"{fix} and `embed_fields: {_listed(rule.embedded)}`")
         elif rule and reason == "narrow_filter" and fields:

@@ -11,6 +11,7 @@ from esfusion.errors import EsfusionError
 # Gives the seconds that remain. Raises TimeoutError once nobody waits for the result.
 TimeLeft: TypeAlias = Callable[[], float]
 
+LONGEST_WAIT_SECONDS = 120  # no search waits for a command, so it can sit out a service's rate limit
 BATCH, SMALL_BATCH = 32, 8  # texts in one call: the most that TEI takes by default, and what any service takes
 CORES = os.cpu_count() or 1
 

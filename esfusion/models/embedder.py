@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError, choices
-from esfusion.models.base import BATCH, Busy, Failure, TimeLeft, users_function
+from esfusion.models.base import BATCH, LONGEST_WAIT_SECONDS, Busy, Failure, TimeLeft, users_function
 from esfusion.wire import Embed, Measure, dumps
 
 # An index records an embedder of a config as this and its name, which no hub name or full path can be.
 _OF_A_CONFIG = "config:"
-# No search waits for `embed`, so it can sit out a service's rate limit.
-_MOST_WAITS, _LONGEST_WAIT_SECONDS = 10, 120
+_MOST_WAITS = 10
 
 
 def find_embedder(name: str, configured: Mapping[str, EmbedderSpec]) -> "Embedder":
@@ -85,7 +84,7 @@ class Embedder:
             try:
                 return self._checked(texts, documents, _within(seconds))
             except Busy as busy:
-                if busy.wait is None or busy.wait > _LONGEST_WAIT_SECONDS:
+                if busy.wait is None or busy.wait > LONGEST_WAIT_SECONDS:
                     raise
                 time.sleep(busy.wait)
         return self._checked(texts, documents, _within(seconds))

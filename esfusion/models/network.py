@@ -130,6 +130,8 @@ class Network:
                 del graph
                 Path(draft, "8-bit").mkdir()
                 subprocess.run([sys.executable, "-c", _QUANTIZE], cwd=draft, capture_output=True, check=True)
+                for file in Path(draft, "8-bit").iterdir():  # the quantizer keeps its weights from other users
+                    shutil.copymode(Path(draft, _ONNX), file)
                 with suppress(OSError):  # another process was faster
                     Path(draft, "8-bit").rename(folder)
         return folder / _ONNX

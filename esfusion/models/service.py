@@ -59,7 +59,7 @@ class _Service:
                 answer, self._refused_since = self._post_once(request, time_left, room), None
                 return answer
             except Busy as busy:
-                if isinstance(busy, _OverQuota) and busy.wait is None and not waits:
+                if isinstance(busy, _OverQuota) and not busy.wait and not waits:
                     busy.wait = self._guessed_wait()
                 tries_again = pauses and (self.retries_unasked if busy.wait is None else waits)
                 if not tries_again or (pause := max(pauses.pop(0), busy.wait or 0)) >= time_left():

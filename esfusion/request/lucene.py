@@ -67,6 +67,8 @@ def _is_plain(kind: str, query: str) -> bool:
 def _parsed(query: str) -> Any:
     from luqum.thread import parse  # which is slow to import
 
+    if set(filter(str.isspace, query)) - set(" \t\r\n\u3000"):  # to Lucene, other spaces are part of a word
+        return None
     try:
         return parse(query) if len(query) <= _MOST_CHARACTERS and query.count("(") <= 50 else None
     except (ValueError, ArithmeticError):  # the cluster says what is wrong, or reads it in its own way

@@ -18,7 +18,7 @@ from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import READS_VECTORS, as_list, find, members_in, without_inner_hits
 from esfusion.request.retrievers import Newer, count_legs, fuses, is_ours, read_retriever, read_top_level
 from esfusion.request.search import Compound, Leg, Search, with_legs
-from esfusion.request.text import FreeText, Text, free_texts, scored_texts, without_clicks
+from esfusion.request.text import FreeText, Text, free_texts, without_clicks
 from esfusion.request.validation import invalid
 from esfusion.request.view import merge_url, read_view
 from esfusion.request.wrappers import with_default_models, with_vectors
@@ -75,7 +75,7 @@ class Parsed:
     has_fusing_retriever: bool
     shows_documents: bool
     names_vectors: bool  # it has a kNN search of its own on its rule's field
-    searched: Sequence[str] = ()  # the fields in which it ranks by words, if it may be a text search
+    searched: Sequence[str] = ()  # the fields of its free texts, if it may be a text search
     search: Search | None = None
     obstacle: EsfusionError | None = None  # why it cannot be fused, which matters only if its profile would fuse it
 
@@ -125,7 +125,7 @@ def parse(
     forwarded = _with_pins(body) if chooses or rule or standing or syntax else body
     parsed = Parsed(
         *(given, forwarded, syntax, choices, rule, asked, chooses),
-        searched=sorted({name for text in scored_texts(query) for name in text.fields}),
+        searched=sorted({name for text in free_texts(query, None) for name in text.fields}),
         has_pins=forwarded is not body,
         has_min_score=body.get("min_score") is not None,
         has_fusing_retriever=syntax == "rank" or (syntax == "retriever" and fuses(body["retriever"])),

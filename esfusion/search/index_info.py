@@ -84,7 +84,7 @@ _VECTOR_INDEX = Fact[VectorIndex | None]("vector index", SHORT)
 _ALIAS_FILTERS = Fact[list[Json]]("filter of an alias", UNTIL_REFRESH)
 _DENSE_TEXT = Fact[frozenset[str]]("dense semantic_text fields", SHORT)
 _MAPPING = Fact[Reply]("mapping", UNTIL_REFRESH)
-_VECTOR_MAPPING = Fact[Reply]("mapping of a vector field", SHORT)
+_SPACE = Fact[str]("measure of distance of a vector field", SHORT)
 _DEFAULT_FIELDS = Fact[list[Any] | Reply]("default fields", UNTIL_REFRESH)
 _HAS_OTHER_MODELS = Fact[bool]("holds another model's vectors", UNTIL_REFRESH)
 
@@ -248,14 +248,16 @@ def _with_fields_to_expand(index: IndexInfo, search: Search) -> Plan[IndexInfo]:
 
 def _space_of_added_leg(facts: Facts, search: Search) -> Plan[dict[str, str]]:
     """Returns how the added leg's field measures distance, which is taken to be by cosine if the caller may not ask."""
-    spaces = {}
-    for name in search.legs[-1].vector_fields if search.syntax == "text" else ():
-        request = mappings.read(facts.target, f"_mapping/field/{target_of(name)}", search.params)
-        reply = yield from facts.recall(_VECTOR_MAPPING, ask(request, *range(400, 600)), name)
+
+    def read(name: str) -> Plan[str]:
+        (reply,) = yield [mappings.read(facts.target, f"_mapping/field/{target_of(name)}", search.params)]
         mapped = (each for index in (reply.body.values() if reply.ok else ()) for each in index["mappings"].values())
         found = {space_of(spec) for each in mapped for spec in each["mapping"].values()} or {COSINE}
-        spaces[name] = found.pop() if len(found) == 1 else ""
-    return spaces
+        return found.pop() if len(found) == 1 else ""
+
+    if search.syntax != "text" or not (names := search.legs[-1].vector_fields):
+        return {}
+    return {names[0]: (yield from facts.recall(_SPACE, read(names[0]), names[0]))}
 
 
 def _with_spaces(index: IndexInfo, search: Search) -> Plan[IndexInfo]:

@@ -97,6 +97,8 @@ def _read_whole(session: Session, hits: list[Json]) -> Plan[list[Json]]:
     One may have changed since it was found, so the text that a hit shows itself comes first.
     """
     job, readable, done = session.job, Candidates(BY_ID_ALONE, [], _filters(session)), []
+    if job.index.vector_indices and job.view.source is True and all("_source" in hit for hit in hits):
+        return [hit | {"_source": _merged({}, hit["_source"])} for hit in hits]
     for start in range(0, len(hits), _AT_ONCE):
         part, stored = hits[start : start + _AT_ONCE], {}
         body = readable.search_for(job, [BY_ID_ALONE.key(hit) for hit in part if "_id" in hit])

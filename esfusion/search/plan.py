@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from esfusion import tracing
 from esfusion.fusion.ranking import is_flat
 from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen, words_of
-from esfusion.request.search import LegTraits
+from esfusion.request.search import Leg, LegTraits
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
 from esfusion.search.cutoff import cut_off, probes_for
@@ -66,7 +66,10 @@ def retrieve(session: Session, trips: Trips) -> Plan[tuple[Candidates, list[Rank
         plans.append(probes_for(job.text_rule.embedder, words_of(trips.traits)))
     candidates, *probes = yield from together(plans, len(plans))
     for child in trips.fusion.children:
-        lists.append((yield from evaluate(session, candidates, child)))
+        if isinstance(child, Leg):
+            lists.append(candidates.list_of(job, child))
+        else:
+            lists.append((yield from evaluate(session, candidates, child)))
     if job.search.syntax == "text":
         candidates, lists[-1] = yield from cut_off(session, candidates, lists[-1], *probes)
     best = (next(iter(each.scores.values()), 0.0) for each in lists)

@@ -27,7 +27,7 @@ from esfusion.search.session import Attempt, Job
 from esfusion.wildcards import matches
 
 _MOST_DOCUMENTS = 24  # beyond this, reading those that miss the page costs more than a trip
-_KEEP_ORDER = ("profile", "loosen", "on_leg_failure", "vector_field")  # settings that leave `auto` as it is
+_KEEP_ORDER = ("profile", "loosen", "on_leg_failure", "vector_field", "passages")  # which leave `auto` as it is
 _MOST_PINNED = 200  # there are at most 100 pins, but an id may be in several indices
 
 

@@ -73,7 +73,7 @@ def best_passages(
     if not any(counts):
         return [[] for _ in documents]
     words = _WORD.findall(query[:2000].lower())[:_MOST_WORDS]
-    by_terms, pairs = _bm25_among(documents), (f"{one[-3:]} {other[:3]}" for one, other in pairwise(words))
+    by_terms, pairs = _bm25_among(documents), (f"{one[-_STEM:]} {other[:_STEM]}" for one, other in pairwise(words))
     by_words = _from_0_to_1(by_terms(map(_term, words)))
     total = _WORDS * by_words + _PAIRS * _from_0_to_1(by_terms(pairs))
     total += _MEANING * _by_meaning(documents, vector, otherwise=by_words)

@@ -21,6 +21,7 @@ VERSION = "1"
 SUFFIX = "_fingerprint"  # after the name of the vector's field
 _WEIGHTS = ("model.onnx", "onnx/model.onnx", "model.safetensors")
 _SAMPLED_BYTES = 2**20
+_MUST_END = {"style": "</style", "script": "</script", "!--": "-->"}
 _LONGEST_TITLE = 200  # in characters
 _TAG = re.compile(r"</[a-z][\w:-]*>|<(br|p|hr|li) ?/?>|<img\s|<!--", re.IGNORECASE)
 # In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
@@ -113,18 +114,25 @@ def prose_at(source: Json, path: str) -> str:
 
 def without_markup(text: str) -> str:
     """Returns what a reader of HTML sees. Any other text stays as it is, though it may hold `a<b` or `List<T>`."""
-    if "<" not in text or not _TAG.search(text):
+    if "<" not in text or not _TAG.search(text) or _swallows_text(text.lower()):
         return text
     import html_text  # which is slow to import
 
     return str(html_text.extract_text(text.encode(errors="replace").decode()))
 
 
+def _swallows_text(text: str) -> bool:
+    """Tells whether something is left open, as in a ticket that speaks of `<style>`. A parser would drop the rest."""
+    is_open = (text.rfind(f"<{start}") > text.rfind(end) for start, end in _MUST_END.items())
+    return any(is_open) or bool(re.search("<[a-z]", text.rpartition(">")[2]))
+
+
 def title_among(texts: Mapping[str, str]) -> str:
     """Returns the path of the short text that goes before each passage of the others, or "" if there is none."""
     present = [path for path, text in texts.items() if has_text([text])]
     short = [path for path in present if len(texts[path]) <= _LONGEST_TITLE]
-    return min(short, key=lambda path: "title" not in path.lower()) if short and len(present) > 1 else ""
+    named = [path for path in short if "title" in path.lower() and len(present) > 1]
+    return next(iter(named or (short if len(short) < len(present) else ())), "")
 
 
 def titled(title: str, passage: str) -> str:

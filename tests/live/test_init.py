@@ -70,6 +70,12 @@ def test_the_rule_covers_the_other_aliases_of_the_same_documents(init, url):
     assert [each.partition("-")[2] for each in patterns] == ["read", "write"]
 
 
+def test_a_keyword_with_a_text_sub_field_is_searched_by_that(init, url):
+    title = {"type": "keyword", "fields": {"words": {"type": "text"}}}
+    config = init(url, [{"title": "Red boots"}], {"mappings": {"properties": {"title": title}}})[2]
+    assert config.rules[0].text.fields == ("title.words",)
+
+
 def test_a_fields_name_stays_a_name(init, url):
     name = 'a: "${HOME}" #\nrules: []'
     assert init(url, [{name: SHOP[0]["about"]}])[2].rules[0].text.fields == (name,)
@@ -104,7 +110,7 @@ def test_doctor_tells_what_share_a_running_proxy_has_fused(engine, make_index, t
         found = after({"match": {"notes": "fox"}}, {"match_phrase": {"text": "a fox"}})
         assert found.says("ok", f"index {index}", "fused 0% of its searches (0 of 2)")
         assert found.says("fail", f"index {index}", 'text_fields: ["text", "notes"]')
-        assert found.says("ok", f"index {index}", "1 search on text, forwarded; reason=no_text")
+        assert found.says("ok", f"index {index}", "1 search, forwarded; reason=no_text")
         found = after({"match": {"text": "fox"}}, {"match": {"text": {"query": "red fox", "operator": "and"}}})
         assert found.says("ok", f"index {index}", "fused 50% of its searches (2 of 4)")
         assert found.says("warn", f"index {index}", "1 search on notes, forwarded; reason=no_text")

@@ -12,6 +12,7 @@ import pytest
 import urllib3
 import yaml
 
+from esfusion.cli import main
 from esfusion.corpus import backfill
 from esfusion.vectors import making, sweep
 from tests.clocks import Clock
@@ -379,3 +380,25 @@ def test_rules_that_share_a_vector_index_keep_each_others_entries(shop, open_ent
     assert ids(open_entry().find(same_text("garden hose"))) == ["2"]
     shop.embed()
     assert [each.gone_at for each in shop.entries()] == [None] * 4
+
+
+@one_engine
+def test_an_index_that_two_of_a_rules_aliases_lead_to_is_embedded_once(shop, model, capsys):
+    aliases = [f"{shop.name}-read", f"{shop.name}-write"]
+    shop.rule["index"] = aliases
+    shop.create(THREE, aliases={name: {} for name in aliases})
+    assert main(["embed", "--config", shop.config_file]) == 0
+    assert "Embedded 3 documents, of 3 examined" in capsys.readouterr().out
+    assert len(model.texts) == 3
+
+
+@one_engine
+def test_after_a_quota_the_counts_are_right_and_an_hours_wait_is_not_sat_out(shop, model):
+    shop.create({str(number): f"text {number}" for number in range(200)})
+    model.before = lambda texts: (429, {"retry-after": "3600"})
+    shop.embedders["one"]["model"] = shop.name  # which this process then leaves alone
+    assert shop.command("embed")[0] == 2
+    shop.embedders["one"]["model"] = "one"
+    refusals = iter([(429, {"retry-after": "0.05"})] * 4)
+    model.before = lambda texts: next(refusals, None) if "text 0" in texts else None
+    assert "Embedded 200 documents, of 200 examined" in shop.embed()

@@ -263,7 +263,7 @@ def test_a_faceted_text_search_enters_few_files(shop, open_entry, clock):
     entry.find(body)
     _, files = files_entered(lambda: entry.find(body))
     assert "search/neighbours.py" in files
-    assert len(files) <= 45, files
+    assert len(files) <= 45, " ".join(files)
 
 
 @one_engine

@@ -159,7 +159,12 @@ VIEWS = [
     {"collapse": {"field": "kind", "inner_hits": {"name": "group", "size": 30}}},
     {"highlight": {"fields": {"text": {"no_match_size": 99}}}, "fields": ["mark"]},
 ]
-PROFILES = [{"floor": "none"}, {"floor": "none"}, {"profile": "rrf", "floor": "none"}, {"profile": "lexical"}]
+PROFILES = [
+    {"floor": "none"},
+    {"floor": "none", "passages": 5},
+    {"profile": "rrf", "floor": "none"},
+    {"profile": "lexical"},
+]
 
 
 def marks_in(response):
@@ -171,9 +176,9 @@ def test_nothing_that_a_restriction_excludes_is_anywhere_in_a_response(request, 
     """The cluster says what is allowed: the hits of the same request, with text that matches everything."""
     store(passages)
     widened, count = 0, 600 if request.config.getoption("--thorough") else 80
-    configs = [
-        shop.config | {"profiles": {"own": each}, "rules": [shop.rule | {"profile": "own"}]} for each in PROFILES
-    ]
+    profiles = [{key: each[key] for key in each if passages or key != "passages"} for each in PROFILES]
+    rules = [shop.rule | {"profile": "own"}]
+    configs = [shop.config | {"profiles": {"own": each}, "rules": rules} for each in profiles]
     entries = [connect("sync", shop.engine.url, shop.engine.is_opensearch, config) for config in configs]
     for number in range(count):
         rng, name = random.Random(f"{request.node.name} {number}"), SHOPS[number % 3]

@@ -1,9 +1,13 @@
 """Searches of an index whose vectors esfusion keeps: passages, and a change of model."""
 
 import json
+import string
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from esfusion.search.passages import _best_of_all
 from tests.embedders import read_by_reranker
 from tests.entries import Failed
 from tests.indices import hits, ids, match
@@ -92,6 +96,82 @@ def test_a_reranker_reads_the_best_passages(shop, open_entry):
     entry = open_entry(rerankers={"r": {"function": "tests.embedders:noting_reranker"}})
     response = entry.find({"query": match("flamingo"), "fusion": {"rerank": {"with": "r"}}})
     assert sorted(read_by_reranker) == sorted(hit["_passages"][0]["text"] for hit in hits(response))
+
+
+def test_the_best_passages_of_all_hits_are_merged_and_their_scores_compare(shop, open_entry, way):
+    shop.rule["passages"] = {"characters": 120, "overlap": 50}
+    shop.create(LONG)
+    shop.embed()
+    body = {"query": match("flamingo budget approved"), "_source": False, "fusion": {"passages": 3, "floor": "none"}}
+    response = open_entry(way).find(body)
+    best = response["passages"]
+    assert [set(each) for each in best] == [{"_index", "_id", "field", "start", "end", "text", "score"}] * 3
+    assert all(LONG[each["_id"]][each["start"] : each["end"]] == each["text"] for each in best)
+    assert ["budget was approved" in each["text"] for each in best] == [True, False, False]
+    assert [each["score"] for each in best] == sorted((each["score"] for each in best), reverse=True)
+    scores = {hit["_id"]: hit["_passages"][0]["score"] for hit in hits(response)}
+    assert best[0]["score"] == scores["minutes"] > scores["notes"] > scores["other"]
+    assert open_entry(way).find(body | {"post_filter": {"match_none": {}}})["passages"] == []
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 1), st.integers(0, 40), st.integers(1, 12), st.floats(0, 1))), st.integers(1, 4)
+)
+def test_no_two_of_the_best_passages_overlap_and_each_is_its_documents_text(spans, wanted):
+    text, found = string.ascii_letters, [{"_id": id_, "_passages": []} for id_ in range(2)]
+    for id_, start, length, score in spans:
+        place = {"field": "text", "start": start, "end": start + length}
+        found[id_]["_passages"].append(place | {"text": text[start : start + length], "score": score})
+    best = _best_of_all(found, wanted)
+    letters = [(each["_id"], letter) for each in best for letter in each["text"]]
+    assert (len(set(letters)), len(best) <= wanted) == (len(letters), True)
+    assert all(text[each["start"] : each["end"]] == each["text"] for each in best)
+    assert [each["score"] for each in best[:1]] == sorted(span[3] for span in spans)[-1:]
+
+
+@one_engine
+def test_passages_need_a_rule_that_has_them(shop, open_entry):
+    shop.create(THREE)
+    shop.embed()
+    with pytest.raises(Failed, match="needs a rule for the index that has `passages`"):
+        open_entry().find({"query": match("heater"), "fusion": {"passages": 3}})
+
+
+@one_engine
+def test_a_reranker_scores_each_passage_and_min_score_drops_the_others(shop, open_entry):
+    shop.rule |= {"passages": {"characters": 20, "overlap": 0}, "text_fields": ["text", "notes"]}
+    long = " And so it goes on." * 12
+    shop.create(
+        {
+            "1": {"text": "A fox. \n The fox is quick.\n" + long},
+            "2": {"text": "Fox."},
+            "3": {"notes": "A fox, and it's big"},
+        }
+    )
+    shop.embed()
+    entry = open_entry(rerankers={"r": {"function": "tests.plugin:by_length"}})
+    body = {"query": {"multi_match": {"query": "fox", "fields": ["*"]}}, "_source": ["text"], "min_score": 10}
+    response = entry.find(body | {"fusion": {"rerank": {"with": "r"}, "passages": 5}})
+    assert sorted(ids(response)) == ["1", "3"]
+    assert {(each["_id"], each["text"]) for each in response["passages"]} == {
+        ("1", "The fox is quick."),
+        ("1", "And so it goes on."),
+    }
+    assert all(each["score"] == len(each["text"]) for each in response["passages"])
+    assert "big" not in json.dumps(response)
+
+
+@one_engine
+def test_each_passage_is_embedded_and_found_with_its_documents_title(shop, model, open_entry):
+    shop.rule |= {"passages": {"characters": 120}, "text_fields": ["text", "title"]}
+    manual = f"{FILLER} Descale it with vinegar. {FILLER}"
+    shop.create({name: {"title": f"{name} manual", "text": manual} for name in ("Kettle", "Iron", "Steamer", "Urn")})
+    shop.embed()
+    assert all(" manual\n" in text for text in model.texts if text != "a")
+    for name in ("Kettle", "Iron", "Steamer", "Urn"):
+        query = {"multi_match": {"query": f"descale the {name}", "fields": ["title", "text"]}}
+        (best,) = open_entry().find({"query": query, "fusion": {"passages": 1}})["passages"]
+        assert (best["_id"], best["field"], "Descale" in best["text"]) == (name, "text", True)
 
 
 @one_engine

@@ -44,14 +44,14 @@ def run(args: argparse.Namespace) -> int:
     if not mappings:
         raise EsfusionError(f"no index matches {args.index}")
     choices = choose_fields(cluster, args.index, [each["mappings"] for each in mappings.values()])
-    if not any(each.is_embedded for each in choices.values()):
+    if not any(each.texts for each in choices.values()):
         found = "; ".join(f"{name} {each.why}" for name, each in choices.items()) or "no document has a text field"
         raise EsfusionError(
             printable(f"found no prose to embed in {args.index}: {found}. Index some, or write a config")
         )
 
-    reasons = list(map(printable, _reasons(choices)))
-    settings = _settings(cluster, tls, _names(cluster, args.index, set(mappings)), choices)
+    names = _names(cluster, args.index, set(mappings))
+    reasons, settings = list(map(printable, _reasons(choices, names))), _settings(cluster, tls, names, choices)
     try:
         file.write_text("".join(f"# {line}\n" for line in reasons) + "\n".join([*settings, ""]), encoding="utf-8")
     except OSError as error:
@@ -72,19 +72,20 @@ def _names(cluster: "Cluster", index: str, behind: set[str]) -> list[str]:
     return list(dict.fromkeys([*index.split(","), *(alias for alias in sorted(aliases) if aliases[alias] == behind)]))
 
 
-def _is_english(choices: Mapping[str, "Choice"]) -> bool:
+def _not_english(choices: Mapping[str, "Choice"]) -> list[str]:
     from esfusion.corpus.prose import seems_english
 
-    return seems_english([text for each in choices.values() for text in each.texts])
+    return [name for name, each in choices.items() if not seems_english(each.texts)]
 
 
-def _reasons(choices: Mapping[str, "Choice"]) -> Iterator[str]:
-    for is_embedded, verdict in ((True, "Embedded"), (False, "Not embedded")):
-        yield from (
-            f"{verdict}: {name} {each.why}." for name, each in choices.items() if each.is_embedded == is_embedded
-        )
-    if not _is_english(choices):
-        yield f"The text is not English, so it does not suit the default model, {_ENGLISH}. This one is multilingual."
+def _reasons(choices: Mapping[str, "Choice"], names: list[str]) -> Iterator[str]:
+    yield from (f"To embed: {name} {each.why}." for name, each in choices.items() if each.texts)
+    yield from (f"Left out: {name} {each.why}." for name, each in choices.items() if not each.texts)
+    yield from [f"The rule covers {', '.join(names)}."] if len(names) > 1 else ()
+    if others := ", ".join(_not_english(choices)):
+        yield f"The model is multilingual. {others} does not seem English, so it does not suit the default model."
+    else:
+        yield f"The model is for English, which the text seems to be. For other languages, use {_MULTILINGUAL}."
     if long := [name for name, each in choices.items() if each.texts and median(map(len, each.texts)) > _LONG]:
         yield f"The model reads only the start of {', '.join(long)}. With `passages: true`, it reads all."
 
@@ -95,12 +96,12 @@ def _settings(cluster: "Cluster", tls: Any, names: list[str], choices: Mapping[s
     def value(given: Any) -> str:
         return without_variables(json.dumps(given, ensure_ascii=False))  # JSON is YAML
 
-    searched = [name for name, each in choices.items() if each.is_searched]
-    embedded = [name for name, each in choices.items() if each.is_embedded]
+    searched = [each.searched_as for each in choices.values() if each.searched_as]
+    embedded = [each.searched_as for each in choices.values() if each.texts]
     nodes = cluster.config.upstream
     yield f"upstream: {value(nodes if len(nodes) > 1 else nodes[0])}"
     yield from [f"upstream_tls: {value(tls)}"] if tls else ()
-    yield f"embedders:\n  local: {{model: {_ENGLISH if _is_english(choices) else _MULTILINGUAL}}}"
+    yield f"embedders:\n  local: {{model: {_MULTILINGUAL if _not_english(choices) else _ENGLISH}}}"
     yield f"rules:\n  - index: {value(names if len(names) > 1 else names[0])}\n    embedder: local"
     yield f"    text_fields: {value(searched)}  # a search of these, their sub-fields or their copies becomes hybrid"
     yield from [f"    embed_fields: {value(embedded)}"] if embedded != searched else ()

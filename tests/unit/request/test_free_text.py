@@ -36,7 +36,13 @@ def test_operators_are_text_only_where_they_are_switched_off(text):
             "AND",
         ),
         *("(red fox) AND (acme)", "(fox) AND text:(acme)", "(red fox) OR a:b", "red fox a:b", "NOT fox", "a:b AND c:d"),
-        *("(fox) AND a:b || c:d", "a:b AND !fox", "fox^2 AND a:b", "(" * 900 + "fox" + ")" * 900 + " AND a:b"),
+        *(
+            "(fox) AND a:b || c:d",
+            "a:b AND !fox",
+            "fox^2 AND a:b",
+            "fox\u00a0AND\u00a0a:b",
+            "(" * 900 + "fox" + ")" * 900 + " AND a:b",
+        ),
     ],
     ids=lambda typed: typed[:30],
 )

@@ -69,3 +69,15 @@ def test_a_local_models_passages_fit_its_tokens():
     embedder = Embedder(spec)
     assert embedder.count_cut_short([text, "short"]) == 1
     assert embedder.count_cut_short([text[start:end] for start, end in passages(text, spec)]) == 0
+
+
+def test_a_passage_leaves_room_for_its_title():
+    text, title = " ".join(sentences(40)), "t" * 80
+    assert 150 < max(end - start for start, end in passages(text, title=title)) <= 300 - len(f"passage: {title}\n")
+
+
+def test_chinese_passages_overlap_about_as_much_as_english_ones():
+    spec, rng = EmbedderSpec(model="Xenova/all-MiniLM-L6-v2", timeout=60), random.Random(0)
+    chinese = "".join("".join(rng.choices("中文大学生日本人口水", k=rng.randint(10, 40))) + "。" for _ in range(300))
+    for text in (chinese, " ".join(sentences(600))):
+        assert 1.05 < sum(end - start for start, end in passages(text, spec)) / len(text) < 1.3
