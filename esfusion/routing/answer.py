@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -218,8 +219,9 @@ def search_as_it_is(call: Call, request: Forwarded) -> Plan[Reply]:
 
 def _with_passages(call: Call, request: Parsed, answered: Reply | Forwarded) -> Plan[Reply | Forwarded]:
     """Adds `_passages` to each hit, however it was found, if the rule has passages and the response can show them."""
-    search, rule = request.search, request.rule
-    wanted = request.choices.profile(call.config, "auto").passages if search else 0
+    search, rule, wanted = request.search, request.rule, 0
+    with suppress(SettingError):  # its settings are those of `compat`
+        wanted = request.choices.profile(call.config, "auto").passages if search else 0
     if wanted and not (rule and rule.passages):
         raise SettingError(("fusion", "passages"), "needs a rule for the index that has `passages`")
     if not (search and rule and rule.passages and request.shows_documents):

@@ -25,7 +25,7 @@ OUTCOMES = [
     ({"query": RED}, "forwarded; reason=no_text"),
     ({}, "forwarded; reason=no_text"),
     ({"query": match(), "fusion": "native"}, "forwarded; reason=native"),
-    ({"query": {"bool": {"must": [match(), match("dog")]}}}, "forwarded; reason=two_texts"),
+    ({"query": {"bool": {"must": [match(), match("old dog")]}}}, "forwarded; reason=two_texts"),
     ({"query": match(), "terminate_after": 1}, "forwarded; reason=unsupported"),
 ]
 ON_OPENSEARCH = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)

@@ -30,6 +30,7 @@ FEATURES = [
     {"collapse": {"field": "product"}, "highlight": {"fields": {"text": {}}}},
     {"min_score": 0.02, "seq_no_primary_term": True},
 ]
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
 
 
 def answers(engine, index, bodies):

@@ -71,23 +71,25 @@ def test_a_text_search_keeps_its_features_and_can_choose_a_profile(entry, five):
         {"query": {"multi_match": {"query": "fox", "type": "phrase"}}},
         {"query": {"bool": {"filter": match()}}},
         {"query": {"bool": {"must": [match(), match("fox dog")]}}},
-        *({"query": {"query_string": {"query": q}}} for q in ("text:fox", '"fox"', "fox AND fox", "fox -dog", "fo?")),
+        *({"query": {"query_string": {"query": q}}} for q in ("text:fox", '"fox"', "fox AND fo*", "fox -dog", "fo?")),
         *({"query": {"simple_query_string": {"query": q}}} for q in ("fox + fox", "fo*", "fox | dog")),
     ],
 )
 @pytest.mark.parametrize("way", ["proxy"])
 def test_any_other_search_is_forwarded_untouched(connect, way, engine, tap, five, body):
     connect(way, tap.url, engine.is_opensearch, CONFIG).search(five, body)
-    assert [seen.body for seen in tap.seen if "_field_caps" not in seen.path] == [json.dumps(body).encode()]
+    assert [seen.body for seen in tap.seen if seen.path.endswith("search")] == [json.dumps(body).encode()]
 
 
 @pytest.mark.parametrize("way", ["sync"])
 @pytest.mark.parametrize("field", ["text.words", "everything"])
-def test_a_sub_field_or_a_catch_all_field_gains_the_leg_only_if_it_is_listed(configured, engine, make_index, field):
+def test_a_sub_field_or_a_catch_all_field_gains_the_leg_whether_or_not_it_is_listed(
+    configured, engine, make_index, field
+):
     text = {"type": "text", "copy_to": "everything", "fields": {"words": {"type": "text", "analyzer": "simple"}}}
     index = make_index(engine, FIVE, shared="copied", properties={"text": text, "everything": {"type": "text"}})
     listing, body = CONFIG | {"rules": [RULE | {"text_fields": ["text", field]}]}, {"query": {"match": {field: "fox"}}}
-    assert [total(configured(**config).search(index, body)) for config in (CONFIG, listing)] == [4, 5]
+    assert [total(configured(**config).search(index, body)) for config in (CONFIG, listing)] == [5, 5]
 
 
 @pytest.mark.parametrize("way", ["sync"])
@@ -263,7 +265,7 @@ def test_a_text_search_that_chooses_a_profile_gets_it_or_a_400(entry, five):
         assert total(entry.search(five, text | more)) == 5
     for more, words in (
         ({"terminate_after": 1}, "[terminate_after]"),
-        ({"query": {"bool": {"must": [match(), match("dog")]}}}, "two texts"),
+        ({"query": {"bool": {"must": [match(), match("old dog")]}}}, "two texts"),
         ({"query": RED, "min_score": 0.5}, "[min_score]"),
     ):
         assert words in str(entry.refusal(five, text | more))

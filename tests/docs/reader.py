@@ -173,7 +173,7 @@ class Reader(ExitStack):
 
     def _require_own_hosts(self, text, words=()):
         """Nothing that is run may name another host, not even through its config."""
-        if "--config" in words:
+        if "--config" in words and "init" not in words:
             text += "\n" + Path(words[words.index("--config") + 1]).read_text()
         for host in re.findall(r"(?:https?://(?:[^/\s]*@)?|(?=localhost:|127\.0\.0\.1:[1-9]))([\w.:-]+)", text):
             assert host in self._hosts(), f"{host} is not the test's own; use 127.0.0.1:9200 or 127.0.0.1:9201"

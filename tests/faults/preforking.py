@@ -22,7 +22,9 @@ def stuck_in_the_parent(query, texts):
 
 
 def main(kind, url, config, index):
-    client = getattr(esfusion, kind)(url, fusion_config=config)
+    client = getattr(esfusion, kind)(
+        url, fusion_config=config, **{"timeout" if kind == "OpenSearch" else "request_timeout": 60}
+    )
 
     def search(text, **more):
         response = client.search(index=index, body={"query": {"match": {"text": text}}, **more})

@@ -31,6 +31,7 @@ BODIES = pytest.mark.parametrize(
     ids=["rrf", "compat retriever", "compat hybrid"],
 )
 FORBIDDEN = (403, {"error": {"type": "security_exception", "reason": "no permissions"}, "status": 403})
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
 
 
 def fetches(seen):

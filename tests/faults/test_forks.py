@@ -23,11 +23,12 @@ class Embeddings(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_POST(self):
-        (text,) = json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]
-        word, _, mark = text.partition(" ")
-        if mark:
+        texts = json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]
+        word, _, mark = texts[0].partition(" ")
+        if mark and len(texts) == 1:
             self.server.users.setdefault(self.client_address, set()).add(mark[:-1])
-        data = json.dumps({"data": [{"index": 0, "embedding": self.server.vectors[word]}]}).encode()
+        vector = self.server.vectors.get(word, self.server.vectors["fox"])  # the cut-off's probes come in batches
+        data = json.dumps({"data": [{"index": at, "embedding": vector} for at in range(len(texts))]}).encode()
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data))
 
 

@@ -17,6 +17,7 @@ BODIES = [
 ]
 ON_OPENSEARCH = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 _callers = itertools.count()
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
 
 
 def someone_new():

@@ -8,6 +8,7 @@ from benchmarks.soak.run import WORKERS, Result, Sample, soak
 LOAD = ("fused searches answered whole", "writes acknowledged", "writes to be embedded, acknowledged")
 
 
+@pytest.mark.thorough
 def test_a_node_dies_and_returns_under_load_while_the_config_is_reloaded():
     for seconds in (20, 120):  # a busy machine needs longer to make enough requests
         result = soak("opensearch", seconds=seconds, victims=["data"], pause=0.15)

@@ -24,6 +24,7 @@ TEMPLATES = [
     {"query": {"hybrid": {"queries": [MATCH, NEAREST]}}},
     {"retriever": {"rrf": {"retrievers": [{"standard": {"query": MATCH}}, {"knn": KNN}]}}},
 ]
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
 
 
 def write_lines(path, rows):

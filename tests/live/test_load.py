@@ -13,6 +13,7 @@ from esfusion.errors import EsfusionError
 MODEL = "Xenova/all-MiniLM-L6-v2"
 TEA = {"id": "007", "title": "Tea", "text": "hot", "vector": [1, 0], "price": 2, "kind": "soft drink"}
 JUICE = {"id": 8, "title": "Juice", "text": "cold", "vector": [0, 1], "price": 2.5}
+pytestmark = pytest.mark.usually_on("opensearch", "elasticsearch")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import sys
 import uuid
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -26,7 +27,8 @@ def files_entered(run):
     for entered in (set(), set(), set()):
         sys.setprofile(lambda frame, event, _, add=entered.add: event == "call" and add(Path(frame.f_code.co_filename)))
         try:
-            result = run()
+            with patch("esfusion.tracing.is_on", lambda: False):  # another test may have set up a tracer
+                result = run()
         finally:
             sys.setprofile(None)
         runs.append({str(path.relative_to(PACKAGE)) for path in entered if path.is_relative_to(PACKAGE)})

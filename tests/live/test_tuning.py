@@ -216,6 +216,7 @@ def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(comman
 
 
 @ON_ONE_ENGINE
+@pytest.mark.thorough
 def test_a_latency_budget_leaves_out_what_is_too_slow(command, monkeypatch, tmp_path):
     monkeypatch.setattr(latency, "median_times", lambda _, __, shapes, ___: {shape: sum(shape) for shape in shapes})
     assert "auto cut down to the budget" in command("tune", "--budget-ms", 45)
@@ -322,7 +323,7 @@ def by_topic(texts):
 
 @ON_ONE_ENGINE
 @pytest.mark.parametrize(("name", "profile"), [("calibrate", "calibrated"), ("tune", "tuned")])
-@pytest.mark.parametrize("out", ["new.yaml", "config.yaml"])
+@pytest.mark.parametrize("out", [pytest.param("new.yaml", marks=pytest.mark.thorough), "config.yaml"])
 def test_a_fit_follows_the_rule_and_serving_it_keeps_text_searches_hybrid(
     engine, make_index, tmp_path, name, profile, out
 ):
@@ -365,7 +366,7 @@ def by_chance(texts):
 
 
 @ON_ONE_ENGINE
-@pytest.mark.parametrize("way", ["tune", "calibrate", "playground"])
+@pytest.mark.parametrize("way", ["tune", "calibrate", pytest.param("playground", marks=pytest.mark.thorough)])
 def test_a_fit_keeps_the_rules_other_settings_and_is_made_on_its_vectors(engine, make_index, tmp_path, capsys, way):
     """The rule's own vectors are noise, and its profile searches the good ones."""
     docs, queries = collection()

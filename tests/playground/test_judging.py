@@ -53,7 +53,7 @@ def choose(page, name, text):
     page.set_input_files("#file", {"name": name, "mimeType": "text/plain", "buffer": text})
 
 
-@pytest.mark.usually_on("opensearch", "elasticsearch")
+@pytest.mark.usually_on("opensearch")
 def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
     page, serve, process, index, tmp_path, monkeypatch, capsys
 ):

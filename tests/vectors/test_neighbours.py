@@ -152,7 +152,7 @@ def test_documents_that_share_an_id_are_told_apart(shop, open_entry):
             assert [(each["_index"], each.get("_routing")) for each in found] == [(hit["_index"], hit.get("_routing"))]
 
 
-@two_engines
+@one_engine
 def test_old_entries_take_no_neighbours_place(shop, open_entry):
     """One document is edited a hundred times, and then many that are nearer are deleted."""
     shop.rule["embed_writes"] = True

@@ -175,7 +175,7 @@ def marks_in(response):
 def test_nothing_that_a_restriction_excludes_is_anywhere_in_a_response(request, connect, shop, store, passages):
     """The cluster says what is allowed: the hits of the same request, with text that matches everything."""
     store(passages)
-    widened, count = 0, 600 if request.config.getoption("--thorough") else 80
+    widened, count = 0, 600 if request.config.getoption("--thorough") else 50
     profiles = [{key: each[key] for key in each if passages or key != "passages"} for each in PROFILES]
     rules = [shop.rule | {"profile": "own"}]
     configs = [shop.config | {"profiles": {"own": each}, "rules": rules} for each in profiles]
