@@ -94,24 +94,26 @@ def with_reranker(cluster: Cluster, name: str, queries: list[Json], unrelated: l
 
 
 def by_length(cluster: Cluster, name: str, texts: dict[str, str], queries: list[Json]) -> None:
-    """Times searches of the meetings and of their first tenths, beside the engine's own answer with ten hits' text."""
-    fill(cluster, f"{name}-tenths", {id_: {"text": text[: len(text) // 10]} for id_, text in texts.items()})
-    ways = {"`passages: 3`": ({"passages": 3}, False), "Words alone, with the text": ("lexical", True)}
-    times: dict[tuple[str, str], list[float]] = {(way, index): [] for way in ways for index in ("tenths", "meetings")}
-    plain = Cluster(cluster.url)
+    """Times searches of each meeting's first tenth, and of that repeated ten times, which has the same matches."""
+    lengths, plain = (1, 10), Cluster(cluster.url)
+    for times in lengths:
+        fill(
+            cluster, f"{name}-{times}", {id_: {"text": text[: len(text) // 10] * times} for id_, text in texts.items()}
+        )
+    ways = {
+        "`passages: 3`": lambda index, text: search(cluster, index, text, {"passages": 3}),
+        "The engine alone, with ten hits' text": lambda index, text: search(
+            plain, index, text, "lexical", _source=True
+        ),
+    }
+    taken = {(way, times): list[float]() for way in ways for times in lengths}
     for query in queries:
-        for (way, index), own in times.items():
-            (fusion, source), started = ways[way], time.perf_counter()
-            search(
-                plain if source else cluster,
-                f"{name}-{index}",
-                query["text"] + " " * len(index),
-                fusion,
-                _source=source,
-            )
+        for (way, times), own in taken.items():
+            started = time.perf_counter()
+            ways[way](f"{name}-{times}", query["text"] + " " * times)  # which no cache has
             own.append(1000 * (time.perf_counter() - started))
-    rows = [[way, *(f"{median(times[way, index]):.1f}" for index in ("tenths", "meetings"))] for way in ways]
-    print_table(["Median ms", "A tenth of the length", "Whole meetings"], rows)
+    rows = [[way, *(f"{median(taken[way, times]):.1f}" for times in lengths)] for way in ways]
+    print_table(["Median ms", "Short documents", "Ten times as long"], rows)
 
 
 def main() -> None:
