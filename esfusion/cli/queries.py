@@ -28,12 +28,8 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
     add = parser.add_argument
     add("data", metavar="DATA", type=Path, nargs="+", help="a BEIR folder or a file of queries; with --clicks, logs")
     add_index_arguments(parser)
-    add(
-        "--judgments",
-        metavar="FILE",
-        type=Path,
-        help="TREC qrels, or a table of query, doc_id, rating and optionally index",
-    )
+    about = "TREC qrels, or a table of query, doc_id, rating and optionally index"
+    add("--judgments", metavar="FILE", type=Path, help=about)
     add("--clicks", action="store_true", help="DATA is experiment logs or UBI files, whose clicks are the judgments")
     add("--split", metavar="NAME", help=f"which of a BEIR folder's qrels (default {default_split})")
     add("--template", metavar="FILE", type=Path, help='your search body, with "{{query}}" and any "{{vector}}"')
@@ -63,9 +59,8 @@ def prepare(
     dataset = for_searched_indices(dataset, cluster, args.index)
     named, rule = named_for_index(args, cluster.config), cluster.config.text_rule_for(args.index)
     if rule and rule.fields and _leaves_vectors_to(rule, named, template):
-        searches = Searches(
-            IndexFields(tuple(named.text), rule.vector_field, None, None), template, size, group_by, rule
-        )
+        of_rule = IndexFields(tuple(named.text), rule.vector_field, None, None)
+        searches = Searches(of_rule, template, size, group_by, rule)
         return cluster, replace(dataset, queries=[_if_fused(query, rule) for query in dataset.queries]), searches
 
     dataset = replace(dataset, queries=[_if_fused(query, None) for query in dataset.queries])

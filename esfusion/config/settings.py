@@ -191,10 +191,8 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
     for name, definition in pipelines.items():
         read_pipeline(definition, path=("pipelines", checks.text(name, ("pipelines", name))))
     rules = checks.listed(given.get("rules", []), ("rules",))
-    experiments = [
-        read_experiment(name, each, profiles, ("experiments", name))
-        for name, each in checks.mapping(given.get("experiments", {}), ("experiments",)).items()
-    ]
+    described = checks.mapping(given.get("experiments", {}), ("experiments",))
+    experiments = [read_experiment(name, each, profiles, ("experiments", name)) for name, each in described.items()]
     readers: dict[str, Callable[[Any], Any]] = {
         "upstream": access.read_upstream,
         "upstream_tls": lambda value: access.read_upstream_tls(value, folder),
@@ -293,9 +291,8 @@ def _vector_index(given: Any, patterns: Sequence[str], path: checks.Path) -> Vec
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,99}", checks.text(name, (*path, "name"))):
         raise SettingError((*path, "name"), "must be up to 100 lower-case letters, digits, - and _")
     replicas = checks.whole(stated["replicas"], (*path, "replicas"), 0) if "replicas" in stated else None
-    return VectorIndexSettings(
-        name.removeprefix(VECTOR_INDICES), checks.whole(stated.get("shards", 1), (*path, "shards"), 1, 1024), replicas
-    )
+    shards = checks.whole(stated.get("shards", 1), (*path, "shards"), 1, 1024)
+    return VectorIndexSettings(name.removeprefix(VECTOR_INDICES), shards, replicas)
 
 
 def _text_rule(
@@ -319,9 +316,8 @@ def _text_rule(
     fields = tuple(names("text_fields"))
     embed_writes = checks.flag(rule.get("embed_writes", False), (*path, "embed_writes"))
     passages = read_passages(rule.get("passages", False), (*path, "passages"))
-    if not fields and (
-        needing := [key for key in ("embed_writes", "passages", "also", *_OF_VECTOR_INDEX) if rule.get(key)]
-    ):
+    needing = [key for key in ("embed_writes", "passages", "also", *_OF_VECTOR_INDEX) if rule.get(key)]
+    if needing and not fields:
         raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what is searched")
     others = []
     for place, given in enumerate(checks.listed(rule.get("also", []), (*path, "also"))):
@@ -339,15 +335,8 @@ def _text_rule(
 
 def _apart_from(earlier: Sequence[TextRule], rule: TextRule) -> TextRule:
     """A vector index is named after its model, so a second use of one model needs a name of its own."""
-    models = [
-        (
-            each.embedder.model or each.embedder.url or each.embedder.function,
-            each.embedder.pooling,
-            each.embedder.dimensions,
-            bool(each.passages),
-        )
-        for each in (*earlier, rule)
-    ]
+    specs = [(each.embedder, bool(each.passages)) for each in (*earlier, rule)]
+    models = [(spec.model or spec.url or spec.function, spec.pooling, spec.dimensions, cuts) for spec, cuts in specs]
     if models[-1] not in models[:-1]:
         return rule
     name = f"{rule.vector_index.name}-{re.sub('[^a-z0-9]', '_', rule.stored_field.lower())}"

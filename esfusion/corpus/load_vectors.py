@@ -41,10 +41,8 @@ class Vectors:
             fields.pop(name, None)
         if not rule.passages:  # which only a vector index holds
             mark = OWN if is_ours and corpus.dimensions is None else SHARED
-            fields |= {
-                rule.vector_field: vector,
-                self._recipe.fingerprint_field: {"type": "keyword", "meta": {MARK: mark}},
-            }
+            fields[rule.vector_field] = vector
+            fields[self._recipe.fingerprint_field] = {"type": "keyword", "meta": {MARK: mark}}
 
     @property
     def field(self) -> str:
@@ -57,10 +55,8 @@ class Vectors:
             return [each.source for each in batch]
         texts = [recipe.texts(each.source) if recipe else [without_markup(each.text)] for each in batch]
         is_due = [each.vector is None and (not recipe or has_text(own)) for each, own in zip(batch, texts, strict=True)]
-        due, made = (
-            [whole_text(own) for own, wanted in zip(texts, is_due, strict=True) if wanted],
-            iter(list[list[float]]()),
-        )
+        due = [whole_text(own) for own, wanted in zip(texts, is_due, strict=True) if wanted]
+        made = iter(list[list[float]]())
         if self._embedder:
             from esfusion.models.embedder import shortest_decimals
 
@@ -76,11 +72,8 @@ class Vectors:
     def finish(self, progress: Callable[[int, int], None]) -> Iterator[str]:
         """Fills the rule's vector index, if it needs one or searches would use it. Yields the load's warnings."""
         rule, cluster, said = self._rule, self._cluster, list[str]()
-        if (
-            rule
-            and rule.fields
-            and (_needs_vector_index(rule) or cluster.run(Writer(cluster.engine, Recipe(rule, ())).uuid()))
-        ):
+        writer = Writer(cluster.engine, Recipe(rule, ())) if rule and rule.fields else None
+        if writer and (_needs_vector_index(writer.recipe.rule) or cluster.run(writer.uuid())):
             Backfill(cluster, Options(self._index), said.append, progress).run()
         yield from said
         if self._cut_short:

@@ -92,9 +92,8 @@ def _check_version(engine: Engine, notes: Notes) -> Plan[None]:
 def _check_native(config: Config, engine: Engine, target: str, notes: Notes) -> Plan[bool]:
     """Tells whether the cluster can fuse, by trying. A licence does not say which modules and plugins it has."""
     body = {"query": {"hybrid": {"queries": [_NOTHING["query"]] * 2}}}
-    probe = Request(
-        "POST", path_to(target, "_search"), body=dumps(engine.native_body(read_search("hybrid", body, {}), False))
-    )
+    hybrid = engine.native_body(read_search("hybrid", body, {}), False)
+    probe = Request("POST", path_to(target, "_search"), body=dumps(hybrid))
     (reply,) = yield [probe]
     fusion, licence = engine.native_fusion, ""
     if fusion.needs_licence:
@@ -142,7 +141,6 @@ def _check_rights(checkup: Checkup, engine: Engine, target: str) -> Plan[None]:
             held.append(right)
         else:
             problem = "may not" if reply.status == 403 else f"gets status {reply.status} when it tries to"
-            notes.warn(
-                f"this caller {problem} {right}, so {loss}", f"If that matters, allow `{request.method} {request.path}`"
-            )
+            fix = f"If that matters, allow `{request.method} {request.path}`"
+            notes.warn(f"this caller {problem} {right}, so {loss}", fix)
     notes.ok(f"this caller may {', '.join(held)}")

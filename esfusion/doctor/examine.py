@@ -53,9 +53,8 @@ def examine(
         credentials = None
     if can_connect:
         traffic = ask_proxy(config, proxy, notes.on("proxy")) if config.rules and not request else {}
-        checkup = Checkup(
-            config, notes, bool(credentials), bool(credentials or config.sigv4 or config.upstream_tls.cert), traffic
-        )
+        is_secured = bool(credentials or config.sigv4 or config.upstream_tls.cert)
+        checkup = Checkup(config, notes, bool(credentials), is_secured, traffic)
         asyncio.run(_examine_cluster(checkup, indices, credentials, answers, request))
 
 

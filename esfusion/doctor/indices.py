@@ -156,9 +156,8 @@ class IndexCheck:
         if reply.status == 403:
             self._checkup.may_not_search(self.notes, "it")
         elif reply.ok and self._checkup.is_secured:  # a pattern leaves out what the caller may not read
-            self.notes.warn(
-                "matches no index that this caller may search", "Correct the name, or check with more rights"
-            )
+            fix = "Correct the name, or check with more rights"
+            self.notes.warn("matches no index that this caller may search", fix)
         else:
             self.notes.fail("matches no index", "Correct the name, or create the index")
         return False
@@ -175,9 +174,8 @@ class IndexCheck:
         rule = self._text_rule
         vectors = [rule.vector_field] if rule else mapping.of_type(VECTOR_TYPES)
         if not vectors:
-            self.notes.fail(
-                "has no indexed vector field", "Map a dense_vector or knn_vector field, as `esfusion load` does"
-            )
+            fix = "Map a dense_vector or knn_vector field, as `esfusion load` does"
+            self.notes.fail("has no indexed vector field", fix)
             return None
         texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(TEXT_TYPES)
         for name in rule.embed_fields if rule else ():
@@ -185,15 +183,11 @@ class IndexCheck:
         if rule and rule.fields and not (own and own.index) and rule.vector_field not in mapping.types:
             fields = _some(mapping.of_type(VECTOR_TYPES))
             fix = "Run `esfusion embed`" + (f", or name its own vectors as `vector_field`: {fields}" if fields else "")
-            self.notes.fail(
-                f"has no vectors in {rule.vector_field}, and no vector index that this caller may read", fix
-            )
+            problem = f"has no vectors in {rule.vector_field}, and no vector index that this caller may read"
+            self.notes.fail(problem, fix)
             return None
-        if (
-            rule
-            and not (own and own.index)
-            and not mapping.require(self.notes, "vector_field", rule.vector_field, VECTOR_TYPES)
-        ):
+        is_in_documents = not (own and own.index)
+        if rule and is_in_documents and not mapping.require(self.notes, "vector_field", vectors[0], VECTOR_TYPES):
             return None
         place = own.index.name if own and own.index else _some(vectors)
         matches = f"{len(mapping.indices)} indices" if len(mapping.indices) > 1 else "one index"
@@ -221,9 +215,8 @@ class IndexCheck:
     def _query_vector(self, target: str, field: str, sample: Json) -> Plan[list[Any] | None]:
         """Returns a vector to search with: the embedder's if it fits, or without one any of the right length."""
         reply = yield from ask(read(target, f"_mapping/field/{target_of(field)}", {}), 403)
-        mapped = (
-            [each["mappings"].get(field, {}).get("mapping", {}) for each in reply.body.values()] if reply.ok else []
-        )
+        indices = reply.body.values() if reply.ok else ()
+        mapped = [each["mappings"].get(field, {}).get("mapping", {}) for each in indices]
         specs = [spec for each in mapped for spec in each.values()]
         sizes = sorted({int(size) for spec in specs if (size := spec.get("dims", spec.get("dimension")))})
         unknown = "its mapping does not say" if reply.ok else "this caller may not read"
@@ -337,17 +330,15 @@ class IndexCheck:
         if reply.status == 403:
             return self._checkup.may_not_search(notes, "in this way")
         if not reply.ok:
-            return notes.fail(
-                f"a search gets {reply.status}: {reply.cause['reason'][:300]}", "Change the profile or the index"
-            )
+            problem = f"a search gets {reply.status}: {reply.cause['reason'][:300]}"
+            return notes.fail(problem, "Change the profile or the index")
         response = reply.body
         causes = [each["reason"] for each in response["_shards"].get("failures", ())]
         causes += response.get("fusion", {}).get("errors", {}).values()
         if causes or response["_shards"]["failed"] or response["timed_out"]:
             cause = str(causes[0].get("reason"))[:300] if causes else "a shard did not answer"
-            return notes.fail(
-                f"a search is answered only in part: {cause}", "Check the mapping and the cluster's health"
-            )
+            fix = "Check the mapping and the cluster's health"
+            return notes.fail(f"a search is answered only in part: {cause}", fix)
         if not (count := len(response["hits"]["hits"])):
             return notes.warn("a search works, but finds nothing", "Load documents, or check the profile's `floor`")
         return notes.ok(f"a fused search returns {count} {'hit' if count == 1 else 'hits'}")
@@ -370,17 +361,15 @@ def _mismatches(index: _Index, profile: Profile, rule: TextRule | None) -> Itera
         names = [*_fitted_fields(profile, "lexical"), *vectors, *(fitted.trees.fields if fitted.trees else ())]
         fitted_for = f"was fitted for {' and '.join(fitted.legs)}"
         refit = "Run `esfusion tune` or `calibrate` on this index"
-        if absent := [
-            name for name in names if not (fnmatch.filter(types, name) or (rule and name == rule.vector_field))
-        ]:
+        known = [*types, rule.vector_field] if rule else list(types)
+        if absent := [name for name in names if not fnmatch.filter(known, name)]:
             yield f"{fitted_for}, but there is no {_some(absent)}", refit
         elif rule and rule.vector_field not in vectors:
             yield f"{fitted_for}, but the rule's vectors are in {rule.vector_field}", refit
         elif rule and rule.fields and not rule.has_legs(fitted.legs):
-            yield (
-                f"{fitted_for}, so hybrid search is off for a search of the rule's text_fields, {_some(rule.fields)}",
-                "Fit it again with this config as --config, or list the fitted fields in the rule",
-            )
+            problem = f"hybrid search is off for a search of the rule's text_fields, {_some(rule.fields)}"
+            fix = "Fit it again with this config as --config, or list the fitted fields in the rule"
+            yield f"{fitted_for}, so {problem}", fix
     if (profile.mode == "own" or "depth" in profile.stated) and profile.depth > index.window:
         problem = f"its depth of {profile.depth:,} is above the index's max_result_window of {index.window:,}"
         yield problem, "Lower `depth`, or raise that setting"

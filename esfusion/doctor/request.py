@@ -56,18 +56,14 @@ def explain_request(config: Config, request: SavedRequest, notes: Notes) -> Plan
     if isinstance(answer, Reply) and not answer.ok:
         notes.fail(f"is refused with {answer.status}: {answer.cause['reason']}", "")
     elif not outcome:
-        why = (
-            "the config has `forward_only`" if config.forward_only else "no rule covers it, and it has nothing to fuse"
-        )
+        uncovered = "no rule covers it, and it has nothing to fuse"
+        why = "the config has `forward_only`" if config.forward_only else uncovered
         notes.warn(f"is forwarded, since {why}", "Add a rule for its index" if not config.forward_only else "")
     elif outcome.kind == "fused":
         notes.ok(f"fused, {_describe(events)}")
     elif outcome.kind == "degraded" and isinstance(answer, Reply):
         errors = answer.body.get("fusion", {}).get("errors", {}).values()
-        fields = (
-            ", ".join(answer.body.get("fusion", {}).get("narrow_filter", {}).get("fields", ()))
-            or "the field that it filters by"
-        )
+        fields = ", ".join(outcome.fields) or "the field that it filters by"
         fix = {
             "narrow_filter": f"Add {fields} to the rule's `filter_fields`, and run `esfusion embed`",
             "missing_vectors": "Run `esfusion embed`",

@@ -31,12 +31,8 @@ def fields_covered_by(listed: Sequence[str], target: str, params: Mapping[str, s
     """Returns the text fields that are sub-fields or copies of the listed ones, each with its origins."""
     (reply,) = yield [read(target, "_mapping/field/*", params)]
     indices = reply.body.values() if reply.ok else ()
-    mapped = [
-        (name, spec)
-        for index in indices
-        for name, each in index["mappings"].items()
-        for spec in each["mapping"].values()
-    ]
+    fields = (field for index in indices for field in index["mappings"].items())
+    mapped = [(name, spec) for name, each in fields for spec in each["mapping"].values()]
     fed = {name: [name] for name in listed}
     for name, spec in mapped:
         for copy in spec.get("copy_to", ()) if name in listed else ():
@@ -55,9 +51,8 @@ def parents_of(field: str) -> list[str]:
 def indices_lacking(capabilities: Json, field: str) -> list[str]:
     """Returns the indices in which this is no vector field, from a `_field_caps` response with `include_unmapped`."""
     indices, kinds = sorted(capabilities["indices"]), capabilities["fields"].get(field, {})
-    having = {
-        name for kind in ("dense_vector", "knn_vector") if kind in kinds for name in kinds[kind].get("indices", indices)
-    }
+    vectors = (kinds[kind] for kind in ("dense_vector", "knn_vector") if kind in kinds)
+    having = {name for each in vectors for name in each.get("indices", indices)}
     return [name for name in indices if name not in having]
 
 
@@ -76,9 +71,8 @@ def index_settings(
 def alias_filters(target: str) -> Plan[list[Json]]:
     """Returns the filter of a filtered alias, if the caller may read it."""
     (reply,) = yield [Request("GET", path_to(target, "_alias"))]
-    filters = [
-        each["aliases"].get(unquote(target), {}).get("filter") for each in (reply.body.values() if reply.ok else ())
-    ]
+    indices = reply.body.values() if reply.ok else ()
+    filters = [each["aliases"].get(unquote(target), {}).get("filter") for each in indices]
     return [{"bool": {"should": filters}}] if filters and all(filters) else []
 
 
@@ -91,7 +85,6 @@ def index_names(target: str, params: Mapping[str, str]) -> Plan[list[str]]:
 def indices_in_pit(pit: Any) -> Plan[list[str]]:
     """Returns the indices of a point in time that hold any document."""
     aggs = {"indices": {"terms": {"field": "_index", "size": 1000}}}
-    reply = yield from ask(
-        Request("POST", "/_search", body=dumps({"size": 0, "pit": pit, "aggs": aggs, "terminate_after": 1}))
-    )
+    body = dumps({"size": 0, "pit": pit, "aggs": aggs, "terminate_after": 1})
+    reply = yield from ask(Request("POST", "/_search", body=body))
     return sorted(bucket["key"] for bucket in reply.body["aggregations"]["indices"]["buckets"])

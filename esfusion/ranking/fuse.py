@@ -158,9 +158,8 @@ def head_of(profile: Profile, fused: Ranked, legs: Sequence[LegTraits]) -> Head 
     """Returns the candidates to refine, or None if the fused order stands as it is."""
     voters = voting(fused)
     # A leg that gives every hit one score is a filter, unless weighing can tell its hits by their words.
-    ordering = [
-        at for at, part in voters.items() if not is_flat(part.ranked.scores) or (profile.weighs and legs[at].text)
-    ]
+    is_read = [profile.weighs and leg.text for leg in legs]
+    ordering = [at for at, part in voters.items() if is_read[at] or not is_flat(part.ranked.scores)]
     if not profile.refine or len(ordering) < 2:
         return None
     if profile.weighs:

@@ -149,9 +149,8 @@ def _completed_and_smoothed(
     scores, parts = {key: fused.scores[key] for key in head.keys}, list(fused.parts)
     for place, found in evidence.completed.items():
         blank = _blank(head.missing[place], found, legs[place].text, evidence.sources)
-        gains, parts[place] = _complete(
-            head.missing[place], parts[place], fused.parts, replace(found, unseen=found.unseen | blank)
-        )
+        found = replace(found, unseen=found.unseen | blank)
+        gains, parts[place] = _complete(head.missing[place], parts[place], fused.parts, found)
         scores |= {key: scores[key] + gain for key, gain in gains.items()}
     if likeness:
         moves = changes(list(scores.values()), likeness)
@@ -174,11 +173,8 @@ def _complete(
     found = replace(found, scores={key: found.scores[key] for key in missed if key in found.scores})
     values = _extrapolated(part, found.scores)
     unmatched = min([0.0, *values.values()])
-    gains = {
-        key: part.weight
-        * (_as_others_rank(part.values, parts, key) if key in found.unseen else values.get(key, unmatched))
-        for key in missed
-    }
+    unseen = {key: _as_others_rank(part.values, parts, key) for key in missed if key in found.unseen}
+    gains = {key: part.weight * unseen.get(key, values.get(key, unmatched)) for key in missed}
     known = part.completed
     both = Completed({**known.scores, **found.scores}, explanations={**known.explanations, **found.explanations})
     return gains, replace(part, values={**part.values, **values}, completed=both)

@@ -39,10 +39,8 @@ class Body(NamedTuple):
 
 def may_concern_esfusion(raw: bytes) -> bool:
     """Tells whether a search is worth parsing, where no rule has an embedder."""
-    return any(
-        word in raw
-        for word in (b"knn", b"hybrid", b"rrf", b"retriever", b"fusion", b"wrapper", b"pinned", b"pit", b"\\u")
-    )
+    words = (b"knn", b"hybrid", b"rrf", b"retriever", b"fusion", b"wrapper", b"pinned", b"pit", b"\\u")
+    return any(word in raw for word in words)
 
 
 def read_body(raw: bytes, params: Mapping[str, str], headers: Mapping[str, str], limits: Limits) -> Body | None:
@@ -66,9 +64,8 @@ def read_body(raw: bytes, params: Mapping[str, str], headers: Mapping[str, str],
         return None
     except ValueError as error:
         if meant_for_fusion(raw, params):
-            raise EsfusionError(
-                f"the request body is not valid JSON: {error}", kind="x_content_parse_exception"
-            ) from None
+            reason = f"the request body is not valid JSON: {error}"
+            raise EsfusionError(reason, kind="x_content_parse_exception") from None
         return None
     value = value if isinstance(value, dict) else {}
     if b'"wrapper"' in raw and (opened := without_wrappers(value, _wrapped_query)) != value:

@@ -214,9 +214,8 @@ def _any_text(clauses: list[Any], text: Fused, together: Json) -> tuple[Split, l
 
 def _split_bool(spec: Json, text: Fused) -> Split:
     text_must, must = _partition(spec.get("must"), text.is_in)
-    text_filters, filters = _partition(
-        spec.get("filter"), lambda each: text.is_repeated_by_filter(each, bool(text_must))
-    )
+    given = spec.get("filter")
+    text_filters, filters = _partition(given, lambda each: text.is_repeated_by_filter(each, bool(text_must)))
     text_should, should = _partition(spec.get("should"), lambda each: text.is_in(each) or text.is_repeated_by(each))
     boosting_must, plain_must = _partition(must, _has_boost)
     has_required = bool(text_must or must or text_filters or filters)
@@ -263,16 +262,14 @@ def _required_text(must: list[Any], should: list[Any], text: Fused) -> tuple[Spl
         if inner.boosts or not should:  # a boost inside would otherwise act on the lexical leg alone
             return inner, should
     # Without a `must`, the text's filter decides what matches, and `should` stays optional.
-    return Split(
-        [], {"bool": {"must": must, "should": should, "minimum_should_match": 0, "filter": [{"match_all": {}}]}}
-    ), []
+    clauses = {"must": must, "should": should, "minimum_should_match": 0, "filter": [{"match_all": {}}]}
+    return Split([], {"bool": clauses}), []
 
 
 def _has_boost(query: Any) -> bool:
-    return any(
-        (key in _BOOSTS and isinstance(value, dict)) or (key == "boost" and value != 1)
-        for key, value in members_in(query)
-    )
+    members = list(members_in(query))
+    has_wrapper = any(key in _BOOSTS and isinstance(value, dict) for key, value in members)
+    return has_wrapper or any(key == "boost" and value != 1 for key, value in members)
 
 
 def _partition(queries: Any, test: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
@@ -294,6 +291,5 @@ def inner_queries(query: Any, *bool_places: str) -> list[Any]:
 
 
 def is_hybrid(query: Any) -> bool:
-    return isinstance(query, dict) and (
-        "hybrid" in query or any(map(is_hybrid, inner_queries(query, "must", "should")))
-    )
+    inner = inner_queries(query, "must", "should")
+    return isinstance(query, dict) and ("hybrid" in query or any(map(is_hybrid, inner)))

@@ -50,9 +50,6 @@ def _read(query: Json, newer: Newer, filters: tuple[Any, ...]) -> Compound:
         newer["hybrid.filter"] = (3, 0)
         filters += tuple(as_list(spec["filter"]))
     depth = spec.get("pagination_depth")
-    return Compound(
-        "hybrid",
-        tuple(Leg(as_object(each, "queries"), filters=filters) for each in as_list(spec["queries"])),
-        window=None if depth is None else as_int(depth, "pagination_depth"),
-        name=str(spec["_name"]) if "_name" in spec else None,
-    )
+    legs = tuple(Leg(as_object(each, "queries"), filters=filters) for each in as_list(spec["queries"]))
+    window = None if depth is None else as_int(depth, "pagination_depth")
+    return Compound("hybrid", legs, window=window, name=str(spec["_name"]) if "_name" in spec else None)

@@ -58,9 +58,8 @@ def unescaped(query: str) -> str:
 def _is_plain(kind: str, query: str) -> bool:
     """After several words, a `?` ends a question. Anywhere else it is a wildcard."""
     *start, last = _ESCAPED.sub("_", query).split() or [""]
-    return not SYNTAX[kind].search(
-        " ".join([*start, last.removesuffix("?") if start and last[:-1].isalpha() else last])
-    )
+    last = last.removesuffix("?") if start and last[:-1].isalpha() else last
+    return not SYNTAX[kind].search(" ".join([*start, last]))
 
 
 @functools.lru_cache(maxsize=16)  # the finder asks several times about one clause

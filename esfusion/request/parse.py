@@ -123,6 +123,7 @@ def parse(
 
     chooses = bool(choices.own) or "fusion" in given.value
     forwarded = _with_pins(body) if chooses or rule or standing or syntax else body
+    may_name_vectors = asked or b'"knn"' in given.raw
     parsed = Parsed(
         *(given, forwarded, syntax, choices, rule, asked, chooses),
         searched=sorted({name for text in free_texts(query, None) for name in text.fields}),
@@ -130,9 +131,7 @@ def parse(
         has_min_score=body.get("min_score") is not None,
         has_fusing_retriever=syntax == "rank" or (syntax == "retriever" and fuses(body["retriever"])),
         shows_documents=body.get("size") != 0 or "size" in url or b"top_hits" in given.raw,
-        names_vectors=bool(
-            rule and rule.fields and (asked or b'"knn"' in given.raw) and _names_field(body, rule.vector_field)
-        ),
+        names_vectors=bool(rule and rule.fields and may_name_vectors and _names_field(body, rule.vector_field)),
     )
     try:
         if rule and texts:
@@ -243,12 +242,9 @@ def text_search(
 
     legs, boosts = legs_of(query)
     unclicked = without_clicks(query, body["aggs"], finder) if "aggs" in body else query
-    return replace(
-        _search("text", Compound("sum", legs), body, params),  # the profile replaces the sum
-        boosts=boosts,
-        requires_every_word=finder.requires_every_word(query),
-        before_clicks=() if unclicked == query else legs_of(unclicked)[0],
-    ), None
+    search = _search("text", Compound("sum", legs), body, params)  # the profile replaces the sum
+    strict, before = finder.requires_every_word(query), () if unclicked == query else legs_of(unclicked)[0]
+    return replace(search, boosts=boosts, requires_every_word=strict, before_clicks=before), None
 
 
 def _search(syntax: str, root: Compound, body: Json, params: dict[str, str]) -> Search:
@@ -271,9 +267,8 @@ def with_boosts_outside(search: Search) -> Search:
     if not (parts and parts.boosts) or leg.options or leg.min_score is not None:
         return search
     # Boosts that the caller put on each leg would act twice.
-    if _searches_by_meaning(leg.query) or any(
-        find(each.query, "function_score") for each in search.legs if each is not leg
-    ):
+    others = [each.query for each in search.legs if each is not leg]
+    if _searches_by_meaning(leg.query) or find(others, "function_score"):
         return search
     plain = replace(leg, query=parts.leg, text=Text.among(texts, parts.leg))
     root = with_legs(search.root, lambda each: plain if each is leg else each)
@@ -301,12 +296,10 @@ def check_size(search: Search, limits: Limits) -> bytes:
 
 
 def _searches_by_meaning(query: Json) -> bool:
-    return any(
-        isinstance(value, dict)
-        if key in _BY_MEANING
-        else key in ("script", "source", "inline") and READS_VECTORS.search(str(value))
-        for key, value in members_in(query)
-    )
+    members = list(members_in(query))
+    scripts = (str(value) for key, value in members if key in ("script", "source", "inline"))
+    has_clause = any(key in _BY_MEANING and isinstance(value, dict) for key, value in members)
+    return has_clause or any(map(READS_VECTORS.search, scripts))
 
 
 def _with_vectors(

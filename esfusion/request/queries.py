@@ -158,9 +158,8 @@ def vector_fields(query: Any) -> list[str]:
 def query_vector(query: Any) -> list[float] | VectorOf | None:
     """Returns what the query's first vector search looks for, unless the cluster makes that vector."""
     settings = [spec if is_elastic(spec) else clause(spec)[1] for spec in find(query, "knn")]
-    settings = settings or [
-        spec["script"].get("params") for spec in find(query, "script_score") if exact_vector_field(spec)
-    ]
+    scripted = (spec["script"].get("params") for spec in find(query, "script_score") if exact_vector_field(spec))
+    settings = settings or list(scripted)
     given = (value for each in settings[:1] if isinstance(each, dict) for key, value in each.items() if key != "filter")
     return next((value for value in given if isinstance(value, list | VectorOf)), None)
 

@@ -161,9 +161,8 @@ def read_top_level(body: Json) -> Compound:
     """Takes `query` or `sub_searches`, `knn` and `rank` out of the body."""
     if "query" in body and "sub_searches" in body:
         raise EsfusionError("cannot specify field [query] and field [sub_searches]")
-    queries = [
-        as_object(each, "sub_searches", ("query",)).get("query") for each in as_list(body.pop("sub_searches", None))
-    ]
+    given = as_list(body.pop("sub_searches", None))
+    queries = [as_object(each, "sub_searches", ("query",)).get("query") for each in given]
     queries += [body.pop("query")] if "query" in body else []
     legs = [Leg(as_object(query, "query")) for query in queries]
     for given in as_list(body.pop("knn", None)):
@@ -187,9 +186,7 @@ def read_top_level(body: Json) -> Compound:
 def expand(node: Compound, semantic: Collection[str], default_fields: Sequence[str]) -> Compound:
     """Replaces each shorthand by a lexical child and a fusion of the `semantic_text` fields."""
     if node.shorthand is None:
-        below = (
-            child if isinstance(child, Leg) else expand(child, semantic, default_fields) for child in node.children
-        )
+        below = (each if isinstance(each, Leg) else expand(each, semantic, default_fields) for each in node.children)
         return replace(node, children=tuple(below))
     text, fields, normalizer, filters = node.shorthand
     lexical: list[str] = []

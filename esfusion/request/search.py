@@ -68,11 +68,8 @@ class Nearest(NamedTuple):
     @classmethod
     def of(cls, query: Any, filters: Sequence[Any] = ()) -> "Nearest | None":
         kind, spec = queries.clause(query)
-        if (
-            kind == "bool"
-            and spec.keys() <= {"must", "filter", "must_not"}
-            and len(queries.as_list(spec.get("must"))) == 1
-        ):
+        has_one_must = len(queries.as_list(spec.get("must"))) == 1
+        if kind == "bool" and has_one_must and spec.keys() <= {"must", "filter", "must_not"}:
             others = {key: value for key, value in spec.items() if key != "must"}
             return cls.of(queries.as_list(spec["must"])[0], [*filters, *[{"bool": others}] * bool(others)])
         if kind == "nested" and spec.keys() <= {"path", "query", "score_mode", "ignore_unmapped"}:
@@ -168,11 +165,8 @@ class Search:
     @property
     def pinning_legs(self) -> list[Leg]:
         """The legs that find the documents of `pinned` retrievers, and take no part in fusion."""
-        return [
-            node.settings.leg
-            for node in nodes(self.root)
-            if isinstance(node, Compound) and isinstance(node.settings, Pins)
-        ]
+        settings = (node.settings for node in nodes(self.root) if isinstance(node, Compound))
+        return [each.leg for each in settings if isinstance(each, Pins)]
 
     @property
     def text(self) -> Text | None:
@@ -183,9 +177,8 @@ class Search:
     def annotates(self) -> bool:
         """Whether a leg or a boost may have names or inner hits, which must show on the hits."""
         around = queries.members_in(self.boosts.around({})) if self.boosts else ()
-        is_named = any(node.name for node in nodes(self.root)) or any(
-            key in ("_name", "inner_hits") for key, _ in around
-        )
+        has_named_node = any(node.name for node in nodes(self.root))
+        is_named = has_named_node or any(key in ("_name", "inner_hits") for key, _ in around)
         return is_named or any(leg.annotates for leg in self.legs)
 
     @cached_property
@@ -259,6 +252,5 @@ def with_legs(node: Compound, change: Callable[[Leg], Leg]) -> Compound:
     """Returns the tree with each leg changed, including those that find pinned documents."""
     children = tuple(change(child) if isinstance(child, Leg) else with_legs(child, change) for child in node.children)
     pins = node.settings
-    return replace(
-        node, children=children, settings=pins._replace(leg=change(pins.leg)) if isinstance(pins, Pins) else pins
-    )
+    settings = pins._replace(leg=change(pins.leg)) if isinstance(pins, Pins) else pins
+    return replace(node, children=children, settings=settings)

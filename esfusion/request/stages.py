@@ -80,30 +80,23 @@ def _diversity(spec: Json, window: int) -> Diversity:
         raise Unsupported("diversify.query_vector_builder", "it names no embedder of a rule; give a [query_vector]")
     if not isinstance(spec.get("query_vector", []), list | VectorOf):
         raise Unsupported("diversify.query_vector", "give it as a list of numbers")
-    return Diversity(
-        field=_text(spec, "field"),
-        size=as_int(spec.get("size", min(10, window)), "size"),
-        balance=as_number(spec["lambda"], "lambda") if "lambda" in spec else None,
-        query_vector=spec.get("query_vector"),
-    )
+    field, size = _text(spec, "field"), as_int(spec.get("size", min(10, window)), "size")
+    balance = as_number(spec["lambda"], "lambda") if "lambda" in spec else None
+    return Diversity(field=field, size=size, balance=balance, query_vector=spec.get("query_vector"))
 
 
 def _reranking(spec: Json, window: int, rerankers: Rerankers) -> Reranking:
     if not names_our_reranker(spec, rerankers):
-        why = (
-            "its [inference_id] names none of the config's rerankers; for the cluster's own, choose the profile native"
-        )
+        fix = "for the cluster's own, choose the profile native"
+        why = f"its [inference_id] names none of the config's rerankers; {fix}"
         raise Unsupported("text_similarity_reranker", why)
     if "chunk_rescorer" in spec:
         raise Unsupported("chunk_rescorer", "the config's rerankers read the whole field")
     if window > MAX_HEAD:
         raise EsfusionError(f"[text_similarity_reranker] takes a [rank_window_size] of at most {MAX_HEAD}")
-    return Reranking(
-        model=rerankers[spec["inference_id"]],
-        field=_text(spec, "field"),
-        text=_text(spec, "inference_text"),
-        may_fail=flag(spec.get("allow_rerank_failures"), "allow_rerank_failures"),
-    )
+    field, text = _text(spec, "field"), _text(spec, "inference_text")
+    may_fail = flag(spec.get("allow_rerank_failures"), "allow_rerank_failures")
+    return Reranking(model=rerankers[spec["inference_id"]], field=field, text=text, may_fail=may_fail)
 
 
 def with_pins_outermost(root: Compound) -> Compound:

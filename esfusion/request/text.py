@@ -93,9 +93,8 @@ class FreeText:
     text_fields: Sequence[str] | None  # None if any field will do
 
     def is_in(self, query: Any) -> bool:
-        return any(
-            _same_words(each, self.text) or self._is_a_word(each) for each in free_texts(query, self.text_fields)
-        )
+        texts = free_texts(query, self.text_fields)
+        return any(_same_words(each, self.text) or self._is_a_word(each) for each in texts)
 
     def _is_a_word(self, found: Text) -> bool:
         whole = self.text
@@ -260,11 +259,8 @@ def _settings(query: Any) -> Json:
     kind, spec = clause(query)
     if kind not in ("match", *_PHRASES):
         return spec
-    return {
-        key: each
-        for value in spec.values()
-        for key, each in (value if isinstance(value, dict) else {"query": value}).items()
-    }
+    by_field = (value if isinstance(value, dict) else {"query": value} for value in spec.values())
+    return {key: each for settings in by_field for key, each in settings.items()}
 
 
 def _joins_by_and(query: Any) -> bool:
@@ -308,9 +304,8 @@ def _free_text(query: Any, text_fields: Sequence[str] | None) -> Text | None:
     if not any(map(str.isalnum, _typed(query).words)):
         return None
     searched = text.fields or ["*"]
-    return (
-        text if text_fields is None or any(matches(each, name) for each in searched for name in text_fields) else None
-    )
+    is_listed = text_fields is None or any(matches(each, name) for each in searched for name in text_fields)
+    return text if is_listed else None
 
 
 def first_code(terms: list[str]) -> str | None:

@@ -70,10 +70,8 @@ def _failures(node: Compound, search: Search, strict: bool) -> Iterator[str]:
         if isinstance(child, Compound):
             yield from _failures(child, search, strict)
             if strict and kind != "pinned" and window > (child.window or 0):
-                yield (
-                    f"[{kind}] requires {_window(node)} to be smaller than or equal to "
-                    f"its sub retriever's {child.kind} {_window(child)}"
-                )
+                sub = f"its sub retriever's {child.kind} {_window(child)}"
+                yield f"[{kind}] requires {_window(node)} to be smaller than or equal to {sub}"
     yield from _shorthand_failures(node)
 
 

@@ -69,9 +69,8 @@ class View:
         def names_it(patterns: list[Any]) -> bool:
             return any(matches("*" if each is True else str(each), name) for each in patterns for name in names)
 
-        return (field in also or names_it(includes)) and not names_it(
-            as_list(source.get("excludes", source.get("exclude")))
-        )
+        excludes = as_list(source.get("excludes", source.get("exclude")))
+        return (field in also or names_it(includes)) and not names_it(excludes)
 
 
 def read_view(body: Json, params: Mapping[str, str]) -> View:
@@ -82,15 +81,12 @@ def read_view(body: Json, params: Mapping[str, str]) -> View:
     if "collapse" in body and not isinstance(collapse.get("field"), str):
         raise EsfusionError("[collapse] requires a [field]")
     features = _features(body, params)
-    sort, total_as_int = (
-        _sort_keys(body.get("sort")),
-        flag(params.get("rest_total_hits_as_int"), "rest_total_hits_as_int"),
-    )
+    sort = _sort_keys(body.get("sort"))
+    total_as_int = flag(params.get("rest_total_hits_as_int"), "rest_total_hits_as_int")
     by_score = [key == "_score" or (isinstance(key, dict) and "_score" in key) for key in sort]
     aggs_read_scores = "aggs" in body and _aggs_read_scores(body["aggs"])
-    hits_show_scores = (
-        not sort or any(by_score) or scripts_read_score(sort) or features & {"track_scores", "explain", "inner_hits"}
-    )
+    asks_for_scores = features & {"track_scores", "explain", "inner_hits"}
+    hits_show_scores = not sort or any(by_score) or scripts_read_score(sort) or asks_for_scores
     # Beside a point in time, Elasticsearch makes a cursor of any sort.
     is_sorted = bool(sort) and ("pit" in body or any(key not in BY_SCORE for key in sort))
     hit_options = {key: value for key, value in body.items() if key not in _COUNTING and key not in _ORDERING}
@@ -143,9 +139,8 @@ def _sort_keys(sort: Any) -> list[Any]:
 
 
 def _aggs_read_scores(aggs: Any) -> bool:
-    reads = (
-        key in ("top_hits", "_score") or key.endswith("sampler") or value == "_score" for key, value in members_in(aggs)
-    )
+    members = members_in(aggs)
+    reads = (key in ("top_hits", "_score") or key.endswith("sampler") or value == "_score" for key, value in members)
     return any(reads) or scripts_read_score(aggs)
 
 

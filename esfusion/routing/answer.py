@@ -104,11 +104,8 @@ def _run_hybrid_search(call: Call, request: Parsed) -> Plan[Reply | Outcome]:
         if misfit and request.syntax != "text":
             raise misfit from None
         return after_failure(call, request, index, misfit or error, embedder_failed=bool(vectors and vectors.failure))
-    warnings = (
-        deprecation_warnings(request.forwarded, index.engine, profile.compat_version)
-        if profile.mode == "compat"
-        else ()
-    )
+    is_copy = profile.mode == "compat"
+    warnings = deprecation_warnings(request.forwarded, index.engine, profile.compat_version) if is_copy else ()
     response["took"] = round((time.monotonic() - started) * 1000)
     outcome = _outcome_of(response, vectors)._replace(only_reorders=job.adds_no_documents)
     return Reply(200, response, {OUTCOME_HEADER: call.tell(outcome)}, warnings)
@@ -119,21 +116,16 @@ def look_up_index(call: Call, request: Parsed) -> Plan[tuple[Search, IndexInfo, 
     if request.obstacle or not request.search:
         if request.syntax != "text":  # which tells whether the cluster can answer it
             yield from engine_of(call.facts)
-        raise request.obstacle or EsfusionError(
-            "this is not a hybrid search, nor a text search under a rule with an embedder"
-        )
+        problem = "this is not a hybrid search, nor a text search under a rule with an embedder"
+        raise request.obstacle or EsfusionError(problem)
     vectors = QueryVectors(request.rule, call.headers, request.to_embed)
     plans: list[Plan[Any]] = [
         look_up(call.facts, request.search, call.config, call.rule, request.rule if request.to_embed else None),
         vectors.check_access(call.facts, call.params),
     ]
     index, _ = yield from together(plans, len(plans))
-    if (
-        index.pipeline.definition
-        and (enrichers := index.pipeline.enrichers)
-        and request.rule
-        and request.syntax != "text"
-    ):
+    may_name_a_model = index.pipeline.definition and request.rule and request.syntax != "text"
+    if may_name_a_model and (enrichers := index.pipeline.enrichers):
         request = call.parse(request.given, enrichers)  # its legs may name the embedder only now
         vectors = QueryVectors(request.rule, call.headers, request.to_embed)
         yield from vectors.check_access(call.facts, call.params)
@@ -160,13 +152,8 @@ def _outcome_of(response: Json, vectors: QueryVectors) -> Outcome:
 
 
 def _concerns_esfusion(call: Call, request: Parsed) -> bool:
-    if (
-        request.chooses
-        or request.asks_to_embed
-        or request.names_vectors
-        or request.searched
-        or request.syntax not in (None, "sum")
-    ):
+    has_text_or_vectors = request.searched or request.asks_to_embed or request.names_vectors
+    if request.chooses or has_text_or_vectors or request.syntax not in (None, "sum"):
         return True
     if call.is_concerned and (request.syntax or request.has_pins):
         return True
@@ -195,10 +182,8 @@ def _leave_to_cluster(call: Call, request: Parsed, outcome: Outcome) -> Plan[Rep
     given, raw = request.given
     if body != given:  # what has not changed keeps its bytes, and so its numbers' digits
         parts = members(raw) if given else {}
-        raw = dumps(
-            {key: parts[key] if key in parts and value == given[key] else value for key, value in body.items()},
-            vectors.made,
-        )
+        kept = {key: part for key, part in parts.items() if key in body and body[key] == given[key]}
+        raw = dumps(body | kept, vectors.made)
     forwarded = Forwarded(params, raw, call.tell(outcome._replace(fields=request.searched)))
     if outcome.kind == "forwarded" or not outcome.cause:
         return forwarded
@@ -269,9 +254,8 @@ def _in_point_in_time(call: Call, body: Body) -> Plan[Reply | Forwarded]:
         indices, rule = yield from call.facts.recall(_PIT, _indices_and_rule(call, body.pit), hash(body.pit["id"]))
     except Refused as refusal:  # it has expired, or is not this caller's
         return refusal.reply
-    call = replace(
-        call, facts=replace(call.facts, target=",".join(map(quote, indices))), has_pit=True, rule_of_pit=rule
-    )
+    facts = replace(call.facts, target=",".join(map(quote, indices)))
+    call = replace(call, facts=facts, has_pit=True, rule_of_pit=rule)
     plan = plan_search(call, body.raw)
     return (yield from plan) if plan else call.forward_unread(body.raw)
 

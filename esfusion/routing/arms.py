@@ -32,9 +32,8 @@ def plan_trial(call: Call, request: Parsed, search: Search) -> Planned:
         if best is not None:
             if mode != "own" and search.syntax in ("retriever", "rank"):  # which refuse a size above their window
                 best = min(best, search.root.window or 0)
-            armed = replace(
-                armed, params={key: each for key, each in call.params.items() if key not in ("from", "size")}
-            )
+            params = {key: each for key, each in call.params.items() if key not in ("from", "size")}
+            armed = replace(armed, params=params)
             body = body | {"from": 0, "size": best}
         if experiment.type == "shadow" and name == experiment.arms[1] and "ubi" in search.view.features:
             body = {key: value for key, value in body.items() if key != "ext"}  # the cluster logs only what is shown
@@ -54,9 +53,8 @@ def plan_trial(call: Call, request: Parsed, search: Search) -> Planned:
 
 def _arm(call: Call, body: Json, natively: bool) -> Plan[Reply]:
     try:
-        outcome = yield from (
-            _in_native_syntax(call, body) if natively else answer(call, call.parse(Body(body, dumps(body))))
-        )
+        plan = _in_native_syntax(call, body) if natively else answer(call, call.parse(Body(body, dumps(body))))
+        outcome = yield from plan
     except NothingToSearch as nothing:
         return nothing.empty
     except (EsfusionError, Refused) as error:

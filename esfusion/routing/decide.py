@@ -51,9 +51,8 @@ def forward_at_once(call: Call, request: Parsed) -> Outcome | None:
     profile = _profile(call, request, None)
     reason = _reason_to_forward(call, request, profile)
     if reason and request.choices.own and profile.mode == "own" and request.has_min_score:
-        raise Unsupported(
-            "min_score", f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
-        )
+        why = f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
+        raise Unsupported("min_score", why)
     return Outcome("forwarded", reason) if reason else None
 
 
@@ -63,11 +62,8 @@ def decide(call: Call, request: Parsed, search: Search, index: IndexInfo) -> Pro
     if reason := _reason_to_forward(call, request, profile):
         return Outcome("forwarded", reason)
     # Which profile a `hybrid` query gets, and what `compat` does with it, are both in its pipeline.
-    if (
-        index.pipeline.forbidden
-        and search.syntax == "hybrid"
-        and (profile.mode == "compat" or not request.choices.name_a_profile)
-    ):
+    needs_pipeline = search.syntax == "hybrid" and (profile.mode == "compat" or not request.choices.name_a_profile)
+    if needs_pipeline and index.pipeline.forbidden:
         if request.choices.own:
             raise Refused(index.pipeline.forbidden)
         return Outcome("forwarded", "refused")

@@ -39,10 +39,8 @@ def plan_multi(endpoint: str, plan_item: Callable[[Call, bytes], Planned], call:
     """Returns the plan for a request of several searches, each of which `plan_item` plans."""
     limits, given, raw = call.config.limits, raw, raw.rstrip()
     try:
-        count, url = (
-            (raw.count(b"\n") + 1) // 2,
-            len(call.target) + len(dumps([call.params, call.headers.get(PROFILE_HEADER)])),
-        )
+        count = (raw.count(b"\n") + 1) // 2
+        url = len(call.target) + len(dumps([call.params, call.headers.get(PROFILE_HEADER)]))
         limits.check("msearch_items", "the number of searches in this _msearch", count)
         limits.check("search_bytes", "the size of this _msearch's URL, once for each search,", count * url)
     except OverLimit as error:
@@ -98,10 +96,8 @@ def _answer(endpoint: str, call: Call, items: list[_Item], outcomes: list[str | 
     except Refused as error:
         return error.reply
     replies = [answered.pop(0) if item.plan else forwarded.pop(0) for item in items]
-    responses = [
-        (each.body if isinstance(each.body, dict) else {"error": each.cause}) | {"status": each.status}
-        for each in replies
-    ]
+    bodies = (each.body if isinstance(each.body, dict) else {"error": each.cause} for each in replies)
+    responses = [body | {"status": each.status} for body, each in zip(bodies, replies, strict=True)]
     body = {"took": round((time.monotonic() - started) * 1000), "responses": responses}
     outcome = _joined([*((reply.headers or {}).get(OUTCOME_HEADER) for reply in replies), *outcomes])
     warnings = sorted({warning for reply in replies for warning in reply.warnings})

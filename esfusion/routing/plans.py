@@ -51,9 +51,8 @@ class Prepared:
         """Returns one leg's own order and scores, with all the filters that a fused search would give it."""
         settings = {"method": "combsum", "normalize": "none", "weights": [1], "depth": depth}
         alone = replace(self, search=replace(self.search, syntax="sum", root=Compound("sum", (leg,)), boosts=None))
-        return alone.showing(min_score=None, rescore=None).fused(
-            read_profile(settings, BUILT_IN, BUILT_IN["combsum"], ())
-        )
+        profile = read_profile(settings, BUILT_IN, BUILT_IN["combsum"], ())
+        return alone.showing(min_score=None, rescore=None).fused(profile)
 
     def default_native_body(self, depth: int) -> Json:
         """Returns the body with which the cluster fuses a `query` and a `knn` in its default way, down to a depth."""
@@ -73,9 +72,8 @@ class Prepared:
     @property
     def cluster_lacks(self) -> EsfusionError | None:
         """Why the cluster cannot run this search by itself, if its vectors are only in a vector index."""
-        return next(
-            (only_in_vector_index(name) for name in self.index.vector_indices if self.index.fields.lacking[name]), None
-        )
+        lacking = [name for name in self.index.vector_indices if self.index.fields.lacking[name]]
+        return only_in_vector_index(lacking[0]) if lacking else None
 
     def record(self, depth: int, documents: Documents) -> Plan[Recording]:
         """Returns the legs down to a depth, on which any profile can be scored."""

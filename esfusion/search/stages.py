@@ -113,9 +113,8 @@ def _pin(job: Job, candidates: Candidates, ranked: Ranked, settings: Pins) -> Ra
     found, field = candidates.of(settings.leg), job.profile.dedup_by
     pinned = found.ranked().scores if found else {}
     values = {candidates.group_of(key, field) for key in pinned} - {None} if field else set()
-    organic = (
-        key for key in ranked.scores if key not in pinned and not (field and candidates.group_of(key, field) in values)
-    )
+    unpinned = (key for key in ranked.scores if key not in pinned)
+    organic = (key for key in unpinned if not (field and candidates.group_of(key, field) in values))
     return replace(ranked, scores=pinned | {key: min(ranked.scores[key], _BEST_ORGANIC) for key in organic})
 
 

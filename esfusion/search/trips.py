@@ -145,9 +145,7 @@ def _legs(
             legs += legs_below(job, attempt, child)
             continue
         spec = prepare_leg(job, attempt, child, depth, deepen=True, prefilter=True)
-        floor = max(
-            child.min_score or 0, rule.floor or 0
-        )  # with the floor on the cluster, what is below it is no match
+        floor = max(child.min_score or 0, rule.floor or 0)  # on the cluster, so that what is below it is no match
         rescores = profile.rule.method == "cascade" and place != profile.rule.retriever and not why_not_scoring(spec)
         children.append(spec := spec.but(min_score=floor if floor > 0 else None, only_rescores=rescores))
         legs += [] if rescores else [spec]
@@ -186,17 +184,15 @@ def pinning_leg(job: Job, attempt: Attempt, stage: Compound) -> list[LegSpec]:
     if not isinstance(stage.settings, Pins):
         return []
     leg = prepare_leg(job, attempt, stage.settings.leg, min(_MOST_PINNED, attempt.window))
-    return [
-        leg.but(name=job.search.names[stage], is_top_k=True, inherits=CONTEXT, group_fields=list(job.profile.max_per))
-    ]
+    name, groups = job.search.names[stage], list(job.profile.max_per)
+    return [leg.but(name=name, is_top_k=True, inherits=CONTEXT, group_fields=groups)]
 
 
 def with_documents_if_few(job: Job, attempt: Attempt, legs: list[LegSpec]) -> list[LegSpec]:
     """Has the legs of a shallow search count, and fetch all their hits for the caller, so that it takes one trip."""
     search, view = job.search, job.view
-    is_shallow = (
-        view.size > 0 and sum(leg.size for leg in legs) <= _MOST_DOCUMENTS and list(search.root.children) == search.legs
-    )
+    has_only_legs = list(search.root.children) == search.legs
+    is_shallow = view.size > 0 and sum(leg.size for leg in legs) <= _MOST_DOCUMENTS and has_only_legs
     asks_more = view.is_reordered or view.features & {"aggs", "suggest", "min_score"} or not view.shows_only_sources
     adds_more = search.annotates or search.boosts or job.pipeline.on_hits or any(leg.group_fields for leg in legs)
     if not is_shallow or asks_more or adds_more or attempt.is_last or job.index.vector_indices:
@@ -237,18 +233,15 @@ def make_job(search: Search, profile: Profile, index: IndexInfo, config: Config,
         if all(node.is_stage for node in nodes(root) if isinstance(node, Compound)):
             root, profile = _with_fusion_of_one(root), _keeping_scores(profile)
         root = with_pins_outermost(root)
-    elif root.kind not in (
-        "hybrid",
-        "sum",
-    ):  # a retriever's children do not inherit it, and its last search does not score
+    elif root.kind not in ("hybrid", "sum"):
+        # A retriever's children do not inherit it, and its last search does not score.
         params.pop("search_type", None)
     if index.pipeline.unread_name:  # the cluster applies it to every search, so its filters hold
         params["search_pipeline"] = index.pipeline.unread_name
     if root is not search.root or params != search.params:
         search = replace(search, root=root, params=params)
-    return Job(
-        search, search.view, profile, index, pipeline, config, text_rule, zlib.crc32(check_size(search, config.limits))
-    )
+    checksum = zlib.crc32(check_size(search, config.limits))
+    return Job(search, search.view, profile, index, pipeline, config, text_rule, checksum)
 
 
 def _with_vectors_to_search(search: Search, profile: Profile, index: IndexInfo) -> IndexInfo:
@@ -271,9 +264,8 @@ def _with_vectors_to_search(search: Search, profile: Profile, index: IndexInfo) 
 def _pipeline(search: Search, profile: Profile, index: IndexInfo) -> Pipeline:
     if not index.pipeline.definition:
         return Pipeline()
-    pipeline = read_pipeline(
-        index.pipeline.definition, OpenSearch.version_to_copy(index.engine, profile.compat_version)
-    )
+    version = OpenSearch.version_to_copy(index.engine, profile.compat_version)
+    pipeline = read_pipeline(index.pipeline.definition, version)
     if pipeline.others:
         raise Unsupported(pipeline.others[0], "esfusion cannot apply this processor of the search pipeline")
     if not any(leg.keys & {"neural", "neural_sparse"} for leg in search.legs):
@@ -310,12 +302,8 @@ def _adjusted(node: Compound, profile: Profile) -> Compound:
     """Gives the outermost fusion the `k`, `depth` and `weights` of a profile that starts from `compat`."""
     if node.is_stage and isinstance(child := node.children[0], Compound):
         return replace(node, children=(_adjusted(child, profile),))
-    return replace(
-        node,
-        constant=profile.stated.get("k", node.constant),
-        window=profile.stated.get("depth", node.window),
-        weights=profile.weights_in_order or node.weights,
-    )
+    constant, window = profile.stated.get("k", node.constant), profile.stated.get("depth", node.window)
+    return replace(node, constant=constant, window=window, weights=profile.weights_in_order or node.weights)
 
 
 def _with_fusion_of_one(stage: Compound) -> Compound:
@@ -328,14 +316,5 @@ def _with_fusion_of_one(stage: Compound) -> Compound:
 def _keeping_scores(profile: Profile) -> Profile:
     """Returns the profile for a single leg, whose order and scores stay its own."""
     plain = read_profile({"method": "combsum", "normalize": "none", "weights": [1]}, BUILT_IN, profile, ())
-    return replace(
-        profile,
-        rule=plain.rule,
-        complete=False,
-        refine=0,
-        weighs=False,
-        classes=None,
-        stored=None,
-        probability=None,
-        has_own_scale=bool(profile.rerank),
-    )
+    unfitted = replace(profile, classes=None, stored=None, probability=None, has_own_scale=bool(profile.rerank))
+    return replace(unfitted, rule=plain.rule, complete=False, refine=0, weighs=False)

@@ -62,9 +62,8 @@ def bring_up_to_date(
     for recipe in layout.recipes:
         writer = Writer(layout.engine, recipe, {column.name: column.mapping for column in layout.columns.values()})
         wanted = {each.entry.key: each for hit in hits if (each := DocumentEntry.of(layout, recipe, hit))}
-        found = (
-            (yield from writer.read(entries_search({"ids": {"values": list(wanted)}}, len(wanted)))) if wanted else []
-        )
+        search = entries_search({"ids": {"values": list(wanted)}}, len(wanted))
+        found = (yield from writer.read(search)) if wanted else []
         present = {entry.key for entry in found if not entry.gone_at}
         if not (due := [each for key, each in wanted.items() if key not in present]):
             continue
@@ -92,17 +91,14 @@ def _known_vectors(writer: "Writer", due: Sequence[DocumentEntry]) -> Plan[tuple
     searches = [entries_search({"terms": {"text": texts}}, len(texts), EVERYTHING) | {"collapse": {"field": "text"}}]
     if recipe.rule.passages:
         ids = [each.entry.id for each in due]
-        searches.append(
-            entries_search(all_of({"terms": {"id": ids}}), _VERSIONS * len(ids), EVERYTHING)
-            | {"sort": [{"at": "desc"}]}
-        )
+        earlier = entries_search(all_of({"terms": {"id": ids}}), _VERSIONS * len(ids), EVERYTHING)
+        searches.append(earlier | {"sort": [{"at": "desc"}]})
     stored = [(entry.details["text"], embedded_of(entry)) for entry in (yield from writer.read(*searches))]
     own = [(each, found) for each in due if (found := embedded_in(recipe, each.source, each.texts))]
     if own and (yield from is_of_this_model(recipe, own[0][0].texts, own[0][1])):
         stored += [(each.details["text"], found) for each, found in own]
-    return dict(stored), {
-        part[-1]: row for _, each in stored for part, row in zip(each.parts, each.vectors, strict=False)
-    }
+    passages = {part[-1]: row for _, each in stored for part, row in zip(each.parts, each.vectors, strict=False)}
+    return dict(stored), passages
 
 
 def embedded_of(entry: Entry) -> Embedded:
@@ -123,9 +119,8 @@ class Writer:
 
     def uuid(self) -> Plan[str | None]:
         """Returns None if there is no such index, or none that this user may know of."""
-        reply = yield from ask(
-            Request("GET", f"/{self.name}/_settings/index.uuid", {"flat_settings": "true"}), 403, 404
-        )
+        request = Request("GET", f"/{self.name}/_settings/index.uuid", {"flat_settings": "true"})
+        reply = yield from ask(request, 403, 404)
         return str(reply.body[self.name]["settings"]["index.uuid"]) if reply.ok else None
 
     def check(self) -> Plan[bool]:
@@ -136,13 +131,10 @@ class Writer:
             reason, status = refusal.reply.cause["reason"], refusal.reply.status
             raise EsfusionError(f"cannot write to {self.name}: {reason}", status=status) from None
         reply = yield from ask(Request("GET", f"/{self.name}/_mapping"), 404)
-        if (
-            reply.ok
-            and reply.body[self.name]["mappings"].get("_meta", {}).get("esfusion", {}).get("format") != FORMAT_VERSION
-        ):
-            raise EsfusionError(
-                f"{self.name} is not a vector index of format {FORMAT_VERSION}. Upgrade esfusion, or delete it"
-            )
+        meta = reply.body[self.name]["mappings"].get("_meta", {}) if reply.ok else {}
+        if reply.ok and meta.get("esfusion", {}).get("format") != FORMAT_VERSION:
+            problem = f"{self.name} is not a vector index of format {FORMAT_VERSION}"
+            raise EsfusionError(f"{problem}. Upgrade esfusion, or delete it")
         return reply.ok
 
     def refresh(self) -> Plan[None]:
@@ -162,18 +154,15 @@ class Writer:
         """Returns why the cluster refused any entry, by its document's id."""
         actions = [[{"index": {"_id": each[0].key}}, self._document(*each)] for each in entries]
         errors = yield from self.send(actions, refresh)
-        if any(
-            error["type"] in ("index_not_found_exception", "strict_dynamic_mapping_exception")
-            for error in errors.values()
-        ):
+        kinds = {error["type"] for error in errors.values()}
+        if kinds & {"index_not_found_exception", "strict_dynamic_mapping_exception"}:
             yield from self.create(entries[0][2].vectors.shape[1])
             errors = yield from self.send(actions, refresh)
-        if reason := next(
-            (each["reason"] for each in errors.values() if re.search("dimension|no such index", each["reason"])), None
+        for reason in (
+            each["reason"] for each in errors.values() if re.search("dimension|no such index", each["reason"])
         ):
-            raise EsfusionError(
-                f"{self.name} does not take the vectors of [{self.recipe.rule.embedder.name}]: {reason}"
-            )
+            embedder = self.recipe.rule.embedder.name
+            raise EsfusionError(f"{self.name} does not take the vectors of [{embedder}]: {reason}")
         return {entry.id: errors[entry.key]["reason"] for entry, _, _ in entries if entry.key in errors}
 
     def send(self, actions: Sequence[Sequence[Json]], refresh: bool = False) -> Plan[dict[str, Json]]:
@@ -191,9 +180,8 @@ class Writer:
     def create(self, dimensions: int) -> Plan[None]:
         rule, vector = self.recipe.rule, self.engine.vector_mapping(dimensions)
         vector = {"type": "nested", "properties": {"vector": vector}} if rule.passages else vector
-        fields: Json = {name: {"type": "keyword"} for name in ("key", "id", "text", "done")} | {
-            "at": {"type": "double"}
-        }
+        fields: Json = {name: {"type": "keyword"} for name in ("key", "id", "text", "done")}
+        fields["at"] = {"type": "double"}
         fields |= dict.fromkeys(("about", *EVERYTHING), _BINARY) | {LIVE: vector, GONE: vector} | dict(self.columns)
         meta = {"format": FORMAT_VERSION, "model": rule.embedder.model, "dimensions": dimensions}
         replicas = rule.vector_index.replicas
@@ -204,31 +192,22 @@ class Writer:
             **({"index.auto_expand_replicas": "0-1"} if replicas is None else {"index.number_of_replicas": replicas}),
             **self.engine.vector_settings,
         }
-        mappings = {
-            "dynamic": "strict",
-            "_source": {"enabled": False},
-            "_meta": {"esfusion": meta},
-            "properties": fields,
-        }
+        mappings = {"dynamic": "strict", "_source": {"enabled": False}, "properties": fields}
+        mappings["_meta"] = {"esfusion": meta}
         body = {"settings": settings, "mappings": mappings, "aliases": {f"{self.name}-writes": {"is_hidden": True}}}
         (reply,) = yield [Request("PUT", f"/{self.name}", body=dumps(body), is_for_vectors=True)]
         if not reply.ok and reply.cause["type"] != "resource_already_exists_exception":
             raise Refused(reply)
         if not reply.ok and self.columns:
-            yield from ask(
-                Request("PUT", f"/{self.name}/_mapping", body=dumps({"properties": self.columns}), is_for_vectors=True)
-            )
+            columns = dumps({"properties": self.columns})
+            yield from ask(Request("PUT", f"/{self.name}/_mapping", body=columns, is_for_vectors=True))
 
     def record_done(self, name: str, slice_: tuple[int, int], layouts: Sequence[Layout]) -> Plan[None]:
         """Records that a slice of the documents behind a name have entries, and which columns all of those have."""
         columns = {(field, column.name) for layout in layouts for field, column in layout.columns.items()}
         fields = [field for field, _ in columns]
-        record = {
-            "name": name,
-            "slices": slice_[1],
-            "at": time.time(),
-            "paths": sorted({path for each in layouts for path in each.recipes[0].paths}),
-        }
+        paths = sorted({path for each in layouts for path in each.recipes[0].paths})
+        record = {"name": name, "slices": slice_[1], "at": time.time(), "paths": paths}
         record["columns"] = {field: column for field, column in sorted(columns) if fields.count(field) == 1}
         action: list[Json] = [{"index": {"_id": f"done-{digest(32, name, *slice_)}"}}, {"done": dumps(record).decode()}]
         if not (yield from self.uuid()):  # no document has had text
@@ -247,11 +226,8 @@ class Writer:
         binary |= {"passages": rows.tobytes()} if self.recipe.rule.passages else {}
         searched = [{"vector": row} for row in listed] if self.recipe.rule.passages else listed[0]
         named = {"key": entry.key, "id": entry.id, "text": details["text"], "at": time.time(), **details["filters"]}
-        return (
-            named
-            | {name: b64encode(data).decode() for name, data in binary.items()}
-            | {GONE if entry.gone_at else LIVE: searched}
-        )
+        encoded = {name: b64encode(data).decode() for name, data in binary.items()}
+        return named | encoded | {GONE if entry.gone_at else LIVE: searched}
 
 
 def _in_parts(actions: Iterator[bytes]) -> Iterator[bytes]:

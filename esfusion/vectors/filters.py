@@ -40,12 +40,8 @@ class Column(NamedTuple):
             raise EsfusionError(f"{field}, in `filter_fields`, has a normalizer that only its own index knows")
         mapping = {key: mapped[key] for key in _DECIDE_WHAT_MATCHES if key in mapped}
         mapping |= {"ignore_malformed": True} if kind in _PARSED else {"type": kind.removeprefix("constant_")}
-        return cls(
-            f"filter_{digest(12, field, dumps(mapping).decode())}",
-            mapping,
-            paths,
-            mapped.get("value", mapped.get("null_value")),
-        )
+        name = f"filter_{digest(12, field, dumps(mapping).decode())}"
+        return cls(name, mapping, paths, mapped.get("value", mapped.get("null_value")))
 
     def values_in(self, source: Json) -> list[Any]:
         values = [each for path in self.paths for value in values_at(source, path) for each in as_list(value)]

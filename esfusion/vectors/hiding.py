@@ -13,9 +13,8 @@ _URL_FILTERS = ("_source", "_source_includes", "_source_excludes")
 
 def hide(body: Json, params: Mapping[str, str], hidden: Sequence[str]) -> tuple[Json, Mapping[str, str]]:
     """Returns a search's body and URL parameters with the fields excluded from each `_source`."""
-    body = body | {
-        key: _in_inner_hits(body[key], hidden) for key in ("aggs", "aggregations", "collapse") if key in body
-    }
+    with_hits = body.keys() & {"aggs", "aggregations", "collapse"}
+    body = body | {key: _in_inner_hits(body[key], hidden) for key in with_hits}
     if not any(key in params for key in _URL_FILTERS):
         shows_source = "stored_fields" not in params or "_source" in body or "_source" in params["stored_fields"]
         return _in_hits(body, hidden) if shows_source else body, params
@@ -69,9 +68,8 @@ def _unnamed(includes: Sequence[Any], hidden: Sequence[str]) -> list[str]:
     patterns = [each for each in includes if isinstance(each, str) and each] or ["*"]
 
     def names(pattern: str, field: str) -> bool:
-        return pattern.startswith(f"{field}.") or (
-            not pattern.endswith(".*") and pattern != "*" and matches(pattern, field)
-        )
+        is_specific = pattern != "*" and not pattern.endswith(".*")
+        return pattern.startswith(f"{field}.") or (is_specific and matches(pattern, field))
 
     def lets_through(pattern: str, field: str) -> bool:
         return matches(pattern, field) or matches(f"{pattern}.*", field)

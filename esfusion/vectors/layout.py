@@ -67,12 +67,8 @@ class Layout:
         stored = read_view({"_source": definition["mappings"].get("_source", {})}, {})
         for name in (name for name, column in columns.items() if not any(map(stored.shows_field, column.paths))):
             raise EsfusionError(f"{name}, in `filter_fields`, is left out of `_source`, so it cannot be copied")
-        old = [
-            name
-            for each in recipes
-            if each.fingerprint_field in fields
-            for name in (each.field, each.rule.vector_field, each.fingerprint_field)
-        ]
+        stamped = (each for each in recipes if each.fingerprint_field in fields)
+        old = [name for each in stamped for name in (each.field, each.rule.vector_field, each.fingerprint_field)]
         return cls(engine, index, definition, recipes, columns, old)
 
     @property

@@ -68,19 +68,12 @@ class DocumentEmbedder:
     def embed(self, documents: Sequence[list[str]], known: Mapping[str, Any]) -> Plan[list[Embedded | str]]:
         """Returns each document's vectors, or why it has none. `known` has the vectors of passages by their keys."""
         pieces = yield from self._pieces(documents)
-        new = [
-            text
-            for each in pieces
-            if not isinstance(each, str)
-            for text, part in each
-            if not (part and part[-1] in known)
-        ]
+        embeddable = (piece for each in pieces if not isinstance(each, str) for piece in each)
+        new = [text for text, part in embeddable if not (part and part[-1] in known)]
         made = yield from self._embed(self.recipe.rule.embedder, list(dict.fromkeys(new)))
 
         def result(own: list[tuple[str, Part]]) -> Embedded | str:
-            found = [
-                known[part[-1]] if part and part[-1] in known else made.get(text, self.outage) for text, part in own
-            ]
+            found = [known[at[-1]] if at and at[-1] in known else made.get(text, self.outage) for text, at in own]
             if failure := next((each for each in found if isinstance(each, Reply)), None):
                 return str(failure.cause["reason"])
             vectors = [loads(each) if isinstance(each, Raw) else each for each in found]

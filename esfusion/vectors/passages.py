@@ -58,9 +58,8 @@ def cut_by_length(settings: Passages, text: str) -> list[Span]:
     """Cuts a text that no embedder will read, so only its characters count."""
     pieces = _split(text, (0, len(text)), _SENTENCE_END)
     while any(end - start > settings.characters for start, end in pieces):
-        pieces = [
-            part for a, z in pieces for part in (_smaller(text, (a, z)) if z - a > settings.characters else [(a, z)])
-        ]
+        smaller = (_smaller(text, (a, z)) if z - a > settings.characters else [(a, z)] for a, z in pieces)
+        pieces = [part for parts in smaller for part in parts]
     return _pack(text, pieces, [(end - start) / settings.characters for start, end in pieces], settings)
 
 

@@ -41,34 +41,25 @@ def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
     if not (layouts := {index: Layout.of(engine, index, each, rule.text) for index, each in described.items()}):
         return []
     one = next(iter(layouts.values()))
-    source = {path for each in layouts.values() for path in each.paths} | {
-        each.fingerprint_field for each in one.recipes
-    }
+    source = {path for each in layouts.values() for path in each.paths}
+    source |= {each.fingerprint_field for each in one.recipes}
     size = min(_SAMPLE_OF_LONG_TEXTS if rule.text.passages else SAMPLE, *(each.window for each in layouts.values()))
     body = {"size": size, "query": {"function_score": {"random_score": {}}}, "_source": sorted(source)}
     hits, found = (yield from read_documents(engine, name, body))["hits"], []
     for place, recipe in enumerate(one.recipes):
         pairs = [(layouts.get(hit["_index"], one), hit) for hit in hits]
-        wanted = [
-            (each, layout.recipes[place])
-            for layout, hit in pairs
-            if (each := DocumentEntry.of(layout, layout.recipes[place], hit))
-        ]
+        due = ((DocumentEntry.of(layout, layout.recipes[place], hit), layout.recipes[place]) for layout, hit in pairs)
+        wanted = [(each, own) for each, own in due if each]
         index = yield from find(recipe.index, rule.patterns, name.split(","))
         is_stamped = all(recipe.fingerprint_field in each.old_fields for each in layouts.values())
         if index and (index.is_complete or not is_stamped):
             fresh, examples = yield from _in_vector_index(index, [each for each, _ in wanted])
             found.append(Freshness(recipe.rule, index, len(wanted), fresh, len(hits) < size, examples=examples))
         elif is_stamped or rule.text.embed_writes or place:
-            stamps = [
-                (text_at(each.source, own.fingerprint_field), own.fingerprint(each.texts)) for each, own in wanted
-            ]
+            stamps = [(text_at(it.source, own.fingerprint_field), own.fingerprint(it.texts)) for it, own in wanted]
             others = sum(bool(has) and not has.startswith(model_prefix(recipe.rule.embedder)) for has, _ in stamps)
-            found.append(
-                Freshness(
-                    recipe.rule, None, len(wanted), sum(has == due for has, due in stamps), len(hits) < size, others
-                )
-            )
+            fresh = sum(has == right for has, right in stamps)
+            found.append(Freshness(recipe.rule, None, len(wanted), fresh, len(hits) < size, others))
     return found
 
 

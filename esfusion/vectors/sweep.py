@@ -26,9 +26,8 @@ def sweep_page(patterns: Collection[str], uses: Uses, after: Entry | None) -> Pl
     It raises if any document cannot be read.
     """
     writer, now = Writer(uses[0][0].engine, uses[0][1]), time.time()
-    size = min(
-        _PAGE_OF_LONG_TEXTS if writer.recipe.rule.passages else _PAGE, *(each.window // 2 + 1 for each, _ in uses)
-    )
+    most = _PAGE_OF_LONG_TEXTS if writer.recipe.rule.passages else _PAGE
+    size = min(most, *(each.window // 2 + 1 for each, _ in uses))
     search = entries_search({"exists": {"field": "key"}}, size) | {"sort": ["id", "key"], "seq_no_primary_term": True}
     page = yield from writer.read(search | ({"search_after": [after.id, after.key]} if after else {}))
     if not page:
@@ -43,9 +42,8 @@ def sweep_page(patterns: Collection[str], uses: Uses, after: Entry | None) -> Pl
     expired = [each for each in sure if each.key not in wanted and each.gone_at and each.gone_at + GRACE_SECONDS < now]
     # One that is claimed at this very moment stays.
     conditions = [{"if_seq_no": each.hit["_seq_no"], "if_primary_term": each.hit["_primary_term"]} for each in expired]
-    yield from writer.send(
-        [[{"delete": {"_id": each.key, **only}}] for each, only in zip(expired, conditions, strict=True)]
-    )
+    deletes = [[{"delete": {"_id": each.key, **only}}] for each, only in zip(expired, conditions, strict=True)]
+    yield from writer.send(deletes)
     return page[-1], sum(bool(entry.gone_at) for entry in moved)
 
 
@@ -57,9 +55,8 @@ def _wanted(patterns: Collection[str], uses: Uses, ids: set[str]) -> Plan[tuple[
     source = sorted({path for layout, _ in uses for path in layout.paths})
     body = {"query": {"ids": {"values": list(ids)}}, "size": min(each.window for each, _ in uses), "_source": source}
     # A closed index is an error, and not one without documents.
-    params = {"expand_wildcards": "open,closed"} | (
-        {"preference": engine.primary_preference} if engine.primary_preference else {}
-    )
+    params = {"expand_wildcards": "open,closed"}
+    params |= {"preference": engine.primary_preference} if engine.primary_preference else {}
     for pattern in patterns:
         try:
             hits = (yield from read_documents(engine, pattern, body, **params))["hits"]
@@ -68,8 +65,7 @@ def _wanted(patterns: Collection[str], uses: Uses, ids: set[str]) -> Plan[tuple[
                 raise
             continue
         unsure |= ids if len(hits) == body["size"] else {hit["_id"] for hit in hits if hit["_index"] not in by_index}
-        wanted = (
-            DocumentEntry.of(layout, recipe, hit) for hit in hits for layout, recipe in by_index.get(hit["_index"], ())
-        )
+        readings = ((*use, hit) for hit in hits for use in by_index.get(hit["_index"], ()))
+        wanted = (DocumentEntry.of(*each) for each in readings)
         keys.update(each.entry.key for each in wanted if each)
     return keys, unsure

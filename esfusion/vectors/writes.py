@@ -58,9 +58,8 @@ class _Queue:
         """Puts the unsettled at the back, and returns how many of them have waited too long."""
         with self.lock:
             left = {each: since for each in batch if (since := self.since.pop(each, None)) and each not in settled}
-            self.since |= (
-                kept := {each: since for each, since in left.items() if time.monotonic() - since < _GIVE_UP_SECONDS}
-            )
+            kept = {each: since for each, since in left.items() if time.monotonic() - since < _GIVE_UP_SECONDS}
+            self.since |= kept
             for turn in turns:
                 self.waiting.get(turn, set()).difference_update(batch)
             self.release([turn for turn, untried in self.waiting.items() if not untried or self.model_hangs])
@@ -91,11 +90,8 @@ class Writes:
                 queue.since = {each: since for each, since in queue.since.items() if each[1:3] not in deleted}
             room = len(written) if wait and not queue.model_hangs else max(0, MOST_WAITING - len(queue.since))
             queue.since |= dict.fromkeys(islice(written, room), time.monotonic())
-            if (
-                wait := wait
-                and not queue.model_hangs
-                and bool(awaited := set(written or (() if deleted else queue.since)))
-            ):
+            awaited = set(written or (() if deleted else queue.since)) if wait and not queue.model_hangs else set()
+            if wait := bool(awaited):
                 queue.waiting[turn] = awaited
                 queue.pause.end()
         self.miss(len(written) - room, "too many documents are waiting")

@@ -46,9 +46,7 @@ def run(args: argparse.Namespace) -> int:
     choices = choose_fields(cluster, args.index, [each["mappings"] for each in mappings.values()])
     if not any(each.texts for each in choices.values()):
         found = "; ".join(f"{name} {each.why}" for name, each in choices.items()) or "no document has a text field"
-        raise EsfusionError(
-            printable(f"found no prose to embed in {args.index}: {found}. Index some, or write a config")
-        )
+        raise EsfusionError(printable(f"{args.index} has no prose to embed: {found}. Index some, or write a config"))
 
     names = _names(cluster, args.index, set(mappings))
     reasons, settings = list(map(printable, _reasons(choices, names))), _settings(cluster, tls, names, choices)
@@ -57,9 +55,8 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise EsfusionError(f"cannot write {file}: {error.strerror}") from error
     steps = [f"  esfusion {command} --config {quote(str(file))}" for command in ("embed", "serve")]
-    print(
-        *reasons, f"Wrote {file}. Now run these, and point your application at http://127.0.0.1:9201:", *steps, sep="\n"
-    )
+    ending = f"Wrote {file}. Now run these, and point your application at http://127.0.0.1:9201:"
+    print(*reasons, ending, *steps, sep="\n")
     return 0
 
 
