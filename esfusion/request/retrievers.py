@@ -161,8 +161,8 @@ def read_top_level(body: Json) -> Compound:
     """Takes `query` or `sub_searches`, `knn` and `rank` out of the body."""
     if "query" in body and "sub_searches" in body:
         raise EsfusionError("cannot specify field [query] and field [sub_searches]")
-    given = as_list(body.pop("sub_searches", None))
-    queries = [as_object(each, "sub_searches", ("query",)).get("query") for each in given]
+    searches = as_list(body.pop("sub_searches", None))
+    queries = [as_object(each, "sub_searches", ("query",)).get("query") for each in searches]
     queries += [body.pop("query")] if "query" in body else []
     legs = [Leg(as_object(query, "query")) for query in queries]
     for given in as_list(body.pop("knn", None)):

@@ -206,16 +206,18 @@ def _with_passages(call: Call, request: Parsed, answered: Reply | Forwarded) -> 
     """Adds `_passages` to each hit, however it was found, if the rule has passages and the response can show them."""
     search, rule, wanted = request.search, request.rule, 0
     with suppress(SettingError):  # its settings are those of `compat`
-        wanted = request.choices.profile(call.config, "auto").passages if search else 0
+        wanted = request.choices.profile(call.config, "auto").passages if search or request.chooses else 0
     if wanted and not (rule and rule.passages):
         raise SettingError(("fusion", "passages"), "needs a rule for the index that has `passages`")
-    if not (search and rule and rule.passages and request.shows_documents):
+    if not ((search or wanted) and rule and rule.passages and request.shows_documents):
         return answered
-    if "format" in search.view.features or not filtered(_WITH_PASSAGES, call.params.get("filter_path", "")):
+    if (search and "format" in search.view.features) or not filtered(
+        _WITH_PASSAGES, call.params.get("filter_path", "")
+    ):
         return answered
     reply = answered if isinstance(answered, Reply) else (yield from search_as_it_is(call, answered))
-    if not reply.ok or not (wanted or reply.body["hits"]["hits"]):
-        return reply
+    if not (search and reply.ok and reply.body["hits"]["hits"]):
+        return replace(reply, body=reply.body | {"passages": []}) if wanted and reply.ok else reply
     try:
         index = yield from look_up(call.facts, search, call.config, call.rule)
         job = make_job(search, BUILT_IN["rrf"], index, call.config, rule)

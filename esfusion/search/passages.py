@@ -67,13 +67,13 @@ def with_passages(session: Session, response: Json, wanted: int) -> Plan[Json]:
     lowest = min((each["score"] for hit in reranked for each in hit["_passages"]), default=None)
     found = found if lowest is None else ([each | {"score": lowest} for each in own] for own in found)
     hits = [hit if "_passages" in hit else hit | {"_passages": next(found)} for hit in hits]
-    best = {"passages": _best_of_all(reranked or hits, wanted)} if wanted else {}
+    best = {"passages": _best_of_all(reranked or hits, wanted, 2 * rule.passages.characters)} if wanted else {}
     hits = [hit | {"_passages": hit["_passages"][: rule.passages.per_hit]} for hit in hits]
     return response | {"hits": response["hits"] | {"hits": hits}} | best
 
 
-def _best_of_all(hits: Sequence[Json], wanted: int) -> list[Json]:
-    """Returns the best passages, with those that overlap merged into one that has the better score."""
+def _best_of_all(hits: Sequence[Json], wanted: int, longest: int) -> list[Json]:
+    """Returns the best passages, with those that overlap merged into one of up to `longest` characters."""
     chosen: list[tuple[int, Json]] = []
     pool = ((place, each) for place, hit in enumerate(hits) for each in hit["_passages"])
     for place, new in sorted(pool, key=lambda pair: -pair[1]["score"]):
@@ -81,6 +81,9 @@ def _best_of_all(hits: Sequence[Json], wanted: int) -> list[Json]:
         overlapping = [each for each in beside if each["start"] < new["end"] and new["start"] < each["end"]]
         if not overlapping and len(chosen) == wanted:
             break
+        bounds = [each[end] for each in (new, *overlapping) for end in ("start", "end")]
+        if overlapping and max(bounds) - min(bounds) > longest:
+            continue
         for old in overlapping:
             chosen.remove((place, old))
             first, last = sorted((old, new), key=lambda each: each["start"])

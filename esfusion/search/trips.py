@@ -75,9 +75,10 @@ def choose_trips(job: Job, attempt: Attempt, may_be_shallow: bool = False) -> Tr
     picks_by_order = has_threshold or stages or profile.max_per.keys() - {profile.dedup_by}
     boosts_may_cut = search.boosts and not search.boosts.are_linear
     keeps_fused_scores = not (view.is_reordered or search.boosts or on_text_scale)
+    shows_its_work = profile.explain or (profile.passages and profile.rerank)
     trips = Trips(
         *(fusion, stages, traits, rules, children, weights, legs, attempt.naming),
-        order_matters=bool(view.reads_scores or profile.explain or picks_by_order or boosts_may_cut),
+        order_matters=bool(view.reads_scores or shows_its_work or picks_by_order or boosts_may_cut),
         on_text_scale=on_text_scale,
         min_fused_score=min_fused_score,
         ends_with_list=has_threshold or profile.rule.method == "cascade" or any(each.ends_list for each in stages),

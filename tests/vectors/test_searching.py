@@ -112,6 +112,7 @@ def test_the_best_passages_of_all_hits_are_merged_and_their_scores_compare(shop,
     scores = {hit["_id"]: hit["_passages"][0]["score"] for hit in hits(response)}
     assert best[0]["score"] == scores["minutes"] > scores["notes"] > scores["other"]
     assert open_entry(way).find(body | {"post_filter": {"match_none": {}}})["passages"] == []
+    assert open_entry(way).find(body | {"query": match("???")})["passages"] == []
 
 
 @given(
@@ -122,10 +123,10 @@ def test_no_two_of_the_best_passages_overlap_and_each_is_its_documents_text(span
     for id_, start, length, score in spans:
         place = {"field": "text", "start": start, "end": start + length}
         found[id_]["_passages"].append(place | {"text": text[start : start + length], "score": score})
-    best = _best_of_all(found, wanted)
+    best = _best_of_all(found, wanted, 24)
     letters = [(each["_id"], letter) for each in best for letter in each["text"]]
     assert (len(set(letters)), len(best) <= wanted) == (len(letters), True)
-    assert all(text[each["start"] : each["end"]] == each["text"] for each in best)
+    assert all(text[each["start"] : each["end"]][:24] == each["text"] for each in best)
     assert [each["score"] for each in best[:1]] == sorted(span[3] for span in spans)[-1:]
 
 
@@ -159,6 +160,9 @@ def test_a_reranker_scores_each_passage_and_min_score_drops_the_others(shop, ope
     }
     assert all(each["score"] == len(each["text"]) for each in response["passages"])
     assert "big" not in json.dumps(response)
+    del body["min_score"]
+    in_order = entry.find(body | {"fusion": {"rerank": {"with": "r"}, "passages": 5}, "sort": ["_doc"]})
+    assert in_order["passages"][0]["score"] == 18
 
 
 @one_engine
