@@ -2,7 +2,8 @@
 
 What a search means depends on the engine, and how it gets there depends on the entry point, but neither depends on
 the other. So a test runs on every engine through one entry point, and through the other entry points on one engine.
-`--thorough` runs every pair.
+Of a test with several cases, the first runs on every engine, and the engines take turns at the others. `--thorough`
+runs them all.
 """
 
 import zlib
@@ -40,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
         )
         by_function = defaultdict(list)
         for item in items:
-            if {"engine", "way"} <= params_of(item).keys():
+            if "engine" in params_of(item) and "engines" in item.fixturenames:
                 by_function[item.path, item.originalname].append(item)
         _leave_out(config, items, {item for runs in by_function.values() for item in _redundant(runs)})
 
@@ -65,12 +66,16 @@ def _redundant(items):
     engines = sorted({params_of(item)["engine"] for item in items})
     # The one engine differs from test to test, so that the suite as a whole meets every pair.
     one_engine = engines[zlib.crc32(first.originalname.encode()) % len(engines)]
+    by_case = defaultdict(list)
     for item in items:
-        if params_of(item)["way"] == params_of(first)["way"]:
+        if params_of(item).get("way") == params_of(first).get("way"):
+            by_case[tuple(_case(item).items())].append(item)
             continue
         is_more_of_the_same = item.get_closest_marker("meaning") and _case(item) != _case(first)
         if params_of(item)["engine"] != one_engine or is_more_of_the_same:
             yield item
+    for turn, runs in enumerate(list(by_case.values())[1:]):
+        yield from (item for item in runs if item is not runs[turn % len(runs)])
 
 
 def _case(item):

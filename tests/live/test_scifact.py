@@ -17,6 +17,7 @@ from tests.indices import ids, scores
 DEPTH = 100
 # An approximate search may answer differently each time. A beam wider than the collection makes it exact.
 EXACT = 6000
+THOROUGH = pytest.mark.thorough
 # nDCG@10 of an independent NumPy prototype, with OpenSearch's `english` BM25 and exact cosine.
 REFERENCE = {"rrf": 0.7182, "combsum": 0.7311, "combmnz": 0.7342}
 
@@ -85,7 +86,9 @@ def test_a_profile_is_the_textbook_formula_on_the_legs_run_apart(entry, scifact,
 
 
 @pytest.mark.usually_on("opensearch")
-@pytest.mark.parametrize("method", REFERENCE)
+@pytest.mark.parametrize(
+    "method", [each if each == "rrf" else pytest.param(each, marks=THOROUGH) for each in REFERENCE]
+)
 @pytest.mark.parametrize("engine", ["opensearch", "opensearch-3"], indirect=True)
 def test_quality_is_that_of_the_reference(connect, engine, scifact, judged, method):
     entry = connect("proxy", engine.url, True)
@@ -107,7 +110,7 @@ def ndcg(response, relevant):
     return sum(1 / math.log2(rank + 2) for rank, doc in enumerate(ids(response)) if doc in relevant) / ideal
 
 
-@pytest.mark.parametrize("collection", ["xquad-ru", pytest.param("cosqa", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("collection", ["xquad-ru", pytest.param("cosqa", marks=THOROUGH)])
 @pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 def test_auto_keeps_up_with_a_leg_that_is_far_the_better(engine, data, collection):
     rows = {"Lexical leg": None, "Vector leg": None, "`auto`": "auto"}

@@ -165,6 +165,7 @@ def test_the_playground_offers_no_profile_from_a_fit_that_failed(engine, index):
 
 
 @ON_ONE_ENGINE
+@pytest.mark.thorough
 def test_a_leg_of_noise_is_turned_down_wherever_it_stands(command, engine, index, tmp_path):
     rng = random.Random(2)
     noisy = [query | {"text": " ".join(f"w{rng.randrange(240)}" for _ in range(6))} for query in collection()[1][:50]]
@@ -226,6 +227,7 @@ def test_a_latency_budget_leaves_out_what_is_too_slow(command, monkeypatch, tmp_
 
 @ON_ONE_ENGINE
 @pytest.mark.parametrize("more", [(), ("--quantile", "uniform"), ("--quantile", "gaussian")])
+@pytest.mark.thorough
 def test_a_calibrated_score_is_a_chance_and_can_say_that_nothing_is_good(command, engine, index, tmp_path, more):
     printed = command("calibrate", *more)
     assert float(printed.partition("calibration error: ")[2][:5]) < 0.08
@@ -242,6 +244,7 @@ def test_a_calibrated_score_is_a_chance_and_can_say_that_nothing_is_good(command
 
 
 @ON_ONE_ENGINE
+@pytest.mark.thorough
 def test_drift_shows_in_the_command_and_in_the_proxy(command, index, tmp_path):
     assert "calibration error" not in command("calibrate", grade=None)
     assert "No drift" in command("drift", grade=None, queries=collection()[1][::2])

@@ -19,5 +19,6 @@ def shop(secured, tmp_path_factory):
             yield shop
 
 
+@pytest.mark.thorough
 class TestOnASecuredCluster(Pages):
     pass
