@@ -43,6 +43,7 @@ def speak_as_version_8(seen):
 
 
 @pytest.mark.parametrize("engine", ["elasticsearch", "opensearch"], indirect=True)
+@pytest.mark.thorough
 def test_the_clients_pass_their_tests(clients, engine, tmp_path):
     chosen = "(not proxy or official_client)"
     if clients.name == "oldest":

@@ -1,5 +1,7 @@
 """A short run of `python -m benchmarks.fuzz`. A failure prints the options that repeat it."""
 
+import pytest
+
 from benchmarks.fuzz.configs import fuzz_configs
 from benchmarks.fuzz.proxies import fuzz_searches
 from benchmarks.fuzz.tally import Tally
@@ -7,6 +9,7 @@ from benchmarks.fuzz.tally import Tally
 SEED = 1
 
 
+@pytest.mark.thorough
 def test_no_search_gets_a_500_or_a_broken_answer(engines):
     tally, count = Tally(), 500
     urls = {name: engines(name) for name in ("opensearch", "elasticsearch")}

@@ -210,6 +210,7 @@ def test_a_write_at_any_step_is_kept_or_refused(one_site):
 
 
 @pytest.mark.parametrize("arrives", [False, True], ids=["before", "after"])
+@pytest.mark.thorough
 def test_ctrl_c_at_any_step_leaves_one_whole_index(one_site, arrives):
     def interrupt(step, number, send):
         if number != step:

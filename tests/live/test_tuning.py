@@ -182,6 +182,7 @@ def test_a_leg_of_noise_is_turned_down_wherever_it_stands(command, engine, index
 
 
 @pytest.mark.usually_on("opensearch")
+@pytest.mark.thorough
 def test_the_ranking_that_was_scored_is_the_ranking_that_the_proxy_serves(command, engine, index, tmp_path):
     best_are_dear = {"grade": lambda n: 3 * (n >= 4)}
     assert "Using learned" in command("tune", "--feature", "price", **best_are_dear)
@@ -369,7 +370,8 @@ def by_chance(texts):
 
 
 @ON_ONE_ENGINE
-@pytest.mark.parametrize("way", ["tune", "calibrate", pytest.param("playground", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("way", ["tune", "calibrate", "playground"])
+@pytest.mark.thorough
 def test_a_fit_keeps_the_rules_other_settings_and_is_made_on_its_vectors(engine, make_index, tmp_path, capsys, way):
     """The rule's own vectors are noise, and its profile searches the good ones."""
     docs, queries = collection()

@@ -53,7 +53,8 @@ def command(tmp_path, capsys, monkeypatch, key):
     return command
 
 
-@pytest.mark.parametrize("login", ["key", pytest.param("password", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("login", ["key", "password"])
+@pytest.mark.thorough
 def test_every_command_needs_only_the_config_and_the_environment(command, config, key, login, tmp_path):
     variables = {"api_key": key} if login == "key" else {"user": "admin", "password": PASSWORD.format("admin")}
     texts = [f"{first} {second}" for first in WORDS[:3] for second in WORDS]

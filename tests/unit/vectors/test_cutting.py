@@ -76,6 +76,7 @@ def test_a_passage_leaves_room_for_its_title():
     assert 150 < max(end - start for start, end in passages(text, title=title)) <= 300 - len(f"passage: {title}\n")
 
 
+@pytest.mark.not_quick
 def test_chinese_passages_overlap_about_as_much_as_english_ones():
     spec, rng = EmbedderSpec(model="Xenova/all-MiniLM-L6-v2", timeout=60), random.Random(0)
     chinese = "".join("".join(rng.choices("中文大学生日本人口水", k=rng.randint(10, 40))) + "。" for _ in range(300))
