@@ -12,7 +12,9 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from esfusion.request.body import parse_body
-from esfusion.wire import NDJSON, Json, Request, loads
+from esfusion.wire import NDJSON, OUTCOME_HEADER, Json, Reply, Request, loads
+
+MEANING = "esfusion.meaning"  # among the `matched_queries` of a hit that no word matches
 
 
 class _Hits(TypedDict, total=False):
@@ -143,3 +145,9 @@ def gap_in(response: Json, index: str = "the cluster") -> str | None:
     shards = response["_shards"]
     whole = shards["successful"] == shards["total"] and not shards["failed"] and not response["timed_out"]
     return None if whole else f"{index} answered only in part: {shards}"
+
+
+def outcome_in(reply: Reply) -> tuple[str, str]:
+    """Returns the two parts of a reply's header `X-Esfusion`, such as "degraded" and "embedder"."""
+    kind, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
+    return kind, reason

@@ -22,7 +22,8 @@ def check_outputs(args: argparse.Namespace) -> None:
     for option, path in _outputs(args):
         use, own = uses.get(_identity(path)), f"written by {option}"
         edits_the_config = use == "--config" and option == "--out" and path is args.out
-        if use not in (None, own) and not edits_the_config:
+        adds_grades = option == "--grades" and use in ("DATA", "--judgments")
+        if use not in (None, own) and not (edits_the_config or adds_grades):
             raise EsfusionError(f"{option} would overwrite {path}, which is {use}. Give {option} another path")
         uses[_identity(path)] = own
     if getattr(args, "html", None):
@@ -49,7 +50,9 @@ def _inputs(args: argparse.Namespace) -> Iterator[tuple[str, Path]]:
 
 
 def _outputs(args: argparse.Namespace) -> Iterator[tuple[str, Path]]:
-    out, runs, html = map(vars(args).get, ("out", "runs", "html"))
+    out, runs, html, grades = map(vars(args).get, ("out", "runs", "html", "grades"))
+    if grades:
+        yield "--grades", grades
     if out:
         yield from (("--out", out), ("--out", plot_path(args)))
     if runs:  # the rankings' names are not known yet, so any NAME.run may be written

@@ -16,10 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from esfusion.corpus.legs import Rankings, ShownHit
-from esfusion.stats.wording import p_in_table
 
 if TYPE_CHECKING:
-    from esfusion.relevance.compare.verdict import Comparison
+    from esfusion.relevance.compare.summary import Comparison
 
 GUTTERS = 9  # the rank, and the gaps between columns
 
@@ -102,30 +101,28 @@ def print_fused_text(rankings: Rankings) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    console, arms = stdout(), comparison.arms
-    labels, cutoff = comparison.labels, comparison.metric.partition("@")[2]
-    rows = [[f"Top {cutoff}", *(label.partition("@")[0] for label in labels), "p50 ms", "p95 ms"]]
-    for name, arm in arms.items():
-        times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
-        rows.append([name, *(f"{arm.means[label]:.{2 if 'Judged' in label else 4}f}" for label in labels), *times])
-    print_rows(console, rows)
-
+    console = stdout()
+    print_rows(console, comparison.table())
     if comparison.judged:
-        rows = [[f"Against {comparison.baseline}", comparison.metric, "95% interval", "won/tied/lost", "corrected p"]]
-        for name, arm in arms.items():
-            if d := arm.difference:
-                gain = f"{d.mean:+.4f}", f"{d.low:+.4f} to {d.high:+.4f}"
-                rows.append([name, *gain, f"{d.wins}/{d.ties}/{d.losses}", p_in_table(d.p)])
-        print_rows(console, rows)
+        print_rows(console, comparison.verdict.table(comparison.metric))
     elif comparison.most_different:
-        console.out(f"The queries that differ most from {printable(comparison.baseline)}, by {comparison.metric}:")
+        console.out(
+            f"The queries that differ most from {printable(comparison.baseline)}, with its hits that they lose:"
+        )
         for query in comparison.most_different:
-            line = f"  {query['RBO']:.2f}  {printable(query['arm'])}  {printable(query['text'])}"
+            line = f"  {query['lost']:>2} lost  {printable(query['arm'])}  {printable(query['text'])}"
             console.print(Text(line), no_wrap=True, overflow="ellipsis")
         console.out("")
     for finding in comparison.diagnoses:
         console.out(f"Note: {printable(finding)}\n")
-    console.out(printable(comparison.verdict), style="bold")
+    print_verdict(comparison.verdict.headline, comparison.verdict.reasons)
+
+
+def print_verdict(headline: str, reasons: list[str]) -> None:
+    console = stdout()
+    console.out(printable(f"{headline}."), style="bold")
+    for reason in reasons:
+        console.out(printable(reason))
 
 
 def print_rows(console: Console, rows: list[list[str]]) -> None:

@@ -2,15 +2,18 @@
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from esfusion import checks
 from esfusion.cli.arguments import Named, add_field_arguments, add_index_arguments, named_for_index
 from esfusion.cli.connection import connect
-from esfusion.cli.printing import progress_bar
+from esfusion.cli.printing import progress_bar, say
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields
+from esfusion.engines.titles import loaded_title
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset, read_dataset
 from esfusion.relevance.inputs.indices import for_searched_indices
@@ -19,9 +22,11 @@ from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_fo
 from esfusion.relevance.inputs.template import places
 from esfusion.request.parse import syntax_of
 from esfusion.request.text import free_texts
+from esfusion.wire import target_of
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
+    from esfusion.relevance.compare.arms import Arms
 
 
 def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
@@ -37,17 +42,54 @@ def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> 
     add_field_arguments(parser)
 
 
+def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--judge", metavar="NAME", help="have this one of the config's `judges` grade the hits")
+    add("--grades", metavar="FILE", type=Path, help="the .csv, .tsv or .jsonl file that keeps the judge's grades")
+
+
 def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> Dataset:
+    judge = getattr(args, "judge", None)
+    if bool(judge) != bool(getattr(args, "grades", None)):
+        raise EsfusionError(
+            "--judge and --grades go together. To use a file of grades as it is, give it as --judgments"
+        )
     if args.clicks:
         from esfusion.relevance.inputs.clicks import judgments_from
 
-        if args.judgments or args.split:
-            raise EsfusionError("--clicks takes its judgments from the logs, so it needs no --judgments or --split")
+        if args.judgments or args.split or judge:
+            raise EsfusionError("--clicks takes its judgments from the logs, and no --judgments, --split or --judge")
         return judgments_from(args.data)
     if len(args.data) > 1:
         raise EsfusionError("DATA is one folder or file. Only with --clicks can it be several logs")
     has_it = preferred_split and not args.judgments and any(args.data[0].glob(f"qrels/{preferred_split}.tsv*"))
-    return read_dataset(args.data[0], args.judgments, args.split or (preferred_split if has_it else None))
+    split = args.split or (preferred_split if has_it else None)
+    return read_dataset(args.data[0], args.judgments, split, whole=bool(judge))
+
+
+def graded_by_judge(args: argparse.Namespace, dataset: Dataset, arms: "Arms") -> Dataset:
+    """Returns the dataset with the grades of --grades, once --judge has added those of the arms' hits that it lacks."""
+    from esfusion.models.judge import Judge
+    from esfusion.relevance.grades_file import GradesFile
+    from esfusion.relevance.grading import Grading
+
+    if not (judges := arms.cluster.config.judges):
+        raise EsfusionError("--judge must name one of the `judges` in --config, but there are none")
+    judge = Judge(judges[checks.one_of(args.judge, ("--judge",), judges)])
+    located = partial(for_searched_indices, cluster=arms.cluster, target=args.index)
+    grading, views = Grading(judge, GradesFile(args.grades), dataset, located), [arms, arms.unsorted(dataset.queries)]
+    with progress_bar("Pooling") as progress:
+        for done, query in enumerate(dataset.queries, start=1):
+            answers = (view.answer(name, query) for view in views if view for name in arms.names)
+            grading.pool(query, (hit for answer in answers for hit in answer.hits))
+            progress(done, len(dataset.queries))
+    calls = grading.calls()
+    hits = sum(len(texts) for _, texts in calls)
+    say(f"making {len(calls):,} calls to the judge {args.judge}, for the {hits:,} pooled hits that {args.grades} lacks")
+    if calls:
+        with progress_bar("Grading", time_left=True) as progress:
+            grading.make(calls, progress)
+    return grading.graded()
 
 
 def prepare(
@@ -58,9 +100,10 @@ def prepare(
     cluster = connect(args)
     dataset = for_searched_indices(dataset, cluster, args.index)
     named, rule = named_for_index(args, cluster.config), cluster.config.text_rule_for(args.index)
+    title = cluster.run(loaded_title(target_of(args.index)))
     if rule and rule.fields and _leaves_vectors_to(rule, named, template):
         of_rule = IndexFields(tuple(named.text), rule.vector_field, None, None)
-        searches = Searches(of_rule, template, size, group_by, rule)
+        searches = Searches(of_rule, template, size, group_by, rule, title)
         return cluster, replace(dataset, queries=[_if_fused(query, rule) for query in dataset.queries]), searches
 
     dataset = replace(dataset, queries=[_if_fused(query, None) for query in dataset.queries])
@@ -77,7 +120,7 @@ def prepare(
     if needs_vectors(dataset, template):
         with progress_bar("Embedding") as progress:
             dataset = dataset.embedded(embedder, progress)
-    return cluster, dataset, Searches(fields, template, size, group_by)
+    return cluster, dataset, Searches(fields, template, size, group_by, None, title)
 
 
 def _leaves_vectors_to(rule: TextRule, named: Named, template: Any) -> bool:

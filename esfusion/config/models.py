@@ -1,4 +1,4 @@
-"""The settings of rerankers and embedders: where their numbers come from, and how long to wait for them."""
+"""The settings of rerankers, embedders and judges: where their numbers come from, and how long to wait for them."""
 
 import json
 import re
@@ -17,6 +17,7 @@ MAX_BYTES = 1500
 MOST_TOKENS = 8192
 # The first of these keys that is given decides the kind of model, and with it the other settings.
 _RERANKERS = {"url": ("model", "api_key", "format"), "function": (), "model": ("precision",)}
+_JUDGES = {"url": ("model", "api_key", "options"), "function": ()}
 _PREFIXES, _OPTIONS = ("query_prefix", "document_prefix"), ("query_options", "document_options")
 _EMBEDDERS = {
     "url": ("model", "api_key", "dimensions", "max_bytes", *_PREFIXES, *_OPTIONS),
@@ -45,6 +46,13 @@ class ModelSpec:
 class RerankerSpec(ModelSpec):
     role = "reranker"
     format: str = "cohere"
+
+
+@dataclass(frozen=True, slots=True)
+class JudgeSpec(ModelSpec):
+    role = "judge"
+    timeout: float = 60.0
+    options: str = '{"temperature": 0, "max_tokens": 16}'  # a JSON object, with further keys for a service's requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,13 +95,18 @@ def read_passages(value: Any, path: checks.Path) -> Passages | None:
 
 def read_reranker(settings: Any, path: checks.Path, folder: Path = Path()) -> RerankerSpec:
     """Reads one entry of `rerankers:`. The last part of `path` becomes its name."""
-    given = _read(settings, path, folder, _RERANKERS, "a local cross-encoder", "http://127.0.0.1:8080/rerank")
+    given = _read(settings, path, folder, _RERANKERS, "http://127.0.0.1:8080/rerank")
     checks.one_of(given.get("format", "cohere"), (*path, "format"), ("cohere", "tei"))
     return RerankerSpec(str(path[-1]) if path else "reranker", **given)
 
 
+def read_judge(settings: Any, path: checks.Path, folder: Path = Path()) -> JudgeSpec:
+    given = _read(settings, path, folder, _JUDGES, "http://127.0.0.1:8080/v1/chat/completions")
+    return JudgeSpec(checks.text(path[-1], path), **given)
+
+
 def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> EmbedderSpec:
-    given = _read(settings, path, folder, _EMBEDDERS, "a local model", "http://127.0.0.1:8080/v1/embeddings")
+    given = _read(settings, path, folder, _EMBEDDERS, "http://127.0.0.1:8080/v1/embeddings")
     checks.one_of(given.get("pooling", "mean"), (*path, "pooling"), ("mean", "cls", "last"))
     checks.whole(given.get("max_tokens", 8), (*path, "max_tokens"), 8, MOST_TOKENS)
     checks.whole(given.get("max_bytes", 1), (*path, "max_bytes"), 1)
@@ -105,16 +118,17 @@ def read_embedder(settings: Any, path: checks.Path, folder: Path = Path()) -> Em
 
 
 def _read(
-    settings: Any, path: checks.Path, folder: Path, kinds: Mapping[str, tuple[str, ...]], local: str, example: str
+    settings: Any, path: checks.Path, folder: Path, kinds: Mapping[str, tuple[str, ...]], example: str
 ) -> dict[str, Any]:
     """Returns the settings that are given. Those that every model has are checked."""
+    one_of = f"one of {'`model` (a local model), ' * ('model' in kinds)}`url` (a service) and `function`"
     if not isinstance(settings, Mapping):  # not shown, since it may hold a key
-        raise SettingError(path, "must be an object with one of `model`, `url` and `function`")
+        raise SettingError(path, f"must be an object with {one_of}")
     keys = dict.fromkeys([*kinds, *(key for more in kinds.values() for key in more), "timeout"])
     given = {key: value for key, value in checks.mapping(settings, path, keys).items() if value is not None}
     kind = next((key for key in kinds if key in given), None)
     if kind is None:
-        raise SettingError(path, f"needs one of `model` ({local}), `url` (a service) and `function`")
+        raise SettingError(path, f"needs {one_of}")
     valid = (kind, *kinds[kind], "timeout")
     for key in given:
         if key not in valid:
@@ -125,7 +139,7 @@ def _read(
         "api_key": _api_key,
         "function": _function,
         "precision": lambda value, where: checks.one_of(value, where, ("auto", "full")),
-        **dict.fromkeys(_OPTIONS, _options),
+        **dict.fromkeys((*_OPTIONS, "options"), _options),
         "timeout": lambda value, where: checks.number(value, where, 0.001, 600),
     }
     given |= {key: read(given[key], (*path, key)) for key, read in readers.items() if key in given}
@@ -142,8 +156,8 @@ def _url(value: Any, path: checks.Path, example: str) -> str:
 
 
 def _options(value: Any, path: checks.Path) -> str:
-    if not isinstance(value, Mapping) or not value.keys().isdisjoint(("input", "model", "dimensions")):
-        raise SettingError(path, "must be an object such as {input_type: query}, without input, model or dimensions")
+    if not isinstance(value, Mapping) or not value.keys().isdisjoint(("input", "model", "dimensions", "messages")):
+        raise SettingError(path, "must be an object of further keys, without input, model, dimensions or messages")
     return json.dumps(value, sort_keys=True, default=str)
 
 

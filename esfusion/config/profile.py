@@ -216,6 +216,9 @@ BUILT_IN = {
     "lexical": _build("lexical", "lexical", {}),
 }
 
+# The settings under which a text search gets what its kNN leg alone would give.
+KNN_ALONE = {"method": "combsum", "normalize": "none", "weights": {"lexical": 0, "knn": 1}, "floor": "none"}
+
 
 def read_profile(
     choice: Any, known: Mapping[str, Profile], otherwise: Profile, path: checks.Path, rerankers: Rerankers = _NONE

@@ -14,7 +14,15 @@ from esfusion import checks
 from esfusion.config import access
 from esfusion.config.experiment import Experiment, index_patterns, read_experiment
 from esfusion.config.limits import Limits, Timeouts, read_limits, read_timeouts
-from esfusion.config.models import EmbedderSpec, Passages, read_embedder, read_passages, read_reranker
+from esfusion.config.models import (
+    EmbedderSpec,
+    JudgeSpec,
+    Passages,
+    read_embedder,
+    read_judge,
+    read_passages,
+    read_reranker,
+)
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
@@ -25,7 +33,7 @@ FORMAT_VERSION = 1
 KEYS = (
     *("version", "profiles", "rules", "pipelines", "embedders", "rerankers", "plugins", "experiments"),
     *("forward_only", "limits", "timeouts", "upstream", "upstream_tls", "sigv4", "listen", "tls", "users"),
-    *("playground", "access_log"),
+    *("playground", "access_log", "judges"),
 )
 _TEXT_KEYS = ("embedder", "vector_field", "text_fields", "model_ids", "embed_writes", "passages", "also")
 _OF_VECTOR_INDEX = ("embed_fields", "filter_fields", "vector_index")
@@ -104,6 +112,7 @@ class Config:
     plugins: tuple[str, ...] = ()
     experiments: Mapping[str, Experiment] = field(default_factory=dict)
     embedders: Mapping[str, EmbedderSpec] = field(default_factory=dict)
+    judges: Mapping[str, JudgeSpec] = field(default_factory=dict)
     playground: bool | None = None  # None: only on loopback
     forward_only: bool = False
     limits: Limits = field(default_factory=Limits)
@@ -182,10 +191,12 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
         raise SettingError(("version",), f"this esfusion reads version {FORMAT_VERSION}; upgrade it")
     plugins = tuple(checks.listed(given.get("plugins", []), ("plugins",)))
     import_plugins(plugins)
-    described = checks.mapping(given.get("rerankers", {}), ("rerankers",))
-    rerankers = {name: read_reranker(each, ("rerankers", name), folder) for name, each in described.items()}
-    described = checks.mapping(given.get("embedders", {}), ("embedders",))
-    embedders = {name: read_embedder(each, ("embedders", name), folder) for name, each in described.items()}
+
+    def models(key: str, read: Callable[[Any, checks.Path, Path], Any]) -> dict[str, Any]:
+        described = checks.mapping(given.get(key, {}), (key,))
+        return {name: read(each, (key, name), folder) for name, each in described.items()}
+
+    rerankers, embedders = models("rerankers", read_reranker), models("embedders", read_embedder)
     profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers, folder)
     pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
     for name, definition in pipelines.items():
@@ -212,6 +223,7 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
         pipelines=pipelines,
         rerankers=rerankers,
         embedders=embedders,
+        judges=models("judges", read_judge),
         plugins=plugins,
         experiments={each.name: replace(each, log=(folder / each.log).absolute()) for each in experiments},
         rules=tuple(_rule(rule, profiles, pipelines, embedders, ("rules", place)) for place, rule in enumerate(rules)),

@@ -44,6 +44,7 @@ class ArmRun(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     degraded: str | None = None  # why it answered without one of its legs
     forwarded: str | None = None  # why its profile could not be applied, so that the cluster answered alone
+    by_meaning: bool = False  # it has hits, and no word matches any of them
 
     @property
     def failure(self) -> str | None:
@@ -65,6 +66,7 @@ class LoggedSearch(LogRecord, frozen=True, kw_only=True, tag="search"):
     key_hash: str | None = None
     query: str | None = None
     start: Annotated[int, msgspec.Meta(ge=0)] = msgspec.field(name="from")
+    is_sorted: bool = msgspec.field(name="sorted", default=False)
     answered: str | None
     arms: tuple[ArmRun, ...]
     seed: int | None = None
@@ -114,6 +116,7 @@ def search_record(
     key: str | None = None,
     query: str | None = None,
     start: int = 0,
+    is_sorted: bool = False,
     seed: int | None = None,
     shown: Iterable[tuple[Document, int | None]] = (),
 ) -> LoggedSearch:
@@ -133,6 +136,7 @@ def search_record(
         key_hash=experiment.key_hash(key) if key else None,
         query=query[:MAX_QUERY_CHARACTERS] if query and experiment.log_query_text else None,
         start=start,
+        is_sorted=is_sorted,
         answered=answered,
         arms=tuple(msgspec.structs.replace(arm, ms=round(arm.ms, 2), hits=tuple(arm.hits)) for arm in arms),
         seed=seed,

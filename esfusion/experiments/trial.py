@@ -11,8 +11,8 @@ from esfusion.config.experiment import Experiment
 from esfusion.experiments.log import ArmRun, ExperimentLog, new_search_id, search_record
 from esfusion.fusion.interleave import interleave
 from esfusion.request.search import Search
-from esfusion.request.view import BY_SCORE
-from esfusion.wire import OUTCOME_HEADER, PROFILE_HEADER, SEARCH_ID_HEADER, Json, Plan, Reply, dumps, together
+from esfusion.responses import MEANING, outcome_in
+from esfusion.wire import PROFILE_HEADER, SEARCH_ID_HEADER, Json, Plan, Reply, dumps, together
 
 # Answers with a profile, or with None as if there were no experiment. A number asks for that many of the best hits.
 Arm = Callable[[str | None, int | None], Plan[Reply]]
@@ -24,13 +24,12 @@ def log_at(path: Path) -> ExperimentLog:
 
 
 def fits(search: Search, experiment: Experiment) -> bool:
-    """Tells whether the response is a page of ranked hits with ids, which is what an experiment measures."""
+    """Tells whether the response is a page of hits with ids, which is what an experiment measures."""
     view = search.view
     # A sort by score only breaks the ranking's ties. An interleaved page has new scores, and the cluster cannot log it.
-    if experiment.type == "interleave" and (view.sort or "ubi" in view.features):
+    if experiment.type == "interleave" and not view.sorted_by and (view.sort or "ubi" in view.features):
         return False
-    is_ranked = all(key in BY_SCORE for key in view.sort[:1]) and view.search_after is None and view.scroll is None
-    return is_ranked and view.size > 0 and not view.hides_ids
+    return view.search_after is None and view.scroll is None and view.size > 0 and not view.hides_ids
 
 
 def unit_of(search: Search) -> str:
@@ -51,6 +50,7 @@ class Trial:
     search: Search
     key: str | None
     arm: Arm
+    usual: str  # what answers where there is no experiment
     _allowed: bool = True
 
     def run(self) -> Plan[Reply]:
@@ -58,6 +58,8 @@ class Trial:
         if experiment.type == "split" and not self.key:
             return _named((yield from self.arm(experiment.arms[0], None)), experiment.arms[0])
         method = {"shadow": self._shadow, "split": self._split, "interleave": self._interleave}[experiment.type]
+        if self.search.view.sorted_by and experiment.type != "split":
+            method = self._apart
         reply, profile = yield from method(search_id)
         if _is_denied(reply):
             return reply
@@ -68,10 +70,12 @@ class Trial:
             reply = replace(reply, body=reply.body | {"fusion": reply.body.get("fusion", {}) | block})
         return replace(reply, headers={**(reply.headers or {}), PROFILE_HEADER: profile, SEARCH_ID_HEADER: search_id})
 
-    def _timed(self, profile: str, runs: dict[str, ArmRun], best: int | None = None) -> Plan[Reply]:
+    def _timed(
+        self, profile: str, runs: dict[str, ArmRun], best: int | None = None, is_usual: bool = False
+    ) -> Plan[Reply]:
         started = time.perf_counter()
         runs[profile] = ArmRun(profile, 0, error="connection_exception")  # stands if the driver gives up
-        reply = yield from self.arm(profile, best)
+        reply = yield from self.arm(None if is_usual else profile, best)
         if _is_denied(reply):
             self._allowed = False
         runs[profile] = _run_of(profile, (time.perf_counter() - started) * 1000, reply)
@@ -80,8 +84,9 @@ class Trial:
     def _log(self, search_id: str, answered: str | None, runs: dict[str, ArmRun], **more: object) -> None:
         if not self._allowed:
             return
-        text = self.search.text
-        about: Json = {"key": self.key, "query": text and text.words, "start": self.search.view.start, **more}
+        text, view = self.search.text, self.search.view
+        about: Json = {"key": self.key, "query": text and text.words, "start": view.start, **more}
+        about["is_sorted"] = bool(view.sorted_by)
         record = search_record(self.experiment, search_id, answered=answered, arms=runs.values(), **about)
         log_at(self.experiment.log).write(record)
 
@@ -92,6 +97,14 @@ class Trial:
             return (yield from self._timed(profile, runs)), profile
         finally:
             self._log(search_id, profile, runs)
+
+    def _apart(self, search_id: str) -> Plan[tuple[Reply, str]]:
+        """Sorted pages have no ranking to compare, so the search is answered as usual, and only counted."""
+        runs: dict[str, ArmRun] = {}
+        try:
+            return (yield from self._timed(self.usual, runs, is_usual=True)), self.usual
+        finally:
+            self._log(search_id, self.usual, runs)
 
     def _shadow(self, search_id: str) -> Plan[tuple[Reply, str]]:
         control, other = self.experiment.arms
@@ -164,11 +177,13 @@ def _run_of(profile: str, ms: float, reply: Reply) -> ArmRun:
     """Describes an answer, and says why if it is not the ranking that the profile stands for."""
     if not reply.ok:
         return ArmRun(profile, ms, error=reply.cause["type"])
-    outcome, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
-    hits = tuple((hit["_index"], hit["_id"]) for hit in reply.body["hits"]["hits"])
+    outcome, reason = outcome_in(reply)
+    page = reply.body["hits"]["hits"]
+    hits = tuple((hit["_index"], hit["_id"]) for hit in page)
+    by_meaning = bool(page) and all(MEANING in hit.get("matched_queries", ()) for hit in page)
     degraded = reason if outcome == "degraded" and "failed_legs" in reply.body.get("fusion", {}) else None
     forwarded = reason if outcome == "forwarded" and reason != "native" else None
-    return ArmRun(profile, ms, _total(reply.body), hits, degraded=degraded, forwarded=forwarded)
+    return ArmRun(profile, ms, _total(reply.body), hits, degraded=degraded, forwarded=forwarded, by_meaning=by_meaning)
 
 
 def _total(response: Json) -> int | None:

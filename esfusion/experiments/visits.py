@@ -65,7 +65,7 @@ def visits(records: Iterable[Record], oddities: Oddities) -> Iterator[Visit]:
 
 def shown_on(search: LoggedSearch) -> Sequence[Document]:
     """Returns the page that the user got."""
-    if search.type != "interleave":
+    if search.type != "interleave" or search.is_sorted:
         return next((arm.hits for arm in search.arms if arm.profile == search.answered), ())
     if any(arm.error for arm in search.arms):
         # The other arm answered alone. Its hits are logged from the first page on.

@@ -23,10 +23,11 @@ from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
 from esfusion.relevance.compare.arms import Arms
 from esfusion.relevance.compare.comparison import compare
-from esfusion.relevance.compare.verdict import Comparison
+from esfusion.relevance.compare.summary import Comparison
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
+from esfusion.relevance.inputs.source import Source
 from esfusion.wire import Json, dumps
 
 INDEX = "esfusion-demo"
@@ -48,6 +49,7 @@ EXAMPLES = {
     "Ratcliff Obershelp": "difflib.SequenceMatcher",
     "reciprocals": "statistics.harmonic_mean",
 }
+_SOURCE = Source(["The grades are model-labelled, and were written before any ranking was seen."])
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,8 @@ class Demo:
         """Ours against the engine's fusion, as `compat` copies it: the engine cannot reach a vector index."""
         vectors = self.embedder.embed(list(JUDGMENTS))
         queries = [Query(text, text, vector) for text, vector in zip(JUDGMENTS, vectors, strict=True)]
-        arms = Arms(self.cluster, INDEX, Searches(self.fields), ["compat", PROFILE], queries)
-        return compare(arms, Dataset(queries, JUDGMENTS))
+        arms = Arms(self.cluster, INDEX, Searches(self.fields), {"compat": "compat", PROFILE: PROFILE}, queries)
+        return compare(arms, Dataset(queries, JUDGMENTS, source=_SOURCE))
 
     def proxy_config(self, port: int) -> Config:
         """Returns the config of a proxy for the index. It lends its callers none of the user's credentials."""

@@ -1,4 +1,4 @@
-"""Models over HTTP: embeddings in OpenAI's format, and reranking in Cohere's or Text Embeddings Inference's (TEI)."""
+"""Models over HTTP: OpenAI's embeddings and chat, and the reranking of Cohere or Text Embeddings Inference (TEI)."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import urllib3
 
 from esfusion import forks
-from esfusion.config.models import EmbedderSpec, ModelSpec, RerankerSpec
+from esfusion.config.models import EmbedderSpec, JudgeSpec, ModelSpec, RerankerSpec
 from esfusion.models.base import BATCH, SMALL_BATCH, Busy, Failure, TimeLeft
 from esfusion.wire import JSON, dumps, loads
 
@@ -171,6 +171,22 @@ class RerankService(_Service):
             answer = self._post({"query": query, "texts": part, "truncate": True}, time_left)
             scores += _in_order(answer, [], "score", len(part), "`format`")
         return scores
+
+
+class ChatService(_Service):
+    retries_unasked = True
+
+    def __init__(self, spec: JudgeSpec) -> None:
+        super().__init__(spec, "chat/completions", "`model` and `options`")
+        self._options = loads(spec.options.encode())
+
+    def reply(self, instructions: str, message: str, time_left: TimeLeft) -> Any:
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": message}]
+        answer = self._post({**self._model, **self._options, "messages": messages}, time_left, waits=False)
+        try:
+            return answer["choices"][0]["message"].get("content")
+        except (AttributeError, LookupError, TypeError):
+            raise Failure("did not answer with a chat completion; check `url`") from None
 
 
 def _in_order(answer: Any, places: list[str], key: str, count: int, setting: str) -> list[Any]:

@@ -1,13 +1,14 @@
 """Writes a page as one HTML file that needs nothing else."""
 
 import os
-import tempfile
 from collections.abc import Iterable
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 
 from esfusion.errors import EsfusionError
 from esfusion.pages.markup import Markup, tag
+from esfusion.writing import write_atomically
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -38,13 +39,5 @@ def check_page_path(path: Path) -> None:
 def write_page(path: Path, title: str, body: Iterable[Markup], style: str = "") -> None:
     """Writes the page, with `style` after the shared styles. An older file is replaced only by a whole new one."""
     check_page_path(path)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".esfusion-", dir=path.parent) as scratch:
-            draft = Path(scratch, "page")
-            with draft.open("w", encoding="utf-8", errors="replace") as file:
-                file.write(f"{_HEAD}{tag('title', title)}\n<style>\n{shared_style()}{style}</style>\n</head>\n<body>\n")
-                file.writelines(f"{part}\n" for part in body)
-                file.write("</body>\n</html>\n")
-            draft.replace(path)
-    except OSError as error:
-        raise EsfusionError(f"cannot write {path}: {error.strerror}") from error
+    head = f"{_HEAD}{tag('title', title)}\n<style>\n{shared_style()}{style}</style>\n</head>\n<body>"
+    write_atomically(path, (f"{part}\n".encode(errors="replace") for part in chain([head], body, ["</body>\n</html>"])))

@@ -9,11 +9,11 @@ from esfusion.drive import drive
 from esfusion.relevance.inputs.searches import Hit, Searches
 from esfusion.relevance.native import NativeSearcher
 from esfusion.request.parse import syntax_of
-from esfusion.responses import gap_in
+from esfusion.responses import outcome_in
 from esfusion.routing.answer import plan_search
 from esfusion.routing.call import Call, Forwarded
-from esfusion.routing.decide import DEGRADED, FORWARDED
-from esfusion.routing.plans import Prepared, prepare
+from esfusion.routing.decide import FORWARDED
+from esfusion.routing.plans import Prepared, prepare, shortfall
 from esfusion.wire import OUTCOME_HEADER, Json, Reply, dumps, loads
 
 
@@ -62,18 +62,13 @@ class Server:
         return replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})
 
     def _read(self, reply: Reply, milliseconds: float) -> Answer:
-        if not reply.ok:
-            return Answer(error=reply.cause["reason"])
-        kind, _, reason = (reply.headers or {}).get(OUTCOME_HEADER, "").partition("; reason=")
-        response = loads(dumps(reply.body))  # sources may have been left as bytes
-        if gap := gap_in(response, self.index):
-            return Answer(error=gap)
-        if kind == "degraded":
-            causes = [cause["reason"] for cause in response.get("fusion", {}).get("errors", {}).values()]
-            return Answer(error=": ".join([f"it was degraded, since {DEGRADED[reason]}", *causes[:1]]))
+        reply = replace(reply, body=loads(dumps(reply.body)))  # sources may have been left as bytes
+        if error := shortfall(reply):
+            return Answer(error=error)
+        kind, reason = outcome_in(reply)
         why = FORWARDED[reason] if kind == "forwarded" and reason != "native" else None
         # Without its pipeline, OpenSearch's `hybrid` query returns a document once for each leg.
         hits: dict[tuple[str, str], Hit] = {}
-        for hit in map(self._searches.hit, response["hits"]["hits"]):
+        for hit in map(self._searches.hit, reply.body["hits"]["hits"]):
             hits.setdefault((hit.index_name, hit.id), hit)
         return Answer(list(hits.values()), milliseconds, forwarded=why)

@@ -56,6 +56,12 @@ class View:
     def size(self) -> int:
         return 10 if self.stated_size is None else self.stated_size
 
+    @property
+    def sorted_by(self) -> str | None:
+        """The field that it sorts by first, or None if it is ranked by score."""
+        first = self.sort[0] if self.sort else "_score"
+        return None if first in BY_SCORE else str(next(iter(first), "") if isinstance(first, dict) else first)
+
     def part(self, *keys: str) -> Json:
         """Returns these keys of the request, for a search that is made on its behalf."""
         return {key: self.rest[key] for key in keys if key in self.rest}

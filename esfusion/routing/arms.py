@@ -9,6 +9,7 @@ from esfusion.request.parse import Parsed, check_size
 from esfusion.request.search import Search
 from esfusion.routing.answer import answer, search_as_it_is
 from esfusion.routing.call import Call, Forwarded, Outcome, Planned, as_reply
+from esfusion.routing.decide import chosen_profile
 from esfusion.routing.plans import prepare
 from esfusion.search.index_info import NothingToSearch
 from esfusion.wire import Json, Plan, Refused, Reply, dumps
@@ -40,11 +41,11 @@ def plan_trial(call: Call, request: Parsed, search: Search) -> Planned:
         # A text search's native form is the one that it came in.
         return _arm(armed, body, natively=mode == "native" and search.syntax != "text" and not search.boosts)
 
-    if fits(search, experiment):
-        return Trial(experiment, search, key, arm).run()
+    if fits(search, experiment) and (key or experiment.type != "split" or not search.view.sorted_by):
+        return Trial(experiment, search, key, arm, chosen_profile(call, request, None).name).run()
     if not (key and experiment.type == "split"):
         return None
-    # A user who sorts or counts what the arm has found, or gets its facets, must not lose those hits.
+    # A user who scrolls or counts what the arm has found, or gets its facets, must not lose those hits.
     armed = replace(call, client_choice=experiment.arm_for(key))
     return (
         answer(armed, armed.parse(request.given)) if search.syntax == "text" else unmeasured(arm, armed.client_choice)

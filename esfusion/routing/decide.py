@@ -48,7 +48,7 @@ _UNSUPPORTED = {
 
 def forward_at_once(call: Call, request: Parsed) -> Outcome | None:
     """Says why a search is the cluster's to answer, if that is plain without any look-up."""
-    profile = _profile(call, request, None)
+    profile = chosen_profile(call, request, None)
     reason = _reason_to_forward(call, request, profile)
     if reason and request.choices.own and profile.mode == "own" and request.has_min_score:
         why = f"it may be meant for the scores of the profile {profile.name}, and nothing is fused"
@@ -58,7 +58,7 @@ def forward_at_once(call: Call, request: Parsed) -> Outcome | None:
 
 def decide(call: Call, request: Parsed, search: Search, index: IndexInfo) -> Profile | Outcome:
     """Returns the profile that fuses a search, or why the cluster answers it. Raises what stands in the way."""
-    profile = _profile(call, request, index)
+    profile = chosen_profile(call, request, index)
     if reason := _reason_to_forward(call, request, profile):
         return Outcome("forwarded", reason)
     # Which profile a `hybrid` query gets, and what `compat` does with it, are both in its pipeline.
@@ -94,7 +94,7 @@ def after_failure(
 
     A request that chose its profile gets that or the error. Any other profile must not break a search that worked.
     """
-    profile = _profile(call, request, index)
+    profile = chosen_profile(call, request, index)
     if reason := _reason_to_forward(call, request, profile):
         return Outcome("forwarded", reason)
     if request.syntax == "text":
@@ -112,7 +112,7 @@ def after_failure(
     return Outcome("forwarded", error.reason if isinstance(error, Unsupported) else "unsupported", error)
 
 
-def _profile(call: Call, request: Parsed, index: IndexInfo | None) -> Profile:
+def chosen_profile(call: Call, request: Parsed, index: IndexInfo | None) -> Profile:
     if request.syntax != "hybrid" or request.choices.name_a_profile:
         return request.choices.profile(call.config, "compat" if request.syntax in ("retriever", "rank") else "auto")
     if not index:  # the choices adjust a default that is not known yet

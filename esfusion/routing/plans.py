@@ -15,8 +15,10 @@ from esfusion.ranking.recording import Documents, Recording
 from esfusion.request.body import Body, read_body
 from esfusion.request.search import Compound, Leg, Search
 from esfusion.request.view import read_view
-from esfusion.routing.answer import hiding_vectors, look_up_index, plan_search
+from esfusion.responses import gap_in, outcome_in
+from esfusion.routing.answer import hiding_vectors, look_up_index, plan_search, search_as_it_is
 from esfusion.routing.call import Call, Forwarded, as_reply
+from esfusion.routing.decide import DEGRADED
 from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.pipelines import native_body
 from esfusion.search.plan import run_job
@@ -24,7 +26,7 @@ from esfusion.search.query_vectors import QueryVectors
 from esfusion.search.record import record_job
 from esfusion.search.session import Job
 from esfusion.search.trips import make_job
-from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, loads, path_to
+from esfusion.wire import Json, Plan, Refused, Reply, dumps, loads
 
 _AFTER_FUSION = {"sort", "search_after", "collapse", "rescore", "min_score", "post_filter", "slice"}
 
@@ -101,19 +103,33 @@ def prepare(call: Call, body: Json) -> Plan[Prepared]:
     return Prepared(hiding_vectors(search, index), index, call.config, request.rule)
 
 
-def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:
-    """Returns the response that an application gets if it chooses this `fusion`: a profile's name, or settings.
+def answered(call: Call, body: Json) -> Plan[Reply]:
+    """Returns the reply that an application gets, apart from any experiment. Its header tells what became of it."""
+    call, raw = replace(call, config=replace(call.config, experiments={})), dumps(body)
+    plan = plan_search(call, raw)
+    answer = (yield from plan) if plan else call.forward_unread(raw)
+    reply = (yield from search_as_it_is(call, answer)) if isinstance(answer, Forwarded) else answer
+    return replace(reply, body=_decoded(reply.body))
 
-    A search that chooses its profile takes part in no experiment, and is never forwarded because fusion failed.
-    """
-    plan = plan_search(call, dumps(body | {"fusion": fusion}))
-    assert plan  # a search with a `fusion` always concerns esfusion
-    answer = yield from plan
-    if isinstance(answer, Forwarded):
-        answer = yield from ask(Request("POST", path_to(call.target, "_search"), answer.params, answer.body))
-    if not answer.ok:
-        raise Refused(answer)
-    return _decoded(answer.body)
+
+def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:
+    """Returns the response to a search that chooses this `fusion`, and so is never forwarded because fusion failed."""
+    reply = yield from answered(call, body | {"fusion": fusion})
+    if not reply.ok:
+        raise Refused(reply)
+    response: Json = reply.body
+    return response
+
+
+def shortfall(reply: Reply) -> str | None:
+    """Says why a reply is not the ranking that its profile stands for, or returns None if it is."""
+    if not reply.ok:
+        return str(reply.cause["reason"])
+    kind, reason = outcome_in(reply)
+    if (gap := gap_in(reply.body)) or kind != "degraded":
+        return gap
+    causes = [cause["reason"] for cause in reply.body.get("fusion", {}).get("errors", {}).values()]
+    return ": ".join([f"it was degraded, since {DEGRADED[reason]}", *causes[:1]])
 
 
 def reply_of(plan: Plan[Json]) -> Plan[Reply]:

@@ -11,6 +11,7 @@ from esfusion.ranking import explain
 from esfusion.ranking.fuse import Ranked
 from esfusion.request.queries import VECTOR_QUERIES, all_of, any_of, as_list, rewrite, without_inner_hits
 from esfusion.request.view import CONTEXT
+from esfusion.responses import MEANING
 from esfusion.search.legs import Candidates, LegSpec
 from esfusion.search.session import Job, Session, Stale, SubSearch, hits_by_key
 from esfusion.wire import Json, Plan
@@ -19,7 +20,6 @@ _OF_A_LEG = ("sort", "matched_queries", "fields", "_explanation", "_nearness")  
 _ABOVE_ALL = 1e30  # a score that puts some documents ahead of all other matches
 _HIGHEST = 1e38  # weights can take a fused score past float32
 _SPARES = 20
-MEANING = "esfusion.meaning"  # among the `matched_queries` of a hit that no word matches
 
 
 @dataclass(frozen=True, slots=True)

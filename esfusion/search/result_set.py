@@ -12,8 +12,9 @@ from esfusion.engines.documents import DocKey
 from esfusion.ranking.fuse import Ranked
 from esfusion.request.queries import all_of, any_of, without_inner_hits
 from esfusion.request.view import CONTEXT
+from esfusion.responses import MEANING
 from esfusion.search.legs import Candidates, LegResult, LegSpec
-from esfusion.search.page import MEANING, PageSpec, paged, words_to_highlight
+from esfusion.search.page import PageSpec, paged, words_to_highlight
 from esfusion.search.scale import scaled
 from esfusion.search.session import Job, Session, SubSearch, scored_hits
 from esfusion.search.trips import Trips

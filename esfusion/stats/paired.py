@@ -29,6 +29,10 @@ class Difference:
     def significant(self) -> bool:
         return self.p < ALPHA
 
+    def reversed(self) -> "Difference":
+        """Returns the baseline's scores less the ranker's."""
+        return Difference(-self.mean, -self.high, -self.low, self.losses, self.ties, self.wins, self.p)
+
 
 def interval(values: Sequence[float], least: float = 0.0) -> tuple[float, float, float]:
     """Returns the mean of values between `least` and 1, and its 95% confidence interval by Student's t."""
@@ -53,11 +57,6 @@ def difference(baseline: Sequence[float], scores: Sequence[float]) -> Difference
     # A few equal gains have no variance, and would pass for certainty. Chance alone gives them all one sign this often.
     by_chance = min(1.0, 2.0 ** (1 - min(wins + losses, 1000)))
     return Difference(*interval(gains, -1.0), wins, len(gains) - wins - losses, losses, max(p, by_chance))
-
-
-def against(baseline: Sequence[float], rankers: Mapping[str, Sequence[float]]) -> dict[str, Difference]:
-    """Compares each ranker with the baseline, and corrects p for their number by Holm's method."""
-    return corrected({name: difference(baseline, scores) for name, scores in rankers.items()})
 
 
 def corrected(differences: Mapping[str, Difference]) -> dict[str, Difference]:

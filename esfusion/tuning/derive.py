@@ -29,6 +29,7 @@ class Origin:
     index: str
     legs: Sequence[str] = ()
     is_text: bool = False  # the searches were text searches of the index's rule
+    is_to_be_served: bool = True  # or else a new config leaves the rule as it is
 
     @property
     def suits_the_rule(self) -> bool:
@@ -60,7 +61,7 @@ def derived_text(origin: Origin, out: Path, profile: str) -> str:
     upstream = origin.config.upstream
     if not origin.file or load_config(origin.file).upstream != upstream:
         _set(root, "upstream", _node(upstream[0] if len(upstream) == 1 else list(upstream)))
-    if origin.suits_the_rule:
+    if origin.suits_the_rule and origin.is_to_be_served:
         _give_profile(root, origin, profile)
     return str(yaml.serialize(root, allow_unicode=True, width=10**6))
 

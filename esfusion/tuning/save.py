@@ -3,10 +3,8 @@
 import hashlib
 import json
 import os
-import stat
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from esfusion.tuning.editing import with_profile
 from esfusion.tuning.study import Choice
 from esfusion.tuning.tune import TuningResult
 from esfusion.wire import Json
+from esfusion.writing import write_atomically
 
 
 def check_writable(out: Path, name: str) -> None:
@@ -34,7 +33,7 @@ def check_writable(out: Path, name: str) -> None:
 
 def chosen(outcome: TuningResult, texts: Iterable[str]) -> Choice:
     """Returns the outcome's choice. If it was fitted on these queries, it remembers them for `compare`."""
-    if outcome.name == outcome.attempts[0].name:  # the baseline won, so nothing was fitted
+    if not outcome.is_fitted:
         return outcome.choice
     return replace(outcome.choice, settings=outcome.choice.settings | {"fitted_on": fitted_on(texts)})
 
@@ -83,7 +82,7 @@ def serving_advice(out: Path, name: str, origin: Origin) -> list[str]:
     advice = []
     rules = yaml.safe_load(out.read_bytes()).get("rules")
     rules = [each for each in rules if isinstance(each, dict)] if isinstance(rules, list) else []
-    if not any(each.get("profile") == name for each in rules):
+    if origin.is_to_be_served and not any(each.get("profile") == name for each in rules):
         how = f'set `profile: {name}` in the first rule that covers {origin.index}, or send "fusion": "{name}"'
         advice.append(f"No rule in {out} names it. To serve it, {how}.")
     if rule and not any("embedder" in each for each in rules):
@@ -121,28 +120,6 @@ def _require_loadable(out: Path, name: str, settings: Json, text: str) -> None:
             why = str(error).replace(draft.name, str(out))
             problem = f"it would not load with profiles.{name}: {json.dumps(settings)}"
             raise EsfusionError(f"left {out} as it is, since {problem}. {why}") from None
-
-
-def write_atomically(path: Path, data: bytes, like: Path | None = None) -> None:
-    """Replaces a file in one step. It keeps its owner and mode, and a new one takes the mode of `like`."""
-    path = path.resolve()  # a link stays a link
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".esfusion-") as folder:
-            draft = Path(folder, path.name)
-            with draft.open("wb") as file:
-                file.write(data)
-                os.fsync(file.fileno())
-            if path.exists():
-                before = path.stat()
-                with suppress(PermissionError, AttributeError):  # only root can give a file away; Windows has no owners
-                    os.chown(draft, -1, before.st_gid)
-                    os.chown(draft, before.st_uid, -1)
-                draft.chmod(before.st_mode)
-            elif like:
-                draft.chmod(like.stat().st_mode | stat.S_IWUSR)
-            draft.replace(path)
-    except OSError as error:
-        raise EsfusionError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _edited(out: Path, name: str, settings: Json) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from esfusion.stats.paired import Difference, difference, interval
 from esfusion.tuning.record import Progress, require_relevant_hits
-from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Study
+from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Scores, Study
 from esfusion.wire import Json
 
 FOLDS = 5
@@ -38,7 +38,12 @@ class TuningResult:
     choice: Choice
     name: str
     attempts: list[FitScore]
-    verdict: str
+    scores: list[float]  # of the choice, on each query while it was held out
+    summary: str  # what the choice is, and why
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.name != self.attempts[0].name
 
 
 def folds_of(places: Places, seed: int) -> list[tuple[Places, Places]]:
@@ -62,8 +67,14 @@ def tune(
     order = np.concatenate([held_out for _, held_out in folds])
     best, best_scores = Choice(baseline), study.score(Choice(baseline), order)
     attempts = [FitScore(name, interval(best_scores.tolist()))]
+
+    def in_order(scores: Scores) -> list[float]:
+        return [float(score) for _, score in sorted(zip(order, scores, strict=True))]
+
     if why := _why_not_to_fit(study, places, FEWEST if baseline is AUTO else FEWEST_FOR_SETTINGS):
-        return TuningResult(Choice(baseline, failure=why), name, attempts, f"Keeping {name}: {why}")
+        return TuningResult(
+            Choice(baseline, failure=why), name, attempts, in_order(best_scores), f"Keeping {name}: {why}"
+        )
 
     grid = grid if count >= FEWEST_FOR_SETTINGS else []
     steps, done = len(grid) + 4 * FOLDS, 0
@@ -97,8 +108,7 @@ def tune(
         if accepted:
             best, best_scores, name = fit(places), scores, way
     progress(steps, steps)
-    gain = difference(study.score(Choice(baseline), order).tolist(), best_scores.tolist())
-    return TuningResult(best, name, attempts, _verdict(study, places, name, attempts, gain))
+    return TuningResult(best, name, attempts, in_order(best_scores), _summary(study, places, name, attempts[0].name))
 
 
 def _one_weight(study: Study, places: Places) -> Choice:
@@ -126,18 +136,14 @@ def _why_not_to_fit(study: Study, places: Places, fewest: int) -> str | None:
     return None
 
 
-def _verdict(study: Study, places: Places, name: str, attempts: list[FitScore], gain: Difference) -> str:
-    baseline = attempts[0].name
+def _summary(study: Study, places: Places, name: str, baseline: str) -> str:
     if name == baseline and len(places) < FEWEST_FOR_SETTINGS:
         return f"Keeping auto: these {len(places)} queries show no gain from weighing its legs otherwise."
     if name == baseline:
         return f"Keeping {name}: nothing that was fitted beats it on held-out queries."
-    span = f"95% interval {gain.low:+.4f} to {gain.high:+.4f}, n = {len(places):,}"
-    measured = f"nDCG@{study.cutoff} {gain.mean:+.4f} over {baseline} on held-out queries ({span})."
     if name != _ONE_WEIGHT:
-        return f"Using {name}: {measured}"
+        return f"Using {name}: of the ways to fit, it does best on held-out queries."
     leg, weight = study.fit_one_weight(places)
     direction, chance = "more" if weight.factor > 1 else "less", min(weight.certainty, 0.99)
     change = f"{leg} counts {weight.factor:.2f} times as much as under auto"
-    odds = f"It is {chance:.0%} likely that it should count {direction}"
-    return f"Using one weight: {change}. {odds}. That gave {measured}"
+    return f"Using one weight: {change}. It is {chance:.0%} likely that it should count {direction}."

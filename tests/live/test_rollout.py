@@ -55,6 +55,7 @@ def start(connect, engine, five, tmp_path_factory, capsys):
     def start(kind, arms=("lexical", "auto"), way="sync", url=engine.url, sample=1, **config):
         log = tmp_path_factory.mktemp("log") / "rollout.jsonl"
         experiment = {"type": kind, "index": five, "arms": list(arms), "log": str(log), "sample": sample}
+        experiment["log_query_text"] = config.pop("log_query_text", False)
         config |= {"rules": [RULE | {"profile": "lexical"}]} if "lexical" in arms else {}
         config |= {"experiments": {"rollout": experiment}}
         entry = connect(way, url, engine.is_opensearch, CONFIG | config, keep=way == "proxy")
@@ -96,7 +97,7 @@ def test_a_split_of_lexical_against_auto_counts_sales_and_empty_searches(start, 
     assert (report["winner"], report["oddities"]) == ("auto", {})
 
     page = open_page(tmp_path / "report.html")
-    expect(page.get_by_role("heading", level=1)).to_contain_text("Over 110 keys, auto beats lexical (")
+    expect(page.get_by_role("heading", level=1)).to_have_text("auto beats lexical")
     expect(page.get_by_role("row", name="purchase, auto")).to_contain_text(f"{sales['auto']:,.2f}")
     plot = page.get_by_role("figure", name="Change in purchase value per key")
     expect(plot).to_contain_text("Difference from lexical")
@@ -118,8 +119,6 @@ def test_only_the_sampled_keys_of_auto_get_its_hits_and_they_keep_them_when_they
 @pytest.mark.parametrize("kind", ["split", "shadow", "interleave"])
 def test_a_sort_by_score_is_measured_unless_pages_are_interleaved(start, kind):
     shop = start(kind)
-    for sort in (["price", "_score"], [{"_score": "asc"}]):
-        assert "search_id" not in shop.search({"query": match(), "sort": sort}, 0).get("fusion", {})
     for user, sort in enumerate((["_score", {"price": "asc"}], {"_score": "desc"})):
         response = shop.search({"query": match(), "sort": sort}, user)
         assert ("search_id" in response.get("fusion", {})) == (kind != "interleave")
@@ -127,6 +126,21 @@ def test_a_sort_by_score_is_measured_unless_pages_are_interleaved(start, kind):
     if kind == "split":
         shop.records = 2
         assert sum(arm["searches"] for arm in shop.report()["arms"].values()) == 2
+
+
+@pytest.mark.usually_on("opensearch")
+@pytest.mark.parametrize("kind", ["split", "shadow", "interleave"])
+def test_the_report_lists_queries_that_go_badly_also_from_sorted_searches(start, kind):
+    shop = start(kind, log_query_text=True)
+    for user in range(8):
+        for sort in ({}, {"sort": ["price"]}):
+            response = shop.search({"query": match("renard"), **sort}, user)
+        assert kind == "split" or not ids(response)  # as the rule's profile answers it
+    shop.records = 16
+    report = shop.report()
+    empty, by_meaning = (report["queries"][name][0] for name in ("no_result", "by_meaning_alone"))
+    assert (report["sorted_searches"], empty["query"], by_meaning["query"]) == (8, "renard", "renard")
+    assert empty["searches"]["lexical"] + by_meaning["searches"]["auto"] == (16 if kind == "split" else 24)
 
 
 @pytest.mark.usually_on("opensearch")
@@ -250,10 +264,18 @@ def test_the_page_holds_each_type_keeps_text_as_text_and_fits_a_phone(tmp_path, 
     expect(page.get_by_role("cell", name="0.000", exact=True)).to_have_count(1)
     expect(page.get_by_role("rowheader", name=MARKUP)).to_have_count(3)
     expect(page.get_by_role("img", name="Lead, as a share of the votes")).to_contain_text("By click")
-    assert (page.locator("img").count(), page.title()) == (0, "esfusion report: interleave-0, trial")
+    assert (page.locator("img").count(), page.title()) == (0, "esfusion report: trial, interleave-0")
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     heights = page.locator("svg text").evaluate_all("all => all.map(text => text.getBoundingClientRect().height)")
     assert min(heights) >= 11
+
+
+def test_without_a_winner_a_phone_shows_a_short_headline_and_what_a_key_is(tmp_path, open_page):
+    log = write_log(tmp_path / "split", *(shoppers(arm, 99, [5] * 40, 50) for arm in "ab"))
+    assert main(["report", log, "--html", str(tmp_path / "report.html")]) == 0
+    page = open_page(tmp_path / "report.html", width=400)
+    expect(page.locator("h1")).to_have_text("No winner")
+    expect(page.locator("header")).to_contain_text("A key is the id that your application sends for one user")
 
 
 def test_the_page_never_replaces_a_log(tmp_path, capsys):

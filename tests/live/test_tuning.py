@@ -15,9 +15,6 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
-from esfusion.errors import EsfusionError
-from esfusion.proxy.playground.forms import JudgedQuery
-from esfusion.proxy.playground.tuned import fit as playground_fit
 from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.queries import Query
@@ -152,16 +149,6 @@ def test_a_calibration_that_predicts_nothing_replaces_no_profile(command, tmp_pa
     (tmp_path / "out.yaml").write_text(SERVING)
     assert "no better than" in command("calibrate", "--judgments", tmp_path / "random", grade=None, status=2)
     assert (tmp_path / "out.yaml").read_text() == SERVING
-
-
-@ON_ONE_ENGINE
-def test_the_playground_offers_no_profile_from_a_fit_that_failed(engine, index):
-    cluster = Cluster(engine.url)
-    recorder = Recorder(cluster, index, Searches(read_fields(cluster, index)))
-    query = collection()[1][0]
-    recordings = recorder.record([Query("q", query["text"], query["vector"])], Documents(), lambda *_: None)
-    with pytest.raises(EsfusionError, match="too few"):
-        playground_fit(recordings, [JudgedQuery(query=query["text"], rankings={}, grades={'[null,"d0-0"]': 1})], 10, {})
 
 
 @ON_ONE_ENGINE
@@ -370,7 +357,7 @@ def by_chance(texts):
 
 
 @ON_ONE_ENGINE
-@pytest.mark.parametrize("way", ["tune", "calibrate", "playground"])
+@pytest.mark.parametrize("way", ["tune", "calibrate"])
 @pytest.mark.thorough
 def test_a_fit_keeps_the_rules_other_settings_and_is_made_on_its_vectors(engine, make_index, tmp_path, capsys, way):
     """The rule's own vectors are noise, and its profile searches the good ones."""
@@ -394,17 +381,9 @@ def test_a_fit_keeps_the_rules_other_settings_and_is_made_on_its_vectors(engine,
     texts = texts[: 32 if way == "calibrate" else 12]
     best = {text: ids(cluster.search(index, {"query": match(text), "fusion": nearest})) for text in texts}
 
-    if way == "playground":
-        grades = {text: {json.dumps([index, id]): 1 for id in best[text]} for text in texts}
-        judged = [{"query": text, "rankings": {}, "grades": grades[text]} for text in texts]
-        with running_proxy("--config", given) as proxy:
-            answer = http(proxy.url, "POST", "/_esfusion/ui/tune", {"index": index, "top": 10, "queries": judged})
-        config["profiles"] |= yaml.safe_load(answer["steps"][0][1])
-        out.write_text(yaml.safe_dump(config | {"rules": [config["rules"][0] | {"profile": "tuned"}]}))
-    else:
-        rows = [json.dumps({"query": text, "doc_id": id, "rating": 1}) for text in texts for id in best[text]]
-        (tmp_path / "j.jsonl").write_text("\n".join(rows))
-        assert main([*map(str, [way, tmp_path / "j.jsonl", "--index", index, "--config", given, "--out", out])]) == 0
+    rows = [json.dumps({"query": text, "doc_id": id, "rating": 1}) for text in texts for id in best[text]]
+    (tmp_path / "j.jsonl").write_text("\n".join(rows))
+    assert main([*map(str, [way, tmp_path / "j.jsonl", "--index", index, "--config", given, "--out", out])]) == 0
 
     served = load_config(out)
     profile = served.profiles[served.rule_for([index]).profile]

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import uuid
 from itertools import pairwise
 
 import pytest
@@ -13,18 +14,22 @@ import urllib3
 import yaml
 from playwright.sync_api import expect
 
+from esfusion.cli import main
+from esfusion.clients.cluster import Cluster
 from esfusion.config import Config
 from esfusion.config.file import load_config
 from esfusion.config.settings import read_config
+from esfusion.corpus.staging import delete_index
 from esfusion.fusion.combine import COMBINERS
 from esfusion.fusion.register import _BUILT_IN
 from esfusion.proxy.playground.calls import CALLS
 from esfusion.proxy.playground.routes import is_on
+from esfusion.proxy.playground.setting import setting_of
 from esfusion.proxy.playground.snippets import commands, steps_to_serve
 from esfusion.routing import Fuser
 from tests.entries import Failed, http
 from tests.indices import ids
-from tests.playground.using import AWKWARD, DOCS, MARKUP, UI, copied, exported, follow, names, searched, titles
+from tests.playground.using import AWKWARD, DOCS, MARKUP, UI, copied, exported, follow, names, searched, titles, type_in
 
 # The page is the same on every engine, so only the tests of what the proxy asks usually run on several.
 on_one_engine = pytest.mark.usually_on("opensearch")
@@ -39,7 +44,7 @@ def asked(proxy, index, **more):
 @on_both_kinds
 def test_the_columns_follow_the_controls_and_the_url_holds_them(page, proxy, index):
     page.goto(f"{proxy}{UI}/")
-    page.fill("#query", "fox")
+    type_in(page, "#query", "fox")
     expect(names(page, "fused")).to_have_text(titles(searched(proxy, index, "auto")))
     expect(names(page, "lexical")).to_have_text(titles(searched(proxy, index, "native")))
     expect(names(page, "vector")).to_have_text([MARKUP, *(f"Title {n}" for n in range(29, 20, -1))])
@@ -88,7 +93,7 @@ def test_a_late_answer_never_replaces_a_newer_one(page, proxy, tap):
     tap.before = lambda seen: b'"filler"' in seen.body and release.wait(20) and None
     with page.expect_request("**/search") as slow:
         page.goto(f"{proxy}{UI}#q=filler")
-    page.fill("#query", "vixen")
+    type_in(page, "#query", "vixen")
     expect(names(page, "lexical").first).to_have_text("Title 20")
     with page.expect_request_finished(lambda request: request == slow.value):
         release.set()
@@ -103,7 +108,7 @@ def test_while_the_cluster_hangs_the_page_says_so_and_nothing_acts_on_the_old_qu
     expect(names(page, "fused")).to_have_count(10)
     star, release = page.locator(".mark").first.bounding_box(), threading.Event()
     tap.before = lambda seen: release.wait(20) and None
-    page.fill("#query", "vixen")
+    type_in(page, "#query", "vixen")
     page.mouse.click(star["x"] + 10, star["y"] + 10)
     expect(page.locator("#waiting")).to_have_text("Searching…")
     expect(page.locator("#waiting")).to_have_css("opacity", "1")
@@ -127,7 +132,7 @@ def test_a_page_that_opens_in_an_outage_recovers_and_so_does_a_search(page, prox
     expect(page.locator("#connecting")).to_be_hidden()
 
     tap.before = lambda seen: DOWN
-    page.fill("#query", "vixen")
+    type_in(page, "#query", "vixen")
     expect(page.locator("#problem")).to_have_text("the cluster is down. Trying again…")
     tap.before = None
     page.clock.fast_forward(2000)
@@ -136,19 +141,63 @@ def test_a_page_that_opens_in_an_outage_recovers_and_so_does_a_search(page, prox
 
 
 @on_both_kinds
-def test_a_degraded_search_is_shown_as_the_proxy_answers_it_and_is_not_judged(page, serve, index):
+def test_a_degraded_search_is_shown_as_the_proxy_answers_it_is_not_judged_and_recovers(page, serve, index):
     proxy = serve(embedders={"secret-embedder": {"function": "tests.embedders:origin"}})
     answer = searched(proxy, index, text="broken fox")
     assert answer["fusion"]["failed_legs"] == ["knn"]
     page.goto(f"{proxy}{UI}#q=broken+fox&native=1")
     expect(names(page, "fused")).to_have_text(titles(answer))
     expect(names(page, "lexical")).to_have_text(titles(answer))
-    expect(page.locator(".column.fused .problem")).to_contain_text("Degraded: the proxy answers without knn")
+    expect(page.locator(".column.fused .problem")).to_contain_text("degraded, since the embedder is down")
     expect(page.locator(".column.vector .problem")).to_contain_text("Failed")
     page.locator(".column.fused summary").first.click()
     expect(page.locator("details[open] tr.lexical td").first).to_have_text("1")
     with pytest.raises(Failed, match="cannot be judged"):
         http(proxy, "POST", f"{UI}/pool", {"index": index, "query": "broken fox", "top": 5})
+    serve()
+    expect(page.locator(".column .problem")).to_have_count(0)
+    expect(names(page, "vector")).to_have_count(10)
+
+
+@on_one_engine
+def test_under_a_rule_that_serves_lexical_the_page_shows_that_list_and_says_why(page, serve, index):
+    proxy = serve({"profile": "lexical"})
+    page.goto(f"{proxy}{UI}#q=fox")
+    expect(page.locator(".column.fused .problem")).to_contain_text("the rule has the profile lexical")
+    expect(names(page, "fused")).to_have_text(titles(searched(proxy, index)))
+    page.select_option("#method", "profile:auto")
+    expect(page.locator(".column.fused .problem")).to_have_count(0)
+    expect(names(page, "fused")).to_have_text(titles(searched(proxy, index, "auto")))
+
+
+@on_one_engine
+def test_after_the_demo_the_page_opens_on_the_users_own_index(page, proxy, index):
+    page.goto(proxy + UI)
+    page.evaluate(
+        "name => localStorage.setItem(name, '{\"grade\": 1}')", 'esfusion grade ["esfusion-demo","q",null,"1"]'
+    )
+    for fragment in ("", "#view=judgments", "#index=esfusion-demo&q=fox"):
+        page.goto("about:blank")
+        page.goto(proxy + UI + fragment)
+        expect(page.locator("#index")).to_have_value(index)
+
+
+@on_one_engine
+def test_the_title_is_the_field_that_load_was_given(page, serve, engine, tmp_path):
+    (table := tmp_path / "wares.csv").write_text("id,label,name,text\n7,Fox mask,ACME,A mask of a fox.\n")
+    name = f"test-titled-{uuid.uuid4().hex[:8]}"
+    proxy = serve({"index": name, "text_fields": ["text"], "vector_field": "embedding"})
+    rule = {"index": name, "text_fields": ["text"], "vector_field": "embedding", "embedder": "e"}
+    config = {"upstream": engine.url, "embedders": {"e": {"function": "tests.embedders:near_origin"}}, "rules": [rule]}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    assert (
+        main(["load", str(table), "--index", name, "--title-field", "label", "--config", str(tmp_path / "c.yaml")]) == 0
+    )
+    try:
+        page.goto(f"{proxy}{UI}#q=fox")
+        expect(page.locator(".name")).to_have_text(["Fox mask"] * 3)
+    finally:
+        delete_index(Cluster(engine.url), name)
 
 
 @on_one_engine
@@ -194,9 +243,9 @@ def test_each_leg_shows_its_weight_and_under_auto_why(page, proxy, index):
     page.goto(f"{proxy}{UI}#q=fox")
     legs = searched(proxy, index, {"profile": "auto", "explain": True})["fusion"]["legs"]
     expect(page.locator(".weight")).to_have_text([f"Weight {round(leg['weight'], 2):g}: {leg['why']}." for leg in legs])
-    page.fill("#query", "XK-4711")
+    type_in(page, "#query", "XK-4711")
     expect(page.locator(".column.fused .top")).to_contain_text("The query is a code")
-    page.fill("#query", "fox")
+    type_in(page, "#query", "fox")
     page.press("#query", "Enter")
     page.select_option("#method", "profile:secret-profile")
     expect(page.locator(".weight")).to_have_text(["Weight 2", "Weight 1"])
@@ -207,7 +256,7 @@ def test_back_goes_to_the_previous_search_and_not_to_each_letter(page, proxy):
     page.goto(proxy + UI)
     for text in ("fo", "fox", "vix", "vixen"):
         with page.expect_response("**/search"):
-            page.fill("#query", text)
+            type_in(page, "#query", text)
     expect(names(page, "lexical").first).to_have_text("Title 20")
     page.go_back()
     expect(page.locator("#query")).to_have_value("fox")
@@ -248,7 +297,7 @@ def test_a_title_is_set_apart_though_only_the_body_is_searched(page, serve, engi
 @on_one_engine
 def test_the_copied_curl_and_python_give_the_fused_column(page, proxy):
     page.goto(f"{proxy}{UI}#method=combmnz&normalize=zscore&lexical=0.4&vector=1&depth=15")
-    page.fill("#query", AWKWARD)
+    type_in(page, "#query", AWKWARD)
     expect(names(page, "fused")).to_have_count(10)
     shown, code = names(page, "fused").all_text_contents(), {}
     for name in ("curl", "python"):
@@ -281,14 +330,16 @@ def test_the_demo_gets_a_whole_config_and_a_remote_visitor_no_path_or_address(tm
     rule = {"index": "docs", "text_fields": ["text"], "vector_field": "vec", "embedder": "mini"}
     given = {"embedders": {"mini": {"model": "Xenova/all-MiniLM-L6-v2"}}, "rules": [rule]}
     file = tmp_path / "config.yaml"
-    file.write_text(steps_to_serve(Fuser(read_config(given)).call("docs"), {"method": "rrf", "k": 3}, "mine")[0].code)
+    file.write_text(
+        steps_to_serve(setting_of(Fuser(read_config(given)).call("docs"), {"method": "rrf", "k": 3}), "mine")[0].code
+    )
     config = load_config(file)
     assert config.profiles[config.rules[0].profile].rule.k == 3
     assert config.rules[0].text == read_config(given).rules[0].text
 
     file.write_text(yaml.safe_dump(given | {"listen": "0.0.0.0:9201", "upstream": "http://inner.example:9200"}))
     call = Fuser(load_config(file)).call("docs")
-    told = str([commands(call, 5), steps_to_serve(call, {"method": "rrf"}, "mine")])
+    told = str([commands(call, {}, 5), steps_to_serve(setting_of(call, {"method": "rrf"}), "mine")])
     assert "config.yaml" in told
     assert not re.search(f"inner|{tmp_path}", told)
 
@@ -331,7 +382,7 @@ def test_a_visitor_whom_the_cluster_refuses_learns_nothing_of_the_config(proxy, 
         assert setup.status == 401 if status == 401 else setup.json() == {"indices": []}
         assert not re.search(f"secret|{index}", (search.data + setup.data).decode())
         judged = {"top": 5, "queries": [{"query": "fox", "rankings": {}, "grades": {}}]}
-        forms = {"search": {"query": "fox"}, "pool": {"query": "fox", "top": 5}, "verdict": judged, "tune": judged}
+        forms = {"search": {"query": "fox"}, "pool": {"query": "fox", "top": 5}, "verdict": judged}
         forms |= {"commands": {"top": 5}, "import": {"name": "a.txt", "data": ""}, "workbook": {"judgments": []}}
         for name in CALLS:
             assert urllib3.request("POST", f"{proxy}{UI}/{name}", json=forms[name] | {"index": index}).status == status
@@ -390,12 +441,12 @@ def test_without_a_rule_the_page_shows_one_and_a_pattern_asks_for_the_index(page
     assert yaml.safe_load(page.inner_text("#no-rule pre")).keys() == {"embedders", "rules"}
     page.goto(serve({"index": f"{index}*"}) + UI)
     expect(page.locator("#index")).to_be_focused()
-    page.fill("#query", "fox")
+    type_in(page, "#query", "fox")
     expect(page.locator("#problem")).to_have_text("Name the index to search.")
-    page.fill("#index", f"{index}-none*")
+    type_in(page, "#index", f"{index}-none*")
     page.press("#index", "Enter")
     expect(page.locator("#problem")).to_contain_text("no index that this caller may search matches")
-    page.fill("#index", index)
+    type_in(page, "#index", index)
     page.press("#index", "Enter")
     expect(page.locator(".hit")).to_have_count(30)
 

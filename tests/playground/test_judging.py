@@ -1,4 +1,4 @@
-"""From a list of queries to grades, a verdict, a tuned profile and files."""
+"""From a list of queries to grades, a verdict, a config and files."""
 
 import asyncio
 import base64
@@ -9,19 +9,17 @@ import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import openpyxl
 import psutil
 import pytest
 from playwright.sync_api import expect
 
 from esfusion.cli import main
-from esfusion.config.file import load_config
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground import files
 from esfusion.proxy.playground.apart import run_apart
-from esfusion.proxy.playground.forms import Judgment, JudgmentsForm
-from esfusion.proxy.playground.verdict import verdict
+from esfusion.proxy.playground.forms import Judgment
+from esfusion.stats.wording import p_in_table
 from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.playground.using import (
@@ -34,63 +32,158 @@ from tests.playground.using import (
     exported,
     follow,
     grade,
+    paste,
     searched,
     start_grading,
     titles,
+    type_in,
 )
 
 on_one_engine = pytest.mark.usually_on("opensearch")
-# The embedder puts each near the last documents, which say vixen. Those are the ones that this visitor wants.
-QUERIES = [AWKWARD, *(f"fox{'.' * n}" for n in range(1, 12))]
-WANTED = {"Title 29": 2, "Title 28": 2, "Title 27": 1, "Title 26": 1}
-
-
-def wanted(title):
-    return WANTED.get(title, 0)
+QUERIES = [AWKWARD, *(f"fox{'.' * n}" for n in range(1, 9))]
 
 
 def choose(page, name, text):
     page.set_input_files("#file", {"name": name, "mimeType": "text/plain", "buffer": text})
 
 
-@pytest.mark.usually_on("opensearch")
-def test_from_a_list_of_queries_to_a_config_that_the_proxy_serves(
-    page, serve, process, index, tmp_path, monkeypatch, capsys
+def standings(page):
+    return sorted(row.split() for row in page.locator("#standings tbody tr").all_inner_texts())
+
+
+@on_one_engine
+@pytest.mark.parametrize("leader", ["vector", "engine fusion", "lexical"])
+def test_from_a_list_of_queries_to_the_config_that_serves_the_leader_and_a_command_that_agrees(
+    page, serve, process, index, tmp_path, monkeypatch, capsys, leader
 ):
     proxy = serve({"profile": "secret-profile"})
-    page.goto(proxy + UI)
+    pool = http(proxy, "POST", f"{UI}/pool", {"index": index, "query": "fox", "top": 5})
+    best = [pool["documents"][key]["title"] for key in pool["rankings"][leader]]
+    page.goto(f"{proxy}{UI}#q=vixen")
+    page.locator(".mark").first.click()  # a star, on a query that is not graded in full
     start_grading(page, QUERIES)
     for done, query in enumerate(QUERIES):
-        expect(page.locator("#done")).to_have_text(f"{done} of 12 queries done")
-        grade(page, query, wanted)
-        if done == 1:
-            expect(page.locator("#headline")).to_contain_text(re.compile("After 2 queries: vector leads.*be chance"))
-    expect(page.locator("#headline")).to_contain_text("After 12 queries: vector leads, and it beats lexical by")
-    scores = {
-        row.locator("th").inner_text(): row.locator("td").first.inner_text()
-        for row in page.locator("#standings tbody tr").all()
-    }
-    assert scores.keys() == {"lexical", "vector", "engine fusion", "auto", "secret-profile"}
+        expect(page.locator("#done")).to_have_text(f"{done} of 9 queries done")
+        expect(page.locator("#serving")).to_be_hidden()
+        grade(page, query, lambda title: (2, 2, 1, 1, 1)[best.index(title)] if title in best else 0)
+    expect(page.locator("#counted")).to_have_text("After 9 queries")
+    expect(page.locator("#serving")).to_be_visible()
+    expect(page.locator("#headline")).to_have_text(
+        re.compile(f"^{leader} (is better than|leads|and .* score the same)")
+    )
+    headline, reasons = page.inner_text("#headline"), page.locator("#reasons li").all_inner_texts()
+    shown = standings(page)
 
-    expect(page.locator("#tuned-steps li")).to_have_count(3)
-    follow(page, "#tuned-steps", process)
-    config = load_config(process.config_file)
-    assert config.rules[1].profile == "tuned"
-    weights = config.profiles["tuned"].stated["weights"]
-    assert weights["knn:vec"] > weights["lexical:text,title"]
-    assert titles(searched(proxy, index)) == titles(searched(proxy, index, dict(config.profiles["tuned"].stated)))
-    assert titles(searched(proxy, index)) != titles(searched(proxy, index, "secret-profile"))
-
-    # The commands run as they are printed, on the export as it is, and agree with the page.
+    # The command runs as it is printed, on the export as it is.
     page.click("#views [value=judgments]")
     downloaded(page, "#export", tmp_path)
     monkeypatch.chdir(tmp_path)
     compare, tune = (shlex.split(copied(page, page.locator("#commands li").nth(at)))[1:] for at in (0, 1))
     assert main([*compare, "--json"]) == 0
-    compared = json.loads(capsys.readouterr().out)["profiles"]
-    assert {name: f"{each['nDCG@5']:.3f}" for name, each in compared.items()}.items() <= scores.items()
-    assert main(tune) == 0
-    assert load_config("tuned.yaml").profiles["tuned"]
+    found = json.loads(capsys.readouterr().out)
+    assert (found["headline"], found["serve"], found["queries"], found["legs"]) == (headline, leader, 9, {})
+    assert found["reasons"] == [reason.replace("this page", "judgments.jsonl") for reason in reasons]
+    rows = []
+    for name, arm in found["profiles"].items():
+        gain = arm["difference"]
+        tested = (
+            f"{gain['mean']:+.4f} p {p_in_table(gain['p'])} {gain['wins']}/{gain['ties']}/{gain['losses']}"
+            if gain
+            else ""
+        )
+        rows.append(f"{name} {arm['nDCG@5']:.4f} {tested or 'today’s search'}".split())  # noqa: RUF001
+    assert sorted(rows) == shown
+    assert leader != "vector" or main(tune) == 0
+
+    page.click("#views [value=judge]")
+    expect(page.locator("#serving")).to_be_visible()
+    follow(page, "#serve-steps", process)
+    assert titles(searched(proxy, index))[:5] == best
+    page.reload()
+    expect(page.locator("#serve-steps")).to_contain_text("the config needs no change")
+    expect(page.locator("#done")).to_have_text("9 of 9 queries done")
+
+
+@pytest.mark.usually_on("opensearch", "elasticsearch")
+def test_engine_fusion_and_vector_rank_as_the_engine_does(proxy, index):
+    rankings = http(proxy, "POST", f"{UI}/pool", {"index": index, "query": "fox", "top": 10})["rankings"]
+    body = {"index": index, "query": "fox", "native": True, "fusion": {"depth": 100}}
+    lists = http(proxy, "POST", f"{UI}/search", body)["lists"]
+    assert rankings["vector"] == [hit["key"] for hit in lists["vector"][:10]]
+    scores = {hit["key"]: hit["score"] for hit in lists["native"]}
+    assert [scores[key] for key in rankings["engine fusion"]] == pytest.approx([*scores.values()][:10], abs=1e-3)
+
+
+@on_one_engine
+def test_the_box_takes_typing_pasted_columns_and_tab_and_a_double_enter_ends_one_query(page, proxy, tmp_path):
+    page.goto(f"{proxy}{UI}#view=judge")
+    type_in(page, "#list", "fox\nvixen")
+    expect(page.locator("#list")).to_have_value("fox\nvixen")
+    paste(page, "#list", "Query\tCount\nfox\t120\nvixen\t7\nfiller\t1\n")
+    page.keyboard.press("Tab")
+    expect(page.locator("#list-form .primary")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#done")).to_have_text("0 of 3 queries done")
+    expect(page.locator("#judged-query")).to_have_text("fox")
+    expect(page.locator("#pool li:focus")).to_be_visible()
+    page.wait_for_load_state("networkidle")
+    page.clock.install()
+    page.clock.pause_at(time.time() + 60)
+    page.keyboard.press("Enter")
+    expect(page.locator("#judged-query")).to_have_text("vixen")
+    expect(page.locator("#pool li:focus")).to_be_visible()
+    page.clock.run_for(90)
+    page.keyboard.press("Enter")
+    assert {row["query"] for row in exported(page, tmp_path)} == {"fox"}
+    page.clock.run_for(1000)
+    page.click("#rest")
+    expect(page.locator("#done")).to_have_text("2 of 3 queries done")
+
+
+@on_one_engine
+def test_after_the_index_is_lost_and_loaded_again_grading_goes_on_where_it_stopped(page, serve, engine, make_index):
+    old, new = (make_index(engine, DOCS, properties={"title": {"type": "text"}}) for _ in range(2))
+    http(engine.url, "PUT", f"/{old}/_alias/{(alias := f'{old}-alias')}")
+    page.goto(serve({"index": alias}) + UI)
+    start_grading(page, QUERIES[1:7])
+    for query in QUERIES[1:3]:
+        grade(page, query, lambda title: 1)
+    http(engine.url, "DELETE", f"/{old}/_alias/{alias}")
+    page.click("#views [value=judge]")
+    expect(page.locator("#no-pool")).to_contain_text("Trying again")
+    expect(page.locator("#done")).to_have_text("0 of 6 queries done")
+    http(engine.url, "PUT", f"/{new}/_alias/{alias}")
+    expect(page.locator("#done")).to_have_text("2 of 6 queries done")
+    expect(page.locator("#judged-query")).to_have_text(QUERIES[3])
+
+
+@on_one_engine
+def test_a_finished_list_says_why_it_is_open_again(page, proxy):
+    page.goto(proxy + UI)
+    start_grading(page, ["fox"])
+    grade(page, "fox", lambda title: 1)
+    expect(page.locator("#done")).to_have_text("1 of 1 query done")
+    page.goto(f"{proxy}{UI}#view=judge&method=rrf&k=200&lexical=1&vector=1&depth=22")
+    expect(page.locator("#reopened")).to_contain_text("New hits to grade in 1 query that you had graded")
+    expect(page.locator("#reopened")).to_contain_text("rrf")
+
+
+@on_one_engine
+def test_another_indexs_export_is_imported_only_after_a_warning_and_a_models_grades_stay_marked(page, proxy, tmp_path):
+    row = {"query": "fox", "index": "other", "doc_id": "d 0", "rating": 2, "labelled_by_model": "big"}
+    page.goto(f"{proxy}{UI}#view=judgments")
+    expect(page.locator("#commands li")).to_have_count(2)
+    choose(page, "theirs.jsonl", json.dumps(row).encode())  # the question is dismissed
+    expect(page.locator("#notice")).to_contain_text("Nothing was imported: theirs.jsonl has judgments about other")
+    expect(page.locator("#export")).to_be_disabled()
+    page.once("dialog", lambda dialog: dialog.accept())
+    choose(page, "theirs.jsonl", json.dumps(row).encode())
+    expect(page.locator("#notice")).to_contain_text("Read 1 query")
+    assert exported(page, tmp_path) == [{key: row[key] for key in row if key != "index"}]
+    page.click("#views [value=judge]")
+    expect(page.locator("#pool li:focus")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.locator("#reasons")).to_contain_text(re.compile(r"1 of the \d+ are model-labelled, by big"))
 
 
 @on_one_engine
@@ -132,7 +225,8 @@ def test_a_slip_is_mended_and_grading_goes_on_after_a_reload_or_an_outage(page, 
     expect(page.locator("#no-pool")).to_be_hidden()
     page.click("#rest")
     expect(page.locator("#done")).to_have_text("3 of 3 queries done")
-    expect(page.locator("#tuned-verdict")).to_contain_text("too few")
+    expect(page.locator("#serving")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
 
 
 @on_one_engine
@@ -177,6 +271,7 @@ def test_judgments_are_imported_listed_and_exported_and_stay_text(page, proxy, i
         csv.writer(file, delimiter=";").writerows([["Query", "Index", "Doc ID", "Rating"], *rows])
     page.goto(f"{proxy}{UI}#view=judgments")
     expect(page.locator("#index")).to_have_value(index)
+    page.once("dialog", lambda dialog: dialog.accept())
     page.set_input_files("#file", table)
     expect(page.locator("#notice")).to_have_text("Read 2 queries and 4 judgments from grades.csv.")
     lines = downloaded(page, "#export", tmp_path).read_text().splitlines()
@@ -227,33 +322,13 @@ def test_a_workbook_is_refused_if_it_would_change_an_id():
         files.workbook([Judgment("fox", " 1", 1)])
 
 
-@pytest.mark.parametrize(
-    ("count", "lexical", "auto", "headline"),
-    [
-        (8, "ba", "ab", "auto leads, and it beats lexical by 0.369 (p = 0.016)."),
-        (3, "ba", "ab", "auto leads, but a gain of 0.369 over lexical may be chance (p = 0.500)."),
-        (8, "ab", "ba", "lexical leads, and it beats auto and vector."),
-        (3, "ab", "ba", "lexical leads, but that may be chance."),
-        (8, "ab", "ab", "lexical and auto share the lead, and lexical beats vector."),
-        (8, "", "", "No ranking leads: they all score the same."),
-    ],
-)
-def test_the_headline_names_the_leader_and_how_sure_that_is(count, lexical, auto, headline):
-    query = {"query": "q", "rankings": {"lexical": [*lexical], "auto": [*auto], "vector": []}, "grades": {"a": 1}}
-    assert (
-        verdict(msgspec.convert({"index": "i", "top": 5, "queries": [query] * count}, JudgmentsForm))["headline"]
-        == headline
-    )
-
-
 @on_one_engine
 def test_one_call_can_ask_for_only_so_much(proxy, index):
     query = {"query": "fox", "rankings": {}, "grades": {}}
     for name, form, problem in [
         ("pool", {"query": "fox", "top": 11}, "<= 10"),
-        ("tune", {"top": 5, "queries": [query] * 501}, "<= 500"),
-        ("verdict", {"top": 5, "queries": [query]}, "needs the same rankings"),
-        ("tune", {"top": 5, "queries": [query | {"grades": {"d 1": 1}}]}, "an index and an id"),
+        ("verdict", {"top": 5, "queries": [query] * 501}, "<= 500"),
+        ("verdict", {"top": 5, "queries": [query]}, "no longer those that were pooled"),
         ("import", {"name": "a.txt", "data": base64.b64encode(bytes(2**21)).decode()}, "at most 2 MiB"),
     ]:
         with pytest.raises(Failed, match=problem):

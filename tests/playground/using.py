@@ -80,10 +80,23 @@ def exported(page, folder):
     return [json.loads(line) for line in downloaded(page, "#export", folder).read_text().splitlines()]
 
 
+def paste(page, box, text):
+    page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    page.click(box)
+    page.keyboard.press("Control+A")
+    page.keyboard.press("Control+V")
+
+
+def type_in(page, box, text):
+    page.click(box)
+    page.keyboard.press("Control+A")
+    page.keyboard.type(text)
+
+
 def start_grading(page, queries):
     page.click("#views [value=judge]")
-    page.fill("#list", "\n".join(queries))
-    page.press("#list", "Control+Enter")
+    paste(page, "#list", "\n".join(queries))
+    page.keyboard.press("Control+Enter")
 
 
 def grade(page, query, grade_of):
@@ -92,6 +105,8 @@ def grade(page, query, grade_of):
     expect(page.locator("#pool li:focus")).to_be_visible()
     grades = "".join(str(grade_of(title)) for title in page.locator("#pool h3").all_text_contents())
     keys = [*grades.rstrip("0"), "Enter"]
+    if keys == ["Enter"]:
+        page.wait_for_timeout(450)  # a visitor reads the hits first
     for key in keys:
         page.keyboard.press(key)
     return keys
@@ -114,5 +129,5 @@ def follow(page, steps, process):
             rules[int(number)] = rule.replace(old, code) if old else rule.replace("  index:", indented + "  index:")
             text = before + "rules:\n" + "".join(rules)
         process.config_file.write_text(text)
-    expect(page.locator(f"{steps} li").last).to_contain_text("send it SIGHUP")
+    expect(page.locator(steps)).to_contain_text("send it SIGHUP")
     assert process.takes(process.config_file.read_text()), process.log[-1]

@@ -39,6 +39,11 @@ def meaning(texts):
     return [[sum(parts) for parts in zip(*map(direction, text.split()), strict=True)] for text in texts]
 
 
+def mistaken(texts):
+    """Takes each kind of ware for the next."""
+    return meaning([NAMES[NAMES.index(text) + 1] if text in NAMES else text for text in texts])
+
+
 def mostly_down(texts):
     """Fails on 13 of the first 20 queries."""
     if texts[0] in QUERIES[:13]:
@@ -62,6 +67,7 @@ class Shop:
     name: str
     folder: Path
     connection: dict  # the config's keys that lead to the cluster
+    said: str = ""  # on stderr, by the last command
 
     @property
     def both(self):
@@ -97,6 +103,7 @@ class Shop:
         few_timings = patch.multiple("esfusion.tuning.latency", _WARM_UP=0, _TIMED=1)
         with few_timings, redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as errors:
             assert main(list(map(str, words))) == status, errors.getvalue()
+        self.said = errors.getvalue()
         return (errors if status else out).getvalue()
 
     def compare(self, data, *options, **more):

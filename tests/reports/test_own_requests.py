@@ -162,7 +162,6 @@ def test_tune_scores_what_the_cluster_and_the_proxy_answer(shop, engine, proxy, 
         ]
         assert [name, f"{fmean(scores):.4f}"] in [line.split()[:2] for line in printed.splitlines()]
     assert "Left out for lack of a kNN leg: 1 queries, such as '???'" in printed
-    assert yaml.safe_load(out.read_text())["rules"][0]["profile"] == "tuned"
 
 
 @pytest.mark.usually_on

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.playground.using import chromium
+from tests.playground.using import chromium, type_in
 from tests.reports.shop import ARABIC, NAMES, QUERIES
 
 FEW = QUERIES[:10]
@@ -67,7 +67,7 @@ class Pages:
 
     def test_each_hit_has_its_own_title_text_and_grade_though_two_indices_share_ids(self, report, shop):
         report.select_option("#right", label="knn alone")
-        report.fill("#find", NAMES[5])
+        type_in(report, "#find", NAMES[5])
         expect(report.locator("#query")).to_contain_text(NAMES[5])
         seen = {}
         for hit in report.locator(".hit").all():
@@ -95,13 +95,13 @@ class Pages:
 
     def test_find_ignores_accents_and_takes_words_in_any_order(self, report):
         for typed in ("cafe", "heat slabs", " SLABS  Café ", "اسود"):
-            report.fill("#find", typed)
+            type_in(report, "#find", typed)
             expect(report.locator("#list bdi")).to_have_text([QUERIES[typed == "اسود"]])
-        report.fill("#find", "heat waves")
+        type_in(report, "#find", "heat waves")
         expect(report.locator("#query")).to_have_text("No query matches.")
 
     def test_right_to_left_text_with_latin_words_reads_from_the_right(self, report):
-        report.fill("#find", "iphone")
+        type_in(report, "#find", "iphone")
         expect(report.locator("#query")).to_contain_text(ARABIC)
         for text in (report.locator("#query bdi"), report.locator("#list bdi")):
             places = [text.evaluate(PLACE_OF, word) for word in QUERIES[1].split()]
@@ -127,6 +127,9 @@ class Pages:
         result = compare(data, "--profiles", "lexical,words", "--cutoff", 3, config=config)
         assert result["headline"] == "13 of words's 20 searches failed (65%)"
         expect(page.locator(".evidence").first).to_contain_text("n = 7" if judged else "shares 100% of its hits")
+        expect(page.locator("#list button").first).to_contain_text("failed")
+        type_in(page, "#find", "failed")
+        expect(page.locator("#list button")).to_have_count(13)
         expect(page.locator("#tally")).to_contain_text("0 worse. Left out" if judged else "0 differ. Left out")
         expect(page.locator("#list button", has_text="failed")).to_have_count(13)
         assert result["most_different"] == []
@@ -137,26 +140,27 @@ class Pages:
     def test_when_the_baseline_wins_the_headline_names_it(self, compare, shop):
         config = shop.config(profiles={name: {"method": "rrf", "weights": each} for name, each in WEIGHTS.items()})
         result = compare(shop.judgments(queries=FEW), "--profiles", "meaning,lexical,words", config=config)
-        assert result["headline"] == "meaning is better than lexical and words"
+        assert result["headline"] == "meaning is better than lexical"
 
     @pytest.mark.usually_on  # only the secured cluster, since it is slow
     def test_tune_writes_a_page_and_compare_knows_the_queries_that_it_fitted_on(self, compare, page, shop):
         out, path = shop.save(".yaml"), shop.save(".html")
         printed = shop.run("tune", shop.judgments(queries=QUERIES[:32]), "--out", out, "--html", path)
         page.goto(path.as_uri())
-        expect(page.locator("h1")).to_have_text("Using fixed settings")
-        expect(page.locator("header")).to_contain_text("auto is better than lexical")
+        expect(page.locator("h1")).to_have_text("tuned is better than lexical")
+        expect(page.locator("#summary tr:has(td:text-is('yes')) th")).to_have_text(["fixed settings"])
+        assert "fitted_on" not in page.inner_text("body")
         for row in page.locator("#summary tr").all_inner_texts():
             assert row.split() in [line.split() for line in printed.splitlines()]
         expect(page.get_by_role("img", name="nDCG@10 against Median latency in ms")).to_contain_text("tuned")
-        expect(page.get_by_role("img", name="Gain in nDCG@10")).to_contain_text("auto over lexical")
+        expect(page.get_by_role("img", name="Gain in nDCG@10")).to_contain_text("tuned")
         assert_fits_a_phone(page)
 
         options = ("--profiles", "auto,tuned")
         seen = compare(shop.judgments(queries=FEW), *options, config=out)
-        assert seen["headline"] == "tuned was fitted on these queries, so they overstate its gain over auto"
+        assert seen["headline"] == "tuned was fitted on these queries, so they overstate its gain over lexical alone"
         others = compare(shop.judgments(queries=[f"one {name}" for name in NAMES[:10]]), *options, config=out)
-        assert (others["headline"], "fitted" in others["verdict"]) == ("tuned is better than auto", False)
+        assert (others["headline"], "fitted" in others["verdict"]) == ("tuned is better than lexical alone", False)
 
 
 @pytest.mark.usually_on("opensearch")

@@ -11,11 +11,14 @@ from tests.playground.using import UI, chromium, copied, exported, grade, new_pa
 from tests.security.secured import PASSWORD, RED_ONLY, THREE
 
 
-def test_a_visitor_explores_judges_and_tunes_with_no_more_than_their_own_rights(secured, proxy, tmp_path):
+def test_a_visitor_explores_and_judges_with_no_more_than_their_own_rights(secured, proxy, tmp_path):
     found = secured.admin("POST", f"/{RED_ONLY}/_search", {"size": 100})
     red, password = {hit["_id"] for hit in found["hits"]["hits"]}, PASSWORD.format("red")
     with chromium() as browser, new_page(browser, http_credentials={"username": "red", "password": password}) as page:
-        page.goto(f"{proxy.url}{UI}#q=fox&index={THREE}")
+        page.goto(f"{proxy.url}{UI}#q=fox")
+        expect(page.locator("#connecting")).to_be_hidden()
+        page.fill("#index", THREE)
+        page.press("#index", "Enter")
         expect(page.locator("#problem")).to_contain_text("unauthorized")
         page.fill("#index", RED_ONLY)
         page.press("#index", "Enter")
@@ -33,8 +36,7 @@ def test_a_visitor_explores_judges_and_tunes_with_no_more_than_their_own_rights(
         start_grading(page, ["fox", "river"])
         for query in ("fox", "river"):
             grade(page, query, lambda name: int(name in shown))
-        expect(page.locator("#headline")).to_contain_text("After 2 queries")
-        expect(page.locator("#tuned-verdict")).to_contain_text("too few")
+        expect(page.locator("#counted")).to_contain_text("After 2 queries")
         judgments = exported(page, tmp_path)
     assert {row["doc_id"] for row in judgments} <= red
     assert {row["index"] for row in judgments} == {THREE}

@@ -10,6 +10,7 @@ from esfusion.cli.printing import print_rows, printable, stdout
 from esfusion.cli.queries import prepare, read_data
 from esfusion.errors import needs_extra
 from esfusion.pages.plots import svg_file
+from esfusion.writing import write_atomically
 
 _QUANTILES: dict[str, Any] = {"uniform": "quantile", "gaussian": {"name": "quantile", "target": "gaussian"}}
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
-        from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice, write_atomically
+        from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice
 
     dataset = read_data(args, "train")
     check_writable(args.out, "calibrated")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from esfusion.cli.arguments import positive
 from esfusion.cli.printing import print_comparison, progress_bar, say
-from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.cli.queries import add_judge_arguments, add_query_arguments, graded_by_judge, prepare, read_data
 from esfusion.config import Config
 from esfusion.errors import EsfusionError
 from esfusion.relevance.compare.arms import Arms
 from esfusion.stats.metrics import METRICS
+from esfusion.wire import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     usual = "lexical and the rule's profile for a text search under a rule, and otherwise native,auto"
     add("--profiles", metavar="A,B", help=f"the first is the baseline (default {usual})")
+    about = "settings for one of --profiles that the config lacks; can be repeated"
+    add("--define", metavar="NAME=JSON", type=_definition, action="append", default=[], help=about)
+    add_judge_arguments(parser)
+    add("--fully-graded", action="store_true", help="leave out queries with a hit that has no grade")
     add("--cutoff", type=positive, default=10, metavar="N", help="hits to ask for and to score (default 10)")
     add("--metric", choices=METRICS[:-1], default=METRICS[0], help="the one that decides (default nDCG)")
     add("--group-by", metavar="FIELD", help="look for a kind of document that fusion buries")
@@ -36,6 +41,14 @@ def _score(text: str) -> float:
     return float(text)
 
 
+def _definition(text: str) -> tuple[str, Json]:
+    name, brace, rest = text.partition("={")
+    try:
+        return name.strip(), json.loads(brace[1:] + rest)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"""{text!r} is not like mine={{"method": "rrf", "k": 10}}""") from None
+
+
 def _served_by_rule(config: Config, index: str) -> str:
     """Returns the profile that fuses the text searches of an index's rule, or `auto` if none does yet."""
     rule = config.rule_for(index.split(","))
@@ -45,7 +58,7 @@ def _served_by_rule(config: Config, index: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     # These load SciPy, which `--help` should not wait for.
-    from esfusion.relevance.compare.comparison import compare
+    from esfusion.relevance.compare.comparison import compare, fully_graded
     from esfusion.relevance.compare.page import open_page
     from esfusion.relevance.compare.runs import run_files
 
@@ -53,13 +66,17 @@ def run(args: argparse.Namespace) -> int:
     if len(set(profiles)) < len(profiles):
         raise EsfusionError("--profiles names a profile twice. To compare one with itself, give it a second name")
     dataset = read_data(args)
-    if args.fail_below is not None and not dataset.judgments:
-        raise EsfusionError("--fail-below needs judgments")
+    if (args.fail_below is not None or args.fully_graded) and not (dataset.judgments or args.judge):
+        raise EsfusionError(f"{'--fully-graded' if args.fully_graded else '--fail-below'} needs judgments")
     cluster, dataset, searches = prepare(args, dataset, args.cutoff, args.group_by)
     if not profiles:
         is_text = searches.is_text(dataset.queries[0])
         profiles = ["lexical", _served_by_rule(cluster.config, args.index)] if is_text else ["native", "auto"]
-    arms = Arms(cluster, args.index, searches, profiles, dataset.queries)
+    arms = Arms(cluster, args.index, searches, {name: name for name in profiles} | dict(args.define), dataset.queries)
+    if args.judge:
+        dataset = graded_by_judge(args, dataset, arms)
+    if args.fully_graded:
+        dataset = fully_graded(arms, dataset)
 
     with ExitStack() as stack:
         listeners = [stack.enter_context(run_files(args.runs, arms.names))] if args.runs else []

@@ -104,7 +104,6 @@ def _print_summary(examples: list[Example]) -> None:
 def _compare(demo: Demo) -> None:
     comparison = demo.comparison()
     _heading(f"7. `esfusion compare` measures it on {comparison.queries} other queries")
-    print("Their judgments are model-labelled, and were written before any ranking was seen.")
     print("The profile compat ranks as the engine's own fusion does.")
     print()
     print_comparison(comparison)

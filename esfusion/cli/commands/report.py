@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from esfusion.cli.printing import print_rows, printable, stdout
+from esfusion.cli.printing import print_rows, print_verdict, printable, stdout
 from esfusion.errors import EsfusionError, choices
 from esfusion.experiments.feedback import event_name
 from esfusion.experiments.ubi import UbiEvent
@@ -41,14 +41,15 @@ def run(args: argparse.Namespace) -> int:
         raise EsfusionError(f"no experiment records in {', '.join(map(str, args.logs))}{_why_none(activity)}")
     _check_goal(args.goal, reports)
     notes = list(_notes(activity, strays, args))
+    newest_first = sorted(reports, key=lambda report: report.last or "", reverse=True)
     if args.html:
-        write_report_page(args.html, reports, notes)
+        write_report_page(args.html, newest_first, notes)
     if args.json:
         found = {"experiments": [each.as_json() for each in reports], "torn_lines": activity.logs.torn, "notes": notes}
         print(json.dumps(found, indent=2))
         return 0
     console = stdout()
-    for place, report in enumerate(reports):
+    for place, report in enumerate(newest_first):
         if place:
             console.out()
         _print_report(console, report)
@@ -87,7 +88,7 @@ def _notes(activity: Activity, strays: Sequence[UbiEvent], args: argparse.Namesp
 
 
 def _print_report(console: Console, report: "ExperimentReport") -> None:
-    from esfusion.experiments.report.tables import details, most_different, tables, title
+    from esfusion.experiments.report.tables import details, most_different, reasons, tables, title
 
     console.out(printable(title(report)), style="bold")
     for _, rows in tables(report):
@@ -97,6 +98,4 @@ def _print_report(console: Console, report: "ExperimentReport") -> None:
         lines += ["The searches that differ most, by rank-biased overlap:", *map(" ".join, searches)]
     for line in (*lines, *report.notes):
         console.out(printable(line))
-    console.out(printable(report.sentences[0]), style="bold")
-    for sentence in report.sentences[1:]:
-        console.out(printable(sentence))
+    print_verdict(report.headline, reasons(report))

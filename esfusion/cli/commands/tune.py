@@ -2,21 +2,29 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from esfusion.cli.arguments import positive
 from esfusion.cli.fitting import Recorded, add_fit_arguments, default_config_to_out, origin_of, record
 from esfusion.cli.outputs import plot_path
-from esfusion.cli.printing import print_rows, printable, progress_bar, stdout
-from esfusion.cli.queries import prepare, read_data
+from esfusion.cli.printing import print_rows, print_verdict, printable, progress_bar, stdout
+from esfusion.cli.queries import add_judge_arguments, graded_by_judge, prepare, read_data
 from esfusion.errors import EsfusionError, needs_extra
+from esfusion.pages.markup import bullets
+from esfusion.pages.page import write_page
 from esfusion.pages.plots import svg_file
+from esfusion.relevance.compare.arms import Arms
+from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.stats.metrics import ndcg
+from esfusion.wire import Json
+from esfusion.writing import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fit_arguments(parser, "tuned")
+    add_judge_arguments(parser)
     add = parser.add_argument
     add("--budget-ms", type=float, metavar="MS", help="leave out settings whose median search takes longer")
     feature = "a numeric field for `learned`; can be repeated"
@@ -30,25 +38,28 @@ def run(args: argparse.Namespace) -> int:
         import numpy as np
 
         from esfusion.ranking.recording import Documents
+        from esfusion.relevance.verdict import Contest, decide
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.latency import median_times, workload_of
-        from esfusion.tuning.report import TuningReport, tuning_plots
-        from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice, write_atomically
+        from esfusion.tuning.report import attempts_table, tuning_page, tuning_plots
+        from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study
         from esfusion.tuning.tune import tune
 
     dataset = read_data(args, "train")
-    if not dataset.judgments:
-        raise EsfusionError("tune needs judgments or clicks. From queries alone, see esfusion calibrate")
+    if not (dataset.judgments or args.judge):
+        raise EsfusionError("tune needs judgments, --judge or --clicks. From queries alone, see esfusion calibrate")
     check_writable(args.out, "tuned")
     default_config_to_out(args)
     recorded = record(args, *prepare(args, dataset, args.cutoff), Documents(fields=args.feature))
     (recorder, dataset, recordings), origin = recorded, origin_of(args, recorded)
-    queries, everyone = dataset.queries, np.arange(len(recordings))
+    arms = _arms(recorded, origin.is_text)
+    if args.judge:
+        dataset = graded_by_judge(args, dataset, arms)
+    queries, everyone, metric = dataset.queries, np.arange(len(recordings)), f"nDCG@{args.cutoff}"
     live = None if recorder.shows_fused_list(queries) else recorder.live(queries)
     grades = [dataset.judgments[query.id] for query in queries]
     study = Study(recordings, grades, args.cutoff, args.feature, live, recorder.admits)
-    lexical = _lexical_scores(recorded, args.cutoff) if origin.is_text else None
 
     with progress_bar("Timing") as progress:
         times = median_times(recorder, queries, set(map(workload_of, [AUTO, LEARNED, *study.grid()])), progress)
@@ -59,30 +70,54 @@ def run(args: argparse.Namespace) -> int:
         outcome = tune(study, everyone, abs(args.seed), lambda each: times[workload_of(each)] <= budget, progress)
         plots = tuning_plots(study, outcome, times)
 
-    choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.inherited)
-    settings = save(args.out, "tuned", choice, origin)
-    write_atomically(plot := plot_path(args), svg_file(plots))
+    ours = "auto" if outcome.choice.settings == AUTO else "tuned"
+    scores = {
+        name: _scores(arms, name, dataset) for name in dict.fromkeys([arms.today, *arms.profiles]) if name != "auto"
+    }
+    if times[workload_of(AUTO)] <= budget:
+        scores["auto"] = study.score(Choice(AUTO), everyone).tolist()
+    scores[ours] = [*outcome.scores]
+    has_matches = [bool(recording.children[0].scores) for recording in recordings] if origin.is_text else []
+    verdict = decide(Contest(metric, scores, dataset.source, arms.today, choice=ours, has_matches=has_matches))
 
-    report = TuningReport(outcome, f"nDCG@{args.cutoff}", study.score(Choice(AUTO), everyone).tolist(), lexical)
+    choice = chosen(outcome, (query.text for query in queries)).keeping(recorder.inherited)
+    origin = replace(origin, is_to_be_served=verdict.serve == ours)
+    settings = save(args.out, "tuned", choice, origin)
+    settings.pop("fitted_on", None)  # which is for `compare` to read
+    write_atomically(plot := plot_path(args), svg_file(plots))
+    if not origin.is_to_be_served:
+        verdict.reasons.append(f"Since {ours} is not the winner, the rule for {args.index} is left as it is.")
+
     tuned_ms, auto_ms = times[workload_of(choice.settings)], times[workload_of(AUTO)]
     notes = [*dataset.notes, f"A search takes {tuned_ms:.1f} ms with it, and {auto_ms:.1f} ms with auto."]
-    notes += remarks_on(recorder.inherited)
-    advice = serving_advice(args.out, "tuned", origin)
-    print_rows(stdout(), report.rows())
-    for line in [*report.against_lexical(), outcome.verdict, *notes]:
-        print(printable(line))
-    shown = json.dumps({key: value for key, value in settings.items() if key != "fitted_on"})
-    print(f"Wrote profiles.tuned to {args.out}: {shown}")
-    print(f"Quality against depth and latency: {plot}", *advice, sep="\n")
+    notes += [*remarks_on(recorder.inherited), *serving_advice(args.out, "tuned", origin)]
+    print_rows(stdout(), attempts_table(outcome, metric))
+    print(printable(outcome.summary), f"Wrote profiles.tuned to {args.out}: {json.dumps(settings)}", sep="\n")
+    print(*map(printable, notes), f"Quality against depth and latency: {plot}\n", sep="\n")
+    print_rows(stdout(), verdict.table(metric))
+    print_verdict(verdict.headline, verdict.reasons)
     if args.html:
-        report.write(args.html, args.index, plots, settings, [f"It is in {args.out}.", *notes, *advice])
+        about = f"esfusion tuning · index {args.index} · {len(queries):,} queries"
+        page = tuning_page(about, verdict, outcome, metric, plots, settings)
+        write_page(args.html, "esfusion tuning", [*page, bullets([f"It is in {args.out}.", *notes], id="notes")])
     return 0
 
 
-def _lexical_scores(recorded: Recorded, cutoff: int) -> list[float]:
-    """Returns each query's nDCG with no leg added. It asks for `native`, since a config may have its own `lexical`."""
+def _arms(recorded: Recorded, is_text: bool) -> Arms:
+    """Returns what a fit is held against: the search without esfusion, any other profile that is served, and auto."""
+    recorder, config = recorded.recorder, recorded.recorder.cluster.config
+    choices: dict[str, str | Json] = {"lexical": "lexical"} if is_text else {"compat": "compat"}
+    rule = config.rule_for(recorder.index.split(","))
+    if rule and rule.profile and rule.profile not in ("auto", "tuned") and config.profiles[rule.profile].mode == "own":
+        # The fit is scored before these steps too.
+        choices[rule.profile] = {"profile": rule.profile, "dedup_by": None, "max_per": {}, "rerank": None}
+    choices["auto"] = recorder.auto | recorder.admits
+    return Arms(recorder.cluster, recorder.index, recorder.searches, choices, recorded.dataset.queries)
+
+
+def _scores(arms: Arms, name: str, dataset: Dataset) -> list[float | None]:
     scores = []
-    for query in recorded.dataset.queries:
-        grades, hits = recorded.dataset.judgments[query.id], recorded.recorder.hits(query, "native")[0]
-        scores.append(ndcg(judged_names(hits, grades), grades, cutoff))
+    for query in dataset.queries:
+        grades, answer = dataset.judgments[query.id], arms.answer(name, query)
+        scores.append(None if answer.error else ndcg(judged_names(answer.hits, grades), grades, arms.searches.size))
     return scores

@@ -23,7 +23,9 @@ _TALLIES: dict[str, type[ExperimentTally]] = {
 
 
 def summarize(records: Iterable[Record], goal: str | None = None) -> list[ExperimentReport]:
-    """Returns one report for each experiment, and for each setup that it had. `records` is iterated twice.
+    """Returns one report for each experiment, and for each of its setups, newest first.
+
+    `records` is iterated twice.
 
     `goal` is "click" or an event's name, which then decides alone. Without one, clicks and purchases decide.
     """
@@ -38,10 +40,10 @@ def summarize(records: Iterable[Record], goal: str | None = None) -> list[Experi
 
     reports = []
     for name in sorted(oddities):
-        found = sorted((tally.report() for tally in tallies[name].values()), key=lambda report: report.first or "")
+        found = sorted((tally.report() for tally in tallies[name].values()), key=lambda report: report.last or "")[::-1]
         no_searches = "No verdict: these logs hold its clicks, but none of its searches."
-        found = found or [ExperimentReport(name, None, [no_searches])]
-        last = found[-1]
+        found = found or [ExperimentReport(name, None, [no_searches], "No verdict")]
+        last = found[0]
         last.oddities = dict(+oddities[name])
         if len(found) > 1:
             last.notes.append(f"Its type, arms or shares changed, so its {len(found)} setups are reported apart.")

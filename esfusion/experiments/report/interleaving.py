@@ -68,6 +68,7 @@ class InterleavingTally(PairedTally):
         else:
             most, by = voters.get(self.goals[0], 0), "" if CLICK in self.goals else f" by {self.goals[0]}"
             needed = f"{ENOUGH} keys or keyless searches that prefer an arm{by}"
+            report.headline = "Too little data"
             verdict = [f"Too little data: a verdict needs {needed}, not {most}."]
         besides = [each for each in found if not each["decides"] and each["p"] < ALPHA]
         verdict += [f"{each['ahead']} has {evidence(each)}, which is not the goal." for each in besides]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from esfusion.experiments.report.measures import label
-from esfusion.experiments.report.tables import details, most_different, tables, title
+from esfusion.experiments.report.tables import details, most_different, reasons, tables, title
 from esfusion.experiments.report.tally import ExperimentReport
 from esfusion.pages.markup import Markup, bullets, heading, side_by_side, table, tag
 from esfusion.pages.page import write_page
@@ -26,10 +26,10 @@ def write_report_page(path: Path, reports: Sequence[ExperimentReport], notes: Se
 
 
 def _section(report: ExperimentReport) -> Iterator[Markup]:
-    yield heading(title(report), *report.sentences)
+    yield heading(title(report), report.headline, *reasons(report))
     for name, rows in tables(report):
         yield tag("h2", name)
-        yield table(name, rows)
+        yield table(name, [["Query" if rows[0][0] == name else rows[0][0], *rows[0][1:]], *rows[1:]])
     if report.arms:
         yield side_by_side(*_differences(report), *_preferences(report), *_health(report))
     if searches := most_different(report):

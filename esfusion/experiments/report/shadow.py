@@ -36,6 +36,7 @@ class ShadowTally(PairedTally):
             self.most_different = heapq.nsmallest(MOST_DIFFERENT, [*self.most_different, entry])
 
     def conclude(self, report: ExperimentReport) -> list[str]:
+        report.headline = "Too little data"
         if not self.compared:
             return ["No verdict: there is no search that both arms answered."]
         report.comparison = {
@@ -51,6 +52,7 @@ class ShadowTally(PairedTally):
         if self.compared < ENOUGH:
             return [f"Too little data: a verdict needs {ENOUGH} searches that both arms answered, not {self.compared}."]
         (control, served), (other, shadow) = report.arms.items()
+        report.headline = f"{other} shares {report.comparison['overlap']:.0%} of its hits with {control}"
         return [
             f"Over {self.compared:,} searches, {other} returns {report.comparison['overlap']:.0%} of the same hits as "
             f"{control} and has a p95 of {shadow['p95_ms']:.1f} ms against {served['p95_ms']:.1f} ms, "

@@ -1,6 +1,7 @@
 """Which arm of a split does best by its users."""
 
 from collections import Counter, defaultdict
+from statistics import median
 
 from scipy import stats
 
@@ -39,6 +40,16 @@ class SplitTally(ExperimentTally):
         keys = self.keys[profile].values()
         return sum(key.failures / key.searches for key in keys) / max(1, len(keys))
 
+    def about_failures(self, profile: str) -> list[str]:
+        keys, failures = self.keys[profile].values(), self.arms[profile].failures
+        usual = median(key.searches for key in keys) if keys else 0
+        busy = [key.failures for key in keys if key.failures > 3 * usual]
+        if not (self.arms[profile].notable(failures) and sum(busy) > failures.total() / 4):
+            return []
+        share, mean = sum(busy) / failures.total(), self.failure_share(profile)
+        who = f"{len(busy):,} of its {len(keys):,} keys caused {share:.0%} of {profile}'s failures"
+        return [f"{who}. Each key counts once, and the average one had {mean:.1%} of its searches fail."]
+
     def conclude(self, report: ExperimentReport) -> list[str]:
         measures = self._measure(report)
         sizes = [len(self.keys[arm]) for arm in self.profiles]
@@ -55,6 +66,7 @@ class SplitTally(ExperimentTally):
         else:
             goal = self.goals[0]
             due = max((each.due for each in measures if each.event == goal), default=0)
+            report.headline = "Too little data"
             verdict = [f"Too little data: a verdict needs about {ENOUGH} keys with a {goal} in each arm, not {due}."]
         besides = [each for each in found if not each["decides"] and each["p"] < ALPHA]
         for arm in dict.fromkeys(each["arm"] for each in besides):
@@ -83,6 +95,7 @@ class SplitTally(ExperimentTally):
         report.comparison = {"shares": self.shares, "sample_ratio_p": p, "differences": []}
         if p is None or p >= MISMATCH_ALPHA:
             return None
+        report.headline = "No verdict: the arms' sizes are wrong"
         got, wanted = (" / ".join(f"{count:,.0f}" for count in counts) for counts in (sizes, due))
         figures = f"the arms have {got} keys where about {wanted} were due ({shown_p(p)})"
         advice = "look for a missing log or for searches that one arm loses"
@@ -113,6 +126,8 @@ class SplitTally(ExperimentTally):
             report.winner = better[0]
         elif worse == others:
             report.winner = control
+        elif better:
+            report.headline = f"{listed(better)} beat {control}"
         claims = [f"{arm} beats {control} ({_figures(clear, arm)})" for arm in better]
         claims += [f"{control} beats {arm} ({_figures(clear, arm, sign=-1)})" for arm in worse]
         claims += [f"{arm} is mixed against {control} ({_figures(clear, arm)})" for arm in mixed]

@@ -5,6 +5,7 @@ from typing import Any
 
 from esfusion.experiments.report.interleaving import evidence
 from esfusion.experiments.report.measures import label
+from esfusion.experiments.report.queries import LISTS
 from esfusion.experiments.report.split import change
 from esfusion.experiments.report.tally import ExperimentReport
 from esfusion.wire import Json
@@ -44,7 +45,7 @@ def title(report: ExperimentReport) -> str:
 
 
 def tables(report: ExperimentReport) -> Iterator[tuple[str, Rows]]:
-    """Yields the table of the arms and that of their events, each with its name, if it has rows."""
+    """Yields the tables of the arms, their events and the queries, each with its name, if it has rows."""
     arms = list(report.arms.items())
     if arms:
         yield "Arms", _rows("Arm", arms, hidden=() if any(arm["degraded"] for _, arm in arms) else ("degraded",))
@@ -52,6 +53,16 @@ def tables(report: ExperimentReport) -> Iterator[tuple[str, Rows]]:
     names = arms[0][1]["events"] if arms else ()
     if events := [(f"{event}, {name}", arm["events"][event]) for event in names for name, arm in served]:
         yield "Events", _rows("Event, arm", events)
+    for key, queries in report.queries.items():
+        if where := sorted({arm for each in queries for arm in each["searches"]}):
+            rows = [[each["query"][:60], *(f"{each['searches'].get(arm, 0):,}" for arm in where)] for each in queries]
+            yield LISTS[key], [[LISTS[key], *where], *rows]
+
+
+def reasons(report: ExperimentReport) -> list[str]:
+    """Returns the sentences under the headline."""
+    has_keys = report.type in ("split", "interleave")
+    return [*report.sentences, *["A key is the id that your application sends for one user or session."] * has_keys]
 
 
 def _rows(heading: str, named: Sequence[tuple[str, Json]], hidden: Sequence[str] = ()) -> Rows:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from esfusion.experiments.log import ArmRun, Event, LoggedSearch
+from esfusion.experiments.report.queries import QueryCounts
 from esfusion.experiments.visits import Visit
 from esfusion.stats.wording import listed
 from esfusion.wire import Json
@@ -24,13 +25,16 @@ class ExperimentReport:
     experiment: str
     type: str | None  # None if the logs hold only its clicks
     sentences: list[str] = field(default_factory=list)  # of the verdict, the finding first
+    headline: str = "No winner"
     winner: str | None = None
     is_spoiled: bool = False  # too many searches failed for a verdict to be trusted
     searches: int = 0
+    sorted_searches: int = 0  # among those
     first: str | None = None
     last: str | None = None
     arms: dict[str, Json] = field(default_factory=dict)  # the control first
     comparison: Json = field(default_factory=dict)
+    queries: dict[str, list[Json]] = field(default_factory=dict)  # the commonest that go badly
     oddities: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -99,19 +103,29 @@ class ExperimentTally(ABC):
         self.profiles, self.shares, self.odd = search.profiles, search.shares, odd
         self.goals = (goal,) if goal else (CLICK, PURCHASE)
         self.arms = defaultdict[str, ArmCounts](ArmCounts)
-        self._head = (search.experiment, search.type)
-        self._searches, self._first, self._last = 0, search.time, search.time
+        self._queries = QueryCounts()
+        self._report = ExperimentReport(search.experiment, search.type, first=search.time, last=search.time)
 
     def add(self, visit: Visit) -> None:
-        search = visit.search
-        self._searches += 1
-        self._first, self._last = min(self._first, search.time), max(self._last, search.time)
+        search, report = visit.search, self._report
+        report.searches += 1
+        report.sorted_searches += search.is_sorted
+        report.first, report.last = min(report.first or "", search.time), max(report.last or "", search.time)
+        self._queries.add(visit)
+        if search.is_sorted and search.type != "split":  # no arm answered it
+            return
         for run in search.arms:
             self.arms[run.profile].add_run(run)
         self.count(visit)
 
     def report(self) -> ExperimentReport:
-        report = ExperimentReport(*self._head, searches=self._searches, first=self._first, last=self._last)
+        report = self._report
+        report.queries = self._queries.commonest()
+        if report.sorted_searches:
+            where = "everywhere" if report.type == "split" else "in the lists of queries, but compare no arms"
+            report.notes.append(
+                f"{report.sorted_searches:,} of {report.searches:,} searches were sorted. They count {where}."
+            )
         for profile in self.profiles:
             arm = self.arms[profile]
             report.arms[profile] = self._figures(arm)
@@ -120,6 +134,9 @@ class ExperimentTally(ABC):
                 count = f"{arm.failures.total():,} of {arm.searches:,}"
                 report.notes.append(f"{profile} failed in {count} searches: {kinds}.")
         report.sentences = [*self._with_failures(self.conclude(report), report), *self._not_applied()]
+        if report.winner:
+            control, *others = self.profiles
+            report.headline = f"{report.winner} beats {listed(others) if report.winner == control else control}"
         return report
 
     @abstractmethod
@@ -131,6 +148,10 @@ class ExperimentTally(ABC):
 
     def failure_share(self, profile: str) -> float:
         return self.arms[profile].share_of(self.arms[profile].failures)
+
+    def about_failures(self, profile: str) -> list[str]:
+        """Returns what explains an arm's failures."""
+        return []
 
     def instead_of(self, verdict: list[str], failures: str) -> list[str]:
         """Returns the verdict for an experiment that failures have spoiled."""
@@ -167,10 +188,13 @@ class ExperimentTally(ABC):
         if not failed:
             return verdict
         shares = [self.failure_share(profile) for profile in self.profiles]
+        causes = [sentence for profile in self.profiles for sentence in self.about_failures(profile)]
         if max(shares) <= MOST_FAILURES and max(shares) - min(shares) <= WIDEST_FAILURE_GAP:
-            return [*verdict, f"{listed(failed)}."]
+            return [*verdict, f"{listed(failed)}.", *causes]
+        worst = max(arms, key=self.failure_share)
         report.winner, report.is_spoiled = None, True
-        return self.instead_of(verdict, listed(failed))
+        report.headline = f"No winner: {worst} failed {arms[worst].share_of(arms[worst].failures):.0%} of its searches"
+        return [*self.instead_of(verdict, listed(failed)), *causes]
 
     def _not_applied(self) -> list[str]:
         return [

@@ -1,23 +1,22 @@
 """Answers the calls that the page makes about one index."""
 
 import asyncio
-import importlib
 import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
+from esfusion.engines.mappings import index_names
 from esfusion.proxy.driver import Driver
-from esfusion.proxy.playground import files, forms, snippets
+from esfusion.proxy.playground import files, forms, judging, snippets
 from esfusion.proxy.playground.apart import run_apart
-from esfusion.proxy.playground.columns import columns, pool
+from esfusion.proxy.playground.columns import columns
 from esfusion.proxy.playground.setting import read_setting
 from esfusion.routing.call import Call
 from esfusion.wire import Json
 
-# A worker tunes, imports or exports for one visitor at a time.
+# A worker imports or exports for one visitor at a time.
 _SLOW_WORK = asyncio.Lock()
 
 
@@ -41,36 +40,25 @@ async def _search(request: PageCall, form: forms.Search) -> Json:
 
 
 async def _pool(request: PageCall, form: forms.Pool) -> Json:
-    answer = await request.driver.run(pool(read_setting(request.call, form.fusion), form.query, form.top))
+    answer = await request.driver.run(judging.pool(read_setting(request.call, form.fusion), form.query, form.top))
     return answer | {"index": form.index}
 
 
 async def _verdict(request: PageCall, form: forms.JudgmentsForm) -> Json:
-    module = await _imported("verdict")
-    verdict: Json = await asyncio.to_thread(module.verdict, form)
-    return verdict
+    rankings = await request.driver.run(judging.contenders(read_setting(request.call, form.fusion)))
+    return await asyncio.to_thread(judging.verdict, rankings, form)
 
 
-async def _tune(request: PageCall, form: forms.JudgmentsForm) -> Json:
-    tuned = await _imported("tuned")
-    queries = form.queries[: tuned.MOST_QUERIES]
-    inherited = request.call.config.inherited_settings(unquote(request.call.target))
-    async with _SLOW_WORK:
-        recordings = await request.driver.run(tuned.record(request.call, queries))
-        settings, verdict = await run_apart(request.seconds, tuned.fit, recordings, queries, form.top, inherited)
-    if len(queries) < len(form.queries):
-        verdict += f" That is from the first {len(queries)} queries, and esfusion tune takes them all."
-    return {"verdict": verdict, "steps": snippets.steps_to_serve(request.call, settings, "tuned")}
-
-
-async def _commands(request: PageCall, form: forms.Commands) -> Json:
-    return {"steps": snippets.commands(request.call, form.top)}
+async def _commands(request: PageCall, form: forms.Judging) -> Json:
+    rankings = await request.driver.run(judging.contenders(read_setting(request.call, form.fusion)))
+    return {"steps": snippets.commands(request.call, rankings, form.top)}
 
 
 async def _import(request: PageCall, form: forms.Upload) -> Json:
     async with _SLOW_WORK:
         with tempfile.TemporaryDirectory(prefix="esfusion-") as folder:
-            return await run_apart(request.seconds, files.read_upload, Path(folder), form.name, form.data)
+            read = await run_apart(request.seconds, files.read_upload, Path(folder), form.name, form.data)
+    return read | {"indices": await request.driver.run(index_names(request.call.target, {}))}
 
 
 async def _workbook(request: PageCall, form: forms.Export) -> Json:
@@ -78,17 +66,11 @@ async def _workbook(request: PageCall, form: forms.Export) -> Json:
         return {"data": await run_apart(request.seconds, files.workbook, form.judgments)}
 
 
-async def _imported(name: str) -> Any:
-    """Imports a module that needs SciPy, which is optional and too slow to load on the event loop."""
-    return await asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
-
-
 CALLS: dict[str, tuple[type[forms.Form], Callable[[PageCall, Any], Awaitable[Json]]]] = {
     "search": (forms.Search, _search),
     "pool": (forms.Pool, _pool),
     "verdict": (forms.JudgmentsForm, _verdict),
-    "tune": (forms.JudgmentsForm, _tune),
-    "commands": (forms.Commands, _commands),
+    "commands": (forms.Judging, _commands),
     "import": (forms.Upload, _import),
     "workbook": (forms.Export, _workbook),
 }

@@ -27,14 +27,14 @@ def read_upload(folder: Path, name: str, data: bytes) -> Json:
     if suffix == ".gz" or _unpacked_size(path) > _MOST_UNPACKED:
         raise EsfusionError(f"{name} is compressed. Import it as plain text, such as CSV")
     try:
-        queries, grades = read_queries(path)
+        queries, judged = read_queries(path)
     except EsfusionError as error:
         raise EsfusionError(str(error).replace(str(path), name)) from None
     judgments = []
     for query in queries:
-        for document, grade in grades.get(query.id, {}).items():
+        for document, grade in judged.grades.get(query.id, {}).items():
             index, id_ = index_and_id(document)
-            judgments.append(Judgment(query.text, id_, grade, index))
+            judgments.append(Judgment(query.text, id_, grade, index, judged.models.get((query.id, document))))
     if not queries:
         raise EsfusionError(f"{name} holds no queries")
     if len(queries) > MOST_QUERIES or len(judgments) > MOST_JUDGMENTS:
@@ -60,9 +60,18 @@ def workbook(judgments: Sequence[Judgment]) -> bytes:
 
     book = openpyxl.Workbook()
     sheet = book.worksheets[0]
-    sheet.append(["query", "index", "doc_id", "rating"])
+    sheet.append(
+        [
+            "query",
+            "index",
+            "doc_id",
+            "rating",
+            *["labelled_by_model"] * any(each.labelled_by_model for each in judgments),
+        ]
+    )
     for row, each in enumerate(judgments, start=2):
-        for column, text in enumerate([each.query, each.index or "", each.doc_id], start=1):
+        texts = {1: each.query, 2: each.index, 3: each.doc_id, 5: each.labelled_by_model}
+        for column, text in ((column, text) for column, text in texts.items() if text):
             if text != text.strip() or ILLEGAL_CHARACTERS_RE.search(text):
                 raise EsfusionError(f"a workbook would not keep {text[:80]!r} as it is. Export JSON Lines instead")
             cell = sheet.cell(row, column, text)

@@ -27,26 +27,25 @@ class Search(Form):
     native: bool = False
 
 
-class Pool(Form):
-    query: Text
+class Judging(Form, kw_only=True):
     top: Top
     fusion: Any = msgspec.field(default_factory=dict)
 
 
-class Commands(Form):
-    top: Top
+class Pool(Judging, kw_only=True):
+    query: Text
 
 
 class JudgedQuery(Struct, forbid_unknown_fields=True):
     """A query whose pool is graded. Documents go by their keys."""
 
     query: Text
-    rankings: Annotated[dict[str, Annotated[list[str], Meta(max_length=10)]], Meta(max_length=5)]
+    rankings: Annotated[dict[str, Annotated[list[str], Meta(max_length=10)]], Meta(max_length=6)]
     grades: Annotated[dict[str, Grade], Meta(max_length=MOST_JUDGMENTS)]
+    models: dict[str, Text] = msgspec.field(default_factory=dict)  # of the grades that are model-labelled
 
 
-class JudgmentsForm(Form):
-    top: Top
+class JudgmentsForm(Judging, kw_only=True):
     queries: Annotated[list[JudgedQuery], Meta(min_length=1, max_length=MOST_QUERIES)]
 
 
@@ -62,6 +61,7 @@ class Judgment(Struct, forbid_unknown_fields=True):
     doc_id: str
     rating: Grade
     index: str | None = None
+    labelled_by_model: str | None = None
 
 
 class Export(Form):

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from esfusion.engines.titles import title_and_text
+from esfusion.engines.titles import loaded_title, title_and_text
 from esfusion.errors import EsfusionError
-from esfusion.proxy.playground.setting import Setting
+from esfusion.proxy.playground.setting import Setting, setting_of
 from esfusion.request.queries import all_of
-from esfusion.responses import gap_in
 from esfusion.routing.call import Call, as_reply
 from esfusion.routing.plans import Prepared, reply_of, served
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, together
@@ -18,19 +17,23 @@ _MOST_CHARACTERS = 1500  # of a document's text
 
 def rankings(setting: Setting, text: str, with_native: bool) -> Plan[dict[str, Reply]]:
     """Returns each ranking's response or error, down to the setting's depth. Raises if the fused search fails."""
-    depth = setting.profile.depth
+    depth = setting.fusing.profile.depth
     size = min(max(PAGE, depth), _MOST_RANKS)
-    plans = {"lexical": setting.lexical(text, size), "fused": setting.fused(text, min(2 * size, _MOST_RANKS))}
+    explained = {"fusion": {"explain": True}} if setting.profile.mode == "own" else {}
+    plans = {
+        "lexical": setting_of(setting.call, {"profile": "native"}).answer(text, size),
+        "fused": setting.answer(text, min(2 * size, _MOST_RANKS), **explained),
+    }
     names, replies = ["lexical", "vector", "fused", *(["native"] if with_native else [])], {}
     try:
-        prepared = yield from setting.prepare(text, size)
+        prepared = yield from setting.fusing.prepare(text, size)
     except (EsfusionError, Refused) as error:  # without a query vector, the proxy may still answer
         replies = dict.fromkeys(names, as_reply(error))
     else:
-        plans["vector"] = prepared.leg_alone(prepared.search.legs[-1], depth)
+        plans["vector"] = reply_of(prepared.leg_alone(prepared.search.legs[-1], depth))
         if with_native:
-            plans["native"] = _native(setting.call, prepared, depth)
-    answers = yield from together([reply_of(plan) for plan in plans.values()], len(plans))
+            plans["native"] = reply_of(_native(setting.call, prepared, depth))
+    answers = yield from together(list(plans.values()), len(plans))
     replies |= zip(plans, answers, strict=True)
     if not replies["fused"].ok:
         raise Refused(replies["fused"])
@@ -39,16 +42,6 @@ def rankings(setting: Setting, text: str, with_native: bool) -> Plan[dict[str, R
 
 def hits_in(reply: Reply) -> list[Json]:
     return list(reply.body["hits"]["hits"]) if reply.ok else []
-
-
-def problem_in(reply: Reply) -> str | None:
-    """Says why a ranking is missing or not whole, or returns None if it is whole."""
-    if not reply.ok:
-        return f"Failed: {reply.cause['reason']}"
-    if errors := reply.body.get("fusion", {}).get("errors"):
-        reasons = "; ".join(cause["reason"] for cause in errors.values())
-        return f"Degraded: the proxy answers without {' and '.join(errors)}, which failed: {reasons}"
-    return (gap := gap_in(reply.body)) and f"Degraded: {gap}"
 
 
 def _native(call: Call, prepared: Prepared, depth: int) -> Plan[Json]:
@@ -76,9 +69,9 @@ def documents(setting: Setting, hits: Iterable[Json]) -> Plan[Json]:
     body = {"query": {"bool": {"should": each}}, "size": len(each), "_source": {"excludes": vectors}}
     reply = yield from ask(Request("POST", path_to(setting.call.target, "_search"), body=dumps(body)))
     sources = {key_of(hit): hit.get("_source", {}) for hit in reply.body["hits"]["hits"]}
-    found = {}
+    found, title_field = {}, (yield from loaded_title(setting.call.target))
     for key, hit in shown.items():
-        title, text = title_and_text(sources.get(key, {}), rule.fields)
+        title, text = title_and_text(sources.get(key, {}), rule.fields, title_field)
         found[key] = {"index": hit["_index"], "id": hit["_id"], "title": _cut(title), "text": _cut(text)}
     return found
 

@@ -9,8 +9,8 @@ from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.routing.call import Call
-from esfusion.routing.plans import Prepared, prepare, served
-from esfusion.wire import Json, Plan
+from esfusion.routing.plans import Prepared, answered, prepare
+from esfusion.wire import Json, Plan, Reply
 
 # None of these can name a model, a URL or a file.
 _SETTINGS = ("profile", "method", "normalize", "k", "weights", "depth")
@@ -29,12 +29,12 @@ class Setting:
 
     @property
     def name(self) -> str:
-        return self.profile.name + (", adjusted" if len(self.fusion) > 1 and "profile" in self.fusion else "")
+        return self.profile.name + (" adjusted" if len(self.fusion) > 1 and "profile" in self.fusion else "")
 
-    def as_auto(self) -> "Setting":
-        """Returns `auto` on the same vectors, which is where tuning starts."""
-        fusion = {"profile": "auto", "vector_field": self.profile.vector_field}
-        return Setting(self.call, fusion, self.call.config.profile(fusion, BUILT_IN["auto"]))
+    @property
+    def fusing(self) -> "Setting":
+        """Itself, or `auto` if it leaves text searches to the cluster."""
+        return self if self.profile.mode == "own" else setting_of(self.call, {"profile": "auto"})
 
     def query(self, text: str) -> Json:
         """Returns the query that an application would send."""
@@ -43,19 +43,23 @@ class Setting:
     def prepare(self, text: str, size: int) -> Plan[Prepared]:
         return prepare(self.call, self._body(text, size) | {"fusion": self.fusion})
 
-    def lexical(self, text: str, size: int) -> Plan[Json]:
-        """Returns what the cluster answers without esfusion."""
-        return served(self.call, self._body(text, size), "native")
-
-    def fused(self, text: str, size: int) -> Plan[Json]:
-        """Returns, explained, what the proxy would answer if the index's rule had this setting."""
+    def answer(self, text: str, size: int, **more: Any) -> Plan[Reply]:
+        """Returns what the proxy would answer if the index's rule had this setting."""
         # A request that chose the setting itself would get an error where an application gets a degraded answer.
-        return served(replace(self.call, client_choice=self.fusion), self._body(text, size), {"explain": True})
+        return answered(replace(self.call, client_choice=self.fusion), self._body(text, size) | more)
 
     def _body(self, text: str, size: int) -> Json:
-        if not any(map(str.isalnum, text)):
+        if not has_words(text):
             raise EsfusionError("a query needs a letter or a digit to be searched by its meaning")
         return {"query": self.query(text), "size": size, "_source": False}
+
+
+def has_words(text: str) -> bool:
+    return any(map(str.isalnum, text))
+
+
+def setting_of(call: Call, fusion: Json) -> Setting:
+    return Setting(call, fusion, call.config.profile(fusion, BUILT_IN["auto"]))
 
 
 def read_setting(call: Call, given: Any) -> Setting:
@@ -63,10 +67,11 @@ def read_setting(call: Call, given: Any) -> Setting:
     fusion = dict(checks.mapping(given, ("fusion",), _SETTINGS))
     if call.config.forward_only:
         raise EsfusionError("the proxy forwards this search unfused, since its config has `forward_only`")
+    usual = setting_of(call, {"profile": (call.rule and call.rule.profile) or "auto"})
+    if not fusion:
+        return usual
     if not fusion.keys() & {"profile", "method"}:
-        usual = call.rule and call.rule.profile
-        fusion = {"profile": usual if usual and call.config.profiles[usual].mode == "own" else "auto"} | fusion
-    profile = call.config.profile(fusion, BUILT_IN["auto"])
-    if profile.mode != "own":
-        raise SettingError(("fusion", "profile"), f"{profile.name} has no settings to try, and a column of its own")
-    return Setting(call, fusion, profile)
+        fusion = (usual.fusion if usual.profile.mode == "own" else {"profile": "auto"}) | fusion
+    if (chosen := setting_of(call, fusion)).profile.mode != "own":
+        raise SettingError(("fusion", "profile"), f"{chosen.name} has no settings to try, and a column of its own")
+    return chosen

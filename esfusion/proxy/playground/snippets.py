@@ -3,6 +3,7 @@
 import json
 import pprint
 import shlex
+from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ from esfusion.routing.call import Call
 from esfusion.wire import JSON, Json
 
 _LOGIN = "Set ESFUSION_USER and ESFUSION_PASSWORD first."
+_EXPERIMENT = "An experiment covers this index. Its arms take the searches until you end it."
 _PROGRAM = """\
 import json, urllib.request{imports}
 
@@ -48,32 +50,39 @@ def snippets(proxy: str, setting: Setting, text: str) -> dict[str, list[Step]]:
     program = _PROGRAM.format(imports=imports, body=literal, login=login, url=url)
     instruction = "This sends the search to the proxy." + (f" {_LOGIN}" if logs_in else "")
     return {
-        "yaml": steps_to_serve(call, setting.fusion, "playground"),
+        "yaml": steps_to_serve(setting, "playground"),
         "curl": [Step(instruction, curl)],
         "python": [Step(instruction, program)],
     }
 
 
-def steps_to_serve(call: Call, fusion: Json, stem: str) -> list[Step]:
-    """Returns the edits after which the proxy serves these settings on the index, under a name that starts with `stem`.
+def steps_to_serve(setting: Setting, stem: str) -> list[Step]:
+    """Returns the edits after which the proxy serves a setting on its index. A new profile's name starts with `stem`.
 
     The rule is edited in place. Another rule for the index would be ignored, or would drop what this one says.
     """
+    call, wanted = setting.call, setting.profile
     config, rule, index = call.config, call.rule, unquote(call.target)
     assert rule
-    if fusion.keys() == {"profile"}:
-        name, profiles = fusion["profile"], {}
-    else:
-        names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-        name = next(name for name in names if name not in config.profiles)
-        profiles = {name: fusion}
+    known = [rule.profile or "auto", wanted.name, *config.profiles]
+    same = (
+        name
+        for name in known
+        if (each := config.profiles.get(name)) and (each.mode, each.stated) == (wanted.mode, wanted.stated)
+    )
+    new = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    name = next(same, None) or next(name for name in new if name not in config.profiles)
+    profiles = {} if name in config.profiles else {name: setting.fusion}
 
-    experiment = [Step("An experiment covers this index. Its arms take the searches until you end it.")]
-    last = experiment if call.experiment else []
+    last = [Step(_EXPERIMENT)] if call.experiment else []
+    if wanted.stated.get("floor") == "none":
+        last.append(Step("With `floor: none` every search finds something, even nonsense. Without it, few hits join."))
     if name == (rule.profile or "auto"):
         return [Step(f"The rule for {index} already serves {name}, so the config needs no change."), *last]
     if not config.file:
-        return _new_config(call, name, profiles)
+        command = shlex.join(["esfusion", "serve", "--config", "config.yaml", *_cluster(config), "--port", "0"])
+        start = Step("Start a second proxy with it, which prints its address.", command)
+        return [_new_config(call, name, profiles), start, *last]
     steps, file = [], _file(config)
     if profiles and "profiles" in config.stated:
         instruction = f"In {file}, add this under `profiles:`, indented as the other profiles are."
@@ -87,29 +96,33 @@ def steps_to_serve(call: Call, fusion: Json, stem: str) -> list[Step]:
     return [*steps, Step("Restart the proxy, or send it SIGHUP."), *last]
 
 
-def _new_config(call: Call, name: str, profiles: Json) -> list[Step]:
+def _new_config(call: Call, name: str, profiles: Json) -> Step:
     """Returns a whole config, for the demo's proxy, which has no file to edit."""
     text = call.text_rule
     assert text
     rule = {"index": unquote(call.target), "text_fields": list(text.fields), "vector_field": text.vector_field}
     rule |= {"embedder": text.embedder.name, "profile": name}
     whole = {"embedders": {text.embedder.name: {"model": text.embedder.model}}, "profiles": profiles, "rules": [rule]}
-    command = ["esfusion", "serve", "--config", "config.yaml", *_cluster(call.config), "--port", "0"]
-    save = Step("Save this as config.yaml.", _yaml(whole))
-    return [save, Step("Start a second proxy with it, which prints its address.", shlex.join(command))]
+    return Step("Save this as config.yaml.", _yaml(whole))
 
 
-def commands(call: Call, top: int) -> list[Step]:
-    """Returns the commands that read the page's export."""
+def commands(call: Call, rankings: Mapping[str, Setting], top: int) -> list[Step]:
+    """Returns the commands that read the page's export. The first gives the page's verdict."""
     config = call.config
     options = ["judgments.jsonl", "--index", unquote(call.target), "--cutoff", str(top), *_cluster(config)]
-    options += ["--config", _file(config)] if config.file else []
+    options += ["--config", _file(config)]
+    compare = ["esfusion", "compare", *options, "--fully-graded", "--profiles", ",".join(rankings)]
+    for name, each in rankings.items():
+        compare += ["--define", f"{name}={json.dumps(each.fusion)}"] if each.fusion != {"profile": name} else []
     login = f" {_LOGIN}" if "authorization" in call.headers else ""
-    compare = shlex.join(["esfusion", "compare", *options, "--profiles", "lexical,auto", "--html", "report.html"])
-    tune = shlex.join(["esfusion", "tune", *options, "--out", "tuned.yaml"])
+    about = f"Run this in the folder of the export, for the verdict of Judge and a report on each query.{login}"
     return [
-        Step(f"Run this in the folder of the export to compare rankings.{login}", compare),
-        Step("This writes a config with a tuned profile.", tune),
+        *([] if config.file else [_new_config(call, "auto", {})]),
+        Step(about, shlex.join([*compare, "--html", "report.html"])),
+        Step(
+            "This writes a config with a tuned profile.",
+            shlex.join(["esfusion", "tune", *options, "--out", "tuned.yaml"]),
+        ),
     ]
 
 
@@ -117,7 +130,7 @@ def commands(call: Call, top: int) -> list[Step]:
 
 
 def _file(config: Config) -> str:
-    return str(config.file) if config.on_loopback else "config.yaml"
+    return str(config.file) if config.file and config.on_loopback else "config.yaml"
 
 
 def _cluster(config: Config) -> list[str]:

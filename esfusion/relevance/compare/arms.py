@@ -1,12 +1,12 @@
 """The arms of a comparison: one request as each profile serves it, and each of its legs alone."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from esfusion.clients.cluster import Cluster
-from esfusion.config.profile import BUILT_IN, read_profile
+from esfusion.config.profile import BUILT_IN, KNN_ALONE, read_profile
 from esfusion.engines import knn
 from esfusion.engines.native import NotNative
 from esfusion.errors import EsfusionError
@@ -15,22 +15,26 @@ from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
 from esfusion.relevance.native import NoNativeFusion
 from esfusion.relevance.serving import Answer, Server
 from esfusion.request.search import Leg, traits_of
-from esfusion.request.view import BY_SCORE
 from esfusion.routing.plans import Prepared, reply_of
 from esfusion.wire import Json, Refused
 
 _MOST_EXAMPLES = 20  # queries that are tried, to learn which legs the request has
+
+Choices = Mapping[str, str | Json]  # for each arm, a profile's name or its settings
 
 
 class Arms:
     """Searches an index under each profile, and with each leg alone. Every query must give the same legs."""
 
     def __init__(
-        self, cluster: Cluster, index: str, searches: Searches, profiles: Sequence[str], queries: Sequence[Query]
+        self, cluster: Cluster, index: str, searches: Searches, choices: Choices, queries: Sequence[Query]
     ) -> None:
-        self.cluster, self.index, self.searches = cluster, index, searches
-        known = cluster.config.profiles
-        self.profiles = {name: read_profile(name, known, BUILT_IN["auto"], ("--profiles",)) for name in profiles}
+        self.cluster, self.index, self.searches, self.choices = cluster, index, searches, choices
+        known, rerankers = cluster.config.profiles, cluster.config.rerankers
+        self.profiles = {
+            name: read_profile(choice, known, BUILT_IN["auto"], ("--profiles",), rerankers)
+            for name, choice in choices.items()
+        }
         self.embedding_ms: dict[str, float] = {}  # of each text search's query
         self._server, self._engine = Server(cluster, index, searches), cluster.engine
         self.native = self._server.native
@@ -41,11 +45,17 @@ class Arms:
         if not self.legs:
             raise EsfusionError("a leg cannot run alone if it is written as `query` and `fields`. List `retrievers`")
         self.is_text, self.is_default = searches.is_text(example), searches.is_default(example)
-        if self.is_text:  # `lexical` already shows what the text finds by itself
-            self.legs[0] = next((name for name in profiles if self.profiles[name].mode == "lexical"), self.legs[0])
+        if self.is_text:  # a profile may already show what a leg finds by itself
+            for name, profile in reversed(self.profiles.items()):
+                if profile.mode == "lexical" or KNN_ALONE.items() <= profile.stated.items():
+                    self.legs[0 if profile.mode == "lexical" else -1] = name
         self.names = list(dict.fromkeys([*self.profiles, *self.legs]))
+        # Today's search is what the cluster answers without esfusion, or else the baseline.
+        natives = (name for name, profile in self.profiles.items() if profile.mode in ("native", "compat"))
+        self.today = self.legs[0] if self.is_text else next(natives, self.names[0])
+        self.words = next((name for name, leg in zip(self.legs, search.legs, strict=True) if not leg.is_vector), None)
         self.window, self.leg_ids = root.window, {leg.id for leg in traits_of(root.children)}
-        self.is_sorted = any(key not in BY_SCORE for key in search.view.sort[:1])
+        self.sorted_by = search.view.sorted_by
         self._check_profiles(root.kind, prepared.cluster_lacks)
 
     def _example(self, queries: Sequence[Query]) -> tuple[Query, Prepared]:
@@ -77,10 +87,19 @@ class Arms:
                 advice = "Use the profile compat instead of native: it gives what the engine's fusion would"
                 raise NoNativeFusion(f"{error}. {advice}") from None
 
+    def unsorted(self, queries: Sequence[Query]) -> "Arms | None":
+        """Returns the same arms for the request without its sort, if it has one."""
+        searches = replace(self.searches, keeps_sort=False)
+        return Arms(self.cluster, self.index, searches, self.choices, queries) if self.sorted_by else None
+
     def answer(self, name: str, query: Query) -> Answer:
         """Times one search. Building the request, embedding its text and reading its hits are outside the time."""
         try:
-            return self._profile(name, query) if name in self.profiles else self._leg(name, query, {})
+            if self.is_text and name == self.today:
+                return self._profile(query, "lexical", name)
+            if name in self.profiles:
+                return self._profile(query, self.profiles[name].mode, self.choices[name])
+            return self._leg(name, query, {})
         except Refused as refusal:  # for example, the embedder failed
             return Answer(error=refusal.reply.cause["reason"])
 
@@ -91,14 +110,14 @@ class Arms:
         except Refused:
             return []
 
-    def _profile(self, name: str, query: Query) -> Answer:
-        body, mode = self.searches.body(query), self.profiles[name].mode
+    def _profile(self, query: Query, mode: str, choice: str | Json) -> Answer:
+        body = self.searches.body(query)
         is_text, is_default = self.searches.is_text(query), self.searches.is_default(query)
         if mode == "lexical":
             return self._as_it_is({key: value for key, value in body.items() if not (is_default and key == "knn")})
         if mode == "own":
             if is_text:
-                self._prepare(query, name)  # which leaves the vector in the cache
+                self._prepare(query, choice)  # which leaves the vector in the cache
         elif is_default and (prepared := self._prepare(query)):
             body = prepared.default_native_body(max(DEPTH, self.searches.size))
         elif mode == "native" and not is_text:
@@ -106,7 +125,7 @@ class Arms:
             # Elasticsearch takes its own syntaxes as they are written, and OpenSearch needs the pipeline added.
             if self._engine.has_search_pipelines or prepared.search.root.kind == "hybrid":
                 body = prepared.native_body()
-        return self._as_it_is(body) if mode == "native" else self._server.serve(body, name)
+        return self._as_it_is(body) if mode == "native" else self._server.serve(body, choice)
 
     def _leg(self, name: str, query: Query, changes: Json) -> Answer:
         place, prepared = self.legs.index(name), self._prepare(query, changes=changes)
@@ -120,7 +139,7 @@ class Arms:
         plan = reply_of(prepared.leg_alone(legs[place], prepared.search.view.size))
         return self._server.timed(partial(self.cluster.run, plan))
 
-    def _prepare(self, query: Query, profile: str = "auto", changes: Json | None = None) -> Prepared | None:
+    def _prepare(self, query: Query, profile: str | Json = "auto", changes: Json | None = None) -> Prepared | None:
         """Returns a query's search with its legs, or None for a text search that gains no kNN leg."""
         body = self.searches.body(query) | (changes or {})
         if not self.searches.is_text(query):

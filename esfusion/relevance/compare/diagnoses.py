@@ -23,6 +23,7 @@ class Diagnoses:
 
     def __init__(self, arms: Arms, judgments: Judgments, cutoff: int) -> None:
         self._arms, self._judgments, self._cutoff = arms, judgments, cutoff
+        self.lacks_all_judged = False  # known after `findings`
         self._queries = 0
         self._counts: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], str] = {}
@@ -40,7 +41,7 @@ class Diagnoses:
                 self._count("failed", name, answer.error)
             elif not top:
                 self._count("empty", name, query.text)
-            elif len(top) > 1 and not self._arms.is_sorted and len({hit.score for hit in answer.hits}) == 1:
+            elif len(top) > 1 and not self._arms.sorted_by and len({hit.score for hit in answer.hits}) == 1:
                 self._count("constant", name, query.text)
             if pair := next((pair for pair in copies if pair[0] != pair[1]), None):
                 self._count("copies", name, "{!r} and {!r}".format(*pair))
@@ -71,7 +72,7 @@ class Diagnoses:
                 yield f"{name} sends the request as it is, with the legs that it has of its own."
             if arms.is_text and profile.stored and profile.stored.fitted.legs.keys() != arms.leg_ids:
                 yield f"{name} was fitted for other fields than these searches have, so auto serves them in its place."
-        if arms.is_sorted:
+        if arms.sorted_by:
             yield "The request has a sort, so a profile decides which documents are found, but not their order."
         if arms.embedding_ms:
             ms = median(arms.embedding_ms.values())
@@ -126,6 +127,7 @@ class Diagnoses:
             held = {name_of(index, hit["_id"]) for hit in hits for index in (None, hit["_index"])}
             missing += [readable(name) for name in batch if name not in held]
         if missing:
+            self.lacks_all_judged = len(missing) == len(judged)
             examples = ", ".join(map(repr, missing[:3]))
             which = f"{len(missing):,} of the {len(judged):,} judged documents, such as {examples}"
             yield f"The index lacks {which}. No arm can find them. Judgments must use the index's `_id`."
@@ -134,7 +136,7 @@ class Diagnoses:
         own = [profile for profile in self._arms.profiles.values() if profile.mode == "own"]
         depths = [(profile if self._arms.is_text else profile.for_own_legs()).depth for profile in own]
         depth = min(depths or [self._arms.window or 100])
-        if not self._judgments or self._arms.is_sorted or 2 * depth > 10_000:
+        if not self._judgments or self._arms.sorted_by or 2 * depth > 10_000:
             return
         relevant = beyond = 0
         for query in sample:

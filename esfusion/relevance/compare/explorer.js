@@ -5,10 +5,10 @@ const data = JSON.parse($("data").textContent);
 const blocks = document.querySelectorAll("script.block");
 const CONTROLS = ["left", "right", "order", "find"];
 const LISTED = 100;
-const ORDERS = {
-  "Most different first": (change) => -Math.abs(change),
-  ...(data.judged ? { "Losses first": (change) => change, "Wins first": (change) => -change } : { "Most alike first": Math.abs }),
-};
+const DIFFERENT = { "Most different first": ({ change }) => -Math.abs(change) };
+const ORDERS = data.judged
+  ? { ...DIFFERENT, "Losses first": ({ change }) => change, "Wins first": ({ change }) => -change }
+  : { "Most hits lost first": ({ change, lost }) => -lost - change / 2, ...DIFFERENT, "Most alike first": ({ change }) => change };
 const RIGHT_TO_LEFT = /[\p{sc=Arabic}\p{sc=Hebrew}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
 const signed = (value, digits) => (value < 0 ? "−" : value ? "+" : "") + Math.abs(value).toFixed(digits);
 const count = (number) => number.toLocaleString("en");
@@ -46,9 +46,9 @@ function restore(state) {
 // Returns each query with its change from left to right, which is null if a search failed.
 function changes() {
   const [left, right] = sides();
-  return data.rows.map(([id, text, values], row) => {
+  return data.rows.map(([id, text, values, lost], row) => {
     const change = data.judged ? values[right] - values[left] : 1 - values[right];
-    return { id, text, row, change: values[left] === null || values[right] === null ? null : change };
+    return { id, text, row, lost: lost[right], change: values[left] === null || values[right] === null ? null : change };
   });
 }
 
@@ -60,7 +60,7 @@ function tally(queries) {
   $("tally").textContent = (data.judged
     ? `${data.metric} of ${right} less ${left}, for each query, sorted: ${wins} better, ${losses} worse.`
     : `How far ${right} is from ${left} (1 − ${data.metric}), for each query, sorted: ${wins} differ.`
-  ) + (failed ? ` Left out, since a search failed: ${count(failed)}.` : "");
+  ) + (failed ? ` Left out, since a search failed: ${count(failed)}. Those are listed first.` : "");
   drawBars(values);
 }
 
@@ -88,11 +88,11 @@ function explore(row) {
   tally(all);
   const words = folded($("find").value).split(/\s+/);
   const found = all.filter((query) => {
-    const text = folded(`${query.id} ${query.text}`);
+    const text = folded(`${query.id} ${query.text} ${query.change === null ? "failed" : ""}`);
     return words.every((word) => text.includes(word));
   });
   const key = ORDERS[$("order").value];
-  found.sort((a, b) => (a.change === null) - (b.change === null) || key(a.change) - key(b.change));
+  found.sort((a, b) => (b.change === null) - (a.change === null) || key(a) - key(b));
   current = found.find((query) => query.row === row) ?? found[0];
   $("list").replaceChildren();
   $("list").scrollTop = 0;

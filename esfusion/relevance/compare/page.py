@@ -14,10 +14,9 @@ from esfusion.pages.markup import Markup, bullets, heading, joined, side_by_side
 from esfusion.pages.page import write_page
 from esfusion.pages.plots import Point, Tone, scatter
 from esfusion.relevance.compare.comparison import Result
-from esfusion.relevance.compare.verdict import Comparison, Summary
+from esfusion.relevance.compare.summary import Comparison
 from esfusion.relevance.inputs.naming import judged_names
 from esfusion.relevance.inputs.searches import Hit
-from esfusion.stats.wording import p_in_table
 from esfusion.wire import dumps
 
 BLOCK = 100  # queries whose hits are packed together. The browser unpacks only the block that it shows
@@ -36,8 +35,9 @@ class HtmlReport:
         self._lists: list[Any] = []
 
     def add(self, result: Result) -> None:
-        values = (result.values[name] for name in self._arms)
-        self._rows.append([result.query.id, result.query.text, [value and round(value, 5) for value in values]])
+        values = [(value := result.values[name]) and round(value, 5) for name in self._arms]
+        shown = [{hit[:2] for hit in result.answers[name].hits[: self._cutoff]} for name in self._arms]
+        self._rows.append([result.query.id, result.query.text, values, [len(shown[0] - each) for each in shown]])
         lists = []
         for answer in (result.answers[name] for name in self._arms):
             top = answer.hits[: self._cutoff]
@@ -66,7 +66,7 @@ class HtmlReport:
     def _body(self, comparison: Comparison) -> Iterator[Markup]:
         yield from _summary(comparison)
         yield Markup(_asset("explorer.html"))
-        data = {key: getattr(comparison, key) for key in ("judged", "metric", "baseline", "rival")}
+        data = {key: getattr(comparison, key) for key in ("judged", "metric")} | {"rival": comparison.verdict.rival}
         data |= {"arms": self._arms, "rows": self._rows, "block": BLOCK, "severalIndices": len(self._indices) > 1}
         # Without a "<", no text can end the element.
         escaped = dumps(data).decode().replace("<", "\\u003c")
@@ -92,13 +92,13 @@ def _start_of(text: str) -> str:
 
 def _summary(comparison: Comparison) -> Iterator[Markup]:
     about = f"esfusion comparison · index {comparison.index} · {comparison.queries:,} queries · seed {comparison.seed}"
-    figures, *remarks = comparison.evidence
-    yield heading(about, comparison.headline, re.sub("^(only|where) ", lambda word: word[0].title(), figures), *remarks)
-    yield _table(comparison)
+    verdict = comparison.verdict
+    yield heading(about, verdict.headline, *verdict.reasons)
     method = f"Overlap and rank-biased overlap (RBO) are with {comparison.baseline}: 1 is the same list."
     if comparison.judged:
-        method = "p is from a paired t-test, corrected for the number of arms (Holm). Colour marks p < 0.05."
-        method += " Intervals are uncorrected."
+        yield verdict.markup(comparison.metric)
+        method = "p is from a paired t-test, corrected for the number of arms (Holm). Intervals are uncorrected."
+    yield table("Each arm's figures", comparison.table(), id="summary")
     yield tag("p", method, " Latency is at the client, warm, one search at a time, in shuffled order.", class_="soft")
     tones: dict[str, Tone] = dict.fromkeys(comparison.legs, "faint")
     points = [
@@ -110,29 +110,6 @@ def _summary(comparison: Comparison) -> Iterator[Markup]:
     notes = bullets(map(_with_quotes_apart, comparison.diagnoses or ["Nothing stands out."]), id="diagnoses")
     figure = plot.figure("Bars are 95% intervals of the mean.")
     yield side_by_side(tag("div", figure, id="plot"), tag("section", tag("h2", "Diagnoses"), notes))
-
-
-def _table(comparison: Comparison) -> Markup:
-    labels, judged = comparison.labels, comparison.judged
-    tests = [f"{comparison.metric} gain", "95% interval", "Won / tied / lost", "p"] if judged else []
-    rows: list[list[object]] = [["Arm", *labels, "p50 ms", "p95 ms", "Failed", *tests]]
-    for name, arm in comparison.arms.items():
-        means = (tag("b" if label == comparison.metric else "span", f"{arm.means[label]:.4f}") for label in labels)
-        times = ("-" if ms is None else f"{ms:.1f}" for ms in (arm.p50_ms, arm.p95_ms))
-        failed = tag("b", f"{arm.failed:,}", class_="bad") if arm.failed else 0
-        tested = _test_cells(arm, "baseline" if name == comparison.baseline else "-") if judged else []
-        arm_name = tag("span", name, class_="leg" if name in comparison.legs else "")
-        rows.append([arm_name, *means, *times, failed, *tested])
-    return table("Each arm's figures", rows, id="summary")
-
-
-def _test_cells(arm: Summary, otherwise: str) -> list[object]:
-    if not (d := arm.difference):
-        return [otherwise, "", "", ""]
-    gain, p = f"{d.mean:+.4f}", p_in_table(d.p)
-    if d.significant:
-        gain, p = (tag("b", text, class_="good" if d.mean > 0 else "bad") for text in (gain, p))
-    return [gain, f"{d.low:+.3f} to {d.high:+.3f}", f"{d.wins} / {d.ties} / {d.losses}", p]
 
 
 def _with_quotes_apart(note: str) -> Markup:

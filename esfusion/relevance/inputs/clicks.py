@@ -15,6 +15,7 @@ from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.judgments import Judgments, tidy
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.queries import Query
+from esfusion.relevance.inputs.source import CLICKS
 from esfusion.relevance.inputs.ubi import UbiExport
 
 _GRADES = 4
@@ -59,7 +60,7 @@ def judgments_from(paths: Sequence[Path]) -> Dataset:
         raise EsfusionError(" ".join([f"the logs give no judgments: {why}.", *notes]))
     if without_text:
         notes.append(f"{without_text:,} searches in the logs have no query text, and are left out.")
-    return Dataset([Query(text, text) for text in judgments], judgments, notes)
+    return Dataset([Query(text, text) for text in judgments], judgments, notes, CLICKS)
 
 
 def _pages(activity: Activity) -> Iterator[_Page]:
@@ -70,6 +71,8 @@ def _pages(activity: Activity) -> Iterator[_Page]:
     clicks = [event for event in ubi.events if event.action == "click"]
     strays = activity.attach([click for click in clicks if click.query_id not in alone])
     for search, clicked, _ in visits(activity, defaultdict(Counter)):
+        if search.is_sorted:  # its order says nothing of relevance
+            continue
         page = shown_on(search)
         copies = Counter(id for _, id in page)
         # An index is named only where it must be, since the one behind an alias changes.

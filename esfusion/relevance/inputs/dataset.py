@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from esfusion.corpus.documents import beir_vectors, require_a_row_for_each
 from esfusion.errors import EsfusionError, choices
-from esfusion.relevance.inputs.judgments import Judgments, read_judgments
+from esfusion.relevance.inputs.judgments import Judged, Judgments, read_judgments
 from esfusion.relevance.inputs.queries import Query, read_queries
+from esfusion.relevance.inputs.source import Source
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
@@ -21,6 +22,7 @@ class Dataset:
     queries: list[Query]
     judgments: Judgments  # of every query, or of none
     notes: list[str] = field(default_factory=list)  # what was left out
+    source: Source = field(default_factory=Source)  # of the judgments
 
     def embedded(self, load: Callable[[], "Embedder"], progress: Callable[[int, int], None]) -> "Dataset":
         """Returns the dataset with a vector for each query. The model is loaded only if one is missing."""
@@ -35,31 +37,41 @@ class Dataset:
         return replace(self, queries=queries)
 
 
-def read_dataset(data: Path, judgments: Path | None = None, split: str | None = None) -> Dataset:
-    """Reads a BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has."""
+def read_dataset(
+    data: Path, judgments: Path | None = None, split: str | None = None, *, whole: bool = False
+) -> Dataset:
+    """Reads a BEIR folder, or a file of queries. `judgments` takes the place of those that `data` has.
+
+    With `whole`, queries without judgments stay, and a model's grades do not: it is for a judge to grade anew.
+    """
     if split and (judgments or not data.is_dir()):
         raise EsfusionError("--split chooses among a BEIR folder's qrels, so it needs a folder and no --judgments")
-    queries, grades = (beir_queries(data), {}) if data.is_dir() else read_queries(data)
+    queries, read = (beir_queries(data), Judged()) if data.is_dir() else read_queries(data)
     if not queries:
         raise EsfusionError(f"{data} holds no queries")
     one_split = not judgments and data.is_dir()
     if one_split and (split or (data / "qrels").is_dir()):
         judgments = _qrels_file(data, split or "test")
-    if judgments:
-        grades = _grades_in(judgments, queries)
-    if not grades:
+    if judgments and not (read := read_judgments(judgments)).grades:
+        raise EsfusionError(f"{judgments} holds no judgments")
+    if not read.grades:
         return Dataset(queries, {})
 
+    ids, grades = {query.text: query.id for query in queries}, dict[str, dict[str, float]]()
+    for key, each in read.grades.items():
+        # Judgments that name a query by its text belong to the query with that text.
+        own = ids.get(key, key) if read.texts.get(key) == key else key
+        grades[own] = {name: grade for name, grade in each.items() if not (whole and (key, name) in read.models)}
     judged = [query for query in queries if query.id in grades]
     if not judged:
         firsts = f"the first is {queries[0].id!r}, and the judgments start with {next(iter(grades))!r}"
         raise EsfusionError(f"no query in {data} is judged: {firsts}. Both must use the same ids, or the same text")
-    notes = []
-    if len(judged) < len(queries) and not one_split:
-        notes.append(f"Left out for lack of judgments: {len(queries) - len(judged):,} of {len(queries):,} queries.")
+    kept, notes = queries if whole and not one_split else judged, []
+    if len(kept) < len(queries) and not one_split:
+        notes.append(f"Left out for lack of judgments: {len(queries) - len(kept):,} of {len(queries):,} queries.")
     if absent := sorted(grades.keys() - {query.id for query in judged}):
         notes.append(f"Left out for lack of text: {len(absent):,} of the judged queries, such as {absent[0]!r}.")
-    return Dataset(judged, {query.id: grades[query.id] for query in judged}, notes)
+    return Dataset(kept, {query.id: grades.get(query.id, {}) for query in kept}, notes, read.source(judgments or data))
 
 
 def _qrels_file(folder: Path, split: str) -> Path:
@@ -67,15 +79,6 @@ def _qrels_file(folder: Path, split: str) -> Path:
     if split not in splits:
         raise EsfusionError(f"{folder} has no qrels/{split}.tsv; {choices(split, splits)}")
     return splits[split]
-
-
-def _grades_in(path: Path, queries: list[Query]) -> Judgments:
-    judged = read_judgments(path)
-    if not judged.grades:
-        raise EsfusionError(f"{path} holds no judgments")
-    ids = {query.text: query.id for query in queries}
-    # Judgments that name a query by its text belong to the query with that text.
-    return {ids.get(key, key) if judged.texts.get(key) == key else key: each for key, each in judged.grades.items()}
 
 
 def beir_queries(folder: Path) -> list[Query]:

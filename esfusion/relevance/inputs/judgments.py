@@ -12,6 +12,7 @@ from esfusion.corpus.files import bad_line, format_of, open_text, read_text
 from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, Record, read_records
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.naming import index_and_id, name_of, readable
+from esfusion.relevance.inputs.source import Source, source_of
 from esfusion.relevance.inputs.template import read_json
 
 Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document as `naming.py` names it, to grade
@@ -26,7 +27,8 @@ DOCUMENT = ("corpus_id", "doc_id", "document_id", "doc_no", "product_id", "docum
 GRADE = ("rating", "grade", "relevance", "judgment", "judgement", "label", "rel", "score")
 ANY_ID = ("_id", "id")
 INDEX = ("_index", "index", "index_name")
-COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID, *INDEX)
+MODEL = "labelled_by_model"  # the model that gave the grade. Grades by people leave it empty
+COLUMNS = (*QUERY_ID, *QUERY_TEXT, *DOCUMENT, *GRADE, *ANY_ID, *INDEX, MODEL)
 
 _BEIR_HEADER = "query-id\tcorpus-id\tscore"
 _QRELS_LINE = re.compile(r"\s*(\S+)\s+(?:Q0|\d+(?:\.\d+)?)\s+(\S+)\s+(-?\d+(?:\.\d+)?)\s*")
@@ -34,8 +36,8 @@ _GRADE = re.compile(r"[-+]?\d{1,6}([.,]\d+)?([eE][-+]0\d)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.000)")
 
 
-# A judgment's line, query id, query text, index, document and grade.
-_Row: TypeAlias = tuple[int, Any, str, str, Any, Any]
+# A judgment's line, query id, query text, index, document, grade and model.
+_Row: TypeAlias = tuple[int, Any, str, str, Any, Any, str]
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Judged:
 
     grades: Judgments = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    # By query and document, the model that was asked. Its reply may have been no grade.
+    models: dict[tuple[str, str], str] = field(default_factory=dict)
     _doubtful: str = ""  # the last grade such as 1.000 or 1,000
     _has_counts: bool = False
 
@@ -56,6 +60,10 @@ class Judged:
         if earlier != number:
             shown = readable(document)
             raise ValueError(f"{shown!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
+
+    def source(self, place: object) -> Source:
+        given = ((query, name, grade) for query, grades in self.grades.items() for name, grade in grades.items())
+        return source_of(place, ((grade, self.models.get((query, name))) for query, name, grade in given))
 
     def _read(self, written: str) -> float:
         if not _GRADE.fullmatch(written):
@@ -91,13 +99,17 @@ def is_qrels(path: Path) -> bool:
 
 def read_judgments(path: Path) -> Judged:
     judged = Judged()
-    for line, query, text, index, document, grade in _rows(path):
+    for line, query, text, index, document, grade, model in _rows(path):
         try:
             key = text if text and query == text else read_id("query", query)
             if text and judged.texts.setdefault(key, text) != text:
                 raise ValueError(f"the query {key!r} is {text!r} here, but {judged.texts[key]!r} above")
-            if grade not in (None, ""):
-                judged.add(key, name_of(index, read_id("document", document)), grade)
+            if model or grade not in (None, ""):
+                judged.add(key, name := name_of(index, read_id("document", document)), grade)
+                if model:
+                    judged.models[key, name] = model
+                else:  # people have graded what a model could not
+                    judged.models.pop((key, name), None)
         except ValueError as error:
             raise bad_line(path, line, str(error)) from error
     refuse_ids_as_fractions(path, (key for key in judged.grades if judged.texts.get(key) != key))
@@ -123,14 +135,14 @@ def _beir(path: Path) -> Iterator[_Row]:
                 cells = text.rstrip("\n").split("\t")
                 if len(cells) < 3 or "".join(cells[3:]).strip():
                     raise bad_line(path, line, "a line of BEIR's qrels is a query, a document and a grade, with tabs")
-                yield line, cells[0], "", "", cells[1], cells[2].strip()
+                yield line, cells[0], "", "", cells[1], cells[2].strip(), ""
 
 
 def _qrels(path: Path) -> Iterator[_Row]:
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
             if match := _QRELS_LINE.fullmatch(text):
-                yield line, match[1], "", "", match[2], match[3]
+                yield line, match[1], "", "", match[2], match[3], ""
             elif text.strip():
                 problem = "a line of TREC qrels is QUERY 0 DOCUMENT GRADE, where the grade is a number"
                 raise bad_line(path, line, problem)
@@ -143,8 +155,8 @@ def _table(path: Path) -> Iterator[_Row]:
             problem = "judgments need a header with the columns query (or query_id), doc_id and rating"
             found = ", ".join(repr(name[:40]) for name in list(values)[:30])
             raise EsfusionError(f"{path}: {problem}. Line {line} has: {found}")
-        text, index = (tidy(values.get(column(values, names) or "")) for names in (QUERY_TEXT, INDEX))
-        yield line, text if query in QUERY_TEXT else values[query], text, index, values[document], values[grade]
+        text, index, model = (tidy(values.get(column(values, names) or "")) for names in (QUERY_TEXT, INDEX, [MODEL]))
+        yield line, text if query in QUERY_TEXT else values[query], text, index, values[document], values[grade], model
 
 
 def read_rows(path: Path, known: Collection[str]) -> Iterator[Record]:

@@ -31,6 +31,10 @@ def judged_names(ranking: Iterable[Sequence[Any]], grades: Mapping[str, float]) 
     return list(names)
 
 
+def given_grade(hit: Sequence[Any], grades: Mapping[str, float]) -> float | None:
+    """Returns the grade of a hit that starts with its index and its id, if it has one."""
+    return grades.get(name_of(hit[0], hit[1]), grades.get(hit[1]))
+
+
 def grade_of(hit: Sequence[Any], grades: Mapping[str, float]) -> float:
-    """Returns the grade of a hit that starts with its index and its id, or 0 if it has none."""
-    return grades.get(name_of(hit[0], hit[1]), grades.get(hit[1], 0))
+    return given_grade(hit, grades) or 0

@@ -17,7 +17,7 @@ from esfusion.corpus.header import KnownNames
 from esfusion.corpus.records import JSON_FILES, WORKBOOKS
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs import judgments
-from esfusion.relevance.inputs.judgments import Judged, Judgments, column, is_qrels, read_judgments, read_rows, tidy
+from esfusion.relevance.inputs.judgments import Judged, column, is_qrels, read_judgments, read_rows, tidy
 from esfusion.relevance.inputs.naming import name_of
 from esfusion.relevance.inputs.template import fill, read_json
 from esfusion.request.parse import syntax_of
@@ -40,7 +40,7 @@ class Query:
     body: Json | None = None  # a search of its own, from `_rank_eval`
 
 
-def read_queries(path: Path) -> tuple[list[Query], Judgments]:
+def read_queries(path: Path) -> tuple[list[Query], Judged]:
     """Returns a file's queries in order, and its judgments if it also holds those."""
     suffix = format_of(path)
     if suffix in WORKBOOKS:
@@ -49,12 +49,12 @@ def read_queries(path: Path) -> tuple[list[Query], Judgments]:
     if suffix == ".json" and start.startswith("{") and re.search(r'"(requests|templates|metric)"\s*:', start):
         return _rank_eval(path)
     if re.search(r"<top(ic)?[\s>]", start, re.IGNORECASE) and start.startswith("<"):
-        return _distinct(path, _topics(path)), {}
+        return _distinct(path, _topics(path)), Judged()
     if suffix in (*JSON_FILES, ".csv") or _has_header(path):
         return _table(path)
     if is_qrels(path) and all(len(line.split()) in (0, 4) for line in start.splitlines()[:-1]):
         raise EsfusionError(f"{path} holds judgments but no query text. Give the queries, and this as --judgments")
-    return _distinct(path, _lines(path)), {}
+    return _distinct(path, _lines(path)), Judged()
 
 
 def _has_header(path: Path) -> bool:
@@ -120,14 +120,14 @@ def _refuse_other_tables(path: Path, found: list[tuple[int, Query]]) -> None:
         raise bad_line(path, line, "this seems to be a header, but no column is named query or text. Rename one")
 
 
-def _table(path: Path) -> tuple[list[Query], Judgments]:
+def _table(path: Path) -> tuple[list[Query], Judged]:
     first = next(read_rows(path, _COLUMNS), None)
     if first and column(first.values, judgments.DOCUMENT + judgments.GRADE):
         judged = read_judgments(path)
         if not judged.texts:
             raise EsfusionError(f"{path} holds judgments but no query text. Give the queries, and this as --judgments")
-        return [Query(id_, text) for id_, text in judged.texts.items()], judged.grades
-    return _distinct(path, _rows(path)), {}
+        return [Query(id_, text) for id_, text in judged.texts.items()], judged
+    return _distinct(path, _rows(path)), Judged()
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Query]]:
@@ -159,7 +159,7 @@ def _topics(path: Path) -> Iterator[tuple[int, Query]]:
         yield line, Query(id_, tidy(html.unescape(title[1])))
 
 
-def _rank_eval(path: Path) -> tuple[list[Query], Judgments]:
+def _rank_eval(path: Path) -> tuple[list[Query], Judged]:
     document, judged = read_json(path), Judged()
     queries: dict[str, Query] = {}
     place = "the file"
@@ -181,7 +181,7 @@ def _rank_eval(path: Path) -> tuple[list[Query], Judgments]:
     except (KeyError, TypeError, AttributeError, ValueError, EsfusionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise EsfusionError(f"{path}: cannot read {place} as `_rank_eval`: {problem}") from error
-    return list(queries.values()), judged.grades
+    return list(queries.values()), judged
 
 
 def _from(template: Json, params: Json) -> Any:

@@ -41,6 +41,8 @@ class Searches:
     size: int = 10
     group_by: str | None = None
     rule: TextRule | None = None  # with one, a search may be text alone, and the rule adds its kNN leg
+    title_field: str | None = None
+    keeps_sort: bool = True
 
     def is_default(self, query: Query) -> bool:
         """Tells whether esfusion makes the query's search, since the user gave none."""
@@ -60,7 +62,8 @@ class Searches:
                 "`embedder`, a `vector_field` and `text_fields`. Any other needs an `rrf` or `linear` retriever, a "
                 "`hybrid` query, or top-level `query` and `knn`"
             )
-        kept = {key: value for key, value in body.items() if key not in ("fusion", "from")}
+        dropped = ("fusion", "from", *(() if self.keeps_sort else ("sort", "search_after")))
+        kept = {key: value for key, value in body.items() if key not in dropped}
         vectors = [each.stored_field for each in (self.rule, *self.rule.others)] if self.rule else []
         vectors = vectors or ([self.fields.vector] if self.fields else [])
         return kept | {"size": self.size, "_source": {"excludes": vectors} if vectors else True}
@@ -79,7 +82,8 @@ class Searches:
 
     def hit(self, found: Json) -> Hit:
         source = found.get("_source", {})
-        title, text = title_and_text(source, (*self.fields.copied, *self.fields.text) if self.fields else ["*"])
+        searched = (*self.fields.copied, *self.fields.text) if self.fields else ["*"]
+        title, text = title_and_text(source, searched, self.title_field)
         group = next(strings_at(source, self.group_by), None) if self.group_by else None
         return Hit(found["_index"], found["_id"], found["_score"], title, text, group)
 

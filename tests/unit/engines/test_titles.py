@@ -17,6 +17,9 @@ from esfusion.engines.titles import title_and_text
         ({"title_en": "T", "subtitle": "S", "about": "B b"}, ["about"], ("T", "B b")),
         ({"text": "B b", "metadata": {"title": "T"}}, ["text"], ("T", "B b")),
         ({"title": None, "tags": ["a", "b"], "price": 3, "vec": [0.1]}, ["tags"], ("", "a b")),
+        ({"name": "red-boots-2", "post_title": "Red boots", "body": "B b"}, ["body"], ("Red boots", "B b")),
+        ({"name": "boots", "post_title": "Boots", "body": "B b"}, ["body"], ("Boots", "B b")),
+        ({"name": "numpy", "body": "B b"}, ["body"], ("numpy", "B b")),
         ({}, ["title"], ("", "")),
     ],
 )

@@ -1,8 +1,10 @@
 import gzip
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from scipy import stats
 
 from benchmarks.experiments import traffic, winners
@@ -115,6 +117,54 @@ def test_a_few_failures_or_one_robots_are_told_and_leave_the_winner():
     assert (report.winner, "b failed 50%" in report.verdict) == ("b", True)
 
 
+@pytest.mark.parametrize("others", [0, 96])
+def test_the_verdict_says_when_a_few_keys_cause_an_arms_failures(others):
+    fails = partial(split, "b", run={"error": "parsing_exception"}, page="")
+    failures = [*(fails(f"robot{n % 5}") for n in range(100)), *(fails(f"b{n}") for n in range(others))]
+    share = "51%" if others else "100%"
+    assert (
+        f"5 of its 105 keys caused {share} of b's failures."
+        in report_of(users("a", 100, 20), users("b", 100, 90), *failures).verdict
+    )
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_the_newest_setup_comes_first(tmp_path, capsys, renamed):
+    old = [replace(each, time="2027-01-01T10:00:00") for each in users("a", 100, 20) + users("b", 100, 90)]
+    log = Path(write_log(tmp_path / "new", users("b", 2, 0, shares=[9, 1])))
+    log.write_text(log.read_text().replace("trial", "zeta" if renamed else "trial"))
+    main(["report", write_log(tmp_path / "old", old), str(log), "--html", str(tmp_path / "r.html")])
+    for text in (capsys.readouterr().out, (tmp_path / "r.html").read_text()):
+        assert text.index("Too little data") < text.index("b beats a")
+
+
+def test_the_commonest_queries_that_go_badly_are_listed_and_sorted_searches_count(tmp_path, capsys):
+    def search(arm, query, page, clicks="", by_meaning=False, **more):
+        runs = [ArmRun(arm, 5, len(page), hits(page), by_meaning=by_meaning)]
+        trial = experiment("split", log_query_text=True)
+        return searched(trial, clicks, answered=arm, arms=runs, key=arm, query=query, **more)
+
+    records = [
+        *(search("a", text, "") for text in ("Footwear ", "footwear", "xqz")),
+        search("a", "footwear", "", is_sorted=True),
+        search("a", "boots", "", start=10),
+        search("b", "footwear", "x", "x", by_meaning=True),
+        *(search(arm, "hose", "xy") for arm in "abb"),
+        search("a", "boots", "xy"),
+        search("a", "boots", "z", "z", start=10),
+    ]
+    report = report_of(*records)
+    assert {name: [list(each.values()) for each in found] for name, found in report.queries.items()} == {
+        "no_result": [["footwear", {"a": 3}], ["xqz", {"a": 1}]],
+        "by_meaning_alone": [["footwear", {"b": 1}]],
+        "no_click": [["hose", {"a": 1, "b": 2}]],
+    }
+    assert (report.searches, report.sorted_searches) == (11, 1)
+    main(["report", write_log(tmp_path / "log", *records)])
+    assert "Commonest queries with hits by meaning alone" in capsys.readouterr().out
+    assert not any(report_of(users("a", 3, 1, page="")).queries.values())
+
+
 def test_metrics_that_disagree_name_no_winner():
     report = report_of(users("a", 300, 150, "x"), users("b", 300, 240, "z"))
     assert report.winner is None
@@ -130,8 +180,8 @@ def test_a_sample_ratio_mismatch_withholds_the_verdict():
 
 def test_changed_shares_are_not_pooled():
     reports = summarize(users("a", 3, 0) + users("b", 2, 0, shares=[9, 1]))
-    assert [report.searches for report in reports] == [3, 2]
-    assert "2 setups are reported apart" in reports[1].notes[0]
+    assert [report.searches for report in reports] == [2, 3]
+    assert "2 setups are reported apart" in reports[0].notes[0]
 
 
 @pytest.mark.parametrize(("mostly", "seldom", "winner"), [("y", "x", "b"), ("x", "y", "a")])

@@ -4,7 +4,11 @@ import pytest
 from scipy import stats
 
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import against, difference
+from esfusion.stats.paired import corrected, difference
+
+
+def against(baseline, rankers):
+    return corrected({name: difference(baseline, scores) for name, scores in rankers.items()})
 
 
 def simulated(rng, queries, skills):

@@ -92,7 +92,7 @@ export function columns(answer) {
       top.append(...plot(list, hits, answer.page));
     }
     top.append(problem ? element("p", "problem", problem) : hits.length ? "" : element("p", "soft", "No hits."), weight(answer.legs[list]));
-    if (list === "fused") top.append(cutOff(answer.legs.vector));
+    if (list === "fused") top.append(answer.unfused ? element("p", "problem", answer.unfused) : cutOff(answer.legs.vector));
     const rows = hits.slice(0, answer.page).map((hit, at) => hitRow(answer, list, hit, at + 1));
     const column = element("section", `column ${list}`, top, element("div", "", element("ol", "", ...rows), element("p", "beyond soft")));
     column.dataset.list = list;

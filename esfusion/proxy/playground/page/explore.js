@@ -20,10 +20,10 @@ function showWaiting(isWaiting) {
 }
 
 // A drag sends one search at a time, unless that one is slow. An answer never replaces a newer one.
-async function search() {
+async function search(isRetry = false) {
   clearTimeout(retrying);
   if (view() !== "explore") return;
-  showWaiting(true);
+  if (!isRetry) showWaiting(true);
   due = busy;
   if (busy) return;
   const turn = ++asked, query = state.get("q")?.trim(), index = state.get("index");
@@ -41,16 +41,16 @@ async function search() {
   }
   if (turn < shown || view() !== "explore") return;
   if (got) judgments.followAlias(got);
-  [shown, answer] = [turn, got];
-  const isLatest = turn === asked && !due;
+  const isNew = !isRetry || JSON.stringify(got?.problems) !== JSON.stringify(answer?.problems), isLatest = turn === asked && !due;
+  [shown, answer] = [turn, isNew ? got : answer];
   if (isLatest) showWaiting(false);
-  if (isLatest && error?.mayPass) retrying = setTimeout(search, RETRY_MS);
+  if (isLatest && (error?.mayPass || Object.keys(got?.problems ?? {}).length)) retrying = setTimeout(search, RETRY_MS, true);
   say("problem", error ? described(error) : "");
   $("hint").hidden = Boolean(query);
   $("controls").hidden = !query; // only an answer says where they stand
   $("results").hidden = !answer;
   if (answer && isLatest) showControls(answer.setting); // an older answer would pull a slider from under the pointer
-  draw();
+  if (isNew) draw();
 }
 
 function showSlider(id, value) {
@@ -61,6 +61,7 @@ function showSlider(id, value) {
 
 function showControls(setting) {
   $("method").value = setting.choice;
+  $("method").value ||= ""; // the rule's profile may fuse nothing
   $("normalize").value = setting.normalize;
   $("normalize").disabled = !setting.reads_scores;
   $("k").disabled = !setting.reads_k;
@@ -113,6 +114,7 @@ function listenToControls() {
   const set = (values) => (change(values), search());
   $("ask").onsubmit = (event) => (event.preventDefault(), ask(false));
   $("query").oninput = () => {
+    clearTimeout(retrying);
     showWaiting(true);
     clearTimeout(typing);
     typing = setTimeout(() => ask(true), TYPING_MS);

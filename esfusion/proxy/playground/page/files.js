@@ -12,7 +12,7 @@ function download(name, content) {
   URL.revokeObjectURL(href);
 }
 
-const rows = (target) => judgments.all(target).map(({ query, index, id, grade }) => ({ query, index: index ?? undefined, doc_id: id, rating: grade }));
+const rows = (target) => judgments.all(target).map(({ query, index, id, grade, model }) => ({ query, index: index ?? undefined, doc_id: id, rating: grade, labelled_by_model: model }));
 
 // This needs no proxy. A spreadsheet may cut a line at its commas, so what would then start a formula is escaped.
 export function exportLines(target) {
@@ -30,7 +30,14 @@ export async function importFile(target, file) {
   if (file.size > MOST_BYTES) throw new Error(`${file.name} is over 1.4 MiB. Give it to esfusion compare, or import a part of it.`);
   const data = btoa(Array.from(new Uint8Array(await file.arrayBuffer()), (byte) => String.fromCharCode(byte)).join(""));
   const read = await call("import", { index: target, name: file.name, data });
-  const given = read.judgments.map((each) => ({ query: judgments.tidy(each.query), index: each.index, id: each.doc_id, grade: each.rating }));
+  const named = [...new Set(read.judgments.map((each) => each.index))].filter(Boolean);
+  const others = named.filter((index) => index !== target && !read.indices.includes(index));
+  const warning = `${file.name} has judgments about ${others[0]}, which is not part of ${target}.`;
+  if (others.length && !confirm(`${warning} Import it all the same?`)) return `Nothing was imported: ${warning}`;
+  const byIdAlone = others.length === named.length; // as in `compare`, for an index that has been rebuilt since
+  const given = read.judgments.map((each) => (
+    { query: judgments.tidy(each.query), index: byIdAlone ? null : each.index, id: each.doc_id, grade: each.rating, model: each.labelled_by_model ?? undefined }
+  ));
   // One that names no index is about that id in any index.
   const rivals = ({ query, index, id }) => judgments.of(target, query).filter((old) => old.id === id && (old.index === index || !old.index || !index));
   const fresh = given.filter((each) => !rivals(each).length);

@@ -7,21 +7,31 @@ import { change, fusion, state, top, view } from "./state.js";
 import * as verdict from "./verdict.js";
 
 const GRADES = ["Not relevant", "Relevant", "Perfect"];
+const GLANCE_MS = 400; // nobody reads a query's hits in less
 
 let asked = {}, pools = new Map(); // for each query, the proxy's answer or { error }
 let drawn, cursor = 0; // the pool on the page, and the hit that the next grade is for
 let isLoading = false, isEditing = false;
+let arrivedAt = null; // when Enter led to this query, until one of its hits is graded
 
 const queries = () => judgments.queries(asked.index);
 const place = () => Math.max(0, Math.min(parseInt(state.get("at")) || 1, queries().length) - 1);
 const current = () => queries()[place()];
+const graded = () => [...judgments.byQuery(asked.index).keys()]; // also by stars, outside the list
 const keysOf = (pool) => Object.keys(pool?.documents ?? {});
 const ungraded = (pool) => keysOf(pool).filter((key) => judgments.gradeOf(pool, key) === undefined);
 
-// A query that finds nothing, or that the proxy refuses, is done too.
+// A query without a letter or a digit has no hits, and is done too. One whose search failed is not.
 function isDone(query) {
   const pool = pools.get(query);
-  return Boolean(pool) && !pool.error?.mayPass && !ungraded(pool).length;
+  return Boolean(pool) && !pool.error && !ungraded(pool).length;
+}
+
+// Returns the rankings with hits to grade, if those of another have all been graded. Then the pool has changed.
+function newcomers(pool) {
+  const left = ungraded(pool), lists = Object.entries(pool.rankings).filter(([, keys]) => keys.length);
+  const open = lists.filter(([, keys]) => keys.some((key) => left.includes(key)));
+  return open.length < lists.length ? open.map(([name]) => name) : [];
 }
 
 function nextToGrade() {
@@ -32,8 +42,8 @@ function nextToGrade() {
 // The pools that are needed: this query's, the next one's, and for the verdict those of every query with a grade.
 function nextToLoad() {
   if (view() !== "judge") return undefined;
-  const wanted = [current(), nextToGrade(), ...queries().filter((query) => judgments.of(asked.index, query).length)].filter(Boolean);
-  return wanted.find((query) => !pools.has(query)) ?? wanted.find((query) => pools.get(query).error?.mayPass);
+  const wanted = [current(), nextToGrade(), ...graded()].filter(Boolean);
+  return wanted.find((query) => !pools.has(query)) ?? [...pools.keys()].find((query) => wanted.includes(query) && pools.get(query).error?.mayPass);
 }
 
 async function load() {
@@ -41,7 +51,11 @@ async function load() {
   isLoading = true;
   for (let query; (query = nextToLoad()); ) {
     const into = pools, pool = await call("pool", { ...asked, query }).catch((error) => ({ error }));
-    if (!pool.error) judgments.followAlias(pool);
+    if (!pool.error) {
+      judgments.followAlias(pool);
+      pool.newcomers = newcomers(pool);
+    }
+    into.delete(query); // so that one which keeps failing takes turns with the others
     into.set(query, pool);
     draw();
     if (pool.error?.mayPass) await pause(RETRY_MS);
@@ -59,6 +73,7 @@ function drawPool(pool) {
   const keys = keysOf(pool);
   if (pool !== drawn) {
     drawn = pool;
+    arrivedAt &&= performance.now();
     $("pool").replaceChildren(...keys.map((key, at) => hitRow(pool.documents[key], at)));
     moveTo(Math.max(0, keys.indexOf(ungraded(pool)[0])), !document.activeElement.matches("input, select, textarea"));
   }
@@ -68,7 +83,7 @@ function drawPool(pool) {
     for (const each of row.querySelectorAll(".grade")) each.ariaPressed = Number(each.value) === grade;
     row.querySelector(".other").textContent = grade === undefined || grade in GRADES ? "" : `Grade ${grade}`;
   });
-  const empty = !pool ? "Searching…" : pool.error ? described(pool.error) : "No ranking finds anything for this query.";
+  const empty = !pool ? "Searching…" : pool.error ? described(pool.error) : "This query has no letter or digit, so it is left out.";
   say("no-pool", keys.length ? "" : empty);
 }
 
@@ -78,18 +93,28 @@ function draw() {
   $("list-form").hidden = Boolean(list.length) && !isEditing;
   $("grading").hidden = !$("list-form").hidden;
   if ($("grading").hidden) return;
-  const done = list.filter(isDone), scored = done.filter((query) => keysOf(pools.get(query)).length);
-  const leftOut = done.filter((query) => !scored.includes(query));
+  const done = list.filter(isDone), hasHits = (query) => keysOf(pools.get(query)).length;
+  const leftOut = done.filter((query) => !hasHits(query));
+  const reopened = list.filter((query) => !isDone(query) && pools.get(query)?.newcomers?.length);
+  const from = [...new Set(reopened.flatMap((query) => pools.get(query).newcomers))].join(", ");
+  say("reopened", from && `New hits to grade in ${counted(reopened.length, "query", "queries")} that you had graded, since these rankings are new or have changed: ${from}.`);
   Object.assign($("progress"), { max: list.length, value: done.length });
   say("done", `${done.length} of ${counted(list.length, "query", "queries")} done`);
-  say("left-out", leftOut.length ? `Left out, since they fail or find nothing: ${leftOut.join("; ")}` : "");
+  say("left-out", leftOut.length ? `Left out, since they have no letter or digit: ${leftOut.join("; ")}` : "");
   say("judged-query", current());
   $("place").textContent = `Query ${place() + 1}`;
   $("rest").textContent = isDone(current()) ? "Go on" : "The rest are not relevant";
   $("enter").textContent = isDone(current()) ? "go on" : "the rest are not relevant";
   $("enter").parentNode.classList.toggle("due", isDone(current()));
   drawPool(pools.get(current()));
-  verdict.show(asked, scored.map((query) => pools.get(query)), done.length === list.length);
+  const scored = graded().filter((query) => isDone(query) && hasHits(query)).map((query) => pools.get(query));
+  verdict.show(asked, scored, done.length === list.length && !nextToLoad(), poolAgain);
+}
+
+function poolAgain() {
+  pools = new Map();
+  draw();
+  load();
 }
 
 function moveTo(at, takesFocus = true) {
@@ -114,17 +139,20 @@ function open(at) {
 function give(grade) {
   const keys = keysOf(drawn);
   if (!keys.length) return;
+  arrivedAt = null;
   judgments.grade(drawn, [keys[cursor]], grade);
   const left = ungraded(drawn).map((key) => keys.indexOf(key));
   moveTo(left.find((at) => at > cursor) ?? left[0] ?? cursor + 1);
 }
 
 function finishQuery() {
-  if (!drawn) return; // nobody has seen its hits yet
+  const isUnseen = !drawn || (arrivedAt && performance.now() - arrivedAt < GLANCE_MS);
+  if (isUnseen) return;
+  arrivedAt = performance.now();
   if (ungraded(drawn).length) judgments.grade(drawn, ungraded(drawn), 0);
   const next = nextToGrade();
   if (next) open(queries().indexOf(next));
-  else verdict.finish();
+  else $("verdict").focus();
 }
 
 function back() {
@@ -144,6 +172,16 @@ function edit() {
   $("list").value = queries().join("\n");
   draw();
   $("list").focus();
+}
+
+// Rows that are pasted from a spreadsheet have tabs. The queries are then the first column that is not numbers.
+function queriesIn(text) {
+  const rows = text.split("\n").filter((line) => line.trim()).map((line) => line.split("\t"));
+  if (!text.includes("\t")) return rows.flat();
+  const hasWords = (_, at) => 2 * rows.filter((cells) => /\p{L}/u.test(cells[at] ?? "")).length > rows.length;
+  const at = Math.max(0, rows[0]?.findIndex(hasWords));
+  const isHeader = (cell, row) => row === 0 && /^(top |search )?(quer(y|ies)|terms?|keywords?)$/i.test(cell.trim());
+  return rows.map((cells) => cells[at] ?? cells[0]).filter((cell, row) => !isHeader(cell, row));
 }
 
 // Starts on a list that is new or has changed.
@@ -166,23 +204,24 @@ export function start() {
   $("list-form").onsubmit = (event) => {
     event.preventDefault();
     if (!asked.index) return say("problem", "Name the index to search.");
-    judgments.setQueries(asked.index, $("list").value.split("\n"));
+    judgments.setQueries(asked.index, queriesIn($("list").value));
     document.activeElement.blur();
     begin();
   };
-  $("list").onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && $("list-form").requestSubmit();
+  $("list").addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("list-form").requestSubmit();
+  });
   $("edit").onclick = edit;
   $("rest").onclick = finishQuery;
   $("previous").onclick = KEYS.ArrowLeft;
   $("next").onclick = KEYS.ArrowRight;
   judgments.onChange(() => (draw(), load()));
-  verdict.start();
 }
 
 export function show() {
   const now = { index: state.get("index"), fusion: fusion(), top: top() };
-  const usable = JSON.stringify(now) === JSON.stringify(asked) ? [...pools].filter(([, pool]) => !pool.error) : [];
-  [asked, pools, drawn, isEditing] = [now, new Map(usable), null, false];
+  // The config or the index may have changed since the pools were loaded.
+  [asked, pools, drawn, isEditing, arrivedAt] = [now, new Map(), null, false, null];
   $("top").value = top();
   const firstWithoutGrades = queries().findIndex((query) => !judgments.of(asked.index, query).length);
   open(state.has("at") ? place() : Math.max(0, firstWithoutGrades));

@@ -57,18 +57,20 @@ function about(answer, key) {
 
 export const gradeOf = (answer, key) => about(answer, key)[0]?.grade;
 
-// Returns every grade of an answer's query, by the document's key.
+// Returns every grade of an answer's query by the document's key, and the model of each that is model-labelled.
 export function gradesOf(answer) {
   const keys = Object.keys(answer.documents), used = new Set(keys.flatMap((key) => about(answer, key)));
   const keyOf = ({ index, id }) => JSON.stringify([index === answer.index ? null : index, id]);
   const others = of(answer.index, answer.query).filter((each) => !used.has(each));
-  return Object.fromEntries([...others.map((each) => [keyOf(each), each.grade]), ...keys.map((key) => [key, gradeOf(answer, key)])]);
+  const keyed = [...others.map((each) => [keyOf(each), each]), ...keys.map((key) => [key, about(answer, key)[0]])];
+  const pick = (name) => Object.fromEntries(keyed.map(([key, each]) => [key, each[name]]));
+  return { grades: pick("grade"), models: pick("model") };
 }
 
 // Stores judgments, and then removes those that they replace. If the storage is full, nothing is lost.
 export function store(target, judgments, replaced = []) {
   try {
-    for (const each of judgments) localStorage.setItem(entryOf(target, each), JSON.stringify({ grade: each.grade, title: each.title }));
+    for (const each of judgments) localStorage.setItem(entryOf(target, each), JSON.stringify({ grade: each.grade, title: each.title, model: each.model }));
     const kept = new Set(judgments.map((each) => entryOf(target, each)));
     for (const each of replaced) if (!kept.has(entryOf(target, each))) localStorage.removeItem(entryOf(target, each));
   } catch (error) {
@@ -80,10 +82,10 @@ export function store(target, judgments, replaced = []) {
 
 export const remove = (target, judgments) => store(target, [], judgments);
 
-// An alias moves to a new index when its documents are loaded again, and the judgments move with it.
+// A name leads to another index when its documents are loaded again, and the judgments move with it.
 export function followAlias({ index: target, indices }) {
   const named = all(target).filter((each) => each.index !== null), before = new Set(named.map((each) => each.index));
-  const hasMoved = !/[*,]/.test(target) && indices.length === 1 && before.size === 1 && !before.has(indices[0]) && indices[0] !== target;
+  const hasMoved = !/[*,]/.test(target) && indices.length === 1 && before.size === 1 && !before.has(indices[0]);
   if (hasMoved) store(target, named.map((each) => ({ ...each, index: indices[0] })), named);
 }
 

@@ -4,16 +4,16 @@ import { $, button, counted, element, written } from "./dom.js";
 import { exportWorkbook } from "./files.js";
 import * as judgments from "./judgments.js";
 import { call } from "./proxy.js";
-import { state, top, view } from "./state.js";
+import { fusion, state, top, view } from "./state.js";
 import { drawSteps } from "./steps.js";
 
 const opened = new Set(); // the queries whose judgments are shown
 
 function row(judgment) {
-  const { index, id, grade, title } = judgment;
+  const { index, id, grade, title, model } = judgment;
   const onclick = () => judgments.remove(state.get("index"), [judgment]);
   const name = element("th", "", written("div", "", title || id), element("div", "soft", `${id} in ${index ?? "any index"}`));
-  return element("tr", "", name, element("td", "", `Grade ${grade}`), element("td", "", button("", "Remove", { onclick, ariaLabel: `Remove ${title || id}` })));
+  return element("tr", "", name, element("td", "", `Grade ${grade}${model ? ", model-labelled" : ""}`), element("td", "", button("", "Remove", { onclick, ariaLabel: `Remove ${title || id}` })));
 }
 
 // A table is made only when it is opened, since there may be thousands of rows.
@@ -51,6 +51,6 @@ export async function show() {
   draw();
   drawSteps($("commands"), []);
   if (!index) return;
-  const { steps } = await call("commands", { index, top: top() }).catch((error) => ({ steps: [[error.message, ""]] }));
+  const { steps } = await call("commands", { index, top: top(), fusion: fusion() }).catch((error) => ({ steps: [[error.message, ""]] }));
   if (index === state.get("index")) drawSteps($("commands"), steps);
 }

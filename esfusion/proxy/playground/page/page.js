@@ -24,7 +24,7 @@ function showCount() {
 // Judgments are in the browser, so they can be listed and exported while the cluster is down.
 function show() {
   const canSearch = Boolean(setup?.indices.length), isUsable = canSearch || view() === "judgments";
-  if (!state.has("index")) change({ index: setup?.indices.find(isNamed) ?? judgments.targets()[0] });
+  if (setup && !state.has("index")) change({ index: setup.indices.find(isNamed) });
   $("index").value = state.get("index") ?? "";
   for (const tab of $("views").children) tab.ariaCurrent = tab.value === view() ? "page" : null;
   for (const name in VIEWS) $(name).hidden = !isUsable || name !== view();
@@ -65,17 +65,25 @@ function listen() {
   addEventListener("unhandledrejection", (event) => say("problem", event.reason.message));
 }
 
+// Another proxy, such as the demo's, may have had this address, and left its index in the URL.
+function forgetOtherIndex() {
+  const isOffered = (name) => setup.indices.some((each) => each === name || !isNamed(each));
+  if (setup.indices.length && view() !== "judgments" && !state.get("index")?.split(",").every(isOffered)) change({ index: null });
+}
+
 async function connect() {
   while (!setup) {
     try {
       setup = await call("setup");
     } catch (error) {
       say("connecting", described(error));
+      if (view() === "judgments" && !state.has("index")) (change({ index: judgments.targets()[0] }), show());
       if (!error.mayPass) return;
       await pause(RETRY_MS);
     }
   }
   say("connecting", "");
+  forgetOtherIndex();
   $("indices").append(...[...new Set([...setup.indices.filter(isNamed), ...judgments.targets()])].map((index) => new Option(index)));
   $("index").placeholder = setup.indices.join(", ");
   if (setup.indices.length) [explore, judge].forEach((each) => each.start(setup));

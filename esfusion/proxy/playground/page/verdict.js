@@ -1,71 +1,54 @@
-// Which ranking leads on the queries that are done, and the profile that is tuned on them. The proxy works both out.
+// Which ranking leads on the queries that are done, and how to serve it. The proxy works both out.
 
 import { $, counted, element, say } from "./dom.js";
 import * as judgments from "./judgments.js";
 import { RETRY_MS, call, described } from "./proxy.js";
 import { drawSteps } from "./steps.js";
 
+const CONFLICT = 409; // the proxy has other rankings now than those that were pooled
+
 let judged = null, asking = new AbortController(); // it is aborted when the grades change
 
-const signed = (value) => `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(3)}`;
-
-function row({ name, score, gain }) {
+function row({ cells: [name, score, gain, , record, p], tone }) {
   const bar = Object.assign(element("progress", ""), { value: score, ariaHidden: true });
-  const against = gain
-    ? [element("div", gain.sure ? (gain.mean > 0 ? "up" : "behind") : "", signed(gain.mean)), element("div", "soft", gain.p)]
-    : [element("span", "soft", "today’s search")];
-  const cells = [[score.toFixed(3)], against, [gain ? `${gain.wins}–${gain.losses}` : ""]];
-  return element("tr", "", Object.assign(element("th", "", name, bar), { scope: "row" }), ...cells.map((cell) => element("td", "", ...cell)));
+  const against = gain ? [element("div", tone, gain), element("div", "soft", `p ${p}`)] : [element("span", "soft", "today’s search")];
+  const cells = [[score], against, [record]].map((cell) => element("td", "", ...cell));
+  return element("tr", "", Object.assign(element("th", "", name, bar), { scope: "row" }), ...cells);
 }
 
-async function ask(signal) {
+function draw({ headline, reasons = [], head: [, metric, gain, , record] = [], rows = [], steps = [] }) {
+  say("headline", headline);
+  $("reasons").replaceChildren(...reasons.map((reason) => element("li", "", reason)));
+  $("standings").tHead.replaceChildren(element("tr", "", ...["Ranking", metric, gain, record].map((text) => element("th", "", text))));
+  $("standings").tBodies[0].replaceChildren(...rows.map(row));
+  $("standings").hidden = !rows.length;
+  drawSteps($("serve-steps"), steps);
+  $("serving").hidden = !steps.length;
+}
+
+async function ask(signal, isWhole, poolAgain) {
   if (signal.aborted) return;
   try {
-    const { headline, metric, rankings } = await call("verdict", judged, signal);
-    say("headline", `After ${counted(judged.queries.length, "query", "queries")}: ${headline}`);
-    $("metric").textContent = metric;
-    $("standings").tBodies[0].replaceChildren(...rankings.map(row));
-    $("standings").hidden = false;
+    const answer = await call("verdict", judged.form, signal);
+    say("counted", `After ${counted(judged.form.queries.length, "query", "queries")}`);
+    draw({ ...answer, steps: isWhole ? answer.steps : [] });
   } catch (error) {
     if (signal.aborted) return;
-    say("headline", described(error));
-    $("standings").hidden = true;
-    if (error.mayPass) setTimeout(() => ask(signal), RETRY_MS);
+    draw({ headline: described(error) });
+    if (error.status === CONFLICT) poolAgain();
+    if (error.mayPass) setTimeout(() => ask(signal, isWhole, poolAgain), RETRY_MS);
   }
 }
 
-async function tune() {
-  const { signal } = asking;
-  $("tune").disabled = true;
-  say("tuned-verdict", "Tuning…");
-  const { verdict, steps } = await call("tune", judged, signal).catch((error) => ({ verdict: error.message, steps: [] }));
-  if (signal.aborted) return;
-  say("tuned-verdict", verdict);
-  drawSteps($("tuned-steps"), steps);
-  $("tune").disabled = steps.length > 0;
-}
-
 // `pools` are those whose hits all have a grade.
-export function show({ index, top }, pools, isWhole) {
+export function show(asked, pools, isWhole, poolAgain) {
   $("early").hidden = isWhole || !pools.length;
-  const now = { index, top, queries: pools.map((pool) => ({ query: pool.query, rankings: pool.rankings, grades: judgments.gradesOf(pool) })) };
+  const queries = pools.map((pool) => ({ query: pool.query, rankings: pool.rankings, ...judgments.gradesOf(pool) }));
+  const now = { form: { ...asked, queries }, isWhole };
   if (JSON.stringify(now) === JSON.stringify(judged)) return;
   asking.abort();
   [judged, asking] = [now, new AbortController()];
-  say("tuned-verdict", "It is fitted to your grades when the list is done.");
-  drawSteps($("tuned-steps"), []);
-  $("tune").disabled = !pools.length;
-  if (pools.length) return ask(asking.signal);
-  say("headline", "Grade one query’s hits to see it.");
-  $("standings").hidden = true;
-}
-
-// The last query is done.
-export function finish() {
-  if (!$("tune").disabled) tune();
-  $("verdict").focus();
-}
-
-export function start() {
-  $("tune").onclick = tune;
+  if (pools.length) return ask(asking.signal, isWhole, poolAgain);
+  say("counted", "");
+  draw({ headline: "Grade one query’s hits to see it." });
 }
