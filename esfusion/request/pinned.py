@@ -1,6 +1,5 @@
 """Elasticsearch's `pinned` query, written in clauses that both engines have on any licence."""
 
-import struct
 from typing import Any
 
 from esfusion.errors import EsfusionError
@@ -8,7 +7,8 @@ from esfusion.request.queries import all_of, as_list, as_object, malformed, rewr
 from esfusion.wire import Json
 
 _MOST_PINS = 100
-_BEST_ORGANIC = 0x7F000000  # the bits of the float32 that Elasticsearch's pinned scores stand just above
+BEST_ORGANIC = 2.0**127  # Elasticsearch caps other scores here, and the pins stand just above
+_STEP = 2.0**104  # from one float32 to the next, at that height
 
 
 def pinned_query(spec: Json, organic: Json) -> Json:
@@ -21,7 +21,7 @@ def pinned_query(spec: Json, organic: Json) -> Json:
     if len(pins) > _MOST_PINS:
         raise EsfusionError(f"[pinned] Max of {_MOST_PINS} pins exceeded: {len(pins)} provided.")
     queries = [
-        {"constant_score": {"filter": _document(pin), "boost": _as_float(_BEST_ORGANIC + 1 + len(pins) - place)}}
+        {"constant_score": {"filter": _document(pin), "boost": BEST_ORGANIC + _STEP * (1 + len(pins) - place)}}
         for place, pin in enumerate(pins)
     ]
     named = {key: spec[key] for key in ("boost", "_name") if key in spec}
@@ -42,8 +42,3 @@ def _document(pin: Any) -> Json:
         raise malformed("[pinned] needs an [_id] for each document")
     by_id = {"ids": {"values": [str(pin["_id"])]}}
     return all_of(by_id, {"term": {"_index": pin["_index"]}}) if "_index" in pin else by_id
-
-
-def _as_float(bits: int) -> float:
-    number: float = struct.unpack("f", struct.pack("I", bits))[0]
-    return number

@@ -11,6 +11,7 @@ from esfusion.fusion.float32 import f32
 from esfusion.fusion.ranking import on_top
 from esfusion.ranking import explain
 from esfusion.ranking.fuse import ANOTHER_COPY, Ranked
+from esfusion.request.pinned import BEST_ORGANIC
 from esfusion.request.queries import as_number
 from esfusion.request.search import Compound, Diversity, Leg, Pins, Reranking
 from esfusion.search.documents import read_documents, read_vectors
@@ -19,8 +20,6 @@ from esfusion.search.passages import may_show_in, passages_in
 from esfusion.search.session import Job, RerankerFailed, Session, SubSearch, as_search_error, scored_hits
 from esfusion.vectors.recipe import titled
 from esfusion.wire import Json, Plan, Rerank, VectorOf
-
-_BEST_ORGANIC = 2.0**127  # Elasticsearch caps other scores here, and the pins stand just above
 
 
 def rerank(
@@ -32,7 +31,7 @@ def rerank(
     if not query or not fields:
         missing = "fields" if query else "query"
         raise SettingError(("fusion", "rerank", missing), "must be given, since no leg's text query tells it")
-    pinned = {key: score for key, score in ranked.scores.items() if score >= _BEST_ORGANIC}
+    pinned = {key: score for key, score in ranked.scores.items() if score >= BEST_ORGANIC}
     organic = {key: score for key, score in ranked.scores.items() if key not in pinned}
     if not (head := list(organic)[: settings.top]):
         return candidates, ranked
@@ -82,7 +81,7 @@ def apply_stage(session: Session, candidates: Candidates, stage: Compound, child
         if key not in ranked.scores:
             return dict(ANOTHER_COPY)
         score = ranked.scores[key]
-        if isinstance(settings, Pins) and score > _BEST_ORGANIC:
+        if isinstance(settings, Pins) and score > BEST_ORGANIC:
             return explain.node(score, f"pinned by [{name}]")
         before = explain.explanation(job.profile.rule.method, child, key, child.scores[key])
         if isinstance(settings, Reranking):
@@ -115,7 +114,7 @@ def _pin(job: Job, candidates: Candidates, ranked: Ranked, settings: Pins) -> Ra
     values = {candidates.group_of(key, field) for key in pinned} - {None} if field else set()
     unpinned = (key for key in ranked.scores if key not in pinned)
     organic = (key for key in unpinned if not (field and candidates.group_of(key, field) in values))
-    return replace(ranked, scores=pinned | {key: min(ranked.scores[key], _BEST_ORGANIC) for key in organic})
+    return replace(ranked, scores=pinned | {key: min(ranked.scores[key], BEST_ORGANIC) for key in organic})
 
 
 def _rerank_window(
@@ -146,7 +145,7 @@ def _rerank_window(
 
 def _positive(score: float) -> float:
     """Returns Elasticsearch's score for a model's: one more if that is positive, and otherwise from 0 to 1."""
-    return f32(min(f32(score) + 1, _BEST_ORGANIC / 2) if score > 0 else math.exp(f32(score)))
+    return f32(min(f32(score) + 1, BEST_ORGANIC / 2) if score > 0 else math.exp(f32(score)))
 
 
 def _diversify(
