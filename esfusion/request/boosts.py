@@ -284,7 +284,7 @@ def inner_queries(query: Any, *bool_places: str) -> list[Any]:
     """Returns the queries that a wrapper, a `dis_max` or these places of a `bool` hold."""
     kind, spec = clause(query)
     if kind in WRAPPERS:
-        return as_list(spec.get(WRAPPERS[kind]))[:1] if isinstance(spec.get(WRAPPERS[kind]), dict) else []
+        return [wrapped] if isinstance(wrapped := spec.get(WRAPPERS[kind]), dict) else []
     if kind == "bool" and spec.keys() <= BOOL_KEYS:
         return [inner for place in bool_places for inner in as_list(spec.get(place))]
     return as_list(spec.get("queries")) if kind == "dis_max" else []

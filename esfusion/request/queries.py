@@ -40,9 +40,8 @@ def as_list(value: Any) -> list[Any]:
 def as_object(value: Any, name: str, keys: tuple[str, ...] | None = None) -> Json:
     if not isinstance(value, dict):
         raise malformed(f"[{name}] must be an object")
-    for key in value if keys is not None else ():
-        if keys is not None and key not in keys:
-            raise malformed(f"[{name}] unknown field [{key}]; valid fields: {', '.join(keys)}")
+    if keys and (unknown := [key for key in value if key not in keys]):
+        raise malformed(f"[{name}] unknown field [{unknown[0]}]; valid fields: {', '.join(keys)}")
     return value
 
 

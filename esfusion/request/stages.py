@@ -49,9 +49,9 @@ def read_stage(
     return Compound(kind, (read_child(spec["retriever"]),), window=window, settings=settings)
 
 
-def _require(spec: Json, *keys: str) -> None:
-    if missing := [key for key in keys if not spec.get(key)]:
-        raise EsfusionError(f"Required [{', '.join(missing)}]")
+def _require(spec: Json, key: str) -> None:
+    if not spec.get(key):
+        raise EsfusionError(f"Required [{key}]")
 
 
 def _text(spec: Json, key: str) -> str:

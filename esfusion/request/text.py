@@ -233,8 +233,8 @@ def scored_texts(query: Any) -> list[Text]:
 
 def _scored(query: Any) -> Iterator[Text]:
     kind, spec = clause(query)
-    if text := _text_of(query):
-        yield text
+    if _is_on_text(kind, spec):
+        yield Text(_typed(query).words or unescaped(str(_settings(query).get("query"))), _fields(query))
     elif kind in _COMPOUNDS:
         for place in ("must", "should", "queries", WRAPPERS.get(kind, "query")):
             for inner in as_list(spec.get(place)):
@@ -286,26 +286,22 @@ def _typed(query: Any) -> Typed:
     return typed if typed and not (typed.rest and settings.keys() & {"minimum_should_match", "escape"}) else Typed("")
 
 
-def _text_of(query: Any) -> Text | None:
-    kind, spec = clause(query)
-    if kind not in (*_TEXT_CLAUSES, *_PHRASES) or (kind in ("match", *_PHRASES) and len(spec) != 1):
-        return None
-    return Text(_typed(query).words or unescaped(str(_settings(query).get("query"))), _fields(query))
+def _is_on_text(kind: str, spec: Json) -> bool:
+    return len(spec) == 1 if kind in ("match", *_PHRASES) else kind in _TEXT_CLAUSES
 
 
 def _free_text(query: Any, text_fields: Sequence[str] | None) -> Text | None:
     """Returns a clause's text, if it looks for each word by itself in one of these fields."""
-    kind = clause(query)[0]
-    if kind not in _TEXT_CLAUSES or not (text := _text_of(query)):
+    kind, spec = clause(query)
+    if kind not in _TEXT_CLAUSES or not _is_on_text(kind, spec):
         return None
     settings = _settings(query)
     if not (settings.keys() <= _TEXT_CLAUSES[kind] and settings.get("type", "best_fields") in _WORD_BY_WORD):
         return None
-    if not any(map(str.isalnum, _typed(query).words)):
-        return None
+    text = Text(_typed(query).words, _fields(query))
     searched = text.fields or ["*"]
     is_listed = text_fields is None or any(matches(each, name) for each in searched for name in text_fields)
-    return text if is_listed else None
+    return text if is_listed and any(map(str.isalnum, text.words)) else None
 
 
 def first_code(terms: list[str]) -> str | None:
