@@ -23,7 +23,7 @@ class _Hits(TypedDict, total=False):
     hits: list[dict[str, Raw]]
 
 
-class _Many(TypedDict, total=False):
+class _Many(TypedDict):
     responses: list[dict[str, Raw]]
 
 
@@ -68,15 +68,19 @@ class _ManyFound(_Found, total=False):
 
 
 _hits, _one, _many = Decoder(_Hits).decode, Decoder(dict[str, Raw]).decode, Decoder(_Many).decode
-_found = Decoder(_ManyFound).decode
 _NEXT_VALUE = re.compile(r"[^\s,:]")
 
 
-def _loads_documents(data: bytes) -> Any:
-    try:
-        return _found(data) or loads(data)
-    except ValueError:
-        return loads(data)
+def _or_plainly(parse: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
+    """Returns a parser that falls back on plain JSON for a reply of another shape."""
+
+    def either(data: bytes) -> Any:
+        try:
+            return parse(data) or loads(data)
+        except ValueError:
+            return loads(data)
+
+    return either
 
 
 def _response(parts: dict[str, Raw]) -> Json:
@@ -86,18 +90,9 @@ def _response(parts: dict[str, Raw]) -> Json:
     return response
 
 
-def _loads_search(data: bytes) -> Any:
-    try:
-        return _response(_one(data))
-    except ValueError:
-        return loads(data)
-
-
-def _loads_msearch(data: bytes) -> Any:
-    try:
-        return {"responses": [_response(parts) for parts in _many(data)["responses"]]}
-    except (ValueError, KeyError):
-        return loads(data)
+_loads_documents = _or_plainly(Decoder(_ManyFound).decode)
+_loads_search = _or_plainly(lambda data: _response(_one(data)))
+_loads_msearch = _or_plainly(lambda data: {"responses": list(map(_response, _many(data)["responses"]))})
 
 
 def members(data: bytes | Raw) -> Json:

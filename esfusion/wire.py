@@ -79,6 +79,10 @@ def path_to(target: str, endpoint: str) -> str:
     return f"/{target}/{endpoint}" if target else f"/{endpoint}"
 
 
+def takes_lines(path: str) -> bool:
+    return f"/{path}".partition("?")[0].rstrip("/").endswith(("/_msearch", "/_msearch/template", "/_bulk"))
+
+
 def dump_lines(lines: Sequence[Any]) -> bytes:
     return b"\n".join([*map(dumps, lines), b""])
 
@@ -95,7 +99,7 @@ class Request:
 
     @property
     def media_type(self) -> str:
-        return NDJSON if self.path.rstrip("/").endswith(("/_msearch", "/_msearch/template", "/_bulk")) else JSON
+        return NDJSON if takes_lines(self.path) else JSON
 
 
 @dataclass(frozen=True, slots=True)

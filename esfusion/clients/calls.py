@@ -17,7 +17,7 @@ from esfusion.responses import parser_for
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.writes import write_call
 from esfusion.search.index_info import LIKELY_ENGINE
-from esfusion.wire import OUR_HEADERS, Plan, Reply, Request, dumps, loads
+from esfusion.wire import OUR_HEADERS, Plan, Reply, Request, dumps, loads, takes_lines
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -49,10 +49,6 @@ def plan_call(
         return fuser.plan(endpoint, texts, _encode_body(path, body, serializer), lowered)
     call = write_call(fuser, method, path, texts, lowered)
     return call.plan(method, path, _encode_body(path, body, serializer)) if call else None
-
-
-def takes_lines(path: str) -> bool:
-    return f"/{path}".partition("?")[0].rstrip("/").endswith(("/_msearch", "/_msearch/template", "/_bulk"))
 
 
 def is_search(method: str, url: str) -> bool:

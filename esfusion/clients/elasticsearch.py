@@ -14,7 +14,7 @@ from esfusion.drive import drive, drive_async
 from esfusion.engines import elasticsearch as dialect
 from esfusion.errors import needs_extra
 from esfusion.routing import Forwarded
-from esfusion.wire import JSON, OUTCOME_HEADER, Reply, Request, dumps
+from esfusion.wire import JSON, OUTCOME_HEADER, Reply, Request, dumps, takes_lines
 
 with needs_extra("elasticsearch"):
     import elasticsearch as official
@@ -32,7 +32,7 @@ class _Call:
         self.client, self.method, self.path, self.options = client, method, path, options
         self.meta: ApiResponseMeta | None = None
         headers = options.get("headers") or {}
-        if calls.takes_lines(path) and not isinstance(options.get("body"), str | bytes | list | None):
+        if takes_lines(path) and not isinstance(options.get("body"), str | bytes | list | None):
             options["body"] = list(options["body"])  # a generator can be read only once
         params, body, all_headers = options.get("params"), options.get("body"), {**client._headers, **headers}
         serializer = client.transport.serializers.get_serializer(JSON)
