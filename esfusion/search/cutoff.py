@@ -27,7 +27,7 @@ from esfusion.request.text import Text, is_only_codes
 from esfusion.search.documents import search_for_scores
 from esfusion.search.legs import Candidates, LegResult, prepare_leg, run_legs
 from esfusion.search.session import Session, SubSearch, scored_hits
-from esfusion.wire import Embed, Json, Plan, Refused, Reply, Turn, VectorOf, loads
+from esfusion.wire import Embed, Json, Plan, Refused, Reply, Turn, loads
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -206,7 +206,7 @@ def _above_nonsense(session: Session, probes: Probes | Reply) -> float | None:
         raise Refused(probes)
     index, nearest = session.job.index, session.job.search.legs[-1].nearest
     assert nearest
-    query = session.vectors.of(nearest.vector.text) if isinstance(nearest.vector, VectorOf) else nearest.vector
+    query = session.vectors.numbers_of(nearest.vector)
     if not query or (cosine := probes.least_cosine(query)) is None:
         return None
     space = COSINE if nearest.field in index.vector_indices else index.spaces[nearest.field]

@@ -228,12 +228,12 @@ class Neighbours:
         """Returns what the leg scores these documents, if they pass its filters."""
         import numpy as np  # which is slow to import
 
-        session, naming, given = self._session, self._session.attempt.by_id, self._nearest.vector
+        session, naming = self._session, self._session.attempt.by_id
         ids = list(dict.fromkeys(map(id_of, keys)))
         by_id = yield from entries_of(session, self._index, ids, ["vector", *["passages"] * self._index.has_passages])
         self._spec = self._spec.but(fetches=0, post_filter=None)
         yield from self._read_texts(ids, by_id)
-        query: Any = np.array(session.vectors.of(given.text) if isinstance(given, VectorOf) else given, np.float32)
+        query: Any = np.array(session.vectors.numbers_of(self._nearest.vector), np.float32)
         scores, unseen = {}, set()
         for hit in (hit for id_ in ids for hit in self._read[id_] if naming.key(hit) in keys):
             if not (entry := entry_of(hit.get("_source", {}), by_id[hit["_id"]])):

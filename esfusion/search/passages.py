@@ -16,7 +16,7 @@ from esfusion.search.legs import Candidates, prepare_leg
 from esfusion.search.neighbours import entries_of
 from esfusion.search.session import Job, LearntQuirk, Session, SubSearch
 from esfusion.vectors.index import Entry, entry_of
-from esfusion.wire import Json, Plan, Refused, VectorOf
+from esfusion.wire import Json, Plan, Refused
 
 _AT_ONCE = 25  # documents, each with all its vectors
 _FOR_MERGING = 3  # times as many passages as are wanted are taken from each hit
@@ -30,8 +30,8 @@ def passages_in(
 
     search, rule, cuts = session.job.search, session.job.text_rule, []
     assert rule
-    vector = next((query_vector(leg.query) for leg in search.legs if rule.vector_field in leg.vector_fields), None)
-    vector = session.vectors.of(vector.text) if isinstance(vector, VectorOf) else vector
+    given = next((query_vector(leg.query) for leg in search.legs if rule.vector_field in leg.vector_fields), None)
+    vector = session.vectors.numbers_of(given)
     vector = vector if vector and all(isinstance(each, int | float) for each in vector) else None
     for start in range(0, len(hits), _AT_ONCE):
         part, entries = hits[start : start + _AT_ONCE], dict[str, list[Entry]]()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from esfusion import tracing
 from esfusion.fusion.ranking import is_flat
 from esfusion.ranking.fuse import Head, Ranked, calibrate, fuse, head_of, screen, words_of
-from esfusion.request.search import Leg, LegTraits
+from esfusion.request.search import Leg
 from esfusion.search.compat.elasticsearch import copy_retrievers, copy_sum
 from esfusion.search.compat.opensearch import copy_hybrid
 from esfusion.search.cutoff import cut_off, probes_for
@@ -25,7 +25,7 @@ from esfusion.search.retrievers import evaluate
 from esfusion.search.session import SAFE_NAMING, Attempt, Job, LearntQuirk, Session, Stale, WrongNames
 from esfusion.search.stages import apply_stage, rerank
 from esfusion.search.trips import Trips, choose_trips
-from esfusion.wire import Json, Plan, Refused, VectorOf, together
+from esfusion.wire import Json, Plan, Refused, together
 
 if TYPE_CHECKING:
     from esfusion.ranking.refine import Evidence
@@ -103,7 +103,8 @@ def _rescore_best(
 
     candidates, evidence = yield from gather_evidence(session, trips, candidates, head)
     note_large_fields(session, evidence.sources)
-    return candidates, refine(session.job.profile, fused, traits_with_vectors(session, trips), head, evidence)
+    traits = [leg._replace(vector=session.vectors.numbers_of(leg.vector)) for leg in trips.traits]
+    return candidates, refine(session.job.profile, fused, traits, head, evidence)
 
 
 def gather_evidence(
@@ -115,14 +116,6 @@ def gather_evidence(
     field = next((leg.dense_field for leg in trips.children if leg and leg.dense_field), None)
     vectors = (yield from read_vectors(session, candidates, head.keys, field)) if field else None
     return candidates, Evidence({key: candidates.source_of(key) for key in head.keys}, completed, vectors)
-
-
-def traits_with_vectors(session: Session, trips: Trips) -> list[LegTraits]:
-    """Returns what ranking knows of the legs, with the query vectors that the embedder has made by now."""
-    return [
-        leg._replace(vector=session.vectors.of(leg.vector.text)) if isinstance(leg.vector, VectorOf) else leg
-        for leg in trips.traits
-    ]
 
 
 def _rerank(session: Session, trips: Trips, candidates: Candidates, ranked: Ranked) -> Plan[tuple[Candidates, Ranked]]:

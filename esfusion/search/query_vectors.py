@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from msgspec import Raw
 
@@ -10,7 +10,7 @@ from esfusion.config.settings import TextRule
 from esfusion.engines.memory import Fact, Facts, Memory
 from esfusion.errors import EsfusionError
 from esfusion.search.index_info import require_right_to_search
-from esfusion.wire import Embed, Plan, Refused, Reply, dumps, loads
+from esfusion.wire import Embed, Plan, Refused, Reply, VectorOf, dumps, loads
 
 # Each caller has its own, so that a quick answer tells nobody what others have searched for.
 _VECTOR = Fact[Raw]("query vector", 3600.0, of_target=False)  # as JSON, which is a third of a list's size
@@ -38,6 +38,10 @@ class QueryVectors:
 
     def of(self, text: str) -> list[float] | None:
         return loads(self.made[text]) if text in self.made else None
+
+    def numbers_of(self, given: Sequence[float] | VectorOf | None) -> Sequence[float] | None:
+        """Returns a leg's vector, whether it brought that or the embedder has made it by now."""
+        return self.of(given.text) if isinstance(given, VectorOf) else given
 
     def check_access(self, facts: Facts, params: Mapping[str, str]) -> Plan[None]:
         """Checks that the caller may search, before a vector costs money."""
