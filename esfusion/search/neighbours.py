@@ -7,6 +7,7 @@ pass.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from esfusion.engines.documents import BY_ID, DocKey
@@ -170,14 +171,18 @@ class Neighbours:
         if len(unread) > _UNDER_A_FILTER * k + _SPARE:
             unread = yield from self._passing(unread)
         size = k + sum(bool(by_id[id_][0].gone_at) for id_ in unread[:k])
+
+        @cache
+        def confirmed(id_: str) -> list[tuple[Json, Entry]]:
+            return [(hit, entry) for hit in self._read[id_] if (entry := entry_of(hit.get("_source", {}), by_id[id_]))]
+
         while True:
             size = min(size, self._session.attempt.window)
             if unread or not self._last.body:
                 yield from self._read_texts(unread[:size], by_id)
             unread = unread[size:]
-            read = ((hit, own) for id_, own in by_id.items() for hit in self._read.get(id_, ()))
-            pairs = ((hit, entry_of(hit.get("_source", {}), own)) for hit, own in read)
-            found = sorted(((hit, entry) for hit, entry in pairs if entry), key=lambda pair: -pair[1].score)
+            pairs = (pair for id_ in by_id if id_ in self._read for pair in confirmed(id_))
+            found = sorted(pairs, key=lambda pair: -pair[1].score)
             is_sure = not unread or (len(found) >= k and found[k - 1][1].score >= by_id[unread[0]][0].score)
             if is_sure or len(self._read) >= max(_MOST_READ, k):
                 return found
