@@ -56,15 +56,10 @@ class Pipeline:
         return [name for processor in (*self.on_queries, *self.on_hits) for name in processor]
 
 
-_EMPTY = Pipeline()
-
-
-def read_pipeline(  # noqa: C901  one flat branch for each kind of processor
+def read_pipeline(
     definition: Any, version: tuple[int, int] = NEWEST, path: checks.Path = ("search_pipeline",)
 ) -> Pipeline:
     """Reads the definition as that version of OpenSearch would."""
-    if definition == {}:
-        return _EMPTY
     checks.mapping(definition, path, (*STAGES, "description", "version"))
     fusion = None
     filters, on_queries, on_hits, others, oversampling = [], [], [], [], []

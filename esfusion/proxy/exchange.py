@@ -15,7 +15,7 @@ import msgspec
 
 from esfusion.config import Config
 from esfusion.errors import EsfusionError, OverLimit
-from esfusion.wire import JSON, OUR_HEADERS, Reply, dumps
+from esfusion.wire import JSON, OUR_HEADERS, OUTCOME_HEADER, Reply, dumps
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
@@ -69,7 +69,7 @@ class Exchange:
         self.passed_on = [pair for pair in kept if not pair[0].startswith(OUR_HEADERS)]
         self.scheme: str = scope["scheme"]
         self.head_bytes = len(self.path) + len(self.query) + sum(len(name) + len(value) for name, value in pairs)
-        self._added: list[tuple[bytes, bytes]] = []
+        self.outcome: str | None = None  # of a forwarded search, for the response's header
         self.status: int | None = None  # once the response has begun
         self.ended = False  # the response is whole
         self.lingers = False  # the response is whole, but the caller is still sending its request
@@ -156,12 +156,10 @@ class Exchange:
         while self._more:
             yield await self._next()
 
-    def add_header(self, name: str, value: str) -> None:
-        """Adds a header to the response, which may be the cluster's. A caller whom that refuses is not told."""
-        self._added.append((name.encode(), value.encode()))
-
     async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        headers, due = [*headers, *(() if status in (401, 403) else self._added)], {}
+        headers, due = list(headers), {}
+        if self.outcome and status not in (401, 403):  # a stranger learns nothing of the rules
+            headers.append((OUTCOME_HEADER.encode(), self.outcome.encode()))
         # Elasticsearch's clients refuse a server that does not say this, and OpenSearch never does.
         if "x-elastic-client-meta" in self.headers or self.uses_vendor_types:
             due[b"x-elastic-product"] = b"Elasticsearch"

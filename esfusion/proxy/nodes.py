@@ -75,8 +75,6 @@ class Nodes:
 
         Those that are up take turns at being first, and the rest come last.
         """
-        if len(self.all) == 1:
-            return self.all
         up = [node for node in self.all if not node.failures]
         self._turn += 1
         first = self._turn % len(up) if up else 0

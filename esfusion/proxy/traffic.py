@@ -21,7 +21,7 @@ from esfusion.proxy.writes import relay_write
 from esfusion.request.body import asks_for_fusion
 from esfusion.routing import Forwarded, Fuser, search_endpoint
 from esfusion.routing.writes import write_call
-from esfusion.wire import JSON, OUTCOME_HEADER, Plan, Refused, Reply, Request
+from esfusion.wire import JSON, Plan, Refused, Reply, Request
 
 _VENDOR_TYPE = re.compile(r"vnd\.elasticsearch\+([\w-]+)(\s*;\s*compatible-with=\d+)?")
 _CHALLENGE = (b"www-authenticate", b'Basic realm="esfusion", charset="UTF-8"')
@@ -82,8 +82,7 @@ class Traffic:
         headers = [pair for pair in headers if pair[0] not in ("content-length", "content-encoding", "content-md5")]
         if "content-type" not in exchange.headers:
             headers.append(("content-type", JSON))
-        if forward.outcome:
-            exchange.add_header(OUTCOME_HEADER, forward.outcome)
+        exchange.outcome = forward.outcome
         return await self.upstream.relay(exchange, urlencode(forward.params), headers, forward.body or None)
 
     def _log_in(self, exchange: Exchange) -> bool:

@@ -29,7 +29,6 @@ class Fields(NamedTuple):
     """What the right to search is enough to learn of the vector fields."""
 
     hidden: Sequence[str] = ()  # esfusion's own, which stay out of hits
-    fingerprints: Sequence[str] = ()
     lacking: Mapping[str, Sequence[str]] = {}  # for each vector field, the indices in which it is none
     nested: Collection[str] = ()  # those of the objects around them that are `nested`
     indices: int = 0
@@ -104,7 +103,7 @@ def look_up(
     has_shorthand = any(isinstance(node, Compound) and node.shorthand for node in nodes(search.root))
     dotted = [name for leg in search.legs if leg.section for name in leg.vector_fields if "." in name]
     plans: list[Plan[Any]] = [
-        _engine(facts, engine),
+        engine_of(facts, in_one_trip=True),
         vector_fields(facts, search.params, rule.text if rule else None, dotted),
         _pipeline(facts, search, config, rule, likely),
         _dense_text(facts, search, likely, has_shorthand, is_new_caller=not engine),
@@ -113,6 +112,7 @@ def look_up(
         _space_of_added_leg(facts, search),
     ]
     engine, fields, pipeline, dense_text, indices, other, spaces = yield from together(plans, len(plans))
+    facts.put(LIKELY_ENGINE, type(engine))
     if likely not in (None, type(engine)):
         return (yield from look_up(facts, search, config, rule, embeds))
     if fields.refusal and (dotted or search.syntax == "text"):
@@ -123,13 +123,6 @@ def look_up(
     if not engine.has_knn_section and any("similarity" in leg.keys for leg in search.legs):
         index = yield from _with_spaces(index, search)
     return index
-
-
-def _engine(facts: Facts, known: Engine | None) -> Plan[Engine]:
-    engine = known or (yield from engine_of(facts, in_one_trip=True))
-    if not known:
-        facts.put(LIKELY_ENGINE, type(engine))
-    return engine
 
 
 def _pipeline(
@@ -197,7 +190,7 @@ def vector_fields(
     vectors = [name.removesuffix(SUFFIX) for name in fingerprints if marks[name] == [OWN]]  # and not the application's
     lacking = {name: mappings.indices_lacking(reply.body, name) for name in names}
     nested = [name for name in found if "nested" in found[name]]
-    fields = Fields([*vectors, *fingerprints], fingerprints, lacking, nested, len(reply.body["indices"]))
+    fields = Fields([*vectors, *fingerprints], lacking, nested, len(reply.body["indices"]))
     if reply.body["indices"] and all(name in found for name in more):  # or else they may be there at any moment
         facts.put(_FIELDS, fields, tuple(more))
     return fields
@@ -277,7 +270,7 @@ def other_model(facts: Facts, params: Mapping[str, str], rule: TextRule | None) 
     if not (rule and rule.fields):
         return None
     name, fields = rule.stored_field + SUFFIX, known_fields(facts)
-    if fields and name not in fields.fingerprints:
+    if fields and name not in fields.hidden:
         return None
     if (has_others := facts.get(_HAS_OTHER_MODELS, rule)) is None:
         # Only the first fingerprint, and the first after this model's. A cluster may forbid a `range` on a keyword.

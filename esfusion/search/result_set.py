@@ -121,7 +121,8 @@ def callers_request(
     if search.annotates:
         query = {"bool": {"must": query, "should": all_of(results.annotations(job))}}
     if by_meaning := candidates.by_meaning(job):  # for a scroll's later pages, which the cluster serves alone
-        query = {"bool": {"must": query, "should": _named(candidates, by_meaning)}}
+        named = {"bool": {"filter": candidates.naming.select(by_meaning), "_name": MEANING}}
+        query = {"bool": {"must": query, "should": named}}
     if search.boosts:
         neighbours = [candidates.found_by(leg) for leg in candidates.working if leg.spec.is_vector]
         query = search.boosts.around(query, exempt=any_of(neighbours) if search.boosts_of_leg else None)
@@ -130,10 +131,6 @@ def callers_request(
     body = job.view.part("from", "sort", "search_after", "rescore", "track_scores", *["min_score"] * applies_min_score)
     body |= {"query": query, "size": job.view.size}
     return replace(_matches(job, results), collapses=True, paged_by_cluster=body)
-
-
-def _named(candidates: Candidates, by_meaning: Iterable[DocKey]) -> Json:
-    return {"bool": {"filter": candidates.naming.select(by_meaning), "_name": MEANING}}
 
 
 def _matches(job: Job, results: ResultSet) -> PageSpec:

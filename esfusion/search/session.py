@@ -131,10 +131,10 @@ class Session:
         self.health.lacks_vectors = job.index.is_behind
         left_out = (*PRESENTATION, "index", "scroll")
         params = {key: value for key, value in job.search.params.items() if key not in left_out}
-        self._chooses_copies = not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE))
-        if self._chooses_copies:  # replicas refresh at different times, so each trip and page goes to the same ones
-            params["preference"] = f"esfusion-{job.checksum}"
-        self.preference = params["preference"] if self._chooses_copies else None
+        # Replicas refresh at different times, so each trip and page goes to the same ones.
+        self.preference: str | None = None
+        if not (job.view.pit or "preference" in params or self.facts.get(REFUSES_PREFERENCE)):
+            self.preference = params["preference"] = f"esfusion-{job.checksum}"
         self.entries: dict[str, dict[DocKey, Entry | None]] = {}  # that came with their vectors, by vector index
         self.passages: dict[DocKey, list[Json]] = {}  # that a reranker has scored, and that the caller may see
         self.params: Mapping[str, str] = params
@@ -233,7 +233,7 @@ class Session:
         return dumps(body, self.vectors.made)
 
     def _learn_from(self, query: Json | None, failure: Reply) -> None:
-        if learn_quirks(self.facts, query, failure, self._chooses_copies):
+        if learn_quirks(self.facts, query, failure, chose_copies=bool(self.preference)):
             raise LearntQuirk
 
 

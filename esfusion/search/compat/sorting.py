@@ -54,7 +54,7 @@ def in_sort_order(session: Session, candidates: Candidates, pools: Pools, fused:
     Only the cluster knows how each type of field compares and which shard wins a tie, so it sorts them once more.
     Within a shard, OpenSearch merges the legs' lists, and gives a tie to the lower normalized score.
     """
-    sort = field_sort(session.job)
+    sort = session.job.view.sort
     by_cluster = yield from _sorted_by_cluster(session, candidates, sort)
     places = {dumps(hit["sort"][: len(sort)]): place for place, hit in enumerate(by_cluster.values())}
 
