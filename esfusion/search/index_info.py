@@ -112,9 +112,10 @@ def look_up(
         _space_of_added_leg(facts, search),
     ]
     engine, fields, pipeline, dense_text, indices, other, spaces = yield from together(plans, len(plans))
-    facts.put(LIKELY_ENGINE, type(engine))
-    if likely not in (None, type(engine)):
-        return (yield from look_up(facts, search, config, rule, embeds))
+    if likely is not type(engine):
+        facts.put(LIKELY_ENGINE, type(engine))
+        if likely:  # so the wrong things were asked
+            return (yield from look_up(facts, search, config, rule, embeds))
     if fields.refusal and (dotted or search.syntax == "text"):
         raise Refused(fields.refusal)
     index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text, indices, other_model=other, spaces=spaces)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from esfusion.engines.documents import BY_ID, DocKey
 from esfusion.engines.source import text_at
 from esfusion.errors import EsfusionError, Unsupported
+from esfusion.ranking import explain
 from esfusion.ranking.fuse import Completed
 from esfusion.request.queries import all_of, fields_in
 from esfusion.search.session import Session, Starved, SubSearch
@@ -29,6 +30,7 @@ _MOST_READ = 2000  # documents whose text is checked
 _SHARING_AN_ID = 20  # documents or entries that a search has room for, on average
 _ROOM = 1000  # for the entries of a few ids
 _SAMPLE = 20  # of a lexical leg's hits, which tell whether vectors are missing
+_EXPLANATION = "(1 + cosine) / 2, in the vector index"
 
 ById = Mapping[str, Sequence[Entry]]
 
@@ -224,7 +226,11 @@ class Neighbours:
         hit = hit | {"_score": score * self._index_boost(hit), "_nearness": score}
         if not self._spec.fetches:  # it holds only the text
             hit.pop("_source", None)
-        return hit | {"_explanation": _explained(score)} if "explain" in self._session.job.view.features else hit
+        return (
+            hit | {"_explanation": explain.node(score, _EXPLANATION)}
+            if "explain" in self._session.job.view.features
+            else hit
+        )
 
     def _index_boost(self, hit: Json) -> float:
         return float(hit["_score"]) if "indices_boost" in self._session.job.view.features else 1.0
@@ -248,13 +254,9 @@ class Neighbours:
             if score >= self._nearest.least:
                 scores[naming.key(hit)] = score * self._nearest.boost * self._index_boost(hit)
         scores = {key: score for key, score in scores.items() if score >= (self._spec.min_score or 0)}
-        return Completed(scores, unseen, {key: _explained(score) for key, score in scores.items()})
+        return Completed(scores, unseen, {key: explain.node(score, _EXPLANATION) for key, score in scores.items()})
 
 
 def id_of(key: Any) -> str:
     """A search that uses a vector index names its documents by index, id and routing."""
     return str(key[1])
-
-
-def _explained(score: float) -> Json:
-    return {"value": score, "description": "(1 + cosine) / 2, in the vector index", "details": []}
