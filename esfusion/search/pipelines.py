@@ -70,7 +70,7 @@ def find_pipeline(
         if not found.replaces_default:  # it may be stored a moment later
             facts.forget(_NAMED, stated)
     elif in_cluster:
-        pit = search.view.pit and str(search.view.pit)
+        pit = str(search.view.pit) if search.view.pit else None
         found = yield from facts.recall(DEFAULT_PIPELINE, _default(facts, search), pit)
 
     ours = config.pipelines.get(stated or (rule and search.root.kind == "hybrid" and rule.pipeline) or "")

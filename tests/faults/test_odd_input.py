@@ -259,3 +259,8 @@ def test_a_boost_that_overflows_can_be_explained(entry, five):
     rescore["query"]["rescore_query_weight"] = 3e38
     response = entry.search(five, summed(rescore=rescore, fusion={"profile": "auto", "explain": True}))
     assert [len(hit["_fusion"]["legs"]) for hit in response["hits"]["hits"]] == [2] * 5
+
+
+@pytest.mark.parametrize("pit", [{}, []])
+def test_an_empty_point_in_time_is_refused(entry, five, pit):
+    assert entry.refusal(five, summed(fusion="rrf", pit=pit)).status == 400
