@@ -116,7 +116,7 @@ def look_up(
         facts.put(LIKELY_ENGINE, type(engine))
         if likely:  # so the wrong things were asked
             return (yield from look_up(facts, search, config, rule, embeds))
-    if fields.refusal and (dotted or search.syntax == "text"):
+    if fields.refusal and (dotted or indices or search.syntax == "text"):
         raise Refused(fields.refusal)
     index = IndexInfo(facts, rule, engine, pipeline, fields, dense_text, indices, other_model=other, spaces=spaces)
     if has_shorthand:

@@ -306,3 +306,11 @@ def test_a_narrow_filter_in_a_scroll_with_the_total_as_a_number(shop, open_entry
         nearest("w1 absent", {"term": {"tenant": "t3"}}), rest_total_hits_as_int="true", scroll="1s"
     )
     assert (response["hits"]["total"], sorted(ids(response))) == (4, ["3", "33", "63", "93"])
+
+
+@one_engine
+def test_a_knn_leg_on_a_missing_index_gets_the_clusters_answer(shop, open_entry):
+    shop.create(THREE)
+    shop.embed()
+    leg = {"field": "vec", "query_vector": vector_of("garden hose", "one"), "k": 3}
+    assert open_entry().refusal(f"{shop.name}-gone", {"query": match(), "knn": leg, "fusion": "rrf"}).status == 404
