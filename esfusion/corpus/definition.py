@@ -3,8 +3,8 @@
 import copy
 
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus
-from esfusion.corpus.fields import TEXT_TYPES
 from esfusion.engines.dialect import Engine
+from esfusion.engines.mappings import TEXT_TYPES
 from esfusion.errors import EsfusionError
 from esfusion.wire import Json, dumps
 

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config.models import EmbedderSpec
+from esfusion.engines.mappings import TEXT_TYPES, VECTOR_TYPES, fields_of
 from esfusion.engines.source import values_at
 from esfusion.errors import EsfusionError, choices
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
 
-TEXT_TYPES = ("text", "match_only_text")
 EXACT_TYPES = ("keyword", "integer", "long")
-VECTOR_TYPES = ("dense_vector", "knn_vector")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,9 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
     mappings = [found["mappings"] for found in cluster.call("GET", index_path(index, "_mapping")).values()]
     if not mappings:
         raise EsfusionError(f"no index matches {index}", status=404, kind="index_not_found_exception")
-    fields = {name: field for mapping in mappings for name, field in _searchable(mapping, vector)}
+    # A plain query cannot reach a nested field, but a kNN leg reaches the passages' vectors.
+    reached = (each for mapping in mappings for each in fields_of(mapping) if not each.is_nested or each.path == vector)
+    fields = {name: spec for name, spec, *_ in reached if "properties" not in spec and spec.get("index", True)}
 
     for name in text:
         if name not in fields:
@@ -107,17 +108,6 @@ def read_fields(cluster: Cluster, index: str, *, text: Sequence[str] = (), vecto
         exact=tuple(name for name, field in fields.items() if field.get("type") in EXACT_TYPES),
         configured=cluster.fuser.config.embedders,
     )
-
-
-def _searchable(mapping: dict[str, Any], vector: str | None, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Fields by their dotted names. Nested ones are left out, because a plain query cannot reach them."""
-    for name, field in (mapping.get("properties") or mapping.get("fields") or {}).items():
-        if field.get("type") != "nested":
-            if "properties" not in field and field.get("index", True):
-                yield prefix + name, field
-            yield from _searchable(field, vector, f"{prefix}{name}.")
-        else:  # but a kNN leg reaches the passages' vectors
-            yield from (each for each in _searchable(field, vector, f"{prefix}{name}.") if each[0] == vector)
 
 
 def strings_at(source: Any, path: str) -> Iterator[str]:

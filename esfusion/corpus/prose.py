@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from esfusion.clients.cluster import Cluster, index_path
-from esfusion.engines.mappings import TEXT_TYPES
+from esfusion.engines.mappings import TEXT_TYPES, fields_of
 from esfusion.vectors.recipe import prose_at
 from esfusion.wire import Json
 
@@ -56,15 +56,15 @@ def seems_english(texts: Sequence[str]) -> bool:
     return not has_other_letters and other <= max(english / 2, 0.01 * len(words))
 
 
-def _text_fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, tuple[str, str]]]:
+def _text_fields(mapping: Json) -> Iterator[tuple[str, tuple[str, str]]]:
     """Yields each field with the name by which its words are searched, which may be a sub-field's, and its analyzer."""
-    for name, spec in mapping.get("properties", {}).items():
+    for name, spec, origin, is_nested in fields_of(mapping):
+        if name != origin or is_nested:  # nested objects may each have their own readers
+            continue
         ways = {name: spec} | {f"{name}.{sub}": each for sub, each in spec.get("fields", {}).items()}
         way = next((each for each in ways if ways[each].get("type") in TEXT_TYPES), None)
-        if way and (ways[way].get("index", True) or "copy_to" in spec) and not re.search("[*^]", prefix + way):
-            yield prefix + name, (prefix + way, ways[way].get("analyzer", ""))
-        if spec.get("type") != "nested":  # whose objects may each have their own readers
-            yield from _text_fields(spec, f"{prefix}{name}.")
+        if way and (ways[way].get("index", True) or "copy_to" in spec) and not re.search("[*^]", way):
+            yield name, (way, ways[way].get("analyzer", ""))
 
 
 def _sample(cluster: Cluster, index: str, fields: list[str], query: Json, size: int) -> dict[str, Mapping[str, str]]:

@@ -9,22 +9,15 @@ from urllib.parse import unquote
 from esfusion.config import Config, Profile
 from esfusion.config.models import ModelSpec
 from esfusion.config.settings import TextRule
-from esfusion.corpus.fields import VECTOR_TYPES
 from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.traffic import check_traffic
 from esfusion.doctor.vectors import VectorCheck
+from esfusion.engines import mappings
 from esfusion.engines.identify import probe_search, reached_an_index
-from esfusion.engines.mappings import (
-    TEXT_TYPES,
-    alias_filters,
-    fields_covered_by,
-    index_settings,
-    indices_lacking,
-    read,
-)
+from esfusion.engines.mappings import TEXT_TYPES, VECTOR_TYPES, read
 from esfusion.engines.source import texts_in, values_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
@@ -121,7 +114,7 @@ class IndexCheck:
         self._check_rule_overlap(mapping.indices)
         if (counts := self._checkup.traffic.get(self._pattern)) is not None:
             listed = self._text_rule.fields if self._text_rule else ()
-            covered = yield from fields_covered_by(listed, target_of(self._pattern), {})
+            covered = yield from mappings.fields_covered_by(listed, target_of(self._pattern), {})
             by_words = {name for name, kinds in mapping.types.items() if kinds <= set(TEXT_TYPES)}
             check_traffic(counts, self._text_rule, by_words - {*listed, *covered}, self.notes)
         surveyed = yield from self._survey()
@@ -206,7 +199,7 @@ class IndexCheck:
         """Returns a target for the pattern's indices that have this vector field."""
         request = read(target_of(self._pattern), "_field_caps", {}, fields=field, include_unmapped="true")
         capabilities = (yield from ask(request)).body
-        if not (lacking := indices_lacking(capabilities, field)):
+        if not (lacking := mappings.indices_lacking(capabilities, field)):
             return target_of(self._pattern)
         problem = f"{field} is missing from {_some(lacking)}, where no kNN leg can run"
         self.notes.warn(problem, "Narrow the pattern, or map the field")
@@ -271,13 +264,14 @@ class IndexCheck:
             yield from check.check_model(self._text_rule, self._text_rule.embed_fields or texts, count)
 
     def _check_alias(self, own: Freshness | None) -> Plan[None]:
-        fields = fields_in((yield from alias_filters(target_of(self._pattern))))
+        fields = fields_in((yield from mappings.alias_filters(target_of(self._pattern))))
         if own and own.index and (unlisted := sorted(fields - set(own.rule.filter_fields))):
             problem = "its filter is applied after the kNN search, which on a large index is slow and can miss hits"
             self.notes.warn(problem, f"Add {', '.join(unlisted)} to the rule's `filter_fields`")
 
     def _result_window(self, target: str) -> Plan[int]:
-        windows = yield from index_settings(target, {}, "index.max_result_window", self._found.engine.local_reads)
+        local = self._found.engine.local_reads
+        windows = yield from mappings.index_settings(target, {}, "index.max_result_window", local)
         if isinstance(windows, Reply):
             self.notes.warn("this caller may not read its max_result_window", _MAY_NOT_READ)
         return min(map(int, windows), default=_DEFAULT_WINDOW) if isinstance(windows, list) else _DEFAULT_WINDOW

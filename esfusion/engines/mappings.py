@@ -1,13 +1,14 @@
 """The few things that a search must read from an index's mapping."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from esfusion.wire import Json, Plan, Reply, Request, ask, dumps, for_url, path_to
 
 INDEX_OPTIONS = ("ignore_unavailable", "allow_no_indices", "expand_wildcards")
 TEXT_TYPES = ("text", "match_only_text", "search_as_you_type")
+VECTOR_TYPES = ("dense_vector", "knn_vector")
 
 
 def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> Request:
@@ -16,15 +17,26 @@ def read(target: str, endpoint: str, params: Mapping[str, str], **more: str) -> 
     return Request("GET", path_to(target, endpoint), options | {key: for_url(text) for key, text in more.items()})
 
 
-def _fields(mapping: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
+class MappedField(NamedTuple):
+    path: str
+    spec: Json
+    origin: str  # the path of its value in `_source`, which a sub-field shares
+    is_nested: bool  # it is a `nested` field, or inside one
+
+
+def fields_of(mapping: Json, parent: MappedField | None = None) -> Iterator[MappedField]:
+    """Yields each object, field and sub-field of an index's mappings."""
     for name, spec in (mapping.get("properties", {}) | mapping.get("fields", {})).items():
-        yield prefix + name, spec
-        yield from _fields(spec, f"{prefix}{name}.")
+        path = f"{parent.path}.{name}" if parent else name
+        origin = parent.path if parent and "fields" in mapping else path
+        field = MappedField(path, spec, origin, spec.get("type") == "nested" or bool(parent and parent.is_nested))
+        yield field
+        yield from fields_of(spec, field)
 
 
 def mapped_fields(mappings: Json) -> list[tuple[str, Json]]:
     """Returns each field's name and definition, once for each index of a `_mapping` response."""
-    return [field for index in mappings.values() for field in _fields(index["mappings"])]
+    return [(field.path, field.spec) for index in mappings.values() for field in fields_of(index["mappings"])]
 
 
 def fields_covered_by(listed: Sequence[str], target: str, params: Mapping[str, str]) -> Plan[dict[str, list[str]]]:
@@ -51,7 +63,7 @@ def parents_of(field: str) -> list[str]:
 def indices_lacking(capabilities: Json, field: str) -> list[str]:
     """Returns the indices in which this is no vector field, from a `_field_caps` response with `include_unmapped`."""
     indices, kinds = sorted(capabilities["indices"]), capabilities["fields"].get(field, {})
-    vectors = (kinds[kind] for kind in ("dense_vector", "knn_vector") if kind in kinds)
+    vectors = (kinds[kind] for kind in VECTOR_TYPES if kind in kinds)
     having = {name for each in vectors for name in each.get("indices", indices)}
     return [name for name in indices if name not in having]
 

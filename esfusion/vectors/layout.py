@@ -1,6 +1,6 @@
 """Reads from an index's definition where its text and its filter fields are."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from esfusion.config import Config
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.dialect import Engine
+from esfusion.engines.mappings import fields_of
 from esfusion.errors import EsfusionError
 from esfusion.request.view import read_view
 from esfusion.responses import gap_in
@@ -29,15 +30,6 @@ def describe(engine: Engine, name: str) -> Plan[dict[str, Json]]:
     return {index: each for index, each in found.items() if "index.verified_before_close" not in each["settings"]}
 
 
-def _walk(mapping: Json, prefix: str = "", origin: str = "") -> Iterator[tuple[str, Json, str]]:
-    """Yields each field's path, its mapping, and the path of its value in `_source`, which a sub-field shares."""
-    for name, spec in mapping.get("properties", {}).items():
-        yield prefix + name, spec, prefix + name
-        yield from _walk(spec, f"{prefix}{name}.", prefix + name)
-    for name, spec in mapping.get("fields", {}).items():
-        yield prefix + name, spec, origin
-
-
 @dataclass(frozen=True)
 class Layout:
     """One of the application's indices under one rule."""
@@ -51,9 +43,9 @@ class Layout:
 
     @classmethod
     def of(cls, engine: Engine, index: str, definition: Json, rule: TextRule) -> "Layout":
-        walked = list(_walk(definition["mappings"]))
-        fields = {path: spec for path, spec, _ in walked}
-        origins = {path: spec.get("path", origin) for path, spec, origin in walked}  # an alias has a `path`
+        walked = list(fields_of(definition["mappings"]))
+        fields = {each.path: each.spec for each in walked}
+        origins = {each.path: each.spec.get("path", each.origin) for each in walked}  # an alias has a `path`
 
         def paths_of(name: str) -> list[str]:
             origin = origins.get(name, name)
