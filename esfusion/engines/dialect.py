@@ -29,6 +29,7 @@ class Engine(ABC):
     version: Version | None  # None if the caller may not ask
 
     name: ClassVar[str]
+    majors: ClassVar[range]  # of its versions. Those of the two engines do not overlap
     newest: ClassVar[Version]  # the newest version that esfusion knows
     assumed_version: ClassVar[Version]  # for writing searches to a cluster that does not tell its own
     native_fusion: ClassVar[NativeFusion]
@@ -46,19 +47,9 @@ class Engine(ABC):
     @classmethod
     def version_to_copy(cls, cluster: "Engine", stated: Version | None) -> Version:
         """Returns the version of this engine that `compat` copies: the stated one, the cluster's, or the newest."""
-        if stated and cls.numbers_its_versions_like(stated):
+        if stated and stated[0] in cls.majors:
             return stated
         return cluster.version if cluster.version and isinstance(cluster, cls) else cls.newest
-
-    @property
-    def undercounts_fused_matches(self) -> bool:
-        """Whether its own fusion can leave matches out of the total and the aggregations."""
-        return False
-
-    @staticmethod
-    @abstractmethod
-    def numbers_its_versions_like(version: Version) -> bool:
-        """Tells whether a version number is this engine's. The two do not overlap."""
 
     @abstractmethod
     def translate(self, query: Json, spaces: Mapping[str, str]) -> Json:

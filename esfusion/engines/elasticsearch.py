@@ -1,5 +1,6 @@
 """Elasticsearch's dialect."""
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from esfusion.wire import Json
 @dataclass(frozen=True, slots=True)
 class Elasticsearch(Engine):
     name = "Elasticsearch"
+    majors = range(8, sys.maxsize)
     newest = (9, 5)
     assumed_version = (8, 16)
     native_fusion = NativeFusion(
@@ -32,10 +34,6 @@ class Elasticsearch(Engine):
     takes_vendor_media_types = True
     local_reads: ClassVar[Mapping[str, str]] = {}  # version 9 warns of `local`
     vector_settings: ClassVar[Mapping[str, str]] = {}
-
-    @staticmethod
-    def numbers_its_versions_like(version: Version) -> bool:
-        return version >= (8, 0)
 
     def translate(self, query: Json, spaces: Mapping[str, str]) -> Json:
         return knn.for_elasticsearch(query)

@@ -108,7 +108,7 @@ def for_elasticsearch(search: Search, version: tuple[int, int]) -> Json:
     if root.kind == "hybrid":
         window = max(root.window or 0, search.view.start + search.view.size)
         root = _as_retriever(replace(root, window=window), pipeline)
-    ((kind, spec),) = retriever_of(root, version).items()
+    ((kind, spec),) = _retriever(root, version).items()
     if pipeline.filters:
         spec["filter"] = [*spec.get("filter", ()), *pipeline.filters]
     return search.view.rest | {"retriever": {kind: spec}}
@@ -139,7 +139,7 @@ def _section(leg: Leg) -> Json:
     return spec
 
 
-def retriever_of(node: Node, version: tuple[int, int] = (9, 5)) -> Json:
+def _retriever(node: Node, version: tuple[int, int]) -> Json:
     """Returns a node as Elasticsearch's retriever."""
     common = _stated(_name=node.name, min_score=node.min_score)
     if isinstance(node, Leg):
@@ -147,7 +147,7 @@ def retriever_of(node: Node, version: tuple[int, int] = (9, 5)) -> Json:
             return {"knn": _section(node) | common}
         query = knn.for_elasticsearch(node.query)
         return {"standard": _stated(query=query, filter=list(node.filters)) | node.options | common}
-    children = [retriever_of(child, version) for child in node.children]
+    children = [_retriever(child, version) for child in node.children]
     if node.is_stage:
         return {node.kind: {"retriever": children[0]} | _stage_settings(node, version) | common}
     if node.kind == "linear":

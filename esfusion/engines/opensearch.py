@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from esfusion.config.pipeline import NEWEST
 from esfusion.engines import knn, native
-from esfusion.engines.dialect import Engine, NativeFusion, Version
+from esfusion.engines.dialect import Engine, NativeFusion
 from esfusion.request.search import Leg, Search
 from esfusion.wire import Json
 
@@ -14,6 +14,7 @@ from esfusion.wire import Json
 @dataclass(frozen=True, slots=True)
 class OpenSearch(Engine):
     name = "OpenSearch"
+    majors = range(8)
     newest = NEWEST
     assumed_version = (2, 19)
     native_fusion = NativeFusion(
@@ -31,14 +32,6 @@ class OpenSearch(Engine):
     takes_vendor_media_types = False
     local_reads: ClassVar[Mapping[str, str]] = {"local": "true"}
     vector_settings: ClassVar[Mapping[str, str]] = {"index.knn": "true"}
-
-    @property
-    def undercounts_fused_matches(self) -> bool:
-        return self.version is not None and self.version >= (3, 1)
-
-    @staticmethod
-    def numbers_its_versions_like(version: Version) -> bool:
-        return version < (8, 0)
 
     def translate(self, query: Json, spaces: Mapping[str, str]) -> Json:
         return knn.for_opensearch(query, spaces)

@@ -6,6 +6,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.engines.opensearch import OpenSearch
 from esfusion.fusion.float32 import f32
 from esfusion.relevance.native import NativeSearcher
 from esfusion.request.parse import syntax_of
@@ -67,8 +68,8 @@ class Verifier:
             return "OpenSearch orders hits with equal sort values by scores that it has mixed up"
         if aspect in ("sort values", "order", "ids") and _differs_only_beyond_depth(body, native, compat):
             return "OpenSearch loses some sorted hits beyond `pagination_depth`"
-        counts = aspect in ("total", "aggregations")
-        if counts and self.engine.undercounts_fused_matches and _total(native) < _total(compat):
+        undercounts = isinstance(self.engine, OpenSearch) and (self.engine.version or ()) >= (3, 1)
+        if undercounts and aspect in ("total", "aggregations") and _total(native) < _total(compat):
             return "OpenSearch 3.1 and later count too few matches"
         return None
 
