@@ -24,7 +24,7 @@ from esfusion.vectors.changes import Head, Shard, Stretch
 from esfusion.vectors.entries import BatchResult, Writer, bring_up_to_date
 from esfusion.vectors.layout import Layout, layouts_of
 from esfusion.vectors.making import retry_after
-from esfusion.vectors.recipe import Recipe, has_text
+from esfusion.vectors.recipe import has_text
 from esfusion.wire import Json, dumps
 
 POLL_SECONDS = 1.0
@@ -141,7 +141,7 @@ class Backfill:
     def _writers(self, source: _Source) -> list[Writer]:
         assert source.rule.text
         rules = (source.rule.text, *source.rule.text.others)
-        return [Writer(self._cluster.engine, Recipe(patient(each), ())) for each in rules]
+        return [Writer(self._cluster.engine, patient(each)) for each in rules]
 
     def _pause(self, error: EsfusionError, failures: int) -> int:
         """Waits after a failure that may pass, and returns how many there have been in a row."""

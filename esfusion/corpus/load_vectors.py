@@ -1,19 +1,16 @@
 """The vectors of the documents that `load` writes. Under a rule they get a fingerprint, for `embed` to copy them."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import DEFAULT_VECTOR_FIELD, TextRule
 from esfusion.corpus.backfill import Backfill, Options
 from esfusion.corpus.documents import VECTOR_FIELD, Corpus, Document
+from esfusion.models.embedder import Embedder, shortest_decimals
 from esfusion.vectors.entries import Writer
 from esfusion.vectors.layout import Layout
-from esfusion.vectors.recipe import MARK, OWN, SHARED, Recipe, has_text, whole_text, without_markup
+from esfusion.vectors.recipe import MARK, OWN, SHARED, has_text, whole_text, without_markup
 from esfusion.wire import Json
-
-if TYPE_CHECKING:
-    from esfusion.models.embedder import Embedder
 
 
 def _needs_vector_index(rule: TextRule) -> bool:
@@ -22,7 +19,7 @@ def _needs_vector_index(rule: TextRule) -> bool:
 
 class Vectors:
     def __init__(
-        self, cluster: Cluster, index: str, corpus: Corpus, embedder: "Embedder | None", definition: Json
+        self, cluster: Cluster, index: str, corpus: Corpus, embedder: Embedder | None, definition: Json
     ) -> None:
         """Maps the vectors in the new index's definition as its rule says, if that describes them."""
         self._cluster, self._index, self._corpus, self._embedder = cluster, index, corpus, embedder
@@ -37,7 +34,7 @@ class Vectors:
             return
         self._recipe, fields = recipes[0], definition["mappings"]["properties"]
         vector = fields.pop(VECTOR_FIELD)
-        for name in (name for each in recipes for name in (each.field, each.fingerprint_field)):
+        for name in (name for each in recipes for name in (each.rule.stored_field, each.fingerprint_field)):
             fields.pop(name, None)
         if not rule.passages:  # which only a vector index holds
             mark = OWN if is_ours and corpus.dimensions is None else SHARED
@@ -53,18 +50,16 @@ class Vectors:
         recipe = self._recipe
         if recipe and recipe.rule.passages:
             return [each.source for each in batch]
-        texts = [recipe.texts(each.source) if recipe else [without_markup(each.text)] for each in batch]
-        is_due = [each.vector is None and (not recipe or has_text(own)) for each, own in zip(batch, texts, strict=True)]
-        due = [whole_text(own) for own, wanted in zip(texts, is_due, strict=True) if wanted]
-        made = iter(list[list[float]]())
+        texts = [recipe.texts(each.source) if recipe else {"text": without_markup(each.text)} for each in batch]
+        vectors = [each.vector for each in batch]
+        due = [place for place, own in enumerate(texts) if vectors[place] is None and (not recipe or has_text(own))]
         if self._embedder:
-            from esfusion.models.embedder import shortest_decimals
-
-            self._cut_short += self._embedder.count_cut_short(due)
-            made = map(shortest_decimals, self._embedder.embed(due, documents=True))
+            read = [whole_text(texts[place]) for place in due]
+            self._cut_short += self._embedder.count_cut_short(read)
+            for place, made in zip(due, self._embedder.embed(read, documents=True), strict=True):
+                vectors[place] = shortest_decimals(made)
         sources = []
-        for each, own, wanted in zip(batch, texts, is_due, strict=True):
-            vector = next(made, None) if wanted else each.vector
+        for each, own, vector in zip(batch, texts, vectors, strict=True):
             stamp = {recipe.fingerprint_field: recipe.fingerprint(own)} if recipe else {}
             sources.append(each.source if vector is None else each.source | {self.field: vector} | stamp)
         return sources
@@ -72,8 +67,7 @@ class Vectors:
     def finish(self, progress: Callable[[int, int], None]) -> Iterator[str]:
         """Fills the rule's vector index, if it needs one or searches would use it. Yields the load's warnings."""
         rule, cluster, said = self._rule, self._cluster, list[str]()
-        writer = Writer(cluster.engine, Recipe(rule, ())) if rule and rule.fields else None
-        if writer and (_needs_vector_index(writer.recipe.rule) or cluster.run(writer.uuid())):
+        if rule and rule.fields and (_needs_vector_index(rule) or cluster.run(Writer(cluster.engine, rule).uuid())):
             Backfill(cluster, Options(self._index), said.append, progress).run()
         yield from said
         if self._cut_short:

@@ -48,11 +48,12 @@ class Sweeper:
         """Sweeps one vector index against the documents of every rule that uses it."""
         cluster, patterns, uses = self._cluster, set[str](), []
         for rule in cluster.config.rules:
-            texts = (rule.text, *rule.text.others) if rule.text and rule.text.fields else ()
-            for pattern in rule.patterns if any(vector_index_of(each).name == name for each in texts) else ():
+            every = (rule.text, *rule.text.others) if rule.text and rule.text.fields else ()
+            texts = [each for each in every if vector_index_of(each).name == name]
+            for pattern in rule.patterns if texts else ():
                 patterns.add(pattern)
                 found = cluster.run(layouts_of(cluster.engine, cluster.config, pattern, rule, pattern)).values()
-                uses += [(layout, each) for layout, _ in found for each in layout.recipes if each.index.name == name]
+                uses += [(layout, each) for layout, _ in found for each in layout.recipes if each.rule in texts]
         # Without any index, the application may be about to make it again.
         last, gone = cluster.run(sweep_page(patterns, uses, None)) if uses else (None, 0)
         while last:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 from esfusion.config.settings import TextRule
 from esfusion.doctor.findings import Level, Notes
 from esfusion.engines.dialect import Engine
-from esfusion.engines.source import text_at, texts_in, values_at
+from esfusion.engines.source import text_at, texts_in, vectors_at
 from esfusion.models.embedder import Embedder
-from esfusion.vectors.recipe import without_markup
+from esfusion.request.queries import as_list, members_in
+from esfusion.vectors.recipe import parts_in, without_markup
 from esfusion.vectors.survey import Freshness
 from esfusion.wire import Json, Plan, Request, ask, dumps, path_to
 
@@ -74,12 +75,12 @@ class VectorCheck:
         shuffled = {"query": self._has_vector(), "random_score": {"seed": 0, "field": "_seq_no"}}
         body = {"size": _SAMPLE, "query": {"function_score": shuffled}}
         hits = (yield from self._search(body))["hits"]["hits"]
-        sample = [(source, texts) for hit in hits if (texts := _likely_texts(source := hit.get("_source", {}), fields))]
-        if rule.passages:
-            sample = [(source, texts) for hit in hits if (texts := _first_passage(source := hit["_source"], rule))]
+        sources = [hit.get("_source", {}) for hit in hits]
+        guesses = [_first_passage(each, rule) if rule.passages else _likely_texts(each, fields) for each in sources]
+        sample = [(vectors_at(each, self.field), texts) for each, texts in zip(sources, guesses, strict=True) if texts]
         embedder, name = Embedder(rule.embedder), rule.embedder.name
-        if sample and all(self._stored(source) for source, _ in sample):
-            cosines = [_best_cosine(self._stored(source), embedder.embed(texts, True)) for source, texts in sample]
+        if sample and all(stored for stored, _ in sample):
+            cosines = [_best_cosine(stored, embedder.embed(texts, True)) for stored, texts in sample]
             if known := [cosine for cosine in cosines if cosine is not None]:
                 self._judge_cosine(statistics.median(known), name)
         elif sample and not self.nested_paths and count > 1:
@@ -114,9 +115,6 @@ class VectorCheck:
         else:
             self.notes.fail(f"the embedder {name} did not make its vectors from this text: {evidence}", _USE_THE_MODEL)
 
-    def _stored(self, source: Json) -> list[list[float]]:
-        return [each for each in values_at(source, self.field) if isinstance(each, list)]
-
     def _has_vector(self) -> Json:
         query: Json = {"exists": {"field": self.field}}
         for path in reversed(self.nested_paths):
@@ -129,27 +127,19 @@ class VectorCheck:
 
 
 def _first_passage(source: Json, rule: TextRule) -> list[str]:
-    first = [next(values_at(source, f"{rule.stored_field}.{name}"), None) for name in ("field", "start", "end")]
-    return [text_at(source, first[0])[first[1] : first[2]]] if first[0] else []
+    return [text_at(source, path)[start:end] for path, start, end, _ in parts_in(rule, source)[:1]]
 
 
 def _likely_texts(source: Json, fields: Sequence[str]) -> list[str]:
     """Guesses what was embedded: the searched fields, another long text, or the two together, as a title and a body."""
     searched = texts_in(source, fields)
     whole = " ".join(searched)
-    others = sorted({text for text in _strings(source) if text not in searched}, key=lambda text: (-len(text), text))
+    strings = {each for _, value in members_in(source) for each in as_list(value) if isinstance(each, str)}
+    others = sorted(strings.difference(searched), key=lambda text: (-len(text), text))
     guesses = [whole, " ".join(reversed(searched)), *searched[:_OTHER_TEXTS]]
     for other in others[:_OTHER_TEXTS]:
         guesses += [other, f"{other} {whole}"]
     return [text for text in dict.fromkeys([*guesses, without_markup(whole)]) if text.strip()]
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _strings(inner)
 
 
 def _best_cosine(stored: Sequence[Sequence[float]], made: Any) -> float | None:

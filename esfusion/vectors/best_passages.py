@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from stringzilla import Str
 
 from esfusion.config.settings import TextRule
-from esfusion.engines.source import values_at, vectors_at
+from esfusion.engines.source import vectors_at
 from esfusion.fusion.weighing import MARKS_AS_SPACES, UNSPACED
 from esfusion.vectors.index import Entry
 from esfusion.vectors.passages import cut_by_length
-from esfusion.vectors.recipe import Recipe, prose_at, title_among
+from esfusion.vectors.recipe import Recipe, parts_in, prose_at, title_and_others
 from esfusion.wire import Json
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")  # without spaces, each character counts as a word
@@ -44,18 +44,17 @@ def cut_of(rule: TextRule, source: Json, entry: Entry | None, may_show: Callable
     parts, vectors = (entry.details["parts"], entry.vectors()) if entry else _held_by(rule, source)
     paths = entry.paths if entry else dict.fromkeys([*(part[0] for part in parts), *rule.embedded])
     texts = {path: prose_at(source, path) for path in paths}
-    title = title_among(texts)
+    title, others = title_and_others(texts)
     if not parts:
-        parts = [(at, *span) for at in texts if at != title for span in cut_by_length(rule.passages, texts[at])]
+        parts = [(at, *span) for at, text in others.items() for span in cut_by_length(rule.passages, text)]
     shown = set(filter(may_show, texts))
     rows = [row for row, part in enumerate(parts) if part[0] in shown]
-    return Cut(texts, texts.get(title, ""), [parts[row] for row in rows], None if vectors is None else vectors[rows])
+    return Cut(texts, title, [parts[row] for row in rows], None if vectors is None else vectors[rows])
 
 
 def _held_by(rule: TextRule, source: Json) -> tuple[list[Any], Any]:
     """Returns the parts and vectors that a document holds itself, if they are those of its text."""
-    names = (f"{rule.stored_field}.{name}" for name in ("field", "start", "end", "key"))
-    parts, recipe = list(zip(*(values_at(source, name) for name in names), strict=False)), Recipe(rule, ())
+    parts, recipe = parts_in(rule, source), Recipe(rule, ())
     if any(list(map(type, part[:3])) != [str, int, int] for part in parts):
         return [], None
     texts = {field: prose_at(source, field) for field in {part[0] for part in parts}}

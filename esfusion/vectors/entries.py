@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from esfusion.config.settings import TextRule
 from esfusion.engines.dialect import Engine
 from esfusion.errors import EsfusionError
 from esfusion.request.queries import all_of
 from esfusion.vectors.index import GONE, LIVE, Entry, NoVectors, digest, digest_at, entries_search
 from esfusion.vectors.layout import Layout
 from esfusion.vectors.making import PLAIN_TEXT, DocumentEmbedder, Embedded, embedded_in, is_of_this_model
-from esfusion.vectors.recipe import Recipe, has_text
+from esfusion.vectors.recipe import Recipe, Texts, has_text, vector_index_of
 from esfusion.wire import Embed, Json, Plan, Refused, Reply, Request, ask, dump_lines, dumps, loads
 
 FORMAT_VERSION = 1
@@ -30,7 +31,7 @@ class DocumentEntry(NamedTuple):
 
     entry: Entry
     details: Json
-    texts: list[str]
+    texts: Texts
     source: Json
 
     @classmethod
@@ -60,16 +61,16 @@ def bring_up_to_date(
     """Gives each of these documents a live entry in each of its rule's vector indices."""
     outcome = BatchResult(problems={hit["_id"]: hit["_problem"] for hit in hits if "_problem" in hit})
     for recipe in layout.recipes:
-        writer = Writer(layout.engine, recipe, {column.name: column.mapping for column in layout.columns.values()})
+        writer = Writer(layout.engine, recipe.rule, {column.name: column.mapping for column in layout.columns.values()})
         wanted = {each.entry.key: each for hit in hits if (each := DocumentEntry.of(layout, recipe, hit))}
         search = entries_search({"ids": {"values": list(wanted)}}, len(wanted))
         found = (yield from writer.read(search)) if wanted else []
         present = {entry.key for entry in found if not entry.gone_at}
         if not (due := [each for key, each in wanted.items() if key not in present]):
             continue
-        known, passages = yield from _known_vectors(writer, due)
+        known, passages = yield from _known_vectors(writer, recipe, due)
         new = {each.details["text"]: each.texts for each in due if each.details["text"] not in known}
-        outcome.characters += sum(len(text) for texts in new.values() for text in texts)
+        outcome.characters += sum(len(text) for texts in new.values() for text in texts.values())
         if dry_run:
             outcome.embedded, outcome.copied = outcome.embedded + len(new), outcome.copied + len(due) - len(new)
             continue
@@ -85,9 +86,11 @@ def bring_up_to_date(
     return outcome
 
 
-def _known_vectors(writer: "Writer", due: Sequence[DocumentEntry]) -> Plan[tuple[dict[str, Embedded], dict[str, Any]]]:
+def _known_vectors(
+    writer: "Writer", recipe: Recipe, due: Sequence[DocumentEntry]
+) -> Plan[tuple[dict[str, Embedded], dict[str, Any]]]:
     """Returns the vectors that need no model: of whole texts by their keys, and of single passages by theirs."""
-    recipe, texts = writer.recipe, list({each.details["text"] for each in due})
+    texts = list({each.details["text"] for each in due})
     searches = [entries_search({"terms": {"text": texts}}, len(texts), EVERYTHING) | {"collapse": {"field": "text"}}]
     if recipe.rule.passages:
         ids = [each.entry.id for each in due]
@@ -110,12 +113,12 @@ class Writer:
     """Makes the index, and maps its columns, when a write first needs that."""
 
     engine: Engine
-    recipe: Recipe
+    rule: TextRule
     columns: Mapping[str, Json] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return self.recipe.index.name
+        return vector_index_of(self.rule).name
 
     def uuid(self) -> Plan[str | None]:
         """Returns None if there is no such index, or none that this user may know of."""
@@ -143,7 +146,7 @@ class Writer:
     def read(self, *searches: Json) -> Plan[list[Entry]]:
         """Returns the entries that these searches find, which are none while there is no index."""
         try:
-            found = yield from self.recipe.index.entries(searches, self.engine.primary_preference)
+            found = yield from vector_index_of(self.rule).entries(searches, self.engine.primary_preference)
         except NoVectors as error:
             if error.status != 404:
                 raise
@@ -158,11 +161,9 @@ class Writer:
         if kinds & {"index_not_found_exception", "strict_dynamic_mapping_exception"}:
             yield from self.create(entries[0][2].vectors.shape[1])
             errors = yield from self.send(actions, refresh)
-        for reason in (
-            each["reason"] for each in errors.values() if re.search("dimension|no such index", each["reason"])
-        ):
-            embedder = self.recipe.rule.embedder.name
-            raise EsfusionError(f"{self.name} does not take the vectors of [{embedder}]: {reason}")
+        for reason in (each["reason"] for each in errors.values()):
+            if re.search("dimension|no such index", reason):
+                raise EsfusionError(f"{self.name} does not take the vectors of [{self.rule.embedder.name}]: {reason}")
         return {entry.id: errors[entry.key]["reason"] for entry, _, _ in entries if entry.key in errors}
 
     def send(self, actions: Sequence[Sequence[Json]], refresh: bool = False) -> Plan[dict[str, Json]]:
@@ -178,7 +179,7 @@ class Writer:
         return errors
 
     def create(self, dimensions: int) -> Plan[None]:
-        rule, vector = self.recipe.rule, self.engine.vector_mapping(dimensions)
+        rule, vector = self.rule, self.engine.vector_mapping(dimensions)
         vector = {"type": "nested", "properties": {"vector": vector}} if rule.passages else vector
         fields: Json = {name: {"type": "keyword"} for name in ("key", "id", "text", "done")}
         fields["at"] = {"type": "double"}
@@ -211,7 +212,7 @@ class Writer:
         record["columns"] = {field: column for field, column in sorted(columns) if fields.count(field) == 1}
         action: list[Json] = [{"index": {"_id": f"done-{digest(32, name, *slice_)}"}}, {"done": dumps(record).decode()}]
         if not (yield from self.uuid()):  # no document has had text
-            (vector,) = (yield from ask(Embed(self.recipe.rule.embedder, [PLAIN_TEXT], "document"))).body
+            (vector,) = (yield from ask(Embed(self.rule.embedder, [PLAIN_TEXT], "document"))).body
             yield from self.create(len(loads(vector)))
         if mappings := {column.name: column.mapping for layout in layouts for column in layout.columns.values()}:
             yield from ask(Request("PUT", f"/{self.name}/_mapping", body=dumps({"properties": mappings})))
@@ -223,8 +224,8 @@ class Writer:
         listed = rows.astype(np.float64).round(6).tolist()
         binary = {"about": dumps(entry[:5]), "details": dumps(details | {"parts": embedded.parts})}
         binary["vector"] = rows.mean(axis=0, dtype=np.float32).astype("<f2").tobytes()
-        binary |= {"passages": rows.tobytes()} if self.recipe.rule.passages else {}
-        searched = [{"vector": row} for row in listed] if self.recipe.rule.passages else listed[0]
+        binary |= {"passages": rows.tobytes()} if self.rule.passages else {}
+        searched = [{"vector": row} for row in listed] if self.rule.passages else listed[0]
         named = {"key": entry.key, "id": entry.id, "text": details["text"], "at": time.time(), **details["filters"]}
         encoded = {name: b64encode(data).decode() for name, data in binary.items()}
         return named | encoded | {GONE if entry.gone_at else LIVE: searched}

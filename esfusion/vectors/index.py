@@ -6,7 +6,7 @@ see it. Only the application's index does, so nothing that is read here may reac
 
 import hashlib
 from binascii import a2b_base64
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +36,7 @@ def digest(length: int, *parts: object) -> str:
     return text_digest(["" if part is None else str(part) for part in parts])[:length]
 
 
-def text_digest(texts: Sequence[str]) -> str:
+def text_digest(texts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode(errors="surrogatepass")).hexdigest()[:32]
 
 

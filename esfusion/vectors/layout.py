@@ -14,7 +14,7 @@ from esfusion.request.view import read_view
 from esfusion.responses import gap_in
 from esfusion.vectors.filters import Column
 from esfusion.vectors.index import MOST_HITS
-from esfusion.vectors.recipe import Recipe
+from esfusion.vectors.recipe import SUFFIX, Recipe
 from esfusion.wire import Json, Plan, Request, ask, dumps, path_to, target_of
 
 
@@ -59,8 +59,8 @@ class Layout:
         stored = read_view({"_source": definition["mappings"].get("_source", {})}, {})
         for name in (name for name, column in columns.items() if not any(map(stored.shows_field, column.paths))):
             raise EsfusionError(f"{name}, in `filter_fields`, is left out of `_source`, so it cannot be copied")
-        stamped = (each for each in recipes if each.fingerprint_field in fields)
-        old = [name for each in stamped for name in (each.field, each.rule.vector_field, each.fingerprint_field)]
+        stamped = (each.rule for each in recipes if each.fingerprint_field in fields)
+        old = [name for each in stamped for name in (each.stored_field, each.vector_field, each.stored_field + SUFFIX)]
         return cls(engine, index, definition, recipes, columns, old)
 
     @property

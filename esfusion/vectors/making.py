@@ -1,4 +1,4 @@
-"""Makes the vectors of documents' texts. `embed`, `embed_writes` and `load` all come here."""
+"""Makes the vectors of documents' texts. `embed` and `embed_writes` both come here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from esfusion.config.models import EmbedderSpec
-from esfusion.engines.source import values_at
+from esfusion.engines.source import values_at, vectors_at
 from esfusion.vectors.passages import cut
-from esfusion.vectors.recipe import Recipe, titled, whole_text
+from esfusion.vectors.recipe import Recipe, Texts, parts_in, title_and_others, titled, whole_text
 from esfusion.wire import Embed, Json, Plan, Refused, Reply, loads
 
 PLAIN_TEXT = "a"  # every model that works can embed it
@@ -38,19 +38,17 @@ class Embedded(NamedTuple):
         return cls(rows / lengths, parts) if np.all((lengths > 0) & np.isfinite(lengths)) else None
 
 
-def embedded_in(recipe: Recipe, source: Json, texts: list[str]) -> Embedded | None:
+def embedded_in(recipe: Recipe, source: Json, texts: Texts) -> Embedded | None:
     """Returns the vectors that a document holds itself, if its fingerprint says that they are those of its text."""
     if next(values_at(source, recipe.fingerprint_field), None) != recipe.fingerprint(texts):
         return None
-    if recipe.rule.passages and recipe.title_and_others(texts)[0]:  # those that documents hold were made without it
+    if recipe.rule.passages and title_and_others(texts)[0]:  # those that documents hold were made without it
         return None
-    vectors = [each for each in values_at(source, recipe.rule.vector_field) if isinstance(each, list)]
-    names = ("field", "start", "end", "key") if recipe.rule.passages else ()
-    parts = list(zip(*(values_at(source, f"{recipe.field}.{name}") for name in names), strict=False))
+    vectors, parts = vectors_at(source, recipe.rule.vector_field), parts_in(recipe.rule, source)
     return Embedded.of(vectors, parts) if vectors and len(vectors) == (len(parts) or 1) else None
 
 
-def is_of_this_model(recipe: Recipe, texts: list[str], stored: Embedded) -> Plan[bool]:
+def is_of_this_model(recipe: Recipe, texts: Texts, stored: Embedded) -> Plan[bool]:
     """Tries a local model on one document. Its fingerprint does not show if a Dense layer was left out of a vector."""
     (made,) = (yield from DocumentEmbedder(recipe).embed([texts], {})) if recipe.rule.embedder.is_local else [stored]
     if isinstance(made, str):
@@ -65,7 +63,7 @@ class DocumentEmbedder:
     recipe: Recipe
     outage: Reply | None = None
 
-    def embed(self, documents: Sequence[list[str]], known: Mapping[str, Any]) -> Plan[list[Embedded | str]]:
+    def embed(self, documents: Sequence[Texts], known: Mapping[str, Any]) -> Plan[list[Embedded | str]]:
         """Returns each document's vectors, or why it has none. `known` has the vectors of passages by their keys."""
         pieces = yield from self._pieces(documents)
         embeddable = (piece for each in pieces if not isinstance(each, str) for piece in each)
@@ -81,13 +79,13 @@ class DocumentEmbedder:
 
         return [each if isinstance(each, str) else result(each) for each in pieces]
 
-    def _pieces(self, documents: Sequence[list[str]]) -> Plan[list[list[tuple[str, Part]] | str]]:
+    def _pieces(self, documents: Sequence[Texts]) -> Plan[list[list[tuple[str, Part]] | str]]:
         """Returns the texts to embed for each document, or why it cannot be cut into those."""
         recipe, settings, found = self.recipe, self.recipe.rule.passages, list[list[tuple[str, Part]] | str]()
         if not settings:
             return [[(whole_text(texts), ())] for texts in documents]
-        fits = [sum(map(len, texts)) <= MOST_PASSAGES * settings.characters for texts in documents]
-        apart = [recipe.title_and_others(texts) if ok else ("", {}) for texts, ok in zip(documents, fits, strict=True)]
+        fits = [sum(map(len, texts.values())) <= MOST_PASSAGES * settings.characters for texts in documents]
+        apart = [title_and_others(texts) if ok else ("", {}) for texts, ok in zip(documents, fits, strict=True)]
         try:
             cuttable = [(title, text) for title, others in apart for text in others.values()]
             spans = iter((yield from cut(recipe.rule.embedder, settings, cuttable)))

@@ -10,10 +10,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from esfusion.config.models import EmbedderSpec
 from esfusion.config.settings import VECTOR_INDICES, TextRule
-from esfusion.engines.source import text_at
+from esfusion.engines.source import text_at, values_at
 from esfusion.vectors.index import VectorIndex, digest, text_digest
 from esfusion.wire import Json
 
@@ -27,6 +28,8 @@ _TAG = re.compile(r"</[a-z][\w:-]*>|<(br|p|hr|li) ?/?>|<img\s|<!--", re.IGNORECA
 # In the `meta` of a fingerprint's mapping, which a caller who may only search can read. Its value says whether the
 # vectors are esfusion's alone, or shared with an application that had written some and so expects to see them.
 MARK, OWN, SHARED = "esfusion", "own", "shared"
+
+Texts = Mapping[str, str]  # of one document, by their paths
 
 
 @functools.lru_cache(maxsize=64)
@@ -60,12 +63,8 @@ class Recipe:
     paths: tuple[str, ...]  # where `_source` holds the text that the rule's fields search
 
     @property
-    def field(self) -> str:
-        return self.rule.stored_field
-
-    @property
     def fingerprint_field(self) -> str:
-        return self.field + SUFFIX
+        return self.rule.stored_field + SUFFIX
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -79,28 +78,19 @@ class Recipe:
     def _instructions(self) -> str:
         return (self.rule.embedder.document_prefix or "") + (self.rule.embedder.document_options or "")
 
-    def texts(self, source: Json) -> list[str]:
-        return [prose_at(source, path) for path in self.paths]
+    def texts(self, source: Json) -> Texts:
+        return {path: prose_at(source, path) for path in self.paths}
 
-    def title_and_others(self, texts: list[str]) -> tuple[str, dict[str, str]]:
-        """Returns a document's title, and by their paths the texts that are cut into passages."""
-        by_path = dict(zip(self.paths, texts, strict=True))
-        return by_path.pop(title_among(by_path), ""), by_path
-
-    def fingerprint(self, texts: list[str]) -> str:
-        return self.prefix + text_digest(texts)
+    def fingerprint(self, texts: Texts) -> str:
+        return self.prefix + text_digest(texts.values())
 
     def passage_key(self, text: str) -> str:
         """Returns what is stored with a passage, so that its vector can be used again."""
         return digest(24, model_prefix(self.rule.embedder), self._instructions, text)
 
-    def text_key(self, texts: list[str]) -> str:
+    def text_key(self, texts: Texts) -> str:
         """Returns what documents share if they can share their vectors."""
-        return digest(32, self.prefix, *(texts if self.rule.passages else [whole_text(texts)]))
-
-    @property
-    def index(self) -> VectorIndex:
-        return vector_index_of(self.rule)
+        return digest(32, self.prefix, *(texts.values() if self.rule.passages else [whole_text(texts)]))
 
 
 def vector_index_of(rule: TextRule) -> VectorIndex:
@@ -127,12 +117,19 @@ def _swallows_text(text: str) -> bool:
     return any(is_open) or bool(re.search("<[a-z]", text.rpartition(">")[2]))
 
 
-def title_among(texts: Mapping[str, str]) -> str:
-    """Returns the path of the short text that goes before each passage of the others, or "" if there is none."""
-    present = [path for path, text in texts.items() if has_text([text])]
+def title_and_others(texts: Texts) -> tuple[str, Texts]:
+    """Returns the short text, if any, that goes before each passage, and the texts that are cut into passages."""
+    present = [path for path, text in texts.items() if text.strip()]
     short = [path for path in present if len(texts[path]) <= _LONGEST_TITLE]
     named = [path for path in short if "title" in path.lower() and len(present) > 1]
-    return next(iter(named or (short if len(short) < len(present) else ())), "")
+    title = next(iter(named or (short if len(short) < len(present) else ())), "")
+    return texts.get(title, ""), {path: text for path, text in texts.items() if path != title}
+
+
+def parts_in(rule: TextRule, source: Json) -> list[tuple[Any, ...]]:
+    """Returns the path, start, end and key of each passage that a document holds itself."""
+    names = ("field", "start", "end", "key") if rule.passages else ()
+    return list(zip(*(values_at(source, f"{rule.stored_field}.{name}") for name in names), strict=False))
 
 
 def titled(title: str, passage: str) -> str:
@@ -140,10 +137,10 @@ def titled(title: str, passage: str) -> str:
     return f"{title}\n{passage}" if title else passage
 
 
-def has_text(texts: list[str]) -> bool:
-    return any(text and not text.isspace() for text in texts)
+def has_text(texts: Texts) -> bool:
+    return any(text and not text.isspace() for text in texts.values())
 
 
-def whole_text(texts: list[str]) -> str:
+def whole_text(texts: Texts) -> str:
     """Returns what the model reads of a document that is not cut into passages."""
-    return " ".join(text for text in texts if text)
+    return " ".join(filter(None, texts.values()))

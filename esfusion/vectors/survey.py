@@ -6,10 +6,10 @@ from typing import Any
 from esfusion.config.settings import IndexRule, TextRule
 from esfusion.engines.dialect import Engine
 from esfusion.engines.source import text_at
-from esfusion.vectors.entries import DocumentEntry, embedded_of
-from esfusion.vectors.index import VectorIndex, entries_search, find
+from esfusion.vectors.entries import EVERYTHING, DocumentEntry
+from esfusion.vectors.index import Entry, VectorIndex, entries_search, find
 from esfusion.vectors.layout import Layout, describe, read_documents
-from esfusion.vectors.recipe import model_prefix, title_among, titled, whole_text
+from esfusion.vectors.recipe import Texts, model_prefix, title_and_others, titled, vector_index_of, whole_text
 from esfusion.wire import Plan
 
 SAMPLE = 500  # documents, since only its text tells whether a document's vector is fresh
@@ -50,7 +50,7 @@ def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
         pairs = [(layouts.get(hit["_index"], one), hit) for hit in hits]
         due = ((DocumentEntry.of(layout, layout.recipes[place], hit), layout.recipes[place]) for layout, hit in pairs)
         wanted = [(each, own) for each, own in due if each]
-        index = yield from find(recipe.index, rule.patterns, name.split(","))
+        index = yield from find(vector_index_of(recipe.rule), rule.patterns, name.split(","))
         is_stamped = all(recipe.fingerprint_field in each.old_fields for each in layouts.values())
         if index and (index.is_complete or not is_stamped):
             fresh, examples = yield from _in_vector_index(index, [each for each, _ in wanted])
@@ -66,15 +66,16 @@ def survey(engine: Engine, name: str, rule: IndexRule) -> Plan[list[Freshness]]:
 def _in_vector_index(index: VectorIndex, wanted: list[DocumentEntry]) -> Plan[tuple[int, tuple[tuple[str, Any], ...]]]:
     by_key = {each.entry.key: each for each in wanted}
     query = {"ids": {"values": list(by_key)}}
-    searches = [entries_search(query, len(by_key)), entries_search(query, _EXAMPLES, ("vector", "passages", "details"))]
+    searches = [entries_search(query, len(by_key)), entries_search(query, _EXAMPLES, EVERYTHING)]
     present, whole = yield from index.entries(searches)
-    examples = []
-    for entry in whole:
-        (vectors, parts), document = embedded_of(entry), by_key[entry.key]
-        first = whole_text(document.texts)
-        for path, start, end, _ in parts[:1]:
-            texts = dict(zip(entry.paths, document.texts, strict=True))
-            first = titled(texts.get(title_among(texts), ""), texts[path][start:end])
-        examples.append((first, vectors[0]))
     keys = {entry.key for entry in present}
-    return sum(each.entry.key in keys for each in wanted), tuple(examples)
+    examples = tuple((_first_read(entry, by_key[entry.key].texts), entry.vectors()[0]) for entry in whole)
+    return sum(each.entry.key in keys for each in wanted), examples
+
+
+def _first_read(entry: Entry, texts: Texts) -> str:
+    """Returns the text that an entry's first vector was made from."""
+    if not (parts := entry.details["parts"]):
+        return whole_text(texts)
+    path, start, end, _ = parts[0]
+    return titled(title_and_others(texts)[0], texts[path][start:end])

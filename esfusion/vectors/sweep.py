@@ -25,8 +25,8 @@ def sweep_page(patterns: Collection[str], uses: Uses, after: Entry | None) -> Pl
 
     It raises if any document cannot be read.
     """
-    writer, now = Writer(uses[0][0].engine, uses[0][1]), time.time()
-    most = _PAGE_OF_LONG_TEXTS if writer.recipe.rule.passages else _PAGE
+    writer, now = Writer(uses[0][0].engine, uses[0][1].rule), time.time()
+    most = _PAGE_OF_LONG_TEXTS if writer.rule.passages else _PAGE
     size = min(most, *(each.window // 2 + 1 for each, _ in uses))
     search = entries_search({"exists": {"field": "key"}}, size) | {"sort": ["id", "key"], "seq_no_primary_term": True}
     page = yield from writer.read(search | ({"search_after": [after.id, after.key]} if after else {}))

@@ -17,10 +17,11 @@ def test_stored_fingerprints_never_change():
     """Users' indices hold these. With any other value, they would all be embedded again."""
     service = {"url": "http://127.0.0.1:1", "model": "small", "document_prefix": "passage: "}
     assert (
-        recipe(service).fingerprint(["Hose", "gr\u00fcn"]) == "1:0b64476d5974:bdd1f3ca:68dac9afcc6468e8b99a8d630ec6e3ec"
+        recipe(service).fingerprint({"title": "Hose", "text": "gr\u00fcn"})
+        == "1:0b64476d5974:bdd1f3ca:68dac9afcc6468e8b99a8d630ec6e3ec"
     )
     assert (
-        recipe({"model": "Xenova/all-MiniLM-L6-v2"}, passages=True).fingerprint(["", "x"])
+        recipe({"model": "Xenova/all-MiniLM-L6-v2"}, passages=True).fingerprint({"title": "", "text": "x"})
         == "1:1201ef5e11e1:0d37d513:3c7e9bc930dc93f01fa69985ef242d9f"
     )
     assert recipe(service).passage_key("Hose") == "3901e7ea6f0bbb5819f142ca"
