@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -24,7 +24,6 @@ from esfusion.vectors.changes import Head, Shard, Stretch
 from esfusion.vectors.entries import BatchResult, Writer, bring_up_to_date
 from esfusion.vectors.layout import Layout, layouts_of
 from esfusion.vectors.making import retry_after
-from esfusion.vectors.recipe import has_text
 from esfusion.wire import Json, dumps
 
 POLL_SECONDS = 1.0
@@ -104,7 +103,9 @@ class Backfill:
         self, cluster: Cluster, options: Options, say: Callable[[str], None], progress: Callable[[int, int], None]
     ) -> None:
         self._cluster, self._options, self._say, self._progress = cluster, options, say, progress
-        self._sources = [_Source(name, rule) for name, rule in names_to_embed(cluster.config, options.index)]
+        rules = tuple(replace(rule, text=rule.text and _patient(rule.text)) for rule in cluster.config.rules)
+        self._config = replace(cluster.config, rules=rules)
+        self._sources = [_Source(name, rule) for name, rule in names_to_embed(self._config, options.index)]
         self._failures: dict[str, EsfusionError] = {}  # of this round, by the name or the index that failed
         self._batch_size, self._total = BATCH, 0
         self._next_batch_at = time.monotonic()
@@ -140,8 +141,7 @@ class Backfill:
 
     def _writers(self, source: _Source) -> list[Writer]:
         assert source.rule.text
-        rules = (source.rule.text, *source.rule.text.others)
-        return [Writer(self._cluster.engine, patient(each)) for each in rules]
+        return [Writer(self._cluster.engine, each) for each in (source.rule.text, *source.rule.text.others)]
 
     def _pause(self, error: EsfusionError, failures: int) -> int:
         """Waits after a failure that may pass, and returns how many there have been in a row."""
@@ -200,24 +200,19 @@ class Backfill:
                 work += self._work_in_index(source, index, own)
         return work
 
-    def _layouts(self, source: _Source, indices: str) -> dict[str, tuple[Layout, list[Json]]]:
-        cluster = self._cluster
-        found = cluster.run(layouts_of(cluster.engine, cluster.config, source.name, source.rule, indices))
-        for index, (layout, filters) in found.items():
-            recipes = tuple(replace(each, rule=patient(each.rule)) for each in layout.recipes)
-            found[index] = replace(layout, recipes=recipes), filters
-        return found
+    def _layouts(self, source: _Source, indices: str) -> dict[str, Layout]:
+        return self._cluster.run(layouts_of(self._cluster.engine, self._config, source.name, source.rule, indices))
 
     def _work_in_index(self, source: _Source, index: str, heads: dict[Shard, Head]) -> list[_Work]:
         # The mapping is read after the heads, so it has every field that those writes added.
-        if not (found := self._layouts(source, index if "*" in source.name else source.name).get(index)):
+        if not (layout := self._layouts(source, index if "*" in source.name else source.name).get(index)):
             source.done |= dict.fromkeys(heads, sys.maxsize)  # it is another rule's
             return []
-        (layout, filters), earlier = found, source.layouts.get(index)
         count = int(layout.definition["settings"]["index.number_of_shards"])
         if len(heads) < count:
             raise EsfusionError(f"{count - len(heads)} of the shards of {index} are not available", status=503)
         self._cluster.run(changes.refresh(index))
+        earlier = source.layouts.get(index)
         is_as_before = earlier and (earlier.recipes, earlier.columns) == (layout.recipes, layout.columns)
         source.layouts[index], work = layout, []
         for shard, head in heads.items():
@@ -225,7 +220,7 @@ class Backfill:
             earlier_done = source.done.get(shard, -1) if is_as_before else -1
             done = source.done[shard] = earlier_done if share else head.settled
             if share and head.settled > done:
-                work.append(_Work(source, shard, Stretch(layout, shard.number, done, head.settled, filters), share))
+                work.append(_Work(source, shard, Stretch(layout, shard.number, done, head.settled), share))
         return work
 
     def _finish(self, source: _Source, has_worked: bool) -> bool:
@@ -256,19 +251,19 @@ class Backfill:
 
     def _work_once_through(self, work: list[_Work]) -> None:
         """Reads each stretch once, though several of a rule's aliases may lead to it."""
-        firsts = [next(other for other in work if other[1:] == each[1:]) for each in work]
-        distinct, self._total = (
-            [each for each, first in zip(work, firsts, strict=True) if each is first],
-            self.tally.examined,
-        )
-        for each in distinct:
-            with self._apart(each.shard.index_name):
-                self._total += self._cluster.run(each.stretch.count())
-        for each, first in zip(work, firsts, strict=True):
-            if each is first:
-                with self._apart(each.shard.index_name):
-                    self._work_through(each)
-            each.source.done[each.shard] = first.source.done[each.shard]
+        alike = defaultdict[object, list[_Work]](list)
+        for each in work:
+            documents = each.shard, each.stretch.after, each.stretch.until, dumps(each.stretch.layout.filters)
+            alike[each.source.rule, documents].append(each)
+        self._total = self.tally.examined
+        for first, *_ in alike.values():
+            with self._apart(first.shard.index_name):
+                self._total += self._cluster.run(first.stretch.count())
+        for first, *others in alike.values():
+            with self._apart(first.shard.index_name):
+                self._work_through(first)
+            for each in others:
+                each.source.done[each.shard] = first.source.done[each.shard]
 
     def _work_through(self, work: _Work) -> None:
         running: deque[tuple[_Batch, Future[BatchResult]]] = deque()
@@ -291,7 +286,7 @@ class Backfill:
 
     def _batches(self, work: _Work) -> Iterator[_Batch]:
         """Yields this copy's documents. A batch may have none, and only move the position on."""
-        size, stretch, (place, sharing), recipe = BATCH, work.stretch, work.share, work.stretch.layout.recipes[0]
+        size, stretch, (place, sharing) = BATCH, work.stretch, work.share
         while page := self._cluster.run(stretch.first(size := min(size, stretch.layout.window))):
             batch = _Batch()
             for hit in page:
@@ -301,7 +296,6 @@ class Backfill:
                 batch.until, batch.examined = hit["sort"][0], batch.examined + 1
                 if zlib.crc32(hit["_id"].encode(errors="replace")) % sharing == place:
                     batch.hits.append(hit)
-                    self.tally.without_text += not has_text(recipe.texts(hit.get("_source", {})))
             yield batch
             if len(page) < size:
                 break
@@ -335,6 +329,7 @@ class Backfill:
             tally.refused.add((work.shard.index_name, id_))
             self._say(f"{work.shard.index_name}, id {id_!r}, has no vector: {problem}")
         tally.examined, tally.characters = tally.examined + batch.examined, tally.characters + outcome.characters
+        tally.without_text += outcome.without_text
         work.source.done[work.shard] = batch.until
         if not (work.source.vector_indices or self._options.dry_run):
             self._still_has_its_vectors(work.source)
@@ -356,9 +351,10 @@ def share_of(shard: Shard, shards: int, slice_: tuple[int, int]) -> tuple[int, i
     return (sharing.index(copy), len(sharing)) if copy in sharing else None
 
 
-def patient(rule: TextRule) -> TextRule:
+def _patient(rule: TextRule) -> TextRule:
     """Returns the rule with timeouts that are for each text of a batch, since no caller is waiting."""
-    return replace(rule, embedder=replace(rule.embedder, timeout=rule.embedder.timeout * BATCH))
+    embedder = replace(rule.embedder, timeout=rule.embedder.timeout * BATCH)
+    return replace(rule, embedder=embedder, others=tuple(map(_patient, rule.others)))
 
 
 def _give_way_to_other_programs() -> None:

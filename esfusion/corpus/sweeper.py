@@ -53,7 +53,7 @@ class Sweeper:
             for pattern in rule.patterns if texts else ():
                 patterns.add(pattern)
                 found = cluster.run(layouts_of(cluster.engine, cluster.config, pattern, rule, pattern)).values()
-                uses += [(layout, each) for layout, _ in found for each in layout.recipes if each.rule in texts]
+                uses += [(layout, each) for layout in found for each in layout.recipes if each.rule in texts]
         # Without any index, the application may be about to make it again.
         last, gone = cluster.run(sweep_page(patterns, uses, None)) if uses else (None, 0)
         while last:

@@ -3,7 +3,6 @@
 Each write has a sequence number in its shard, so the index is its own queue, and no cursor stays open in the cluster.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -55,7 +54,6 @@ class Stretch:
     shard: int
     after: int
     until: int
-    filters: Sequence[Json] = ()
 
     def count(self) -> Plan[int]:
         return int((yield from self._search({"size": 0, "track_total_hits": True}))["total"]["value"])
@@ -79,5 +77,5 @@ class Stretch:
     def _search(self, body: Json) -> Plan[Json]:
         engine, within = self.layout.engine, {"range": {"_seq_no": {"gt": self.after, "lte": self.until}}}
         preference = "|".join(filter(None, [f"_shards:{self.shard}", engine.primary_preference]))
-        body = body | {"query": {"bool": {"filter": [within, *self.filters]}}}
+        body = body | {"query": {"bool": {"filter": [within, *self.layout.filters]}}}
         return read_documents(engine, self.layout.index, body, preference=preference)

@@ -51,6 +51,7 @@ class BatchResult:
     embedded: int = 0  # by the model
     copied: int = 0  # from a vector of the same text
     characters: int = 0  # of the embedded
+    without_text: int = 0
     problems: dict[str, str] = field(default_factory=dict)  # by the document's id
     outage: Reply | None = None  # of a model
 
@@ -62,7 +63,8 @@ def bring_up_to_date(
     outcome = BatchResult(problems={hit["_id"]: hit["_problem"] for hit in hits if "_problem" in hit})
     for recipe in layout.recipes:
         writer = Writer(layout.engine, recipe.rule, {column.name: column.mapping for column in layout.columns.values()})
-        wanted = {each.entry.key: each for hit in hits if (each := DocumentEntry.of(layout, recipe, hit))}
+        documents = [DocumentEntry.of(layout, recipe, hit) for hit in hits if "_problem" not in hit]
+        wanted, outcome.without_text = {each.entry.key: each for each in documents if each}, documents.count(None)
         search = entries_search({"ids": {"values": list(wanted)}}, len(wanted))
         found = (yield from writer.read(search)) if wanted else []
         present = {entry.key for entry in found if not entry.gone_at}

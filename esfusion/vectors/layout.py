@@ -1,7 +1,7 @@
 """Reads from an index's definition where its text and its filter fields are."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -40,6 +40,7 @@ class Layout:
     recipes: tuple[Recipe, ...]
     columns: Mapping[str, Column]  # by filter field
     old_fields: Sequence[str]  # that may hold the rule's vectors and their fingerprints, as `load` writes them
+    filters: Sequence[Json] = ()  # of the aliases by which the rule reaches it
 
     @classmethod
     def of(cls, engine: Engine, index: str, definition: Json, rule: TextRule) -> "Layout":
@@ -79,10 +80,8 @@ class Layout:
         return {"includes": [*self.paths, *self.old_fields]} | (whole if isinstance(whole, dict) else {})
 
 
-def layouts_of(
-    engine: Engine, config: Config, name: str, rule: IndexRule, indices: str
-) -> Plan[dict[str, tuple[Layout, list[Json]]]]:
-    """Returns those of the indices that a name leads to under its rule, each with the filter of its aliases, if any."""
+def layouts_of(engine: Engine, config: Config, name: str, rule: IndexRule, indices: str) -> Plan[dict[str, Layout]]:
+    """Returns those of the indices that a name leads to under its rule."""
     assert rule.text
     found = {}
     for index, definition in (yield from describe(engine, indices)).items():
@@ -93,7 +92,7 @@ def layouts_of(
         if reached_by and not is_system:
             filters = [aliases.get(each, {}).get("filter") for each in reached_by]
             any_filter = [{"bool": {"should": filters}}] if all(filters) else []
-            found[index] = Layout.of(engine, index, definition, rule.text), any_filter
+            found[index] = replace(Layout.of(engine, index, definition, rule.text), filters=any_filter)
     return found
 
 

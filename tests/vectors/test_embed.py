@@ -365,7 +365,7 @@ def test_a_document_that_the_cluster_cannot_read_is_listed(shop):
     )
     shop.call("PUT", "_doc/5", {"text": "lamp"})
     status, printed = shop.command("embed")
-    assert (status, "id '4', has no vector" in printed) == (1, True), printed
+    assert (status, "id '4', has no vector" in printed, "No text" in printed) == (1, True, False), printed
     assert sorted(each.id for each in shop.entries()) == list("1235")
 
 
@@ -394,11 +394,13 @@ def test_an_index_that_two_of_a_rules_aliases_lead_to_is_embedded_once(shop, mod
 
 @one_engine
 def test_after_a_quota_the_counts_are_right_and_an_hours_wait_is_not_sat_out(shop, model):
-    shop.create({str(number): f"text {number}" for number in range(200)})
+    shop.create({"empty": ""} | {str(number): f"text {number}" for number in range(200)})
     model.before = lambda texts: (429, {"retry-after": "3600"})
     shop.embedders["one"]["model"] = shop.name  # which this process then leaves alone
     assert shop.command("embed")[0] == 2
     shop.embedders["one"]["model"] = "one"
     refusals = iter([(429, {"retry-after": "0.05"})] * 4)
     model.before = lambda texts: next(refusals, None) if "text 0" in texts else None
-    assert "Embedded 200 documents, of 200 examined" in shop.embed()
+    printed = shop.embed()
+    assert "Embedded 200 documents, of 201 examined" in printed
+    assert "No text in 1 document\n" in printed
