@@ -1,20 +1,19 @@
 """Loads a corpus into a new index that is ready for hybrid search."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.definition import SHARDS, analyzer_of, define
-from esfusion.corpus.documents import VECTOR_FIELD, Columns, Corpus, Document
+from esfusion.corpus.documents import Columns, Corpus, Document
 from esfusion.corpus.load_vectors import Vectors
 from esfusion.corpus.staging import check_free, new_index, replacement
 from esfusion.errors import EsfusionError
-
-if TYPE_CHECKING:
-    from esfusion.models.embedder import Embedder
+from esfusion.models.embedder import Embedder, find_embedder
+from esfusion.wire import Reply
 
 BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 4_000_000
@@ -30,7 +29,7 @@ class Loaded:
     dimensions: int | None
     embedder: str | None
     warnings: tuple[str, ...]
-    vector_field: str = VECTOR_FIELD
+    vector_field: str
 
 
 def load(
@@ -38,12 +37,11 @@ def load(
     index: str,
     path: str | Path,
     *,
-    embedder: "str | Embedder | None" = None,
+    embedder: str | Embedder | None = None,
     shards: int | None = None,
     replace: bool = False,
     columns: Columns | None = None,
     meta: dict[str, Any] | None = None,
-    settings: Mapping[str, str] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Loaded:
     """Indexes a BEIR folder, JSON or a table. Either every document is loaded or nothing changes.
@@ -51,19 +49,17 @@ def load(
     Vectors that come with the data are used as they are, and `embedder` makes the rest. Its name goes into
     the mapping under `_meta.esfusion`, along with `meta`. With `replace`, an index of that name gives the new one
     its aliases, settings and mappings, and the name becomes an alias. `shards` is by default 1, or that index's.
-    `settings` are further index settings.
     """
     old = check_free(cluster, index, replace=replace)
     before = old.description if old else None
     mapped = before["mappings"].get("properties", {}) if before else {}
     corpus = Corpus(Path(path), columns, as_written=[name for name, field in mapped.items() if "format" in field])
-    embedder = _embedder_for(cluster, path, corpus, embedder)
+    embedder = _embedder_for(cluster, Path(path), corpus, embedder)
     warnings = list(_warnings(corpus, embedder))
     dimensions = embedder.dimensions if embedder else corpus.dimensions
     model = embedder.name if embedder else None
     analyzer = _analyzer(cluster)
     definition = define(corpus, before, analyzer=analyzer, dimensions=dimensions, shards=shards, engine=cluster.engine)
-    definition["settings"] |= settings or {}
     definition["mappings"].setdefault("_meta", {})["esfusion"] = {"embedder": model, **(meta or {})}
     vectors = Vectors(cluster, index, corpus, embedder, definition)
     copy_id = _needs_id_copy(corpus, definition)
@@ -85,13 +81,8 @@ def load(
     return Loaded(corpus.count - dropped, corpus.columns, analyzer, dimensions, model, tuple(warnings), vectors.field)
 
 
-def _embedder_for(
-    cluster: Cluster, path: str | Path, corpus: Corpus, embedder: "str | Embedder | None"
-) -> "Embedder | None":
-    if isinstance(embedder, str):
-        from esfusion.models.embedder import find_embedder
-
-        embedder = find_embedder(embedder, cluster.fuser.config.embedders)
+def _embedder_for(cluster: Cluster, path: Path, corpus: Corpus, given: str | Embedder | None) -> Embedder | None:
+    embedder = find_embedder(given, cluster.config.embedders) if isinstance(given, str) else given
     if embedder and corpus.dimensions not in (None, embedder.dimensions):
         sizes = f"have {corpus.dimensions} dimensions, but {embedder.name} makes {embedder.dimensions}"
         fix = "Name the model that made them, or remove them to embed the text anew"
@@ -105,7 +96,7 @@ def _needs_id_copy(corpus: Corpus, definition: dict[str, Any]) -> bool:
     return int(definition["settings"][SHARDS]) > 1 and corpus.columns.id in (None, "_id") and has_room
 
 
-def _warnings(corpus: Corpus, embedder: "Embedder | None") -> Iterator[str]:
+def _warnings(corpus: Corpus, embedder: Embedder | None) -> Iterator[str]:
     yield from corpus.warnings
     if corpus.without_text:
         where = f"{corpus.without_text} of the documents, the first on line {corpus.first_without_text}"
@@ -158,8 +149,8 @@ def _send(cluster: Cluster, index: str, path: Path, batch: list[Document], vecto
     for document, source in zip(batch, vectors.sources_of(batch), strict=True):
         lines += [{"index": {"_id": document.id}}, source | {ID_COPY: document.id} if copy_id else source]
     items = [item["index"] for item in cluster.call("POST", index_path(index, "_bulk"), lines)["items"]]
-    errors = [(document, item["error"]) for document, item in zip(batch, items, strict=True) if "error" in item]
-    failures = [f"{path}, line {document.line} (id {document.id!r}): {_reason(error)}" for document, error in errors]
+    errors = [(each, Reply(400, item).cause) for each, item in zip(batch, items, strict=True) if "error" in item]
+    failures = [f"{path}, line {each.line} (id {each.id!r}): {error['reason']}" for each, error in errors]
     if failures:
         more = [f"and {len(failures) - FAILURES_SHOWN} more"] if len(failures) > FAILURES_SHOWN else []
         heading = "the cluster refused these documents, so nothing was loaded:"
@@ -175,8 +166,3 @@ def _require_count(cluster: Cluster, index: str, expected: int) -> None:
     if count < expected or not expected:
         why = "An ingest pipeline may have dropped the others, changed their ids or sent them elsewhere"
         raise EsfusionError(f"the new index holds only {count:,} of the documents. {why}")
-
-
-def _reason(error: dict[str, Any]) -> str:
-    reason = str(error.get("reason") or error["type"])
-    return f"{reason}: {_reason(error['caused_by'])}" if "caused_by" in error else reason
