@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from esfusion.cli.connection import add_connection_arguments, with_address, with_credentials
+from esfusion.cli.printing import printable
+from esfusion.clients.cluster import Cluster, index_path
 from esfusion.config import Config
 from esfusion.config.access import read_upstream_tls
+from esfusion.config.file import without_variables
+from esfusion.corpus.prose import Choice, choose_fields, seems_english
 from esfusion.errors import EsfusionError
-
-if TYPE_CHECKING:
-    from esfusion.clients.cluster import Cluster
-    from esfusion.corpus.prose import Choice
 
 _ENGLISH, _MULTILINGUAL = "Xenova/all-MiniLM-L6-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _LONG = 2000  # characters, of which those models read half or less
@@ -31,10 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.cli.printing import printable
-    from esfusion.clients.cluster import Cluster, index_path
-    from esfusion.corpus.prose import choose_fields
-
     file, tls = Path(args.config or "config.yaml"), {"ca": os.path.abspath(args.ca)} if args.ca else {}
     if os.path.lexists(file):
         raise EsfusionError(f"{file} exists already. Give --config another path, or remove that file")
@@ -60,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _names(cluster: "Cluster", index: str, behind: set[str]) -> list[str]:
+def _names(cluster: Cluster, index: str, behind: set[str]) -> list[str]:
     """Adds the other aliases of just these indices, since an application may read by one and write by another."""
     reply, aliases = cluster.answer("GET", "/_alias"), dict[str, set[str]]()
     for name, each in reply.body.items() if reply.ok else ():
@@ -69,13 +65,11 @@ def _names(cluster: "Cluster", index: str, behind: set[str]) -> list[str]:
     return list(dict.fromkeys([*index.split(","), *(alias for alias in sorted(aliases) if aliases[alias] == behind)]))
 
 
-def _not_english(choices: Mapping[str, "Choice"]) -> list[str]:
-    from esfusion.corpus.prose import seems_english
-
+def _not_english(choices: Mapping[str, Choice]) -> list[str]:
     return [name for name, each in choices.items() if not seems_english(each.texts)]
 
 
-def _reasons(choices: Mapping[str, "Choice"], names: list[str]) -> Iterator[str]:
+def _reasons(choices: Mapping[str, Choice], names: list[str]) -> Iterator[str]:
     yield from (f"To embed: {name} {each.why}." for name, each in choices.items() if each.texts)
     yield from (f"Left out: {name} {each.why}." for name, each in choices.items() if not each.texts)
     yield from [f"The rule covers {', '.join(names)}."] if len(names) > 1 else ()
@@ -87,9 +81,7 @@ def _reasons(choices: Mapping[str, "Choice"], names: list[str]) -> Iterator[str]
         yield f"The model reads only the start of {', '.join(long)}. With `passages: true`, it reads all."
 
 
-def _settings(cluster: "Cluster", tls: Any, names: list[str], choices: Mapping[str, "Choice"]) -> Iterator[str]:
-    from esfusion.config.file import without_variables
-
+def _settings(cluster: Cluster, tls: Any, names: list[str], choices: Mapping[str, Choice]) -> Iterator[str]:
     def value(given: Any) -> str:
         return without_variables(json.dumps(given, ensure_ascii=False))  # JSON is YAML
 
