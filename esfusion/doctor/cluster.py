@@ -1,11 +1,12 @@
 """The checks of the cluster as a whole: what it is, whether it can fuse, and what the caller may do."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from esfusion.config import Config
 from esfusion.config.login import HOW_TO_LOG_IN
+from esfusion.config.models import ModelSpec
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.traffic import Counts
 from esfusion.engines.dialect import Engine
@@ -13,19 +14,17 @@ from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import read
 from esfusion.engines.memory import Memory
 from esfusion.errors import EsfusionError
-from esfusion.request.parse import read_search
-from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
-
-_NOTHING: Json = {"query": {"match_none": {}}}
+from esfusion.wire import Plan, Refused, Reply, Request, ask, dump_lines, dumps, path_to, target_of
 
 
 @dataclass(frozen=True, slots=True)
 class Checkup:
     config: Config
     notes: Notes
-    has_credentials: bool
+    credentials: str | None = field(repr=False)
     is_secured: bool
     traffic: Mapping[str, Counts]  # of each rule, if a proxy is running
+    answers: Mapping[ModelSpec, list[float]]  # of the models that work
 
     def may_not_search(self, notes: Notes, what: str) -> None:
         if self.config.calls_as_itself:
@@ -69,7 +68,7 @@ def _searchable(checkup: Checkup, patterns: list[str]) -> Plan[str | None]:
         checkup.may_not_search(checkup.notes.on("cluster"), "any index")
     elif replies[-1].status != 401:
         raise Refused(replies[-1])
-    elif checkup.has_credentials or checkup.config.sigv4:
+    elif checkup.credentials or checkup.config.sigv4:
         notes.fail("the cluster does not accept them", "Check the user and password, the API key or the AWS role")
     elif checkup.config.users:
         notes.fail("the cluster wants some, and a proxy with `users` passes none on", f"{HOW_TO_LOG_IN} for the proxy")
@@ -91,11 +90,8 @@ def _check_version(engine: Engine, notes: Notes) -> Plan[None]:
 
 def _check_native(config: Config, engine: Engine, target: str, notes: Notes) -> Plan[bool]:
     """Tells whether the cluster can fuse, by trying. A licence does not say which modules and plugins it has."""
-    body = {"query": {"hybrid": {"queries": [_NOTHING["query"]] * 2}}}
-    hybrid = engine.native_body(read_search("hybrid", body, {}), False)
-    probe = Request("POST", path_to(target, "_search"), body=dumps(hybrid))
-    (reply,) = yield [probe]
     fusion, licence = engine.native_fusion, ""
+    (reply,) = yield [Request("POST", path_to(target, "_search"), body=dumps(fusion.probe))]
     if fusion.needs_licence:
         licence = _licence(*(yield [Request("GET", "/_license")]))
     if reply.ok:
@@ -126,7 +122,7 @@ def _licence(reply: Reply) -> str:
 
 def _check_rights(checkup: Checkup, engine: Engine, target: str) -> Plan[None]:
     """Checks the rights that esfusion can use, but that a search does not need."""
-    lines = b"{}\n" + dumps(_NOTHING) + b"\n"
+    lines = dump_lines([{}, {"query": {"match_none": {}}}])
     rights = {"use `_msearch`": (Request("POST", path_to(target, "_msearch"), body=lines), "each leg goes alone")}
     if engine.has_search_pipelines:
         loss = "`hybrid` queries without a profile are forwarded"

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from esfusion.config import Config
-from esfusion.config.models import ModelSpec
 from esfusion.doctor import host
 from esfusion.doctor.cluster import Checkup, check_cluster, cluster_id
 from esfusion.doctor.findings import Finding, Notes
@@ -54,8 +53,8 @@ def examine(
     if can_connect:
         traffic = ask_proxy(config, proxy, notes.on("proxy")) if config.rules and not request else {}
         is_secured = bool(credentials or config.sigv4 or config.upstream_tls.cert)
-        checkup = Checkup(config, notes, bool(credentials), is_secured, traffic)
-        asyncio.run(_examine_cluster(checkup, indices, credentials, answers, request))
+        checkup = Checkup(config, notes, credentials, is_secured, traffic, answers)
+        asyncio.run(_examine_cluster(checkup, indices, request))
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,15 +84,9 @@ class _Node:
             return (await self.upstream.send(request, self.headers))[0]
 
 
-async def _examine_cluster(
-    checkup: Checkup,
-    indices: Sequence[str],
-    credentials: str | None,
-    answers: dict[ModelSpec, list[float]],
-    request: SavedRequest | None,
-) -> None:
+async def _examine_cluster(checkup: Checkup, indices: Sequence[str], request: SavedRequest | None) -> None:
     config, notes, nodes = checkup.config, checkup.notes, []
-    headers = [("authorization", credentials)] if credentials else []
+    headers = [("authorization", checkup.credentials)] if checkup.credentials else []
     async with AsyncExitStack() as stack:
         for url in config.upstream:
             try:
@@ -120,7 +113,7 @@ async def _examine_cluster(
         if len(nodes) > 1:
             await _check_unity(nodes, notes.on("nodes"))
         for pattern, profiles in targets.items():
-            check = IndexCheck(checkup, found, pattern, answers)
+            check = IndexCheck(checkup, found, pattern)
             await nodes[0].run(check.run(profiles), check.notes)
     return None
 

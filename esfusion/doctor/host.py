@@ -83,26 +83,24 @@ def _check_dates(file: Path, is_bundle: bool, notes: Notes) -> None:
         notes.ok(f"loads, and is valid until {end:%Y-%m-%d}")
 
 
-def _try_out(spec: ModelSpec) -> list[float]:
-    if isinstance(spec, RerankerSpec):
-        return models().submit(Rerank(spec, QUERY, [QUERY])).result(spec.timeout)
-    assert isinstance(spec, EmbedderSpec)
-    (vector,) = models().submit(Embed(spec, [QUERY], "query")).result(spec.timeout)
-    return list(loads(vector))
+def _try_out(spec: EmbedderSpec | RerankerSpec) -> list[float]:
+    models().preload([spec])  # which may take longer than the model's timeout
+    try:
+        if isinstance(spec, RerankerSpec):
+            return models().submit(Rerank(spec, QUERY, [QUERY])).result(spec.timeout)
+        return list(loads(models().submit(Embed(spec, [QUERY], "query")).result(spec.timeout)[0]))
+    except TimeoutError:
+        raise timed_out(spec) from None
 
 
 def check_models(config: Config, notes: Notes) -> dict[ModelSpec, list[float]]:
     """Runs each model once. Returns the answers of those that work."""
-    answers = {}
-    specs: list[ModelSpec] = [*config.embedders.values(), *config.rerankers.values()]
+    answers: dict[ModelSpec, list[float]] = {}
+    specs: list[EmbedderSpec | RerankerSpec] = [*config.embedders.values(), *config.rerankers.values()]
     for spec in specs:
         about, fix = notes.on(f"{spec.role} {spec.name}"), f"Check its settings under `{spec.role}s`"
         try:
-            models().preload([spec])  # which may take longer than the model's timeout
-            try:
-                answers[spec] = answer = _try_out(spec)
-            except TimeoutError:
-                raise timed_out(spec) from None
+            answers[spec] = answer = _try_out(spec)
         except EsfusionError as error:
             about.fail(str(error).removeprefix(f"{spec.role} [{spec.name}] "), fix)
         else:

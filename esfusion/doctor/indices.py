@@ -1,24 +1,23 @@
 """The checks of one index, alias or pattern, and of each profile that applies to it."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from esfusion.config import Config, Profile
-from esfusion.config.models import ModelSpec
 from esfusion.config.settings import TextRule
 from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.findings import Notes
 from esfusion.doctor.host import QUERY
 from esfusion.doctor.rules import check_names
 from esfusion.doctor.traffic import check_traffic
-from esfusion.doctor.vectors import VectorCheck
+from esfusion.doctor.vectors import VectorCheck, check_examples, check_freshness
 from esfusion.engines import mappings
 from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.engines.mappings import TEXT_TYPES, VECTOR_TYPES, read
-from esfusion.engines.source import texts_in, values_at
+from esfusion.engines.source import texts_in, vectors_at
 from esfusion.errors import SettingError
 from esfusion.fusion.rule import leg_rules
 from esfusion.request.parse import read_search
@@ -26,7 +25,7 @@ from esfusion.request.queries import fields_in
 from esfusion.request.search import traits_of
 from esfusion.routing import Fuser
 from esfusion.routing.plans import reply_of, served
-from esfusion.vectors.index import find
+from esfusion.vectors.index import VectorIndex, find
 from esfusion.vectors.recipe import vector_index_of
 from esfusion.vectors.survey import Freshness, survey
 from esfusion.wire import Json, Plan, Refused, Reply, Request, ask, dumps, path_to, target_of
@@ -101,9 +100,9 @@ class _Index:
 
 
 class IndexCheck:
-    def __init__(self, checkup: Checkup, found: Found, pattern: str, answers: Mapping[ModelSpec, list[float]]) -> None:
+    def __init__(self, checkup: Checkup, found: Found, pattern: str) -> None:
         self.notes = checkup.notes.on(f"index {pattern}")
-        self._checkup, self._found, self._answers = checkup, found, answers
+        self._checkup, self._found, self._answers = checkup, found, checkup.answers
         self._pattern, self._text_rule = pattern, checkup.config.text_rule_for(pattern)
 
     def run(self, profile_names: Sequence[str]) -> Plan[None]:
@@ -119,23 +118,29 @@ class IndexCheck:
             check_traffic(counts, self._text_rule, by_words - {*listed, *covered}, self.notes)
         surveyed = yield from self._survey()
         own = next((each for each in surveyed if each.rule is self._text_rule), None)
-        if not (fields := self._check_fields(mapping, own)):
+        if not (fields := self._check_fields(mapping, own.index if own else None)):
             return
         vectors, texts = fields
         fitted = [name for each in profiles for name in _fitted_fields(each, "knn") if name in vectors]
         field = (fitted or vectors)[0]
 
-        target = target_of(self._pattern) if own and own.index else (yield from self._indices_with(field))
-        sample = yield from _sample_of(target)
-        vector = (
-            self._embedders_vector() if own and own.index else (yield from self._query_vector(target, field, sample))
-        )
-        nested = [name for name, kinds in mapping.types.items() if "nested" in kinds and field.startswith(f"{name}.")]
-        check = VectorCheck(self.notes, target, field, nested, self._found.engine)
         for each in surveyed:
-            check.check_freshness(each, "fail" if each is own else "warn")
-        yield from self._check_vectors(check, own, texts, can_embed=bool(vector))
-        yield from self._check_alias(own)
+            check_freshness(self.notes, each, "fail" if each is own else "warn")
+        if own and own.index:
+            target, vector = target_of(self._pattern), self._embedders_vector()
+            sample = yield from _sample_of(target)
+            if vector and own.examples:
+                check_examples(self.notes, own)
+            yield from self._check_alias(own.rule)
+        else:
+            target = yield from self._indices_with(field)
+            sample = yield from _sample_of(target)
+            vector = yield from self._query_vector(target, field, sample)
+            nested = [name for name in mappings.parents_of(field) if "nested" in mapping.types.get(name, ())]
+            check = VectorCheck(self.notes, target, field, nested, self._found.engine)
+            count = (own.fresh if own.share >= 0.9 else 0) if own else (yield from check.check_presence())
+            if self._text_rule and vector and count:
+                yield from check.check_model(self._text_rule, self._text_rule.embed_fields or texts, count)
         window = yield from self._result_window(target)
 
         index = _Index(target, mapping, texts, sample, window)
@@ -162,7 +167,7 @@ class IndexCheck:
             checked = {pattern for rule in config.rules for pattern in rule.patterns}
             check_names(config, [name for name in indices if name not in checked], self._checkup.notes)
 
-    def _check_fields(self, mapping: _Mapping, own: Freshness | None) -> tuple[list[str], list[str]] | None:
+    def _check_fields(self, mapping: _Mapping, index: VectorIndex | None) -> tuple[list[str], list[str]] | None:
         """Returns the vector fields and the text fields to search, or None if no vector field will do."""
         rule = self._text_rule
         vectors = [rule.vector_field] if rule else mapping.of_type(VECTOR_TYPES)
@@ -173,16 +178,15 @@ class IndexCheck:
         texts = self._check_text_fields(mapping, rule.fields) if rule and rule.fields else mapping.of_type(TEXT_TYPES)
         for name in rule.embed_fields if rule else ():
             mapping.require(self.notes, "embed_fields", name, (*TEXT_TYPES, "keyword"))
-        if rule and rule.fields and not (own and own.index) and rule.vector_field not in mapping.types:
+        if rule and rule.fields and not index and rule.vector_field not in mapping.types:
             fields = _some(mapping.of_type(VECTOR_TYPES))
             fix = "Run `esfusion embed`" + (f", or name its own vectors as `vector_field`: {fields}" if fields else "")
             problem = f"has no vectors in {rule.vector_field}, and no vector index that this caller may read"
             self.notes.fail(problem, fix)
             return None
-        is_in_documents = not (own and own.index)
-        if rule and is_in_documents and not mapping.require(self.notes, "vector_field", vectors[0], VECTOR_TYPES):
+        if rule and not index and not mapping.require(self.notes, "vector_field", vectors[0], VECTOR_TYPES):
             return None
-        place = own.index.name if own and own.index else _some(vectors)
+        place = index.name if index else _some(vectors)
         matches = f"{len(mapping.indices)} indices" if len(mapping.indices) > 1 else "one index"
         self.notes.ok(f"{matches}, with vectors in {place} and text in {_some(texts) or 'no field'}")
         return vectors, texts
@@ -216,7 +220,7 @@ class IndexCheck:
         unknown += f" how many dimensions {field} has"
         fix = "Index a document with a vector" if reply.ok else _MAY_NOT_READ
         if not self._text_rule:
-            stored = next((each for each in values_at(sample, field) if isinstance(each, list)), None)
+            stored = next(iter(vectors_at(sample, field)), None)
             if not (stored or sizes):
                 self.notes.warn(f"no search was tried, since {unknown}", fix)
             return stored or ([1, *[0] * (sizes[0] - 1)] if sizes else None)
@@ -252,20 +256,9 @@ class IndexCheck:
         index = yield from find(vector_index_of(rule.text), rule.patterns, self._pattern.split(","))
         return [Freshness(rule.text, index, 0, 0, is_exact=False)] if index else []
 
-    def _check_vectors(
-        self, check: VectorCheck, own: Freshness | None, texts: list[str], can_embed: bool
-    ) -> Plan[None]:
-        if own and own.index:
-            if can_embed and own.examples:
-                check.check_examples(own)
-            return
-        count = (own.fresh if own.share >= 0.9 else 0) if own else (yield from check.check_presence())
-        if self._text_rule and can_embed and count:
-            yield from check.check_model(self._text_rule, self._text_rule.embed_fields or texts, count)
-
-    def _check_alias(self, own: Freshness | None) -> Plan[None]:
+    def _check_alias(self, rule: TextRule) -> Plan[None]:
         fields = fields_in((yield from mappings.alias_filters(target_of(self._pattern))))
-        if own and own.index and (unlisted := sorted(fields - set(own.rule.filter_fields))):
+        if unlisted := sorted(fields - set(rule.filter_fields)):
             problem = "its filter is applied after the kNN search, which on a large index is slow and can miss hits"
             self.notes.warn(problem, f"Add {', '.join(unlisted)} to the rule's `filter_fields`")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote
 
 from esfusion.config import Config
+from esfusion.corpus.files import read_text
 from esfusion.doctor.findings import Notes
 from esfusion.errors import EsfusionError
 from esfusion.request.body import parse_body
@@ -25,9 +26,7 @@ class SavedRequest:
 def read_request(file: Path, index: str | None) -> SavedRequest:
     """Reads a search's body, or an object with its `path` and its `body`."""
     try:
-        saved = parse_body(file.read_text(encoding="utf-8-sig").encode())[0]
-    except OSError as error:
-        raise EsfusionError(f"cannot read {file}: {error.strerror}") from error
+        saved = parse_body(read_text(file).encode())[0]
     except (ValueError, RecursionError) as error:
         raise EsfusionError(f"{file} is not valid JSON: {error}") from error
     if not isinstance(saved, dict):

@@ -26,8 +26,45 @@ _WRONG_BELOW, _SURE_FROM = 0.8, 0.9
 _USE_THE_MODEL = "Use the model and the `document_prefix` that made the index's vectors, or embed the documents again"
 
 
+def check_freshness(notes: Notes, found: Freshness, level: Level) -> None:
+    place, embedder = found.index.name if found.index else found.rule.stored_field, found.rule.embedder.name
+    share = f"{math.floor(100 * found.share)}% of the documents have a fresh vector in {place}"
+    share += f" ({found.fresh:,} of {'' if found.is_exact else 'a sample of '}{found.sampled:,})"
+    if found.of_other_models:
+        problem = f"{place} holds vectors from another model than the embedder {embedder}"
+        notes.problem(level, f"{problem}, so searches leave them out", "Use their model, or embed again")
+    if found.share == 1 and (found.sampled or found.is_exact):
+        notes.ok(share)
+    elif found.share < 1:
+        notes.problem("warn" if found.fresh else level, share, "Run `esfusion embed`")
+    if found.index and (unused := [name for name in found.rule.filter_fields if name not in found.index.columns]):
+        fix = "Run `esfusion embed`, once each index maps it in the same way"
+        notes.warn(f"{place} cannot yet filter by {', '.join(unused)}, from `filter_fields`", fix)
+
+
+def check_examples(notes: Notes, found: Freshness) -> None:
+    """Embeds a few texts again, since a service can change its model under one name."""
+    made = Embedder(found.rule.embedder).embed([text for text, _ in found.examples], True)
+    cosines = [_best_cosine([stored], [new]) or 0.0 for (_, stored), new in zip(found.examples, made, strict=True)]
+    _judge_cosine(notes, statistics.median(cosines), found.rule)
+
+
+def _judge_cosine(notes: Notes, cosine: float, rule: TextRule) -> None:
+    name = rule.embedder.name
+    evidence = f"documents that are embedded again have a cosine of {cosine:.2f} to their own in {rule.vector_field}"
+    if cosine < _WRONG_BELOW:
+        notes.fail(f"the embedder {name} did not make its vectors from this text: {evidence}", _USE_THE_MODEL)
+    elif cosine < _SURE_FROM:
+        problem = f"the embedder {name} may not have made its vectors: {evidence}"
+        notes.warn(problem, "That is expected only if they were made from a part of the text")
+    else:
+        notes.ok(f"the embedder {name} made its vectors: {evidence}")
+
+
 @dataclass(frozen=True, slots=True)
 class VectorCheck:
+    """The checks of vectors that the documents hold themselves."""
+
     notes: Notes
     target: str
     field: str
@@ -49,27 +86,6 @@ class VectorCheck:
             self.notes.warn(f"{problem}, so no kNN leg finds them", fix)
         return vectors
 
-    def check_freshness(self, found: Freshness, level: Level) -> None:
-        place, embedder = found.index.name if found.index else found.rule.stored_field, found.rule.embedder.name
-        share = f"{math.floor(100 * found.share)}% of the documents have a fresh vector in {place}"
-        share += f" ({found.fresh:,} of {'' if found.is_exact else 'a sample of '}{found.sampled:,})"
-        if found.of_other_models:
-            problem = f"{place} holds vectors from another model than the embedder {embedder}"
-            self.notes.problem(level, f"{problem}, so searches leave them out", "Use their model, or embed again")
-        if found.share == 1 and (found.sampled or found.is_exact):
-            self.notes.ok(share)
-        elif found.share < 1:
-            self.notes.problem("warn" if found.fresh else level, share, "Run `esfusion embed`")
-        if found.index and (unused := [name for name in found.rule.filter_fields if name not in found.index.columns]):
-            fix = "Run `esfusion embed`, once each index maps it in the same way"
-            self.notes.warn(f"{place} cannot yet filter by {', '.join(unused)}, from `filter_fields`", fix)
-
-    def check_examples(self, found: Freshness) -> None:
-        """Embeds a few texts again, since a service can change its model under one name."""
-        made = Embedder(found.rule.embedder).embed([text for text, _ in found.examples], True)
-        cosines = [_best_cosine([stored], [new]) or 0.0 for (_, stored), new in zip(found.examples, made, strict=True)]
-        self._judge_cosine(statistics.median(cosines), found.rule.embedder.name)
-
     def check_model(self, rule: TextRule, fields: Sequence[str], count: int) -> Plan[None]:
         """Embeds a few of the `count` documents that have a vector again, and compares."""
         shuffled = {"query": self._has_vector(), "random_score": {"seed": 0, "field": "_seq_no"}}
@@ -82,22 +98,12 @@ class VectorCheck:
         if sample and all(stored for stored, _ in sample):
             cosines = [_best_cosine(stored, embedder.embed(texts, True)) for stored, texts in sample]
             if known := [cosine for cosine in cosines if cosine is not None]:
-                self._judge_cosine(statistics.median(known), name)
+                _judge_cosine(self.notes, statistics.median(known), rule)
         elif sample and not self.nested_paths and count > 1:
             yield from self._check_by_searching(embedder, name, [texts[0] for _, texts in sample], fields, count)
         else:
             problem = f"cannot tell whether the embedder {name} made the vectors, since `_source` holds too little"
             self.notes.warn(problem, "Check that yourself")
-
-    def _judge_cosine(self, cosine: float, name: str) -> None:
-        evidence = f"documents that are embedded again have a cosine of {cosine:.2f} to their own in {self.field}"
-        if cosine < _WRONG_BELOW:
-            self.notes.fail(f"the embedder {name} did not make its vectors from this text: {evidence}", _USE_THE_MODEL)
-        elif cosine < _SURE_FROM:
-            problem = f"the embedder {name} may not have made its vectors: {evidence}"
-            self.notes.warn(problem, "That is expected only if they were made from a part of the text")
-        else:
-            self.notes.ok(f"the embedder {name} made its vectors: {evidence}")
 
     def _check_by_searching(
         self, embedder: Embedder, name: str, texts: list[str], fields: Sequence[str], count: int
