@@ -18,7 +18,6 @@ WORKBOOKS = (".xlsx", ".xlsm")
 TABLES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS)
 
 _JSON_FORMS = "The file must hold one whole object on each line, or one list of objects"
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 _BULK_ACTIONS = ("index", "create", "update", "delete")
 _BULK_OPTIONS = {
     *("routing", "pipeline", "version", "version_type", "if_seq_no", "if_primary_term"),
@@ -75,20 +74,15 @@ def _json_objects(path: Path) -> Iterator[Record]:
 
 
 def _json_list(path: Path, line: int, text: str) -> Iterator[Record]:
-    items = _parse(path, line, text)
-    for number, item in enumerate(items, start=1):
+    items, data, start, end = _parse(path, line, text), text.encode(), 0, 0
+    # The parser keeps no positions, so each item's bytes are looked up to find its line.
+    written = msgspec.json.decode(data, type=list[msgspec.Raw])
+    for number, (item, raw) in enumerate(zip(items, written, strict=True), start=1):
         if not isinstance(item, dict):
             raise EsfusionError(f"{path}: item {number} of the list is not a JSON object. {_JSON_FORMS}")
-    # The parser keeps no positions, so this finds the line on which each item starts.
-    remaining, depth, counted = iter(items), 0, 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        if token[0] in ("]", "}"):
-            depth -= 1
-        elif token[0] in ("[", "{"):
-            depth += 1
-            if depth == 2:
-                line, counted = line + text.count("\n", counted, token.start()), token.start()
-                yield Record(line, next(remaining))
+        found = data.index(raw, end)
+        line, start, end = line + data.count(b"\n", start, found), found, found + len(raw)
+        yield Record(line, item)
 
 
 def _parse(path: Path, line: int, text: str) -> Any:
