@@ -41,12 +41,13 @@ _LEADING_ZERO = re.compile(r"0\d")
 _FLAGS = {"true": True, "false": False}
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
+    """Returns `customer_name`, `customer.name` and `customerName` as "customer name"."""
     return _WORD_BREAK.sub(" ", name).lower().strip()
 
 
 def surely_names_a_code(name: str) -> bool:
-    return bool(_SURELY_A_CODE.search(_words(name)))
+    return bool(_SURELY_A_CODE.search(words_of(name)))
 
 
 class _Column:
@@ -102,7 +103,7 @@ class CellTypes:
     def __init__(self, path: Path, records: Iterable[Record], as_text: Collection[str], separator: str) -> None:
         columns = _survey(records, as_text)
         self.warnings: list[str] = []
-        for name in [name for name in columns if _CODE_NAME.search(_words(name))]:
+        for name in [name for name in columns if _CODE_NAME.search(words_of(name))]:
             if columns.pop(name).is_numbers and not surely_names_a_code(name):
                 fix = "To filter or sort by its size, end its name with a word such as price, count or size"
                 self.warnings.append(f"the column {name!r} is loaded as text, because its name suggests a code. {fix}")
@@ -126,7 +127,7 @@ class CellTypes:
         if column.no_number is None:
             return
         line, cell = column.no_number
-        if _AMOUNT_NAME.search(_words(name)):
+        if _AMOUNT_NAME.search(words_of(name)):
             problem = f"{cell[:40]!r} in the column {name!r} is not a number like the others"
             raise bad_line(path, line, f"{problem}. Correct or empty the cell, or rename the column to load it as text")
         if not column.is_code:

@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from esfusion.clients.cluster import Cluster, index_path
+from esfusion.corpus.cells import words_of
 from esfusion.engines.mappings import TEXT_TYPES, fields_of
 from esfusion.vectors.recipe import prose_at
 from esfusion.wire import Json
@@ -14,6 +15,10 @@ _SAMPLE, _FEW = 200, 10  # documents. A field that fewer of them have gets a sam
 _MOST_CHARACTERS = 5000  # of each text
 _TITLE = re.compile(
     r"(title|headline|heading|subject|question)$|(^|__|(product|item|display)[_.]?)name$", re.IGNORECASE
+)
+_PEOPLE = "author|customer|client|user|contact|owner|person|employee|patient|member|sender|recipient"
+_PERSONAL = re.compile(
+    rf"\b(({_PEOPLE})s?( display)?|first|last|sur|full) ?names?$|\b(author|e ?mail)s?$|\b(address(es)?|street)\d?\b"
 )
 _PARTIAL_WORDS = re.compile("ngram|autocomplete", re.IGNORECASE)
 _WORD = re.compile(r"""[("'\u2018\u201c]*[^\W\d_]+([-'\u2019][^\W\d_]+)*[)"'\u2019\u201d.,:;!?]*""")
@@ -95,6 +100,8 @@ def _by_itself(name: str, searched_as: str, analyzer: str, texts: Sequence[str])
         return Choice(None, "holds short labels, which searches filter by or look up")
     if len(set(texts)) < len(texts) / 10 and length < 8 and not _TITLE.search(name):
         return Choice(None, "holds the same few values")
+    if _PERSONAL.search(words_of(name)):
+        return Choice(None, "seems by its name to hold people's names or addresses")
     return Choice(
         searched_as, f"holds prose of about {length:.0f} words" if length >= 3 else "holds titles or names", texts
     )

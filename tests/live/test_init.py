@@ -49,6 +49,21 @@ def test_it_embeds_prose_and_says_why_it_leaves_the_rest(init, engine):
         assert reason in config.file.read_text()
 
 
+def test_peoples_names_and_addresses_are_left_out(init, url):
+    personal = {
+        "author_name": "Ann Marie Lee",
+        "contactEmail": "Ann Lee <ann@shop.example>",
+        "to": {"email": "Bo de Wit"},
+    }
+    personal["customer"] = {"name": "Jan van Dam", "address": {"line1": "12 Old Mill Lane"}}
+    prose = {"product_name": "Red boots", "email_body": "The parcel has not come", "author_bio": "She lives by the sea"}
+    _, said, config = init(url, [personal | prose])
+    assert set(config.rules[0].text.fields) == set(prose)
+    for name in ("author_name", "contactEmail", "to.email", "customer.name", "customer.address.line1"):
+        assert f"Left out: {name} " in said
+    assert "author_name seems by its name to hold people's names or addresses" in said
+
+
 def test_text_is_embedded_once_and_markup_is_no_code(init, url):
     page = '<div class="a b-1" id="x9"><img src="/1.png"> <p style="margin: 0 2px">{name}. {about}</p></div>'
     rule = init(url, [{"name": each["name"], "page": page.format(**each)} for each in SHOP])[2].rules[0].text
