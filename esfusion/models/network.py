@@ -84,14 +84,29 @@ class Network:
     def use_8_bits(self, result_for: Callable[[str], Any]) -> None:
         """Changes to 8 bits, unless that moves the samples' results far."""
         if self._session.get_providers() != [_CPU]:  # a GPU has no operators for it
-            return
+            return None
         expected = np.array(list(map(result_for, SAMPLES)))
         del self._session  # which leaves its memory to the quantizer
-        try:
-            self._session = _open(self._quantized())
+
+        def change_to(folder: Path) -> None:
+            self._session = _open(folder / _ONNX)
             error = np.linalg.norm(np.array(list(map(result_for, SAMPLES))) - expected)
             if not error <= _MOST_ERROR * np.linalg.norm(expected - expected.mean(axis=0)):
                 raise ValueError("8 bits change its results too much")
+
+        try:
+            folder = self._folder_for_8_bits()
+            # A kept copy that fails may be damaged. The mark spares a model that 8 bits spoil a new copy at each start.
+            remade = folder.with_suffix(".remade")
+            if folder.exists() and not remade.exists():
+                with suppress(Exception):
+                    return change_to(folder)
+                remade.touch()
+                shutil.rmtree(folder, ignore_errors=True)
+            if not folder.exists():
+                self._quantize(folder)
+            change_to(folder)
+            remade.unlink(missing_ok=True)
         except Exception as cause:  # onnxruntime has no narrower base class
             said = getattr(cause, "stderr", b"").decode(errors="replace").strip().rpartition("\n")[2]
             log.warning("%s runs in full precision, which is slower: %s", self._files.name, said or cause)
@@ -114,27 +129,29 @@ class Network:
         names = {entry.value for each in tensors for entry in each.external_data if entry.key == "location"}
         return {name: self._files.get(posixpath.join(folder, name)) for name in (own, *names)}
 
-    def _quantized(self) -> Path:
-        """Returns the graph with 8-bit weights by channel. That takes seconds, so it is kept with the downloads."""
+    def _folder_for_8_bits(self) -> Path:
+        """Quantizing takes seconds, so its result is kept with the downloads."""
         parts = {CHECKPOINT: self._files.get(CHECKPOINT)} if self._weights == CHECKPOINT else self._parts
         about = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for _, file in sorted(parts.items())]
         name = hashlib.sha256(f"{about} {onnxruntime.__version__}".encode()).hexdigest()
-        if not (folder := huggingface_hub.cached_assets_path("esfusion", "8-bit") / name).exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-                # The quantizer writes beside its input, and refuses links, which the hub's cache is made of.
-                if isinstance(graph := self._graph(), bytes):
-                    Path(draft, _ONNX).write_bytes(graph)
-                else:
-                    for name, file in parts.items():
-                        shutil.copyfile(file, Path(draft, Path(name).name))
-                del graph
-                Path(draft, "8-bit").mkdir()
-                subprocess.run([sys.executable, "-c", _QUANTIZE], cwd=draft, capture_output=True, check=True)
-                for file in Path(draft, "8-bit").iterdir():  # the quantizer keeps its weights from other users
-                    shutil.copymode(Path(draft, _ONNX), file)
-                with suppress(OSError):  # another process was faster
-                    Path(draft, "8-bit").rename(folder)
-        return folder / _ONNX
+        return Path(huggingface_hub.cached_assets_path("esfusion", "8-bit"), name)
+
+    def _quantize(self, folder: Path) -> None:
+        """Writes the graph with 8-bit weights by channel."""
+        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+            # The quantizer writes beside its input, and refuses links, which the hub's cache is made of.
+            if isinstance(graph := self._graph(), bytes):
+                Path(draft, _ONNX).write_bytes(graph)
+            else:
+                for name, file in self._parts.items():
+                    shutil.copyfile(file, Path(draft, Path(name).name))
+            del graph
+            Path(draft, "8-bit").mkdir()
+            subprocess.run([sys.executable, "-c", _QUANTIZE], cwd=draft, capture_output=True, check=True)
+            for file in Path(draft, "8-bit").iterdir():  # the quantizer keeps its weights from other users
+                shutil.copymode(Path(draft, _ONNX), file)
+            with suppress(OSError):  # another process was faster
+                Path(draft, "8-bit").rename(folder)
 
 
 def _open(graph: Path | bytes, gpus: Sequence[str] = ()) -> onnxruntime.InferenceSession:

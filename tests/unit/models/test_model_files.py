@@ -170,7 +170,17 @@ def test_8_bits_are_made_once_and_leave_no_trace(model, monkeypatch):
     assert 1e-4 < np.abs(Embedder(str(model.path)).embed(["tea"])[0] - expected / np.linalg.norm(expected)).max() < 0.05
 
 
-def test_a_model_that_8_bits_spoil_runs_in_full(model, caplog):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the damaged weights
+def test_damaged_8_bits_are_made_again(model, tmp_path, caplog):
+    expected = Embedder(str(model.path)).embed(["tea"])
+    for name, damage in (("model.onnx", lambda data: data[:50]), ("model.onnx.data", lambda data: data[::-1])):
+        (file,) = (tmp_path / "assets").rglob(name)
+        file.write_bytes(damage(file.read_bytes()))
+        np.testing.assert_array_equal(Embedder(str(model.path)).embed(["tea"]), expected)
+    assert not caplog.records
+
+
+def test_a_model_that_8_bits_spoil_runs_in_full(model, caplog, monkeypatch):
     mix = MIX.copy()
     mix[0] = 200  # for an input that is always 0, so that the weights that matter are rounded away
     model.graph(mix=mix)
@@ -179,7 +189,10 @@ def test_a_model_that_8_bits_spoil_runs_in_full(model, caplog):
     onnx.save(graph, model.path / "onnx/model.onnx")
     full = Embedder(EmbedderSpec(model=str(model.path), precision="full"))
     np.testing.assert_array_equal(Embedder(str(model.path)).embed(["tea"]), full.embed(["tea"]))
-    assert "runs in full precision, which is slower: 8 bits change its results too much" in caplog.text
+    Embedder(str(model.path))  # which makes them once more, in case they were damaged
+    monkeypatch.setattr(network, "_QUANTIZE", "raise SystemExit('quantized again')")
+    Embedder(str(model.path))
+    assert caplog.text.count("runs in full precision, which is slower: 8 bits change its results too much") == 3
 
 
 def test_a_gpu_is_asked_for_if_onnxruntime_has_one(model, monkeypatch):
