@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 
 import huggingface_hub
 import numpy as np
@@ -83,7 +84,8 @@ class Folder:
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     folder = Folder(tmp_path / "model")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    assets = partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", assets)
     return folder
 
 
