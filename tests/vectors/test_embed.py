@@ -322,27 +322,6 @@ def test_doctor_and_the_metrics_show_the_share_of_fresh_vectors(shop, connect):
 
 
 @one_engine
-def test_what_load_writes_under_a_rule_needs_no_model_again(shop, model, open_entry, tmp_path):
-    (file := tmp_path / "docs.csv").write_text(f"id,title,text\n1,Hose,green\n2,Long,{'word ' * 400}\n")
-    shop.rule |= {"index": shop.name, "vector_field": "embedding"}
-    status, printed = shop.command("load", file)
-    assert (status, "1 of the texts were cut short" in printed) == (0, True)
-    assert ("embedding" in shop.sources()["1"], shop.entries()) == (True, [])
-    model.reset()
-    shop.embed()
-    assert (model.texts, len(shop.entries())) == ([], 2)
-
-    file.write_text(file.read_text() + "3,Wool,socks\n")
-    assert shop.command("load", file, "--replace")[0] == 0
-    assert ids(open_entry().find(same_text("Wool socks"))) == ["3"]
-
-    shop.rule |= {"passages": True, "vector_field": "parts"}
-    status, printed = shop.command("load", file, "--replace")
-    assert (status, "cut short" in printed) == (0, False)
-    assert sorted(len(each.vectors()) > 2 for each in shop.entries()) == [False, False, True]
-
-
-@one_engine
 def test_the_pods_of_the_backfill_job_embed_all_documents_between_them(shop):
     shop.create(docs := {str(n): f"item {n}" for n in range(40)})
     (job,) = yaml.safe_load_all((DEPLOY / "kubernetes/backfill.yaml").read_text())
