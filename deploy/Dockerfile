@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t esfusion:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t esfusion:0.2.0 .
 FROM python:3.13-slim-trixie AS build
 
 # Such as "aws,otel" or "embed".

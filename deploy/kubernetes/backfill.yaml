@@ -14,7 +14,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: backfill
-          image: esfusion:0.1.0
+          image: esfusion:0.2.0
           command:
             - sh
             - -c

@@ -15,7 +15,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: keeper
-          image: esfusion:0.1.0
+          image: esfusion:0.2.0
           command: [esfusion, embed, --config, /etc/esfusion/config.yaml, --follow]
           envFrom: # ESFUSION_API_KEY, or ESFUSION_USER and ESFUSION_PASSWORD
             - secretRef: {name: esfusion-keeper, optional: true}

@@ -38,7 +38,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: esfusion}
       containers:
         - name: esfusion
-          image: esfusion:0.1.0
+          image: esfusion:0.2.0
           args: [--config, /etc/esfusion/config.yaml]
           ports:
             - {name: http, containerPort: 9201}
@@ -58,7 +58,7 @@ spec:
             timeoutSeconds: 4 # it waits about 2 seconds for the cluster
           resources: # one worker, which can use one core
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {cpu: "1", memory: 512Mi}
+            limits: {cpu: "1", memory: 1536Mi} # with room for the first start of a local model
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

@@ -7,6 +7,7 @@ data:
   config.yaml: |
     version: 1
     upstream: http://elasticsearch:9200
+    playground: false # which is otherwise on, since a sidecar listens on loopback
     limits: # these fit the container's memory limit
       search_bytes: 4194304 # 4 MiB
       buffered_bytes: 8388608 # 8 MiB
@@ -27,7 +28,7 @@ spec:
       terminationGracePeriodSeconds: 40 # 30 for the application, and then more than timeouts.drain
       initContainers:
         - name: esfusion
-          image: esfusion:0.1.0
+          image: esfusion:0.2.0
           restartPolicy: Always # a native sidecar: it starts before the application and stops after it
           args: [--config, /etc/esfusion/config.yaml, --host, 127.0.0.1]
           # The kubelet's httpGet cannot reach loopback. There is no readiness probe, and neither of these asks the
@@ -44,7 +45,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {cpu: "1", memory: 256Mi}
+            limits: {cpu: "1", memory: 1536Mi} # with room for the first start of a local model
           securityContext: &restricted
             runAsNonRoot: true
             allowPrivilegeEscalation: false

@@ -77,20 +77,6 @@ def print_rankings(rankings: Rankings, profile: str) -> None:
         console.out("\nNo document holds the query's words.")
 
 
-def print_top_ids(rankings: Rankings, profile: str, *, count: int, wanted: str) -> None:
-    """Prints the first ids of the three lists side by side, with a star at the wanted one."""
-    console = stdout()
-    width = _column_width(console)
-
-    def cell(hit: ShownHit) -> Text:
-        name = Text(f"* {hit.id}", "bold green") if hit.id == wanted else Text(hit.id)
-        name.truncate(width, overflow="ellipsis")
-        return name
-
-    lists = (rankings.lexical, rankings.vector, rankings.fused)
-    _print_columns(console, profile, [(width, [cell(hit) for hit in hits[:count]]) for hits in lists])
-
-
 def print_fused_text(rankings: Rankings) -> None:
     """Prints the fused hits at the full width, since a column has room for only a few words."""
     console = stdout()

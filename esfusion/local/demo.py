@@ -11,14 +11,13 @@ from typing import Any
 
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import DEFAULT_VECTOR_FIELD, Config, read_config
-from esfusion.corpus.backfill import Backfill, Options
+from esfusion.corpus.backfill import Backfill, Options, Tally
 from esfusion.corpus.fields import IndexFields, read_fields
 from esfusion.corpus.legs import Rankings, rank_three_ways
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index, describe
 from esfusion.errors import EsfusionError
-from esfusion.local.demo_corpus import cached_vectors, docstrings
-from esfusion.local.demo_judgments import JUDGMENTS
+from esfusion.local.demo_corpus import docstrings, judgments
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
 from esfusion.relevance.compare.arms import Arms
@@ -33,35 +32,16 @@ from esfusion.wire import Json, dumps
 INDEX = "esfusion-demo"
 MODEL = "Xenova/all-MiniLM-L6-v2"
 PROFILE = "auto"
-PAGE = 10
 
 BY_MEANING = "folders"  # The docstrings say "directory".
 NONSENSE = "xqzvk wplrtj"
 
 # Queries and the docstring that answers each, model-labelled. They were picked to show how each leg fails.
 EXAMPLES = {
-    # Other words than the docstring's, which the lexical leg cannot match.
-    "change file ownership": "shutil.chown",
-    "randomly reorder a list": "random.Random.shuffle",
-    "nested folder creation": "os.makedirs",
-    # Numbers, names and rare terms, which mean little to the embedder.
-    "RFC 3171": "ipaddress.IPv4Address.is_multicast",
-    "Ratcliff Obershelp": "difflib.SequenceMatcher",
-    "reciprocals": "statistics.harmonic_mean",
+    "change file ownership": "shutil.chown",  # other words than the docstring's, which the lexical leg cannot match
+    "Ratcliff Obershelp": "difflib.SequenceMatcher",  # names, which mean little to the embedder
 }
 _SOURCE = Source(["The grades are model-labelled, and were written before any ranking was seen."])
-
-
-@dataclass(frozen=True)
-class Example:
-    query: str
-    wanted: str
-    rankings: Rankings
-
-    def ranks(self) -> list[int | None]:
-        """Where the lexical, vector and fused lists put the wanted document, if on the page at all."""
-        lists = self.rankings.lexical, self.rankings.vector, self.rankings.fused
-        return [next((rank for rank, hit in enumerate(hits, 1) if hit.id == self.wanted), None) for hits in lists]
 
 
 def settings() -> Json:
@@ -86,22 +66,19 @@ class Demo:
     def search_by_words(self, body: Json) -> Json:
         return self.search(body | {"fusion": "lexical"})
 
-    def embed(self, say: Callable[[str], None], progress: Callable[[int, int], None]) -> int:
-        """Runs `esfusion embed`, with the model's answers from the cache, and returns how many got a vector."""
-        texts = [f"{document['title']} {document['text']}" for document in self.documents]
-        known = dict(zip(texts, cached_vectors(texts, self.embedder, progress), strict=True))
-
-        def look_up(batch: list[str]) -> list[Any]:
-            return [known[text] if text in known else self.embedder.embed([text])[0] for text in batch]
-
-        (rule,) = self.cluster.config.rules
-        assert rule.text
-        # It keeps the model's name, so the fingerprints are those that the model itself would give.
-        rule = replace(rule, text=replace(rule.text, embedder=replace(rule.text.embedder, function=look_up)))
-        cluster = Cluster(config=replace(self.cluster.config, rules=(rule,)))
-        backfill = Backfill(cluster, Options(), say, lambda done, total: None)
+    def embed(self, say: Callable[[str], None], progress: Callable[[int, int], None]) -> Tally:
+        backfill = Backfill(self.cluster, Options(), say, progress)
         backfill.run()
-        return backfill.tally.examined
+        return backfill.tally
+
+    def build_index(self) -> None:
+        """Drops the index and fills a new one with text alone, as an application does that knows nothing of vectors."""
+        application = Cluster(config=replace(self.cluster.config, rules=()))
+        delete_index(application, INDEX)
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "docstrings.jsonl")
+            file.write_bytes(b"\n".join(map(dumps, self.documents)))
+            load(application, INDEX, file, meta={"demo": True})
 
     def search(self, body: Json) -> Json:
         """Returns the `hits` object of the answer that the proxy would give."""
@@ -112,18 +89,18 @@ class Demo:
     def fields(self) -> IndexFields:
         return read_fields(self.cluster, INDEX, vector=DEFAULT_VECTOR_FIELD)
 
-    def examples(self) -> Iterator[Example]:
-        vectors = self.embedder.embed(list(EXAMPLES)).tolist()
-        for (query, wanted), vector in zip(EXAMPLES.items(), vectors, strict=True):
-            rankings = rank_three_ways(self.cluster, INDEX, self.fields, query, vector, size=PAGE, profile=PROFILE)
-            yield Example(query, wanted, rankings)
+    def each_leg(self, query: str) -> Rankings:
+        vector = self.embedder.embed([query])[0].tolist()
+        return rank_three_ways(self.cluster, INDEX, self.fields, query, vector, size=3, profile=PROFILE)
 
     def comparison(self) -> Comparison:
         """Ours against the engine's fusion, as `compat` copies it: the engine cannot reach a vector index."""
-        vectors = self.embedder.embed(list(JUDGMENTS))
-        queries = [Query(text, text, vector) for text, vector in zip(JUDGMENTS, vectors, strict=True)]
+        grades = judgments()
+        queries = [
+            Query(text, text, vector) for text, vector in zip(grades, self.embedder.embed([*grades]), strict=True)
+        ]
         arms = Arms(self.cluster, INDEX, Searches(self.fields), {"compat": "compat", PROFILE: PROFILE}, queries)
-        return compare(arms, Dataset(queries, JUDGMENTS, source=_SOURCE))
+        return compare(arms, Dataset(queries, grades, source=_SOURCE))
 
     def proxy_config(self, port: int) -> Config:
         """Returns the config of a proxy for the index. It lends its callers none of the user's credentials."""
@@ -134,23 +111,16 @@ class Demo:
 @contextmanager
 def open_demo(cluster: Cluster | None) -> Iterator[Demo]:
     """Loads the docstrings, without vectors, into a cluster or into a local engine that ends with the block."""
-    is_left_over = cluster is not None and _index_is_ours(cluster)  # a wrong URL shows before the downloads
-    documents, embedder = docstrings(), Embedder(MODEL)
+    if cluster:  # a wrong URL shows before the downloads
+        _refuse_anothers_index(cluster)
+    documents, embedder, ours = docstrings(), Embedder(MODEL), read_config(settings())
     with ExitStack() as stack:
         cluster = cluster or Cluster(stack.enter_context(run_engine("opensearch", port=free_port(9200))))
-        if is_left_over:
-            delete_index(cluster, INDEX)
-        _load_text(cluster, documents)
-        ours = read_config(settings())
-        config = replace(cluster.config, embedders=ours.embedders, rules=ours.rules)
-        yield Demo(documents, Cluster(config=config), embedder)
-
-
-def _load_text(cluster: Cluster, documents: list[dict[str, str]]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "docstrings.jsonl")
-        file.write_bytes(b"\n".join(map(dumps, documents)))
-        load(cluster, INDEX, file, meta={"demo": True})
+        demo = Demo(
+            documents, Cluster(config=replace(cluster.config, embedders=ours.embedders, rules=ours.rules)), embedder
+        )
+        demo.build_index()
+        yield demo
 
 
 def free_port(preferred: int) -> int:
@@ -162,10 +132,8 @@ def free_port(preferred: int) -> int:
         return int(listener.getsockname()[1])
 
 
-def _index_is_ours(cluster: Cluster) -> bool:
-    """Whether an earlier demo left its index. Anyone else's index of that name is an error."""
+def _refuse_anothers_index(cluster: Cluster) -> None:
     existing = describe(cluster, INDEX)
     if existing and not existing["mappings"].get("_meta", {}).get("esfusion", {}).get("demo"):
         problem = f"this cluster has an index named {INDEX} that the demo did not make, so it is left alone"
         raise EsfusionError(f"{problem}. Run the demo without --url, or on another cluster")
-    return existing is not None

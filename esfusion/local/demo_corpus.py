@@ -1,18 +1,12 @@
 """The demo's documents: docstrings of the standard library, which every user already has."""
 
 import ast
-import hashlib
+import json
 import sysconfig
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from esfusion.errors import EsfusionError
-from esfusion.local.install import cache_folder
-from esfusion.models.embedder import Embedder
 
 # Well-known modules, for about 2,000 docstrings: few enough to embed while the user watches.
 MODULES = """
@@ -25,7 +19,6 @@ MODULES = """
     warnings weakref webbrowser zipfile
 """
 SHORTEST, LONGEST = 40, 400  # characters
-_BATCH = 128
 
 
 def docstrings() -> list[dict[str, str]]:
@@ -53,24 +46,9 @@ def _documented(name: str, parent: ast.Module | ast.ClassDef) -> Iterator[tuple[
                 yield from _documented(f"{name}.{node.name}", node)
 
 
-def cached_vectors(texts: list[str], embedder: Embedder, progress: Callable[[int, int], None]) -> NDArray[np.float32]:
-    """Returns the texts' vectors, and keeps them in the user's cache so that only the first demo waits for them."""
-    digest = hashlib.sha256("\0".join([embedder.name, *texts]).encode()).hexdigest()[:16]
-    file = cache_folder() / "demo" / f"{digest}.npy"
-    if file.exists():
-        return np.asarray(np.load(file), dtype=np.float32)
+def judgments() -> dict[str, dict[str, float]]:
+    """Returns queries with their model-labelled grades: 2 answers the query, and 1 comes close.
 
-    vectors = np.empty((len(texts), embedder.dimensions), dtype=np.float32)
-    for start in range(0, len(texts), _BATCH):
-        progress(start, len(texts))
-        vectors[start : start + _BATCH] = embedder.embed(texts[start : start + _BATCH])
-    progress(len(texts), len(texts))
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        # Moved into place when whole, so that an interrupted or simultaneous run never sees half a file.
-        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            np.save(Path(scratch, file.name), vectors)
-            Path(scratch, file.name).replace(file)
-    except OSError as error:
-        raise EsfusionError(f"cannot keep the demo's vectors in {file.parent}: {error}") from error
-    return vectors
+    They were written from the docstrings before any ranking of them was seen. Do not change one to suit a result.
+    """
+    return dict(json.loads(Path(__file__).with_name("demo_judgments.json").read_bytes()))

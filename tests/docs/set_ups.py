@@ -64,7 +64,12 @@ def proxy(reader):
         yield
 
 
-text = comparing = with_help_index
+text = with_help_index
+
+
+def comparing(reader):
+    with_help_index(reader)
+    reader.monkeypatch.syspath_prepend(Path.cwd())  # this process has already read PYTHONPATH
 
 
 def vectors(reader):

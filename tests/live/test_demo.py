@@ -14,11 +14,9 @@ import urllib3
 
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.backfill import Backfill, Options
 from esfusion.errors import EsfusionError
 from esfusion.local.demo import BY_MEANING, EXAMPLES, INDEX, NONSENSE, free_port, open_demo, text_search
-from esfusion.local.demo_corpus import docstrings
-from esfusion.local.demo_judgments import JUDGMENTS
+from esfusion.local.demo_corpus import docstrings, judgments
 
 
 @pytest.fixture
@@ -31,29 +29,25 @@ def url(engines):
 
 
 @pytest.mark.usually_on("opensearch")
-def test_the_index_gains_vectors_and_fusion_finds_what_each_leg_misses(engine):
+def test_the_index_gains_vectors_fusion_finds_what_each_leg_misses_and_a_rebuild_keeps_it(engine):
     def ids(hits):
         return [hit["_id"] for hit in hits["hits"]]
 
     with open_demo(Cluster(engine.url)) as demo:
         assert "embedding" not in str(demo.cluster.call("GET", f"/{INDEX}/_mapping"))
-        assert demo.embed(print, lambda done, total: None) == len(demo.documents)
-        # Under the model itself, and not the cache, every vector is fresh.
-        again = Backfill(demo.cluster, Options(dry_run=True), print, lambda done, total: None)
-        again.run()
-        assert (again.tally.embedded, again.tally.copied) == (0, 0)
-
+        assert demo.embed(print, lambda done, total: None).examined == len(demo.documents)
         found = ids(demo.search(text_search(BY_MEANING)))
         assert "os.walk" in set(found) - set(ids(demo.search_by_words(text_search(BY_MEANING))))
         assert ids(demo.search(text_search(BY_MEANING, sort=[{"title": "desc"}]))) == sorted(found)[::-1] != found
         assert ids(demo.search(text_search(NONSENSE))) == []
 
-        ranks = [example.ranks() for example in demo.examples()]
+        legs = {wanted: demo.each_leg(query) for query, wanted in EXAMPLES.items()}
+        demo.build_index()
+        assert ids(demo.search(text_search(BY_MEANING))) == found
+        assert demo.embed(print, lambda done, total: None).embedded == 0
         demo.cluster.call("DELETE", f"/{INDEX}")
-    lexical, vector, fused = ([rank is not None and rank <= 3 for rank in r] for r in zip(*ranks, strict=True))
-    assert all(fused), ranks
-    assert not all(lexical), ranks
-    assert not all(vector), ranks
+    finds = [[wanted in [hit.id for hit in hits] for hits in vars(each).values()] for wanted, each in legs.items()]
+    assert finds == [[False, True, True], [True, False, True]]
 
 
 def test_an_index_that_the_demo_did_not_make_is_left_alone(url, capsys):
@@ -67,9 +61,9 @@ def test_an_index_that_the_demo_did_not_make_is_left_alone(url, capsys):
 def test_a_second_run_serves_the_request_that_it_prints_until_stopped(url, capsys):
     assert main(["demo", "--url", url, "--exit"]) == 0
     out = capsys.readouterr().out
-    assert "Right answer in the top 3" in out
+    assert "Embedded 0 documents" in out
     assert "model-labelled" in out
-    assert re.search(r"Against (native|compat) .*\nauto +[-+]0", out)
+    assert re.search(r"Against compat .*\ncompat .*\nauto +0\.\d+ +[-+]0", out)
     command = [Path(sys.executable).with_name("esfusion"), "demo", "--url", url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         try:
@@ -115,5 +109,5 @@ def test_a_busy_port_gives_way_to_a_free_one():
 
 
 def test_every_judged_docstring_is_in_this_python():
-    judged = {id_ for grades in JUDGMENTS.values() for id_ in grades}
+    judged = {id_ for grades in judgments().values() for id_ in grades}
     assert judged - {document["_id"] for document in docstrings()} == set()

@@ -180,8 +180,10 @@ def test_judgments_of_other_ids_are_the_headline(shop):
 def test_where_lexical_wins_tune_says_that_its_choice_loses_and_leaves_the_rule(shop):
     (rule,) = yaml.safe_load(shop.config().read_text())["rules"]
     config, out = shop.config("mistaken", rules=[rule | {"profile": "lexical"}]), shop.save(".yaml")
-    judgments = shop.judgments(f"{shop.name}-old", (1,) * 6, NAMES[:9])
-    template = {"query": {"bool": {"must": MATCH, "filter": {"exists": {"field": "headline"}}}}}
+    judgments = shop.judgments(f"{shop.name}-old", (1,) * 6, NAMES[:12])
+    # Under a sort, the wrong wares that the vectors add get in among the right ones.
+    text = {"bool": {"must": {"match": {"body": "{{query}}"}}, "filter": {"exists": {"field": "headline"}}}}
+    template = {"query": text, "sort": ["price"]}
     printed = shop.run("tune", judgments, "--out", out, config=config, template=template)
     assert re.search("(auto|tuned) loses to lexical, today's search", printed), printed
     assert "is left as it is" in printed

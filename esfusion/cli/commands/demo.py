@@ -14,13 +14,11 @@ from urllib.parse import urlencode
 import yaml
 
 from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
-from esfusion.cli.printing import print_comparison, print_top_ids, printable, progress_bar, stdout
+from esfusion.cli.printing import print_comparison, print_rankings, printable, progress_bar, stdout
 from esfusion.cli.stopping import stopping_cleanly
 from esfusion.local import demo as sample
-from esfusion.local.demo import EXAMPLES, INDEX, MODEL, PAGE, PROFILE, Demo, Example, open_demo, text_search
+from esfusion.local.demo import EXAMPLES, INDEX, MODEL, PROFILE, Demo, open_demo, text_search
 from esfusion.wire import Json
-
-SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
         _search_by_meaning(demo)
         _show_each_leg(demo)
         _compare(demo)
+        _rebuild(demo)
         if cluster:
             print(f"\nThe indices {INDEX} and esfusion-vectors-{INDEX}-* stay until you delete them.")
         if not args.exit:
@@ -64,9 +63,13 @@ def _gain_vectors(demo: Demo) -> None:
     _heading("2. This config and `esfusion embed` give it vectors")
     config = yaml.safe_dump(sample.settings(), default_flow_style=None, sort_keys=False)
     print(textwrap.indent(config, "  "), end="", flush=True)
+    _embed(demo)
+
+
+def _embed(demo: Demo) -> None:
     with progress_bar("Embedding") as progress:
-        embedded = demo.embed(lambda text: print(f"  {printable(text)}"), progress)
-    print(f"  Embedded {embedded:,} documents")
+        tally = demo.embed(lambda text: print(f"  {printable(text)}"), progress)
+    print(f"  Embedded {tally.embedded:,} documents, of {tally.examined:,} examined")
 
 
 def _search_by_meaning(demo: Demo) -> None:
@@ -80,25 +83,10 @@ def _search_by_meaning(demo: Demo) -> None:
 
 def _show_each_leg(demo: Demo) -> None:
     _heading("6. Each leg misses answers that the other finds")
-    examples = list(demo.examples())
-    for example in examples:
-        print(f'\n"{example.query}" should find {example.wanted} (*)')
-        print_top_ids(example.rankings, PROFILE, count=SHOWN, wanted=example.wanted)
-    _print_summary(examples)
-
-
-def _print_summary(examples: list[Example]) -> None:
-    def row(label: str, cells: list[object]) -> None:
-        print(f"{label:<50}" + "".join(f"{cell!s:>9}" for cell in cells))
-
-    print()
-    row(f"Rank of the right answer (- if not in the top {PAGE})", ["Lexical", "Vector", "Fused"])
-    for example in examples:
-        row(f"  {example.query}", [rank or "-" for rank in example.ranks()])
-    lists = zip(*(example.ranks() for example in examples), strict=True)
-    found = [sum(1 for rank in ranks if rank is not None and rank <= SHOWN) for ranks in lists]
-    row(f"Right answer in the top {SHOWN}", [f"{count} of {len(examples)}" for count in found])
-    print("These queries were picked to show how each leg fails. They are not a benchmark.")
+    for query, wanted in EXAMPLES.items():
+        print(f'\n"{query}" should find {wanted}')
+        print_rankings(demo.each_leg(query), PROFILE)
+    print("\nThese queries were picked to show how each leg fails. They are not a benchmark.")
 
 
 def _compare(demo: Demo) -> None:
@@ -107,6 +95,14 @@ def _compare(demo: Demo) -> None:
     print("The profile compat ranks as the engine's own fusion does.")
     print()
     print_comparison(comparison)
+
+
+def _rebuild(demo: Demo) -> None:
+    _heading("8. The application drops its index and builds it again. Its search is still hybrid")
+    demo.build_index()
+    _search(demo.search, text_search(sample.BY_MEANING))
+    print("  The vectors are in esfusion's own index, so `esfusion embed` has nothing to do:")
+    _embed(demo)
 
 
 def _serve(demo: Demo) -> None:

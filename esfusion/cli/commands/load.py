@@ -3,11 +3,12 @@
 import argparse
 
 from esfusion.cli.arguments import add_index_arguments, positive
-from esfusion.cli.connection import connect
+from esfusion.cli.connection import connect, read_config_file
 from esfusion.cli.printing import count_of_documents, printable, progress_bar, say
 from esfusion.cli.stopping import stopping_cleanly
 from esfusion.corpus.documents import VECTOR_FIELD, Columns
 from esfusion.corpus.load import load
+from esfusion.errors import EsfusionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cluster = connect(args)
+    config = read_config_file(args)
+    if args.replace and not args.url and "upstream" in config.stated and config.upstream != cluster.config.upstream:
+        problem = f"ESFUSION_CLOUD_ID names another cluster than {args.config}, and --replace deletes an index"
+        raise EsfusionError(f"{problem}. Choose the cluster with --url")
     rule = cluster.config.text_rule_for(args.index)
     embedder = args.embedder or (rule.embedder.name if rule else None)
     columns = Columns(args.id_field, args.title_field, tuple(args.text_field or ()), args.vector_field)

@@ -3,6 +3,7 @@ import base64
 import pytest
 from elastic_transport.client_utils import parse_cloud_id
 
+from esfusion.cli import main
 from esfusion.config.login import cloud_url_in
 from esfusion.errors import EsfusionError
 
@@ -23,3 +24,10 @@ def test_a_cloud_id_names_the_address_that_the_official_client_reads(text):
 def test_what_is_no_cloud_id_is_named_as_such(given):
     with pytest.raises(EsfusionError, match="ESFUSION_CLOUD_ID is not"):
         cloud_url_in({"ESFUSION_CLOUD_ID": given})
+
+
+def test_a_cloud_id_that_was_left_in_the_shell_does_not_redirect_a_replacement(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ESFUSION_CLOUD_ID", cloud_id("0.0.1:1$127$kibana"))
+    (config := tmp_path / "dev.yaml").write_text("upstream: http://127.0.0.1:2")
+    assert main(["load", "data.csv", "--index", "shop", "--replace", "--config", str(config)]) == 2
+    assert "names another cluster" in capsys.readouterr().err
