@@ -21,7 +21,7 @@ from esfusion.fusion.adaptive import CLASSES, classify
 from esfusion.local.engine import run_engine
 from esfusion.models.embedder import Embedder
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import difference
+from esfusion.stats.significance import difference
 
 INDEX, OF_A_CLASS, FACTORS, PROFILES = "benchmark-classes", 60, (1, 1.5, 3), ("auto", "rrf")
 

@@ -16,8 +16,7 @@ from esfusion.experiments.log import ArmRun, Click, Document, LoggedSearch, clic
 from esfusion.experiments.report import summarize
 from esfusion.fusion.interleave import interleave
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import ALPHA
-from esfusion.stats.unpaired import cap_for, welch
+from esfusion.stats.significance import ALPHA, cap_for, welch
 
 PAGE, CANDIDATES, QUERIES = 10, 30, 1000
 GRADES, GRADE_SHARES = (0, 1, 2), (0.7, 0.2, 0.1)

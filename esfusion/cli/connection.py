@@ -1,12 +1,13 @@
-"""How every command finds the cluster and logs in: options come first, then the environment, then the config."""
+"""How a command finds its cluster, login, index and fields: by options, then the environment, then the config."""
 
 import argparse
 import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from esfusion.config import Config
-from esfusion.config.login import authorization_in, cloud_url_in, split_login
+from esfusion.config.access import authorization_in, cloud_url_in, split_login
 from esfusion.errors import EsfusionError
 
 if TYPE_CHECKING:
@@ -65,3 +66,38 @@ def connect(args: argparse.Namespace) -> "Cluster":
     if not names_a_cluster(args):
         raise EsfusionError("name the cluster with --url, ESFUSION_CLOUD_ID, or a --config that has an `upstream`")
     return Cluster(config=with_credentials(with_address(read_config_file(args), args)))
+
+
+def add_index_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--index", required=True, metavar="NAME", help="the index")
+    add_connection_arguments(parser)
+
+
+def add_field_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text-field", metavar="NAME", action="append", help="default: the rule's, or else all; can be repeated")
+    add("--vector-field", metavar="NAME", help="default: the rule's, or else the only one")
+
+
+class Named(NamedTuple):
+    """The fields and the model that were named for an index. The mapping decides the rest."""
+
+    text: Sequence[str]
+    vector: str | None
+    embedder: str | None
+
+
+def named_for_index(args: argparse.Namespace, config: Config) -> Named:
+    """Takes each from the options, or else from the index's rule, so that a command searches as the proxy does."""
+    text, vector, embedder = args.text_field or (), args.vector_field, getattr(args, "embedder", None)
+    if rule := config.text_rule_for(args.index):
+        text, vector = text or rule.fields, vector or rule.vector_field
+        if vector == rule.vector_field:
+            embedder = embedder or rule.embedder.name
+    return Named(text, vector, embedder)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from esfusion.errors import EsfusionError
 from esfusion.pages.page import check_page_path
-from esfusion.tuning.derive import paths_named_in
+from esfusion.tuning.config_text import paths_named_in
 
 _BEIR_FILES = ("corpus.jsonl*", "queries.jsonl*", "*.npy", "qrels/*")
 

@@ -15,10 +15,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from esfusion.corpus.legs import Rankings, ShownHit
+from esfusion.corpus.fields import Rankings, ShownHit
 
 if TYPE_CHECKING:
-    from esfusion.relevance.compare.summary import Comparison
+    from esfusion.relevance.compare.comparison import Comparison
 
 GUTTERS = 9  # the rank, and the gaps between columns
 

@@ -1,32 +1,34 @@
-"""The arguments with which several commands take queries, and how those become searches."""
+"""How `compare`, `tune`, `calibrate` and `drift` take their queries, and turn those into searches."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from esfusion import checks
-from esfusion.cli.arguments import Named, add_field_arguments, add_index_arguments, named_for_index
-from esfusion.cli.connection import connect
+from esfusion.cli.connection import Named, add_field_arguments, add_index_arguments, connect, named_for_index
 from esfusion.cli.printing import progress_bar, say
 from esfusion.clients.cluster import Cluster
+from esfusion.config.file import load_config
 from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields
 from esfusion.engines.titles import loaded_title
 from esfusion.errors import EsfusionError
-from esfusion.relevance.inputs.dataset import Dataset, read_dataset
-from esfusion.relevance.inputs.indices import for_searched_indices
-from esfusion.relevance.inputs.queries import Query
+from esfusion.ranking.fuse import Documents, Recording
+from esfusion.relevance.inputs.dataset import Dataset, for_searched_indices, read_dataset
+from esfusion.relevance.inputs.queries import Query, places
 from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
-from esfusion.relevance.inputs.template import places
 from esfusion.request.parse import syntax_of
 from esfusion.request.text import free_texts
+from esfusion.tuning.config_text import Origin
 from esfusion.wire import target_of
 
 if TYPE_CHECKING:
     from esfusion.models.embedder import Embedder
     from esfusion.relevance.compare.arms import Arms
+    from esfusion.tuning.record import Recorder
 
 
 def add_query_arguments(parser: argparse.ArgumentParser, default_split: str) -> None:
@@ -70,12 +72,11 @@ def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> D
 def graded_by_judge(args: argparse.Namespace, dataset: Dataset, arms: "Arms") -> Dataset:
     """Returns the dataset with the grades of --grades, once --judge has added those of the arms' hits that it lacks."""
     from esfusion.models.judge import Judge
-    from esfusion.relevance.grades_file import GradesFile
-    from esfusion.relevance.grading import Grading
+    from esfusion.relevance.grading import GradesFile, Grading
 
     if not (judges := arms.cluster.config.judges):
         raise EsfusionError("--judge must name one of the `judges` in --config, but there are none")
-    judge = Judge(judges[checks.one_of(args.judge, ("--judge",), judges)])
+    judge = Judge(judges[checks.one_of(args.judge, ("--judge",), judges)], say)
     located = partial(for_searched_indices, cluster=arms.cluster, target=args.index)
     grading, views = Grading(judge, GradesFile(args.grades), dataset, located), [arms, arms.unsorted(dataset.queries)]
     with progress_bar("Pooling") as progress:
@@ -133,3 +134,47 @@ def _if_fused(query: Query, rule: TextRule | None) -> Query:
     """Keeps a query's own body only if it is hybrid or the rule makes it so. Otherwise its text is searched for."""
     is_fused = query.body and (syntax_of(query.body, {}) or (rule and free_texts(query.body.get("query"), rule.fields)))
     return query if is_fused else replace(query, body=None)
+
+
+def add_fit_arguments(parser: argparse.ArgumentParser, profile: str) -> None:
+    add_query_arguments(parser, "train, or else test")
+    add = parser.add_argument
+    add("--out", required=True, metavar="FILE", type=Path, help=f"the config file that gets the profile `{profile}`")
+    add("--seed", type=int, default=0, metavar="N", help="for the folds; the same seed gives the same file")
+    parser.set_defaults(fitted_profile=profile)
+
+
+def default_config_to_out(args: argparse.Namespace) -> None:
+    """Takes an existing --out as the --config, if there is none, since its rules are those that will serve the fit."""
+    if not args.config:
+        with suppress(EsfusionError):  # it is new, or needs variables that only the server has
+            if load_config(args.out).text_rule_for(args.index):
+                args.config = args.out
+
+
+class Recorded(NamedTuple):
+    recorder: "Recorder"
+    dataset: Dataset  # without the queries that no profile changes
+    recordings: list[Recording]
+
+
+def record(
+    args: argparse.Namespace, cluster: Cluster, dataset: Dataset, searches: Searches, documents: Documents
+) -> Recorded:
+    """Retrieves the legs of each query's search."""
+    from esfusion.tuning.record import Recorder
+
+    recorder = Recorder(cluster, args.index, searches)
+    if searches.rule:
+        with progress_bar("Searching") as progress:
+            dataset = recorder.without_forwarded(dataset, progress)
+    with progress_bar("Retrieving") as progress:
+        return Recorded(recorder, dataset, recorder.record(dataset.queries, documents, progress))
+
+
+def origin_of(args: argparse.Namespace, recorded: Recorded) -> Origin:
+    from esfusion.tuning.record import leg_ids
+
+    recorder, dataset, recordings = recorded
+    file, is_text = Path(args.config) if args.config else None, recorder.searches.is_text(dataset.queries[0])
+    return Origin(recorder.cluster.config, file, args.index, leg_ids(recordings[0]), is_text)

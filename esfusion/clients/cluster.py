@@ -9,7 +9,7 @@ import urllib3
 
 from esfusion import forks
 from esfusion.clients.calls import ConfigSource, empty_pool, is_search, make_fuser, plan_call
-from esfusion.config.login import HOW_TO_LOG_IN, split_login
+from esfusion.config.access import HOW_TO_LOG_IN, split_login
 from esfusion.drive import drive
 from esfusion.engines.dialect import Engine
 from esfusion.engines.identify import engine_of

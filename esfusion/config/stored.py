@@ -1,7 +1,8 @@
-"""A file that `tune` or `calibrate` wrote, as a profile holds it."""
+"""What a profile holds of its fit: the file that `tune` or `calibrate` wrote, and fingerprints of the queries."""
 
+import hashlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from esfusion.fusion.learned import Forest
 
 _RECENT = 500  # searches whose scores are watched for drift
+# Of more queries, those with the lowest fingerprints are kept. They are a fair sample, and keep the config short.
+_MOST = 128
 
 
 class _Versioned(msgspec.Struct):
@@ -52,3 +55,23 @@ def read_stored(file: Path, path: checks.Path) -> Stored:
         raise SettingError(path, f"cannot read {file}: {error.strerror}") from error
     except msgspec.DecodeError as error:
         raise SettingError(path, f"{file} is not a file that tune or calibrate wrote: {error}") from error
+
+
+def fitted_on(texts: Iterable[str]) -> str:
+    """Returns the setting's value for these queries."""
+    return " ".join(sorted(set(map(_fingerprint, texts)))[:_MOST])
+
+
+def share_fitted_on(setting: str | None, texts: Iterable[str]) -> float:
+    """Returns the share of these queries that a profile was tuned on. It is an estimate if it kept only a sample."""
+    sample = set((setting or "").split())
+    if not sample:
+        return 0.0
+    highest = max(sample)
+    known = [each in sample for each in map(_fingerprint, texts) if len(sample) < _MOST or each <= highest]
+    return sum(known) / max(1, len(known))
+
+
+def _fingerprint(text: str) -> str:
+    # Any change here makes stored profiles forget their queries.
+    return hashlib.sha256(" ".join(text.casefold().split()).encode(errors="replace")).hexdigest()[:8]

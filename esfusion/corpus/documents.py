@@ -13,8 +13,7 @@ from typing import Any
 
 import msgspec
 
-from esfusion.corpus.cells import CellTypes, surely_names_a_code
-from esfusion.corpus.dates import DateColumn
+from esfusion.corpus.cells import CellTypes, DateColumn, surely_names_a_code
 from esfusion.corpus.files import DECIMAL_COMMAS, bad_line, decimal_commas_in, format_of
 from esfusion.corpus.records import TABLES, Record, read_records, separator_of
 from esfusion.errors import EsfusionError, choices

@@ -84,3 +84,12 @@ def refuse_decimal_commas(path: Path, json_text: str, first_line: int = 1) -> No
     """Raises an error if a value in some JSON is a list whose numbers would each be read as two."""
     if found := _JSON_VALUE_WITH_DECIMAL_COMMAS.search(json_text):
         raise bad_line(path, first_line + json_text.count("\n", 0, found.start(1)), decimal_commas_in(found[1]))
+
+
+def read_json(path: Path, hint: str = "") -> Any:
+    text = read_text(path)
+    refuse_decimal_commas(path, text)
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise bad_line(path, error.lineno, f"not valid JSON: {error.msg}{hint}") from error

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from esfusion.corpus.delimited import delimited_header, delimited_rows
 from esfusion.corpus.files import bad_line, format_of, open_text, refuse_decimal_commas
-from esfusion.corpus.header import KnownNames, Row
-from esfusion.corpus.workbook import workbook_rows
+from esfusion.corpus.tables import KnownNames, Row, delimited_header, delimited_rows, workbook_rows
 from esfusion.errors import EsfusionError
 
 JSON_FILES = (".jsonl", ".ndjson", ".json")

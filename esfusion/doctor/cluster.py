@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from esfusion.config import Config
-from esfusion.config.login import HOW_TO_LOG_IN
+from esfusion.config.access import HOW_TO_LOG_IN
 from esfusion.config.models import ModelSpec
 from esfusion.doctor.findings import Notes
-from esfusion.doctor.traffic import Counts
+from esfusion.doctor.searches import Counts
 from esfusion.engines.dialect import Engine
 from esfusion.engines.identify import engine_of, probe_search
 from esfusion.engines.mappings import read

@@ -11,10 +11,9 @@ from esfusion.config import Config
 from esfusion.doctor import host
 from esfusion.doctor.cluster import Checkup, check_cluster, cluster_id
 from esfusion.doctor.findings import Finding, Notes
+from esfusion.doctor.host import check_rules
 from esfusion.doctor.indices import IndexCheck, targets_of
-from esfusion.doctor.request import SavedRequest, explain_request
-from esfusion.doctor.rules import check_rules
-from esfusion.doctor.traffic import ask_proxy
+from esfusion.doctor.searches import SavedRequest, ask_proxy, explain_request
 from esfusion.drive import drive_async
 from esfusion.errors import EsfusionError, SettingError
 from esfusion.proxy.upstream import Headers, Upstream

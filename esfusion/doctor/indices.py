@@ -10,9 +10,8 @@ from esfusion.config import Config, Profile
 from esfusion.config.settings import TextRule
 from esfusion.doctor.cluster import Checkup, Found
 from esfusion.doctor.findings import Notes
-from esfusion.doctor.host import QUERY
-from esfusion.doctor.rules import check_names
-from esfusion.doctor.traffic import check_traffic
+from esfusion.doctor.host import QUERY, check_names
+from esfusion.doctor.searches import check_traffic
 from esfusion.doctor.vectors import VectorCheck, check_examples, check_freshness
 from esfusion.engines import mappings
 from esfusion.engines.identify import probe_search, reached_an_index

@@ -1,4 +1,4 @@
-"""The log of an experiment: JSON Lines that are only ever appended to. docs/experiments.md describes the format."""
+"""The log of an experiment: JSON Lines that are only appended to. docs/internals/formats.md describes them."""
 
 import atexit
 import gzip
@@ -9,6 +9,7 @@ import stat
 import sys
 import threading
 import time
+import unicodedata
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,9 @@ MAX_VALUE = 1e15  # the largest absolute value of an event
 _PAUSE_SECONDS, _LOCK_SECONDS, _WARNING_SECONDS = 0.05, 2, 60
 
 Document: TypeAlias = tuple[str, str]  # index and id
+MAX_FEEDBACK_BYTES = 8192  # room for the longest of each text, with every character escaped
+# Those of `id` and `index` are the engines' own limits.
+_MAX_BYTES = {"search_id": 100, "id": 512, "index": 255, "event": 100, "event_id": 100}
 
 
 class ArmRun(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -330,3 +334,45 @@ class LogReader:
 
 
 _ANY_RECORD: Any = Record
+
+
+def event_name(text: str) -> str:
+    """Returns the one spelling under which an event is counted."""
+    return unicodedata.normalize("NFC", text).strip().lower()
+
+
+def read_feedback(body: Any) -> Click | Event:
+    """Reads a caller's feedback, from the bytes of a request or from an object."""
+    given = _checked(_parsed(body) if isinstance(body, bytes) else body)
+    event = checks.text(event_name(given.pop("event", "click")), ("feedback", "event"))
+    if "search_id" not in given or (event == "click" and "id" not in given):
+        problem = "needs the `search_id` of a response, and the `id` of the clicked hit or an `event`"
+        raise SettingError(("feedback",), problem)
+    experiment_of(given["search_id"])
+    if event != "click":
+        return event_record(event=event, **given)
+    if "value" in given:
+        raise SettingError(("feedback", "value"), "a click has none; name the `event`, such as purchase")
+    return click_record(given["search_id"], given["id"], given.get("index"))
+
+
+def _parsed(body: bytes) -> Any:
+    if len(body) > MAX_FEEDBACK_BYTES:
+        raise EsfusionError(f"feedback: must be at most {MAX_FEEDBACK_BYTES} bytes", status=413)
+    try:
+        return loads(body)
+    except (ValueError, RecursionError) as error:
+        raise EsfusionError('feedback: must be JSON, such as {"search_id": "...", "id": "..."}') from error
+
+
+def _checked(body: Any) -> dict[str, Any]:
+    fields = checks.mapping(body, ("feedback",), (*_MAX_BYTES, "value"))
+    given = {key: value for key, value in fields.items() if value is not None}
+    if type(given.get("event_id")) is int:  # an order's number
+        given["event_id"] = str(given["event_id"])
+    if "value" in given:
+        given["value"] = checks.number(given["value"], ("feedback", "value"), -MAX_VALUE, MAX_VALUE)
+    for key, most in _MAX_BYTES.items():
+        if key in given and len(checks.text(given[key], ("feedback", key)).encode(errors="replace")) > most:
+            raise SettingError(("feedback", key), f"must be at most {most} bytes")
+    return given

@@ -1,6 +1,5 @@
 """Ranked lists in, one ranked list out. Nothing here does I/O or reads request JSON."""
 
-from esfusion.fusion.lists import fuse
-from esfusion.fusion.register import register_method, register_normalizer
+from esfusion.fusion.lists import fuse, register_method, register_normalizer
 
 __all__ = ["fuse", "register_method", "register_normalizer"]

@@ -1,13 +1,17 @@
 """What `tune` and `calibrate` fit, as plain data. These types are also the format of their files."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 FORMAT_VERSION = 1
 Sorted = Annotated[list[float], msgspec.Meta(min_length=2)]
+FEWEST = 30  # queries, below which nothing is said
+# With many queries even a harmless shift is significant, so it must also be this large.
+_LEAST_DISTANCE = 0.2
 
 
 class LegScores(msgspec.Struct, forbid_unknown_fields=True):
@@ -83,3 +87,23 @@ def interpolated(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
         return ys[-1]
     share = (x - xs[above - 1]) / (xs[above] - xs[above - 1])
     return ys[above - 1] + share * (ys[above] - ys[above - 1])
+
+
+class Drift(NamedTuple):
+    distance: float  # Kolmogorov-Smirnov: 0 for the same distribution, 1 for two that do not overlap
+    limit: float
+    queries: int
+
+    @property
+    def moved(self) -> bool:
+        return self.queries >= FEWEST and self.distance > self.limit
+
+
+def drift(fitted: LegScores, best_scores: Iterable[float]) -> Drift:
+    """Measures how far the best scores of recent queries are from those that were fitted."""
+    now, then = sorted(best_scores), fitted.best
+    if not now:
+        return Drift(0.0, 1.0, 0)
+    distance = max(abs(bisect_right(now, x) / len(now) - bisect_right(then, x) / len(then)) for x in (*now, *then))
+    by_chance = 1.95 * math.sqrt(1 / len(now) + 1 / fitted.queries)  # exceeded one time in a thousand
+    return Drift(distance, max(_LEAST_DISTANCE, by_chance), len(now))

@@ -1,19 +1,21 @@
-"""`fuse`: the fusion core for plain Python lists and dicts."""
+"""The fusion core for plain Python: `fuse` for lists and dicts, and the registering of one's own methods."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 from esfusion import checks
-from esfusion.errors import SettingError
-from esfusion.fusion.normalize import NEEDS
+from esfusion.errors import EsfusionError, SettingError
+from esfusion.fusion.combine import COMBINERS, Values, Weights
+from esfusion.fusion.normalize import NEEDS, NORMALIZERS, Scores
 from esfusion.fusion.ranking import Listed, Ranking, apply_rule, by_falling_score, on_top, screened
 from esfusion.fusion.rule import RULE_SETTINGS, LegRule, leg_rules, read_rule
 
 Id = TypeVar("Id", bound=Hashable)
 RERANK_TOP = 20
+_BUILT_IN = frozenset({*COMBINERS, *NORMALIZERS, "auto", "compat", "native"})
 
 
 def fuse(
@@ -78,3 +80,38 @@ def _by_score(keys: Sequence[Hashable], scores: Sequence[float], path: checks.Pa
     if len(ranking) < len(keys):  # a repeated id keeps its best score
         ranking.update(sorted(zip(keys, map(float, scores), strict=True), key=itemgetter(1)))
     return ranking
+
+
+def register_method(name: str, function: Callable[[Sequence[float | None], Weights], float]) -> None:
+    """Adds a fusion method, in which `function(values, weights)` returns one document's score.
+
+    `values` has each leg's normalized score for it, or None. Legs that are empty or weigh 0 are left out.
+    """
+
+    def combine(legs: Values, weights: Weights) -> dict[Hashable, float]:
+        keys = list(dict.fromkeys(chain.from_iterable(legs)))
+        scores = _checked(name, len(keys), lambda: [function([leg.get(key) for leg in legs], weights) for key in keys])
+        return dict(zip(keys, scores, strict=True))
+
+    COMBINERS[_new(name)] = combine
+
+
+def register_normalizer(name: str, function: Callable[[Scores], Iterable[float]]) -> None:
+    """Adds a normalizer, in which `function(scores)` gets one leg's raw scores, best first, and returns as many."""
+    NORMALIZERS[_new(name)] = lambda scores: _checked(name, len(scores), lambda: function(scores))
+
+
+def _new(name: str) -> str:
+    if name in _BUILT_IN:
+        raise ValueError(f"{name} is built in; choose another name")
+    return name
+
+
+def _checked(name: str, count: int, compute: Callable[[], Iterable[float]]) -> list[float]:
+    try:
+        scores = [float(score) for score in compute()]
+    except Exception as error:
+        raise EsfusionError(f"the function {name} raised {error!r}", status=500, kind="exception") from error
+    if len(scores) != count or not all(map(math.isfinite, scores)):
+        raise EsfusionError(f"the function {name} must give a finite score for each hit", status=500, kind="exception")
+    return scores

@@ -3,14 +3,14 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 from esfusion.config.models import JudgeSpec
 from esfusion.errors import EsfusionError
 from esfusion.models.base import LONGEST_WAIT_SECONDS, Busy, Failure, users_function
-from esfusion.models.service import ChatService
+from esfusion.models.service import ChatService, Rejected
 
 _MOST_CHARACTERS = 2000  # of a document
 _MOST_WAITS = 20  # that one call sits out
@@ -32,8 +32,9 @@ _GRADE = re.compile(
 class Judge:
     """A service gets a call for each document, so that none can sway another's grade. A function takes many."""
 
-    def __init__(self, spec: JudgeSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: JudgeSpec, say: Callable[[str], None]) -> None:
+        self._spec, self._say, self._has_complained = spec, say, False
+        self.is_known_to_work = False  # so that a refusal is about one document, and not about the settings
         self.name = spec.model or spec.name
         self.takes_many = spec.function is not None
         self._function = spec.function and users_function(spec.function, "a query and a list of texts")
@@ -46,12 +47,19 @@ class Judge:
             replies = self._function(query, texts) if self._function else [self._ask(query, text) for text in texts]
             if isinstance(replies, str | Mapping | set) or not isinstance(replies, Iterable):
                 raise Failure(f"gave a {type(replies).__name__} instead of a list of grades")
-            if len(grades := list(map(_grade_in, replies))) != len(texts):
+            if len(grades := list(map(self._read, replies))) != len(texts):
                 raise Failure(f"gave {len(grades)} grades for {len(texts)} texts")
         except Exception as error:  # another's message may quote a key
             cause = error if isinstance(error, Failure) else f"raised {type(error).__name__}"
             raise EsfusionError(f"the judge {self._spec.name} {cause}") from error
         return grades
+
+    def _read(self, reply: Any) -> float | None:
+        if (grade := _grade_in(reply)) is None and not self._has_complained:
+            self._has_complained = True
+            self._say(f"a reply of the judge is no grade, so its hit is unjudged: {str(reply)[:200]!r}")
+        self.is_known_to_work = True
+        return grade
 
     def _ask(self, query: str, text: str, waits_left: int = _MOST_WAITS) -> Any:
         deadline = time.monotonic() + self._spec.timeout
@@ -64,6 +72,10 @@ class Judge:
         message = json.dumps({"query": query, "document": text}, ensure_ascii=False)
         try:
             return self._service.reply(_INSTRUCTIONS, message, time_left)
+        except Rejected as refusal:  # as by a content filter
+            if not self.is_known_to_work:
+                raise
+            return refusal
         except Busy as busy:
             if not (waits_left and busy.wait and busy.wait <= LONGEST_WAIT_SECONDS):
                 raise

@@ -25,7 +25,7 @@ _REJECTED, _ELSEWHERE = (400, 413, 422), (301, 302, 307, 308, 404, 405)  # statu
 _SHORTEST_REST, _LONGEST_REST, _GIVE_UP_SECONDS = 2.0, 15.0, 300.0
 
 
-class _Rejected(Failure):
+class Rejected(Failure):
     """The service finds fault with the request."""
 
 
@@ -82,7 +82,7 @@ class _Service:
                     # The body is left unread, since services quote the request and the key in it.
                     hint = self._hints.get(response.status, "see the service's log")
                     if response.status != 429 and response.status < 500:
-                        kind = _Rejected if response.status in _REJECTED else Failure
+                        kind = Rejected if response.status in _REJECTED else Failure
                         raise kind(f"answered with status {response.status}; {hint}")
                     if (wait := _asked_wait(response.headers)) is not None:
                         hint = f"it asks for a wait of {round(wait, 1):g} s"
@@ -147,7 +147,7 @@ class EmbeddingService(_Service):
         size = self._batch
         try:
             return in_batches(size)
-        except _Rejected:
+        except Rejected:
             if min(size, len(texts)) <= SMALL_BATCH:
                 raise
         vectors, self._batch = in_batches(SMALL_BATCH), SMALL_BATCH  # it was their number that the service refused

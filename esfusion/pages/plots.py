@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from esfusion.pages.markup import Markup, joined, tag
-from esfusion.pages.page import shared_style
+from esfusion.pages.page import Markup, joined, shared_style, tag
 
 Place = tuple[float, float]
 Tone = Literal["accent", "faint", "good", "bad"]

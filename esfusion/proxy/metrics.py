@@ -13,7 +13,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from esfusion.config import Config
 from esfusion.config.limits import Limits
 from esfusion.errors import OverLimit
-from esfusion.fusion.drift import drift
+from esfusion.fusion.fitted import drift
 from esfusion.routing.call import Outcome
 from esfusion.search.report import Report
 

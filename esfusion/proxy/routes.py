@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 from esfusion.engines.identify import engine_of, probe_search, reached_an_index
 from esfusion.errors import EsfusionError
-from esfusion.experiments.feedback import MAX_FEEDBACK_BYTES, read_feedback
-from esfusion.experiments.log import experiment_of
+from esfusion.experiments.log import MAX_FEEDBACK_BYTES, experiment_of, read_feedback
 from esfusion.proxy import metrics
 from esfusion.proxy.driver import Driver
 from esfusion.proxy.exchange import Exchange

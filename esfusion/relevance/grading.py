@@ -1,25 +1,116 @@
-"""Has a judge grade the pooled hits of some rankings."""
+"""Has a judge grade the pooled hits of some rankings, and keeps its grades in an ordinary table of judgments."""
 
+import csv
 import hashlib
+import io
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
+from esfusion.corpus.files import read_text
+from esfusion.corpus.tables import KnownNames, Row, delimited_rows
 from esfusion.errors import EsfusionError
 from esfusion.models.judge import Judge
-from esfusion.relevance.grades_file import GradesFile
+from esfusion.relevance.inputs import judgments as columns
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.naming import given_grade, name_of
+from esfusion.relevance.inputs.judgments import (
+    COLUMNS,
+    MODEL,
+    Judged,
+    checked,
+    column,
+    given_grade,
+    index_and_id,
+    name_of,
+    read_judgments,
+)
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Hit
-from esfusion.relevance.inputs.source import Source, checked
 from esfusion.wire import dumps
+from esfusion.writing import write_atomically
 
+_SEPARATORS = {".jsonl": "", ".ndjson": "", ".csv": ",", ".tsv": "\t"}
+# The name under which each value is written, and those that an existing table may have for it.
+_VALUES = {
+    "query": columns.QUERY_TEXT,
+    "index": columns.INDEX,
+    "doc_id": columns.DOCUMENT + columns.ANY_ID,
+    "rating": columns.GRADE,
+    MODEL: (MODEL,),
+    "query_id": columns.QUERY_ID,
+}
 _AT_ONCE = 4  # calls to a service
-_MOST_UNJUDGED = 0.2  # of the pooled hits. They count as not relevant, so more would decide the verdict
 
 Call = tuple[Query, dict[str, str]]  # with the text of each document, by its name in the judgments
+
+
+class GradesFile:
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in _SEPARATORS:
+            raise EsfusionError(
+                f"{path}: name the file of grades .csv, .tsv or .jsonl, so that a row can name its model"
+            )
+        self.path, self._separator = path, _SEPARATORS[path.suffix.lower()]
+        self._columns: list[str] = []  # the value in each of a table's columns, if it is one of ours
+        self._ids: dict[str, str] = {}  # by the queries' text
+
+    def read(self) -> Judged:
+        judged = read_judgments(self.path) if self._text().strip() else Judged()
+        self._ids = {text: id_ for id_, text in judged.texts.items()}
+        return judged
+
+    def key_of(self, query: Query) -> str:
+        """Returns the name under which the file, as it was last read, has a query's grades."""
+        return self._ids.get(query.text, query.id)
+
+    def make_ready(self, names: Sequence[str]) -> None:
+        """Writes the file again as UTF-8 that ends with a whole line. A table gains the columns that it lacks."""
+        text, known = self._text(), KnownNames(COLUMNS)
+        text += "\n" if text and not text.endswith("\n") else ""
+        if self._separator:
+            if spaced := [id_ for _, id_ in map(index_and_id, names) if id_ != id_.strip()]:
+                raise EsfusionError(
+                    f"a table would not keep the id {spaced[0]!r} as it is. Give --grades a .jsonl file"
+                )
+            header, *rows = list(delimited_rows(self.path, known)) if text.strip() else [Row(1, [], self._separator)]
+            names = [known.find(cell) or "" for cell in header.cells[: header.width]]
+            ours = {column(dict.fromkeys(names), usual): value for value, usual in _VALUES.items()}
+            self._separator, self._columns = header.separator, [ours.get(name, "") for name in names]
+            if lacking := [value for value in _VALUES if value not in (*self._columns, "query_id")]:
+                table = [[*header.cells[: header.width], *lacking]]
+                table += [[*row.cells[: header.width], *[""] * len(lacking)] for row in rows if row.filled]
+                text = "".join(text.splitlines(keepends=True)[: header.line - 1]) + self._lines(table)
+                self._columns += lacking
+        write_atomically(self.path, text.encode())
+
+    def add(self, query: Query, grades: Iterable[tuple[str, float | None]], model: str) -> None:
+        """Appends the grades of some documents. One of None records that the model's reply was no grade."""
+        rows = []
+        for name, grade in grades:
+            index, id_ = index_and_id(name)
+            values = query.text, index, id_, grade if grade is None or grade % 1 else int(grade), model
+            rows.append(dict(zip(_VALUES, (*values, self.key_of(query)), strict=True)))
+        if self._separator:
+            text = self._lines([row.get(value) for value in self._columns] for row in rows)
+        else:
+            text = "".join(f"{dumps(row).decode()}\n" for row in rows)
+        with self.path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+
+    def _lines(self, rows: Iterable[Sequence[object]]) -> str:
+        text = io.StringIO()
+        csv.writer(text, delimiter=self._separator, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+        return text.getvalue()
+
+    def _text(self) -> str:
+        return read_text(self.path) if self.path.exists() else ""
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet takes no cell that starts with a space for a formula, and the readers here drop that space."""
+    return f" {value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value
 
 
 class Grading:
@@ -69,25 +160,20 @@ class Grading:
                 self._file.add(query, zip(texts, grades, strict=True), self._judge.name)
                 progress(done := done + 1, len(calls))
 
-        self._file.make_ready()
+        self._file.make_ready([name for _, texts in calls for name in texts])
+        self._judge.is_known_to_work = self._judge.name in self._judged.models.values()
         with ThreadPoolExecutor(1 if self._judge.takes_many else _AT_ONCE) as workers:
             list(workers.map(make_one, calls))  # which cancels the rest at Ctrl-C
         self._read()
 
     def graded(self) -> Dataset:
         """Returns the dataset with the file's grades. Those that it came with only check the model's."""
-        pooled, pairs = list(self._pooled()), []
-        for query, hit, grade, model in pooled:
+        pairs = []
+        for query, hit, grade, model in self._pooled():
             theirs = given_grade(hit, self._dataset.judgments.get(query.id, {}))
             if model and grade is not None and theirs is not None:
                 pairs.append((theirs, grade))
-        sentences, doubt = checked(self._judged.source(self._file.path), pairs)
-        if unjudged := sum(grade is None for _, _, grade, _ in pooled):
-            why = "since the reply was no grade, or the hit has no text"
-            sentences = [*sentences, f"{unjudged:,} of the {len(pooled):,} pooled hits are unjudged, {why}."]
-        if unjudged > _MOST_UNJUDGED * len(pooled):
-            doubt = f"the model left {unjudged / len(pooled):.0%} of the hits unjudged"
-        return replace(self._stored, source=Source(sentences, doubt))
+        return replace(self._stored, source=checked(self._judged.source(self._file.path), pairs))
 
     def _read(self) -> None:
         self._judged = self._file.read()

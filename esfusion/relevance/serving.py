@@ -1,20 +1,51 @@
-"""Answers an application's requests as the proxy would, under any profile."""
+"""Answers an application's requests as the proxy would under any profile, or as the cluster does by itself."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from esfusion.clients.cluster import Cluster
+from esfusion.clients.cluster import Cluster, index_path
 from esfusion.drive import drive
+from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.searches import Hit, Searches
-from esfusion.relevance.native import NativeSearcher
 from esfusion.request.parse import syntax_of
 from esfusion.responses import outcome_in
-from esfusion.routing.answer import plan_search
-from esfusion.routing.call import Call, Forwarded
+from esfusion.routing.call import Call
 from esfusion.routing.decide import FORWARDED
-from esfusion.routing.plans import Prepared, prepare, shortfall
-from esfusion.wire import OUTCOME_HEADER, Json, Reply, dumps, loads
+from esfusion.routing.plans import Prepared, answered, prepare, shortfall
+from esfusion.wire import Json, Reply, Request, dumps, loads
+
+
+class NoNativeFusion(EsfusionError):
+    """There is nothing to compare with."""
+
+
+class NativeSearcher:
+    """Sends searches of one index to the cluster as they are."""
+
+    def __init__(self, cluster: Cluster, index: str) -> None:
+        self._cluster, self._path = cluster, index_path(index, "_search")
+        self._params: Mapping[str, str] = {}
+        cluster.call("POST", self._path, {"size": 0})
+        # A cluster refuses this parameter. An esfusion proxy takes it, and without it would do the fusing.
+        if self.search({"size": 0}, {"fusion": "native"}).ok:
+            self._params = {"fusion": "native"}
+
+    def search(self, body: Json, params: Mapping[str, str] | None = None) -> Reply:
+        return self.send(Request("POST", self._path, params or {}, dumps(body)))
+
+    def send(self, request: Request) -> Reply:
+        is_search = request.path.endswith("/_search")
+        return self._cluster.send(replace(request, params={**request.params, **self._params}) if is_search else request)
+
+    def require_fusion(self) -> None:
+        """Raises `NoNativeFusion` if the cluster cannot fuse."""
+        fusion = self._cluster.engine.native_fusion
+        reply = self.search(fusion.probe)
+        reason = "" if reply.ok else reply.cause["reason"]
+        if any(words in reason for words in ("unknown query", "unknown retriever", "license", "Unknown key")):
+            why = f"{fusion.why_missing} ({reason})"
+            raise NoNativeFusion(f"The cluster has no fusion of its own to compare with: {why}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +64,12 @@ class Server:
     def __init__(self, cluster: Cluster, index: str, searches: Searches) -> None:
         self.cluster, self.index, self._searches = cluster, index, searches
         self.native = NativeSearcher(cluster, index)
-        self._call = replace(cluster.fuser.call(index), config=replace(cluster.config, experiments={}))
+        self._call = cluster.fuser.call(index)
 
     def serve(self, body: Json, profile: str | Json) -> Answer:
         """Runs a text search as if its rule had this profile, and a hybrid search as if it asked for it."""
-        raw = dumps(body | {"fusion": profile} if syntax_of(body, {}) else body)
-        return self.timed(lambda: self._answer(self._under(profile), raw))
+        body = body | {"fusion": profile} if syntax_of(body, {}) else body
+        return self.timed(lambda: drive(answered(self._under(profile), body), self.native.send))
 
     def timed(self, send: Callable[[], Reply]) -> Answer:
         """Runs any search, also one that is no profile's, such as a leg alone."""
@@ -52,14 +83,6 @@ class Server:
 
     def _under(self, profile: str | Json) -> Call:
         return replace(self._call, client_choice=profile)
-
-    def _answer(self, call: Call, raw: bytes) -> Reply:
-        plan = plan_search(call, raw)
-        answer = drive(plan, self.cluster.send) if plan else call.forward_unread(raw)
-        if not isinstance(answer, Forwarded):
-            return answer
-        reply = self.native.search(loads(answer.body))
-        return replace(reply, headers={OUTCOME_HEADER: answer.outcome or ""})
 
     def _read(self, reply: Reply, milliseconds: float) -> Answer:
         reply = replace(reply, body=loads(dumps(reply.body)))  # sources may have been left as bytes

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import compress
 from statistics import fmean
 
-from esfusion.pages.markup import Markup, table, tag
+from esfusion.pages.page import Markup, table, tag
 from esfusion.pages.plots import Tone
-from esfusion.relevance.inputs.source import Source
-from esfusion.stats.paired import Difference, corrected, difference
+from esfusion.relevance.inputs.judgments import Source
+from esfusion.stats.significance import Difference, corrected, difference
 from esfusion.stats.wording import listed, p_in_table, shown_p
 
 Scores = Sequence[float | None]  # one for each query, or None where the search failed
@@ -158,7 +158,7 @@ def _against_today(name: str, today: str, metric: str, gain: Difference | None, 
     if not gain:
         return f"{name} and {today} answered no query in common."
     claims = {1: f"{name} beats", -1: f"{name} loses to", 0: f"These queries do not show that {name} differs from"}
-    claim = claims[_sign(gain)] if is_trusted else f"For what it is worth, {name} against"
+    claim = claims[_sign(gain)] if is_trusted else f"The figures for {name} against"
     return f"{claim} {today}, today's search: {_figures(metric, gain)}."
 
 

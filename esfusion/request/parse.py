@@ -11,17 +11,15 @@ from esfusion.config.limits import Limits
 from esfusion.config.profile import BUILT_IN, Rerankers
 from esfusion.config.settings import TextRule
 from esfusion.errors import EsfusionError, OverLimit, Unsupported
-from esfusion.request.body import Body, read_object, refuse_repeated_keys
+from esfusion.request.body import Body, read_object, refuse_repeated_keys, with_default_models, with_vectors
 from esfusion.request.boosts import Boosts, is_hybrid, split
-from esfusion.request.hybrid import read_hybrid
 from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import READS_VECTORS, as_list, find, members_in, without_inner_hits
-from esfusion.request.retrievers import Newer, count_legs, fuses, is_ours, read_retriever, read_top_level
+from esfusion.request.retrievers import Newer, count_legs, fuses, is_ours, read_hybrid, read_retriever, read_top_level
 from esfusion.request.search import Compound, Leg, Search, with_legs
 from esfusion.request.text import FreeText, Text, free_texts, without_clicks
 from esfusion.request.validation import invalid
 from esfusion.request.view import merge_url, read_view
-from esfusion.request.wrappers import with_default_models, with_vectors
 from esfusion.wildcards import matches
 from esfusion.wire import PROFILE_HEADER, Json, VectorOf, dumps, loads
 

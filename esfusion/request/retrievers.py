@@ -1,4 +1,4 @@
-"""Elasticsearch's syntax: retrievers, `rank.rrf`, and top-level `query` with `knn`."""
+"""The engines' syntaxes for fusion: Elasticsearch's retrievers, and OpenSearch's `hybrid` query."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from esfusion.config.profile import Rerankers
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.elasticsearch import NORMALIZERS
+from esfusion.request.boosts import Boosts, is_hybrid, split
 from esfusion.request.queries import as_int, as_list, as_number, as_object, clause, malformed
 from esfusion.request.search import Compound, Leg, Node, Shorthand
 from esfusion.request.stages import STAGE_KEYS, names_our_reranker, read_stage
@@ -26,6 +27,7 @@ _KEYS = {
 }
 
 Newer = dict[str, tuple[int, int]]
+_HYBRID_KEYS = ("queries", "pagination_depth", "filter", "boost", "_name")
 
 
 def fuses(retriever: Any) -> bool:
@@ -214,3 +216,47 @@ def expand(node: Compound, semantic: Collection[str], default_fields: Sequence[s
         by_field: list[Node] = [Leg(query, filters=filters, text=Text.of(query)) for query in queries]
         children.append(fusion(by_field, tuple(boosts.values())))
     return replace(fusion(children, None), name=node.name, min_score=node.min_score)
+
+
+class _HybridQuery:
+    """Has `split` take a `hybrid` query for the text."""
+
+    def is_in(self, query: Any) -> bool:
+        return is_hybrid(query)
+
+    def is_repeated_by(self, query: Any) -> bool:
+        return False
+
+    def is_repeated_by_filter(self, query: Any, beside_required_text: bool) -> bool:
+        if is_hybrid(query):
+            raise Unsupported("hybrid", "it cannot be a filter")
+        return False
+
+
+def read_hybrid(query: Any, newer: Newer) -> tuple[Compound, Boosts | None]:
+    """Returns the `hybrid` query with the filters around it in each leg, and the boosts around it."""
+    parts = split(query, _HybridQuery()) if is_hybrid(query) else None
+    if not parts or "hybrid" not in parts.core:
+        raise Unsupported("hybrid", "there can be only one, and the request must rank by it")
+    return _read(parts.core, newer, tuple(parts.restrictions)), parts.boosts
+
+
+def _read(query: Json, newer: Newer, filters: tuple[Any, ...]) -> Compound:
+    kind, spec = clause(query)
+    if not kind:
+        raise malformed("[hybrid] query malformed, it must be an object and the only key of its query")
+    for key in spec:
+        if key not in _HYBRID_KEYS:
+            valid = ", ".join(_HYBRID_KEYS)
+            raise malformed(f"Field is not supported by [hybrid] query: [{key}]; valid fields: {valid}")
+    if as_number(spec.get("boost", 1), "boost") != 1:
+        raise malformed("[hybrid] query does not support [boost]")
+    if not spec.get("queries"):
+        raise malformed("[hybrid] requires 'queries' field with at least one clause")
+    if spec.get("filter"):
+        newer["hybrid.filter"] = (3, 0)
+        filters += tuple(as_list(spec["filter"]))
+    depth = spec.get("pagination_depth")
+    legs = tuple(Leg(as_object(each, "queries"), filters=filters) for each in as_list(spec["queries"]))
+    window = None if depth is None else as_int(depth, "pagination_depth")
+    return Compound("hybrid", legs, window=window, name=str(spec["_name"]) if "_name" in spec else None)

@@ -11,7 +11,7 @@ from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.config.settings import TextRule
 from esfusion.engines import knn
 from esfusion.errors import EsfusionError
-from esfusion.ranking.recording import Documents, Recording
+from esfusion.ranking.fuse import Documents, Recording
 from esfusion.request.body import Body, read_body
 from esfusion.request.search import Compound, Leg, Search
 from esfusion.request.view import read_view
@@ -21,9 +21,8 @@ from esfusion.routing.call import Call, Forwarded, as_reply
 from esfusion.routing.decide import DEGRADED
 from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.pipelines import native_body
-from esfusion.search.plan import run_job
+from esfusion.search.plan import record_job, run_job
 from esfusion.search.query_vectors import QueryVectors
-from esfusion.search.record import record_job
 from esfusion.search.session import Job
 from esfusion.search.trips import make_job
 from esfusion.wire import Json, Plan, Refused, Reply, dumps, loads
@@ -108,8 +107,7 @@ def answered(call: Call, body: Json) -> Plan[Reply]:
     call, raw = replace(call, config=replace(call.config, experiments={})), dumps(body)
     plan = plan_search(call, raw)
     answer = (yield from plan) if plan else call.forward_unread(raw)
-    reply = (yield from search_as_it_is(call, answer)) if isinstance(answer, Forwarded) else answer
-    return replace(reply, body=_decoded(reply.body))
+    return (yield from search_as_it_is(call, answer)) if isinstance(answer, Forwarded) else answer
 
 
 def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:
@@ -117,8 +115,7 @@ def served(call: Call, body: Json, fusion: Any) -> Plan[Json]:
     reply = yield from answered(call, body | {"fusion": fusion})
     if not reply.ok:
         raise Refused(reply)
-    response: Json = reply.body
-    return response
+    return _decoded(reply.body)
 
 
 def shortfall(reply: Reply) -> str | None:

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from esfusion.engines import knn
 from esfusion.engines.documents import BY_ID, DocKey, Naming, any_leg_allows, restrictions
-from esfusion.engines.quirks import Quirk
+from esfusion.engines.identify import Quirk
 from esfusion.errors import EsfusionError
 from esfusion.ranking.fuse import ANOTHER_COPY, Ranked
 from esfusion.request import queries

@@ -17,8 +17,8 @@ from esfusion.ranking import explain
 from esfusion.ranking.fuse import Completed
 from esfusion.request.queries import all_of, fields_in
 from esfusion.search.session import Session, Starved, SubSearch
-from esfusion.vectors.filters import on_columns
 from esfusion.vectors.index import BEAM, MOST_HITS, Entry, VectorIndex, entries_search, entry_of
+from esfusion.vectors.layout import on_columns
 from esfusion.wire import Json, Plan, Refused, Reply, VectorOf
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from esfusion.config.pipeline import Pipeline
 from esfusion.config.settings import TextRule
 from esfusion.engines.dialect import Engine, Version
 from esfusion.engines.documents import BY_ID, BY_ID_ALONE, BY_ID_WITHOUT_SEQUENCE, BY_SEQUENCE, DocKey, Naming
+from esfusion.engines.identify import QUIRKS_OF_FIELD, REFUSES_PREFERENCE, RESULT_WINDOW, Quirk, learn_quirks
 from esfusion.engines.mappings import INDEX_OPTIONS
 from esfusion.engines.memory import LONG, Fact
-from esfusion.engines.quirks import QUIRKS_OF_FIELD, REFUSES_PREFERENCE, RESULT_WINDOW, Quirk, learn_quirks
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.request.search import Search
 from esfusion.request.view import View

@@ -11,8 +11,8 @@ from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.config.settings import TextRule
 from esfusion.engines.documents import Naming
 from esfusion.engines.elasticsearch import Elasticsearch
+from esfusion.engines.identify import Quirk
 from esfusion.engines.opensearch import OpenSearch
-from esfusion.engines.quirks import Quirk
 from esfusion.errors import Unsupported
 from esfusion.fusion.rule import LegRule, leg_rules
 from esfusion.request.parse import check_size, with_boosts_outside

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from esfusion.errors import EsfusionError
-from esfusion.fusion.drift import FEWEST
-from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Probability
+from esfusion.fusion.fitted import FEWEST, FORMAT_VERSION, Fitted, Probability
 from esfusion.pages.plots import Plot, Point, scatter
-from esfusion.ranking.recording import Recording
-from esfusion.relevance.inputs.naming import grade_of
+from esfusion.ranking.fuse import Recording
+from esfusion.relevance.inputs.judgments import grade_of
 from esfusion.tuning.record import Grades, leg_ids, leg_scores, require_relevant_hits
 from esfusion.tuning.study import Choice, Places
 from esfusion.tuning.tune import folds_of

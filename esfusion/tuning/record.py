@@ -1,21 +1,25 @@
-"""Retrieves each query's legs once, and serves the pages that those cannot give."""
+"""Runs the user's searches for a fit: records their legs, serves the pages that those cannot give, and times them."""
 
+import random
+import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from esfusion.clients.cluster import Cluster
 from esfusion.config import Profile
+from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
-from esfusion.ranking.recording import Documents, Recording
+from esfusion.ranking.fuse import Documents, Recording
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.naming import grade_of, readable
+from esfusion.relevance.inputs.judgments import grade_of, readable
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.relevance.serving import Server
@@ -28,6 +32,7 @@ Grades = Sequence[Mapping[str, float]]  # each query's
 Key = tuple[str, str]  # a hit's index and id
 DEPTH = 100
 _KEPT_BEST, _QUANTILES = 200, 81
+_WARM_UP, _TIMED = 5, 25
 
 
 class Recorder:
@@ -37,7 +42,8 @@ class Recorder:
         self.cluster, self.index, self.searches = cluster, index, searches
         self._server = Server(cluster, index, searches)
         self.inherited = cluster.config.inherited_settings(index)
-        self.admits = admitting(self.inherited)
+        # These decide which hits an added leg may bring.
+        self.admits = {key: value for key, value in self.inherited.items() if key in ("floor", "loosen")}
         self.auto = {"profile": "auto", "vector_field": self.inherited.get("vector_field")}  # on the vectors in use
 
     def body(self, query: Query) -> Json:
@@ -49,18 +55,17 @@ class Recorder:
         except Refused as refusal:
             raise EsfusionError(refusal.reply.cause["reason"]) from None
 
-    def hits(self, query: Query, profile: str | Json) -> tuple[list[Key], str | None]:
-        """Returns the hits that a profile serves, and the reason if it leaves the search unfused."""
-        served = self._server.serve(self.body(query) | {"_source": False}, profile)
+    def why_unfused(self, query: Query) -> str | None:
+        served = self._server.serve(self.body(query) | {"_source": False}, self.auto)
         if served.error:
             raise EsfusionError(f"the search for {query.text!r} failed: {served.error}")
-        return [(hit.index_name, hit.id) for hit in served.hits], served.forwarded
+        return served.forwarded
 
     def without_forwarded(self, dataset: Dataset, progress: Progress) -> Dataset:
         """Leaves out the text searches that gain no kNN leg, since no profile changes those."""
         kept, left_out = [], []
         for done, query in enumerate(dataset.queries, start=1):
-            if self.searches.is_text(query) and (why := self.hits(query, self.auto)[1]):
+            if self.searches.is_text(query) and (why := self.why_unfused(query)):
                 left_out.append(f"{query.text!r}, since {why}")
             else:
                 kept.append(query)
@@ -100,11 +105,6 @@ class Recorder:
         return recordings
 
 
-def admitting(settings: Json) -> Json:
-    """Returns those of a profile's settings that decide which hits an added leg may bring."""
-    return {key: settings[key] for key in ("floor", "loosen") if key in settings}
-
-
 def require_relevant_hits(recordings: Sequence[Recording], grades: Grades) -> None:
     relevant = next((readable(name) for each in grades for name, grade in each.items() if grade > 0), None)
     if relevant is None:
@@ -137,3 +137,36 @@ def leg_scores(recordings: Sequence[Recording]) -> dict[str, LegScores]:
         quantiles = np.quantile(scores, shares).tolist()
         found[leg] = LegScores(thinned.tolist(), len(best), float(scores.mean()), deviation, quantiles)
     return dict(sorted(found.items()))
+
+
+class Workload(NamedTuple):
+    depth: int
+    refine: int
+    weighs: bool
+
+    def settings(self) -> Json:
+        if self == workload_of({"profile": "auto"}):  # whose depth depends on the request
+            return {"profile": "auto"}
+        return {"profile": "auto", "depth": self.depth, "refine": self.refine, "weigh": self.weighs}
+
+
+def workload_of(settings: Json) -> Workload:
+    stated = {**BUILT_IN[settings.get("profile", "combsum")].stated, **settings}
+    start = BUILT_IN["auto" if stated.get("weigh") else "combsum"]
+    return Workload(stated.get("depth", start.depth), stated.get("refine", 0), stated.get("weigh", False))
+
+
+def median_times(
+    recorder: Recorder, queries: Sequence[Query], workloads: set[Workload], progress: Progress
+) -> dict[Workload, float]:
+    """Milliseconds, from shuffled searches."""
+    times: dict[Workload, list[float]] = {workload: [] for workload in workloads}
+    rng = random.Random(0)
+    for done in range(1, _WARM_UP + _TIMED + 1):
+        for workload in rng.sample(sorted(workloads), len(workloads)):
+            body = recorder.body(rng.choice(queries)) | {"fusion": recorder.auto | workload.settings()}
+            started = time.perf_counter()
+            recorder.cluster.search(recorder.index, body)
+            times[workload].append(time.perf_counter() - started)
+        progress(done, _WARM_UP + _TIMED)
+    return {workload: statistics.median(each[_WARM_UP:]) * 1000 for workload, each in times.items()}

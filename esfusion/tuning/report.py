@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import yaml
 
-from esfusion.pages.markup import Markup, heading, side_by_side, table, tag
+from esfusion.pages.page import Markup, heading, side_by_side, table, tag
 from esfusion.pages.plots import Estimate, Plot, Point, intervals, scatter
 from esfusion.relevance.verdict import Verdict
 from esfusion.stats.wording import p_in_table
-from esfusion.tuning.latency import Workload, workload_of
+from esfusion.tuning.record import Workload, workload_of
 from esfusion.tuning.study import AUTO, Choice, Study
 from esfusion.tuning.tune import TuningResult
 from esfusion.wire import Json

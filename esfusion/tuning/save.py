@@ -12,11 +12,10 @@ import msgspec
 import yaml
 
 from esfusion.config.file import load_config
-from esfusion.config.fitted_on import fitted_on
 from esfusion.config.settings import KEYS
+from esfusion.config.stored import fitted_on
 from esfusion.errors import EsfusionError
-from esfusion.tuning.derive import Origin, derived_text
-from esfusion.tuning.editing import with_profile
+from esfusion.tuning.config_text import Origin, derived_text, with_profile
 from esfusion.tuning.study import Choice
 from esfusion.tuning.tune import TuningResult
 from esfusion.wire import Json

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from statistics import fmean
-from typing import Any
+from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +17,21 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.adaptive import query_features
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Trees, Weighting
 from esfusion.fusion.learned import Column
-from esfusion.ranking.fuse import words_of
-from esfusion.ranking.recording import Recording
+from esfusion.ranking.fuse import Recording, words_of
 from esfusion.ranking.refine import number_at
-from esfusion.relevance.inputs.naming import grade_of, judged_names
+from esfusion.relevance.inputs.judgments import grade_of, judged_names
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import difference
-from esfusion.tuning.one_weight import FACTORS, Weight, fit_weight
+from esfusion.stats.significance import difference
 from esfusion.tuning.record import DEPTH, Key, leg_ids, leg_scores
 from esfusion.wire import Json, dumps
 
+FACTORS = tuple(2.0**power for power in range(-4, 5))
+_LOGS = np.log(FACTORS)
+_TO_PARABOLA = np.linalg.pinv(np.vander(_LOGS, 3))  # gives its bend, its slope and its height
+
+_FLATTEST = -0.002
+# A prior of this many queries with the usual spread, so that a few which happen to agree do not pass for certainty.
+_QUERIES_ASSUMED = 3
 Places = NDArray[np.intp]  # positions in the study's list of queries
 Scores = NDArray[np.float64]
 
@@ -35,6 +40,43 @@ LEARNED: Json = {"method": "learned", "normalize": "excess", "depth": DEPTH, "re
 # With the auto of a later release these would no longer mean what was measured, so they are spelled out.
 _AUTO_SETTINGS = dict(BUILT_IN["auto"].stated)
 _GRID_FACTORS = (0.0, 0.25, 0.5, 2.0, 4.0)  # on one leg's weight
+
+
+class _Prior(NamedTuple):
+    """What is usual for a coefficient, on the collections in the manual."""
+
+    mean: float
+    between_collections: float  # deviations
+    between_queries: float
+
+
+_SLOPE, _BEND = _Prior(0.0, 0.01, 0.04), _Prior(-0.007, 0.003, 0.015)
+
+
+class Weight(NamedTuple):
+    factor: float  # on the weight that `auto` gives the leg
+    certainty: float  # the chance that the best factor is on this side of 1
+    gain: float  # in nDCG, as expected
+
+
+def fit_weight(scores: NDArray[np.float64]) -> Weight:
+    """Returns the best guess at the factor. `scores` has a row for each query, with its nDCG at each of `FACTORS`.
+
+    Each query's nDCG is taken to be a parabola in the log of the weight. Their mean parabola is shrunk toward one that
+    peaks at `auto`'s own weight, and the more so the fewer the queries are and the more they disagree.
+    """
+    bends, slopes, _ = _TO_PARABOLA @ scores.T
+    slope, bend = _posterior(slopes, _SLOPE), min(_posterior(bends, _BEND).mean, _FLATTEST)
+    peak = float(np.clip(-slope.mean / (2 * bend), _LOGS[0], _LOGS[-1]))
+    return Weight(math.exp(peak), max(slope.cdf(0), 1 - slope.cdf(0)), slope.mean * peak + bend * peak**2)
+
+
+def _posterior(values: NDArray[np.float64], prior: _Prior) -> NormalDist:
+    count = len(values)
+    variance = (values.var() * count + _QUERIES_ASSUMED * prior.between_queries**2) / (count - 1 + _QUERIES_ASSUMED)
+    trust = prior.between_collections**2 / (prior.between_collections**2 + variance / count)
+    mean = prior.mean + trust * (values.mean() - prior.mean)
+    return NormalDist(float(mean), math.sqrt(trust * variance / count))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from esfusion.stats.paired import Difference, difference, interval
+from esfusion.stats.significance import Difference, difference, interval
 from esfusion.tuning.record import Progress, require_relevant_hits
 from esfusion.tuning.study import AUTO, LEARNED, Choice, Places, Scores, Study
 from esfusion.wire import Json

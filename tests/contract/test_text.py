@@ -9,8 +9,7 @@ import pytest
 import esfusion
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import read_config
-from esfusion.corpus.fields import read_fields
-from esfusion.corpus.legs import rank_three_ways
+from esfusion.corpus.fields import rank_three_ways, read_fields
 from tests.embedders import CONFIG, RULE
 from tests.entries import http
 from tests.indices import COLOURS, FIVE, RED, WORDS, buckets, hits, ids, knn, knn_query, match, pipeline, summed, total

@@ -6,8 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from esfusion.local.download import fetch_packages
-from esfusion.local.install import cache_folder
+from esfusion.local.install import cache_folder, fetch_packages
 from tests.engines import unavailable
 
 FOLDER = Path(sys.prefix, "deploy-tools")

@@ -45,6 +45,7 @@ def with_help_index(reader):
 def readme(reader):
     reader.use("elasticsearch")
     reader.ours("docs")
+    reader.follow([next(each for each in examples(PAGES["README.md"]) if "_bulk" in each.text)])
 
 
 def clients(reader):

@@ -10,7 +10,7 @@ import pytest
 import urllib3
 
 import esfusion
-from esfusion.proxy.nodes import wait_after
+from esfusion.proxy.upstream import wait_after
 from tests.clocks import patiently
 from tests.entries import Failed, http
 from tests.indices import ids, match, summed, total

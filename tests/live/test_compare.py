@@ -11,7 +11,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
-from esfusion.relevance.native import NativeSearcher, NoNativeFusion
+from esfusion.relevance.serving import NativeSearcher, NoNativeFusion
 from tests.engines import unavailable
 
 INDEX = "test-compare"

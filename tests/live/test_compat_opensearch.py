@@ -6,7 +6,7 @@ import pytest
 
 from esfusion.cli import main
 from esfusion.fusion import opensearch
-from esfusion.search.compat import sorting
+from esfusion.search.compat import opensearch as sorting
 from tests.entries import http
 from tests.indices import COLOURS, RED, WORDS, hits, hybrid, match, pipeline, point_in_time, random_docs, total
 

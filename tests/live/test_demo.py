@@ -15,8 +15,17 @@ import urllib3
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.errors import EsfusionError
-from esfusion.local.demo import BY_MEANING, EXAMPLES, INDEX, NONSENSE, free_port, open_demo, text_search
-from esfusion.local.demo_corpus import docstrings, judgments
+from esfusion.local.demo import (
+    BY_MEANING,
+    EXAMPLES,
+    INDEX,
+    NONSENSE,
+    docstrings,
+    free_port,
+    judgments,
+    open_demo,
+    text_search,
+)
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import pytest
 
 from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
-from esfusion.corpus.fields import read_fields
-from esfusion.corpus.legs import rank_three_ways
+from esfusion.corpus.fields import rank_three_ways, read_fields
 from esfusion.corpus.load import load
 from esfusion.errors import EsfusionError
 

@@ -140,7 +140,8 @@ def test_the_report_lists_queries_that_go_badly_also_from_sorted_searches(start,
     report = shop.report()
     empty, by_meaning = (report["queries"][name][0] for name in ("no_result", "by_meaning_alone"))
     assert (report["sorted_searches"], empty["query"], by_meaning["query"]) == (8, "renard", "renard")
-    assert empty["searches"]["lexical"] + by_meaning["searches"]["auto"] == (16 if kind == "split" else 24)
+    assert sum(empty["searches"].values()) + by_meaning["searches"]["auto"] == (16 if kind == "split" else 24)
+    assert ("lexical, sorted" in empty["searches"]) == (kind != "split")
 
 
 @pytest.mark.usually_on("opensearch")

@@ -21,9 +21,8 @@ from esfusion.config.file import load_config
 from esfusion.config.settings import read_config
 from esfusion.corpus.staging import delete_index
 from esfusion.fusion.combine import COMBINERS
-from esfusion.fusion.register import _BUILT_IN
-from esfusion.proxy.playground.calls import CALLS
-from esfusion.proxy.playground.routes import is_on
+from esfusion.fusion.lists import _BUILT_IN
+from esfusion.proxy.playground.routes import CALLS, is_on
 from esfusion.proxy.playground.setting import setting_of
 from esfusion.proxy.playground.snippets import commands, steps_to_serve
 from esfusion.routing import Fuser
@@ -342,6 +341,12 @@ def test_the_demo_gets_a_whole_config_and_a_remote_visitor_no_path_or_address(tm
     told = str([commands(call, {}, 5), steps_to_serve(setting_of(call, {"method": "rrf"}), "mine")])
     assert "config.yaml" in told
     assert not re.search(f"inner|{tmp_path}", told)
+
+
+@on_one_engine
+def test_a_method_that_is_tried_keeps_what_the_rule_says_apart_from_the_ranking(serve, index):
+    proxy = serve({"profile": "deduped"}, profiles={"deduped": {"dedup_by": "product"}})
+    assert "dedup_by: product" in str(asked(proxy, index, fusion={"method": "rrf"})["snippets"]["yaml"])
 
 
 def test_every_setting_on_offer_fuses_and_agrees_with_the_legs(proxy, index):

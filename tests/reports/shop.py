@@ -100,7 +100,7 @@ class Shop:
         """Returns what the command prints, or its error."""
         words = [command, data, "--config", config or self.config(), "--index", index or self.both, *options]
         words += ["--template", self.save(".json", template)] if template else []
-        few_timings = patch.multiple("esfusion.tuning.latency", _WARM_UP=0, _TIMED=1)
+        few_timings = patch.multiple("esfusion.tuning.record", _WARM_UP=0, _TIMED=1)
         with few_timings, redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as errors:
             assert main(list(map(str, words))) == status, errors.getvalue()
         self.said = errors.getvalue()

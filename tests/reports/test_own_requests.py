@@ -12,10 +12,9 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.corpus.fields import IndexFields
-from esfusion.ranking.recording import Documents
-from esfusion.relevance.inputs.queries import Query
+from esfusion.ranking.fuse import Documents
+from esfusion.relevance.inputs.queries import Query, fill
 from esfusion.relevance.inputs.searches import Searches
-from esfusion.relevance.inputs.template import fill
 from esfusion.stats.metrics import ndcg
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import Study
@@ -136,7 +135,7 @@ def test_recorded_legs_have_the_cut_off_that_is_served(shop):
         cluster, shop.both, Searches(fields, {"query": FILTERED}, 20, rule=cluster.config.rules[0].text)
     )
     queries = [Query(text, text) for text in FEW[:-1]]
-    assert recorder.hits(queries[-1], "auto") == ([], None)
+    assert recorder.why_unfused(queries[-1]) is None
     study = Study(recorder.record(queries, Documents(), lambda *_: None), [{}] * len(queries))
     serve = recorder.live(queries)
     for settings in ({}, {"floor": "none"}, *study.grid()[::6]):

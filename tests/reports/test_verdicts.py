@@ -1,6 +1,7 @@
 """The verdicts of `compare` and `tune` on a real engine, from people's grades, a judge's and clicks."""
 
 import csv
+import itertools
 import json
 import re
 import threading
@@ -95,7 +96,18 @@ def test_a_reply_that_is_no_grade_is_unjudged_and_is_not_asked_for_again(shop, c
         result = shop.compare(*words, **options)
         assert re.fullmatch(r"No winner: the model left \d+% of the hits unjudged", result["headline"])
     assert (result["profiles"]["lexical"]["Judged@10"] < 1, chat.requests) == (True, [])
+    assert shop.compare(words[-1])["serve"] is None  # the file alone
     assert shop.compare(*words, config=config_with(shop))["profiles"]["lexical"]["Judged@10"] == 1  # another judge
+
+
+def test_a_document_that_the_service_refuses_is_unjudged_and_wrong_settings_are_an_error(shop, chat):
+    words, usual = (shop.save(".txt", NAMES[0]), "--judge", "j", "--grades", shop.save(".csv")), chat.reply
+    chat.reply = lambda query, text: 400
+    assert "check `model`" in shop.run("compare", *words, config=config_with(shop, chat.judge), status=2)
+    calls = itertools.count()
+    chat.reply = lambda *given: 400 if next(calls) == 8 else usual(*given)
+    result = shop.compare(*words, config=config_with(shop, chat.judge))
+    assert ("1 hits are unjudged" in result["verdict"], "status 400" in shop.said) == (True, True)
 
 
 @pytest.mark.parametrize(("theirs", "serve"), [((0, 0, 0, 1, 1, 2), "auto"), ((1, 2, 1, 0, 0, 0), None)])

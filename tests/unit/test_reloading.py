@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from esfusion.errors import EsfusionError
-from esfusion.proxy import reloading
-from esfusion.proxy.reloading import ConfigFile, check_reload
+from esfusion.proxy import server as reloading
+from esfusion.proxy.server import ConfigFile, check_reload
 
 SECTIONS = [
     "upstream: https://node.example:9243\n",

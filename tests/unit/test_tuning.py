@@ -16,15 +16,13 @@ from esfusion.config.experiment import read_experiment
 from esfusion.config.file import load_config
 from esfusion.experiments.log import ArmRun, ExperimentLog, click_record, new_search_id, search_record
 from esfusion.fusion.adaptive import CLASSES, classify, read_classes
-from esfusion.fusion.drift import drift
-from esfusion.fusion.fitted import Fitted, LegScores, interpolated
+from esfusion.fusion.fitted import Fitted, LegScores, drift, interpolated
 from esfusion.fusion.learned import Forest
-from esfusion.ranking.fuse import Ranked
-from esfusion.ranking.recording import Documents, Recording
+from esfusion.ranking.fuse import Documents, Ranked, Recording
 from esfusion.relevance.inputs.clicks import judgments_from
 from esfusion.request.search import Leg, traits_of
 from esfusion.tuning import trees
-from esfusion.tuning.derive import Origin
+from esfusion.tuning.config_text import Origin
 from esfusion.tuning.record import leg_scores
 from esfusion.tuning.save import check_writable, save, serving_advice
 from esfusion.tuning.study import Choice

@@ -4,10 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from esfusion.cli.fitting import add_fit_arguments, default_config_to_out, origin_of, record
 from esfusion.cli.outputs import plot_path
 from esfusion.cli.printing import print_rows, printable, stdout
-from esfusion.cli.queries import prepare, read_data
+from esfusion.cli.queries import add_fit_arguments, default_config_to_out, origin_of, prepare, read_data, record
 from esfusion.errors import needs_extra
 from esfusion.pages.plots import svg_file
 from esfusion.writing import write_atomically
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
-        from esfusion.ranking.recording import Documents
+        from esfusion.ranking.fuse import Documents
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice
 

@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from esfusion.cli.arguments import positive
+from esfusion.cli.connection import positive
 from esfusion.cli.printing import print_comparison, progress_bar, say
 from esfusion.cli.queries import add_judge_arguments, add_query_arguments, graded_by_judge, prepare, read_data
 from esfusion.config import Config
@@ -59,8 +59,7 @@ def _served_by_rule(config: Config, index: str) -> str:
 def run(args: argparse.Namespace) -> int:
     # These load SciPy, which `--help` should not wait for.
     from esfusion.relevance.compare.comparison import compare, fully_graded
-    from esfusion.relevance.compare.page import open_page
-    from esfusion.relevance.compare.runs import run_files
+    from esfusion.relevance.compare.outputs import open_page, run_files
 
     profiles = [name.strip() for name in args.profiles.split(",")] if args.profiles is not None else []
     if len(set(profiles)) < len(profiles):

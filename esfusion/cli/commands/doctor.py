@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from esfusion.cli.printing import printable, stdout
     from esfusion.doctor.examine import examine
     from esfusion.doctor.findings import Finding
-    from esfusion.doctor.request import read_request
+    from esfusion.doctor.searches import read_request
 
     config = with_credentials(with_address(read_config_file(args), args))
     indices = [checks.text(name.strip(), ("--index",)) for name in args.index]

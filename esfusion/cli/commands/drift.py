@@ -3,11 +3,10 @@
 import argparse
 from statistics import median_high
 
-from esfusion.cli.fitting import record
 from esfusion.cli.printing import print_rows, stdout
-from esfusion.cli.queries import add_query_arguments, prepare, read_data
+from esfusion.cli.queries import add_query_arguments, prepare, read_data, record
 from esfusion.errors import EsfusionError
-from esfusion.fusion.drift import FEWEST, drift
+from esfusion.fusion.fitted import FEWEST, drift
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.ranking.recording import Documents
+    from esfusion.ranking.fuse import Documents
     from esfusion.tuning.record import best_scores
 
     cluster, dataset, searches = prepare(args, read_data(args))

@@ -2,8 +2,7 @@
 
 import argparse
 
-from esfusion.cli.arguments import add_index_arguments, positive
-from esfusion.cli.connection import connect, read_config_file
+from esfusion.cli.connection import add_index_arguments, connect, positive, read_config_file
 from esfusion.cli.printing import count_of_documents, printable, progress_bar, say
 from esfusion.cli.stopping import stopping_cleanly
 from esfusion.corpus.documents import VECTOR_FIELD, Columns

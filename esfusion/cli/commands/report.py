@@ -10,10 +10,9 @@ from rich.console import Console
 
 from esfusion.cli.printing import print_rows, print_verdict, printable, stdout
 from esfusion.errors import EsfusionError, choices
-from esfusion.experiments.feedback import event_name
-from esfusion.experiments.ubi import UbiEvent
-from esfusion.relevance.inputs.activity import Activity
-from esfusion.relevance.inputs.ubi import VALUE_FIELD
+from esfusion.experiments.log import event_name
+from esfusion.experiments.visits import UbiEvent
+from esfusion.relevance.inputs.ubi import VALUE_FIELD, Activity
 
 if TYPE_CHECKING:
     from esfusion.experiments.report import ExperimentReport
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Not for --help: these need an extra.
     from esfusion.experiments.report import summarize
-    from esfusion.experiments.report.page import write_report_page
+    from esfusion.experiments.report.views import write_report_page
 
     activity = Activity(args.logs, args.value_field)
     strays = activity.attach(activity.ubi.events)
@@ -88,7 +87,7 @@ def _notes(activity: Activity, strays: Sequence[UbiEvent], args: argparse.Namesp
 
 
 def _print_report(console: Console, report: "ExperimentReport") -> None:
-    from esfusion.experiments.report.tables import details, most_different, reasons, tables, title
+    from esfusion.experiments.report.views import details, most_different, reasons, tables, title
 
     console.out(printable(title(report)), style="bold")
     for _, rows in tables(report):

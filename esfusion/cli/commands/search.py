@@ -2,11 +2,9 @@
 
 import argparse
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index, positive
-from esfusion.cli.connection import connect
+from esfusion.cli.connection import add_field_arguments, add_index_arguments, connect, named_for_index, positive
 from esfusion.cli.printing import print_fused_text, print_rankings
-from esfusion.corpus.fields import read_fields
-from esfusion.corpus.legs import rank_three_ways
+from esfusion.corpus.fields import rank_three_ways, read_fields
 from esfusion.errors import EsfusionError
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from esfusion import checks
 from esfusion.cli.connection import add_connection_arguments, with_address, with_credentials
 from esfusion.config import Config
-from esfusion.config.login import authorization_in
+from esfusion.config.access import authorization_in
 
 log = logging.getLogger("esfusion")
 
@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from esfusion.proxy.playground import routes
-    from esfusion.proxy.reloading import ConfigFile
-    from esfusion.proxy.server import serve
+    from esfusion.proxy.server import ConfigFile, serve
 
     given = {key: value for key in ("host", "port") if (value := getattr(args, key)) is not None}
     file = ConfigFile(args.config) if args.config else None

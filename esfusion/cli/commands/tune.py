@@ -5,18 +5,26 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from esfusion.cli.arguments import positive
-from esfusion.cli.fitting import Recorded, add_fit_arguments, default_config_to_out, origin_of, record
+from esfusion.cli.connection import positive
 from esfusion.cli.outputs import plot_path
 from esfusion.cli.printing import print_rows, print_verdict, printable, progress_bar, stdout
-from esfusion.cli.queries import add_judge_arguments, graded_by_judge, prepare, read_data
+from esfusion.cli.queries import (
+    Recorded,
+    add_fit_arguments,
+    add_judge_arguments,
+    default_config_to_out,
+    graded_by_judge,
+    origin_of,
+    prepare,
+    read_data,
+    record,
+)
 from esfusion.errors import EsfusionError, needs_extra
-from esfusion.pages.markup import bullets
-from esfusion.pages.page import write_page
+from esfusion.pages.page import bullets, write_page
 from esfusion.pages.plots import svg_file
 from esfusion.relevance.compare.arms import Arms
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.naming import judged_names
+from esfusion.relevance.inputs.judgments import judged_names
 from esfusion.stats.metrics import ndcg
 from esfusion.wire import Json
 from esfusion.writing import write_atomically
@@ -37,10 +45,10 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         import numpy as np
 
-        from esfusion.ranking.recording import Documents
+        from esfusion.ranking.fuse import Documents
         from esfusion.relevance.verdict import Contest, decide
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
-        from esfusion.tuning.latency import median_times, workload_of
+        from esfusion.tuning.record import median_times, workload_of
         from esfusion.tuning.report import attempts_table, tuning_page, tuning_plots
         from esfusion.tuning.save import check_writable, chosen, remarks_on, save, serving_advice
         from esfusion.tuning.study import AUTO, LEARNED, Choice, Study

@@ -7,14 +7,12 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from esfusion.cli.arguments import add_field_arguments, add_index_arguments, named_for_index, positive
-from esfusion.cli.connection import connect
+from esfusion.cli.connection import add_field_arguments, add_index_arguments, connect, named_for_index, positive
 from esfusion.cli.printing import printable, progress_bar
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.searches import read_requests
-from esfusion.relevance.native import NoNativeFusion
-from esfusion.relevance.verify.random_requests import gather, random_requests
-from esfusion.relevance.verify.verifier import Verdict, Verifier
+from esfusion.relevance.serving import NoNativeFusion
+from esfusion.relevance.verify import Verdict, Verifier, gather, random_requests
 from esfusion.wire import Json, dumps
 
 _LABELS = {

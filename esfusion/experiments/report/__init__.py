@@ -9,8 +9,7 @@ from esfusion.experiments.report.tally import ExperimentReport, ExperimentTally
 from esfusion.experiments.visits import ODDITIES, Oddities, visits
 
 with needs_extra("compare"):  # these load SciPy
-    from esfusion.experiments.report.interleaving import InterleavingTally
-    from esfusion.experiments.report.shadow import ShadowTally
+    from esfusion.experiments.report.paired import InterleavingTally, ShadowTally
     from esfusion.experiments.report.split import SplitTally
 
 __all__ = ["ExperimentReport", "summarize"]

@@ -17,7 +17,7 @@ _MOST_UNPACKED = 32 * 2**20
 
 def read_upload(folder: Path, name: str, data: bytes) -> Json:
     """Returns the queries and the judgments in a file, which it saves in an empty folder."""
-    from esfusion.relevance.inputs.naming import index_and_id
+    from esfusion.relevance.inputs.judgments import index_and_id
     from esfusion.relevance.inputs.queries import read_queries
 
     # Only the kind of file is taken from the visitor's name for it.

@@ -5,8 +5,8 @@ Each ranking is a profile's answer. So `compare` can repeat the verdict, and a c
 
 import hashlib
 
-from esfusion.config.fitted_on import share_fitted_on
 from esfusion.config.profile import KNN_ALONE
+from esfusion.config.stored import share_fitted_on
 from esfusion.engines.identify import engine_of
 from esfusion.engines.mappings import index_names
 from esfusion.errors import EsfusionError
@@ -24,13 +24,11 @@ TODAY = "lexical"
 def contenders(setting: Setting) -> Plan[dict[str, Setting]]:
     """Returns the rankings by name, today's search first. Of those with the same settings, only the first is kept."""
     call, engine = setting.call, (yield from engine_of(setting.call.facts))
-    usual = read_setting(call, {})
-    kept = {key: value for key, value in usual.profile.not_fitted.items() if key not in ("floor", "rerank")}
     engines = {"method": "rrf"} if engine.has_knn_section else {"method": "combsum", "normalize": "minmax"}
     found = {TODAY: setting_of(call, {"profile": TODAY if call.config.profiles[TODAY].mode == TODAY else "native"})}
     ours: Json = {"auto": {"profile": "auto"}, "vector": KNN_ALONE, "engine fusion": engines | {"floor": "none"}}
-    found |= {name: setting_of(call, each | kept) for name, each in ours.items()}
-    for each in (usual, setting):
+    found |= {name: setting_of(call, each) for name, each in ours.items()}
+    for each in (read_setting(call, {}), setting):
         if each.profile.mode == "own" and all(each.profile.stated != other.profile.stated for other in found.values()):
             found[f"your {each.name}" if each.name in found else each.name] = each
     return found
@@ -63,7 +61,7 @@ def pool(setting: Setting, text: str, top: int) -> Plan[Json]:
 def verdict(rankings: dict[str, Setting], judged: JudgmentsForm) -> Json:
     """Returns the verdict on the graded queries, and the steps that serve its leader."""
     # SciPy is optional, and slow to load.
-    from esfusion.relevance.inputs.source import source_of
+    from esfusion.relevance.inputs.judgments import source_of
     from esfusion.relevance.verdict import Contest, decide
 
     queries, metric = judged.queries, f"nDCG@{judged.top}"

@@ -1,16 +1,23 @@
-"""What a visitor has chosen to try: an index, and a way to fuse its text searches."""
+"""What a visitor may search, which the cluster decides by their credentials, and the setting that they try there."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote
 
 from esfusion import checks
 from esfusion.config import Profile
 from esfusion.config.profile import BUILT_IN
 from esfusion.config.settings import TextRule
+from esfusion.engines.identify import probe_search, reached_an_index
 from esfusion.errors import EsfusionError, SettingError
+from esfusion.fusion.combine import COMBINERS
+from esfusion.fusion.normalize import NEEDS, NORMALIZERS
+from esfusion.routing import Fuser
 from esfusion.routing.call import Call
 from esfusion.routing.plans import Prepared, answered, prepare
-from esfusion.wire import Json, Plan, Reply
+from esfusion.search.index_info import NothingToSearch
+from esfusion.wire import OUR_HEADERS, Json, Plan, Refused, Reply, Request, ask, target_of
 
 # None of these can name a model, a URL or a file.
 _SETTINGS = ("profile", "method", "normalize", "k", "weights", "depth")
@@ -21,15 +28,12 @@ class Setting:
     call: Call  # which `Visitor.admit` has let through
     fusion: Json
     profile: Profile
+    name: str
 
     @property
     def rule(self) -> TextRule:
         assert self.call.text_rule
         return self.call.text_rule
-
-    @property
-    def name(self) -> str:
-        return self.profile.name + (" adjusted" if len(self.fusion) > 1 and "profile" in self.fusion else "")
 
     @property
     def fusing(self) -> "Setting":
@@ -59,7 +63,13 @@ def has_words(text: str) -> bool:
 
 
 def setting_of(call: Call, fusion: Json) -> Setting:
-    return Setting(call, fusion, call.config.profile(fusion, BUILT_IN["auto"]))
+    """Returns a setting with what the rule's profile says apart from the ranking, such as `dedup_by`."""
+    config = call.config
+    profile, inherited = config.profile(fusion, BUILT_IN["auto"]), config.inherited_settings(unquote(call.target))
+    name = profile.name + (" adjusted" if len(fusion) > 1 and "profile" in fusion else "")
+    if profile.mode == "own":
+        fusion = fusion | {key: inherited[key] for key in inherited if key not in (*profile.stated, "floor", "rerank")}
+    return Setting(call, fusion, config.profile(fusion, BUILT_IN["auto"]), name)
 
 
 def read_setting(call: Call, given: Any) -> Setting:
@@ -75,3 +85,50 @@ def read_setting(call: Call, given: Any) -> Setting:
     if (chosen := setting_of(call, fusion)).profile.mode != "own":
         raise SettingError(("fusion", "profile"), f"{chosen.name} has no settings to try, and a column of its own")
     return chosen
+
+
+@dataclass(frozen=True, slots=True)
+class Visitor:
+    fuser: Fuser
+    headers: Mapping[str, str]
+
+    def setup(self) -> Plan[Json]:
+        """Returns the indices and settings to choose from."""
+        config = self.fuser.config
+        patterns = dict.fromkeys(pattern for rule in config.rules for pattern in rule.patterns)
+        offered = [pattern for pattern in patterns if (rule := config.rule_for([pattern])) and rule.adds_a_leg]
+        replies = (yield [_probe(pattern) for pattern in offered]) if offered else []
+        for reply in replies:
+            if reply.status == 401 or reply.status >= 500:
+                # The cluster's own words would quote the rule's pattern.
+                error = EsfusionError(f"it answers {reply.status}", status=reply.status, kind=reply.cause["type"])
+                raise Refused(Reply(reply.status, error.body()))
+        indices = [pattern for pattern, reply in zip(offered, replies, strict=True) if reached_an_index(reply)]
+        if not indices:
+            return {"indices": []}
+        own = [name for name, each in config.profiles.items() if each.mode == "own"]
+        return {
+            "indices": indices,
+            # The built-in profiles that are only a method are listed as methods.
+            "profiles": [name for name in own if name not in COMBINERS],
+            # What must be fitted first comes only with a profile.
+            "methods": [name for name in COMBINERS if name != "learned"],
+            "normalizers": [name for name in NORMALIZERS if name not in NEEDS],
+        }
+
+    def admit(self, index: str) -> Plan[Call]:
+        """Checks that the visitor may search an index, and that a rule makes its text searches hybrid.
+
+        The cluster is asked first, so that not even an error tells a stranger about the config.
+        """
+        if not reached_an_index(reply := (yield from ask(_probe(index)))):
+            raise NothingToSearch(reply)
+        headers = {name: value for name, value in self.headers.items() if not name.startswith(OUR_HEADERS)}
+        call = self.fuser.call(index, headers)
+        if not (call.rule and call.rule.adds_a_leg):
+            raise EsfusionError(f"no rule with an `embedder` and `text_fields` covers the index [{index}]")
+        return call
+
+
+def _probe(index: str) -> Request:
+    return probe_search(target_of(index), {})

@@ -75,8 +75,9 @@ def steps_to_serve(setting: Setting, stem: str) -> list[Step]:
     profiles = {} if name in config.profiles else {name: setting.fusion}
 
     last = [Step(_EXPERIMENT)] if call.experiment else []
-    if wanted.stated.get("floor") == "none":
-        last.append(Step("With `floor: none` every search finds something, even nonsense. Without it, few hits join."))
+    harm = " With its `floor: none`, every search finds something, even nonsense." * (
+        wanted.stated.get("floor") == "none"
+    )
     if name == (rule.profile or "auto"):
         return [Step(f"The rule for {index} already serves {name}, so the config needs no change."), *last]
     if not config.file:
@@ -92,7 +93,7 @@ def steps_to_serve(setting: Setting, stem: str) -> list[Step]:
     edit = f"replace `profile: {rule.profile}` with this" if rule.profile else "add this beside `index:`"
     wider = "" if rule.patterns == (index,) else " It then applies to every index that the rule covers."
     where = f"In rule {config.rules.index(rule) + 1} under `rules:`{'' if profiles else f' in {file}'}"
-    steps.append(Step(f"{where}, {edit}.{wider}", _yaml({"profile": name})))
+    steps.append(Step(f"{where}, {edit}.{wider}{harm}", _yaml({"profile": name})))
     return [*steps, Step("Restart the proxy, or send it SIGHUP."), *last]
 
 

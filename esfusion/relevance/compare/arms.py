@@ -12,8 +12,7 @@ from esfusion.engines.native import NotNative
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import DEPTH, Hit, Searches
-from esfusion.relevance.native import NoNativeFusion
-from esfusion.relevance.serving import Answer, Server
+from esfusion.relevance.serving import Answer, NoNativeFusion, Server
 from esfusion.request.search import Leg, traits_of
 from esfusion.routing.plans import Prepared, reply_of
 from esfusion.wire import Json, Refused

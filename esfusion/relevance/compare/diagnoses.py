@@ -6,8 +6,7 @@ from itertools import chain
 from statistics import median
 
 from esfusion.relevance.compare.arms import Arms
-from esfusion.relevance.inputs.judgments import Judgments
-from esfusion.relevance.inputs.naming import grade_of, index_and_id, judged_names, name_of, readable
+from esfusion.relevance.inputs.judgments import Judgments, grade_of, index_and_id, judged_names, name_of, readable
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.serving import Answer
 

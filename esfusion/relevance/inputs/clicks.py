@@ -8,15 +8,11 @@ from typing import NamedTuple
 
 from esfusion.errors import EsfusionError
 from esfusion.experiments.log import LoggedSearch
-from esfusion.experiments.ubi import UbiEvent
-from esfusion.experiments.visits import shown_on, visits
-from esfusion.relevance.inputs.activity import Activity
+from esfusion.experiments.visits import UbiEvent, shown_on, visits
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.judgments import Judgments, tidy
-from esfusion.relevance.inputs.naming import name_of
+from esfusion.relevance.inputs.judgments import CLICKS, Judgments, name_of, tidy
 from esfusion.relevance.inputs.queries import Query
-from esfusion.relevance.inputs.source import CLICKS
-from esfusion.relevance.inputs.ubi import UbiExport
+from esfusion.relevance.inputs.ubi import Activity, UbiExport
 
 _GRADES = 4
 # Each hit starts with this many unclicked looks, so one click far down the page does not make it the best.

@@ -1,20 +1,23 @@
-"""Judgments from TREC qrels, or from a table such as BEIR's, Quepid's, OpenSearch Workbench's or a spreadsheet."""
+"""Judgments: how they name a document, where they came from, and how they are read from TREC qrels or a table."""
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from esfusion.corpus.documents import read_id, refuse_ids_as_fractions
-from esfusion.corpus.files import bad_line, format_of, open_text, read_text
+from esfusion.corpus.files import bad_line, format_of, open_text, read_json, read_text
 from esfusion.corpus.records import JSON_FILES, TABLES, WORKBOOKS, Record, read_records
 from esfusion.errors import EsfusionError
-from esfusion.relevance.inputs.naming import index_and_id, name_of, readable
-from esfusion.relevance.inputs.source import Source, source_of
-from esfusion.relevance.inputs.template import read_json
+from esfusion.stats.wording import listed
 
+_MOST_UNJUDGED = 0.2  # they count as not relevant, so more would decide the verdict
+_LEAST_AGREEMENT = 0.7  # chance gives 0.5. With two grades that are equally common, this is a kappa of 0.4
+_BETWEEN = "\0"  # which no index has in its name
 Judgments: TypeAlias = dict[str, dict[str, float]]  # query, then document as `naming.py` names it, to grade
 
 
@@ -40,6 +43,97 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.000)")
 _Row: TypeAlias = tuple[int, Any, str, str, Any, Any, str]
 
 
+class Source(NamedTuple):
+    sentences: Sequence[str] = ()
+    doubt: str | None = None  # why they name no winner, as the end of a headline
+
+
+CLICKS = Source(
+    (
+        "The grades come from clicks. A hit that was not shown could get none, so they favour the ranking that was "
+        "served, and any that is fitted to it.",
+        "To find a winner, run an experiment, or have the hits graded.",
+    ),
+    "clicks favour what was shown",
+)
+
+
+def source_of(place: object, grades: Iterable[tuple[float | None, str | None]]) -> Source:
+    """Describes the grades in a file or another place. Each has the model that was asked, and is None if it gave none."""
+    given = Counter(grades)
+    labelled = Counter({key: count for key, count in given.items() if key[1]})
+    if not labelled:
+        return Source([f"The grades come from {place}."])
+    which = "They are" if labelled == given else f"{labelled.total():,} of the {given.total():,} are"
+    models = listed(sorted({str(model) for _, model in labelled}))
+    sentences = [f"The grades come from {place}. {which} model-labelled, by {models}."]
+    if unjudged := sum(count for (grade, _), count in given.items() if grade is None):
+        sentences.append(
+            f"{unjudged:,} hits are unjudged, since the reply was no grade. Delete their rows to ask again."
+        )
+    if unjudged > _MOST_UNJUDGED * given.total():
+        return Source(sentences, f"the model left {unjudged / given.total():.0%} of the hits unjudged")
+    # The ranking with the most hits would win.
+    is_blind = labelled.total() >= 10 and len({grade for grade, _ in given} - {None}) == 1
+    return Source(sentences, "the model gives every hit the same grade" if is_blind else None)
+
+
+def checked(source: Source, pairs: Sequence[tuple[float, float]]) -> Source:
+    """Adds how a model's grades agree with people's. Each pair is one hit's two grades, the people's first.
+
+    Their scales may differ, so what decides is the order: of two hits that people graded differently, how often the
+    model prefers the same one, with a tie as half. If people gave only one grade, it is the share of equal decisions.
+    """
+    if not pairs:
+        return source._replace(sentences=[*source.sentences, "No grades by people overlap them, to check them by."])
+    agreement = sum((theirs > 0) == (ours > 0) for theirs, ours in pairs) / len(pairs)
+    sentence = f"People graded {len(pairs):,} of those hits too. Agreement on which are relevant is {agreement:.0%}"
+    orders = Counter[float]()
+    for (better, many), (worse, more) in permutations(Counter(pairs).items(), 2):
+        if better[0] > worse[0]:
+            orders[0.5 if better[1] == worse[1] else better[1] > worse[1]] += many * more
+    if orders:
+        agreement = sum(credit * count for credit, count in orders.items()) / orders.total()
+        sentence += f", and on which of two is better {agreement:.0%}, where chance gives 50%"
+    few = " So few hits say little, so grade more." if len(pairs) < 50 else ""
+    doubt = "the model's grades agree poorly with people's" if agreement < _LEAST_AGREEMENT else source.doubt
+    return Source([*source.sentences, f"{sentence}.{few}"], doubt)
+
+
+def name_of(index: str | None, id_: str) -> str:
+    return f"{index}{_BETWEEN}{id_}" if index else id_
+
+
+def index_and_id(name: str) -> tuple[str | None, str]:
+    index, found, id_ = name.partition(_BETWEEN)
+    return (index, id_) if found else (None, name)
+
+
+def readable(name: str) -> str:
+    return name.replace(_BETWEEN, "/", 1)
+
+
+def judged_names(ranking: Iterable[Sequence[Any]], grades: Mapping[str, float]) -> list[str]:
+    """Returns the names under which to look up a ranking's grades. Each hit starts with its index and its id.
+
+    A grade that names no index goes to the first hit with its id, so that it counts only once.
+    """
+    names: dict[str, None] = {}
+    for index, id_ in dict.fromkeys((hit[0], hit[1]) for hit in ranking):
+        full = name_of(index, id_)
+        names[full if full in grades or id_ in names else id_] = None
+    return list(names)
+
+
+def given_grade(hit: Sequence[Any], grades: Mapping[str, float]) -> float | None:
+    """Returns the grade of a hit that starts with its index and its id, if it has one."""
+    return grades.get(name_of(hit[0], hit[1]), grades.get(hit[1]))
+
+
+def grade_of(hit: Sequence[Any], grades: Mapping[str, float]) -> float:
+    return given_grade(hit, grades) or 0
+
+
 @dataclass
 class Judged:
     """What a file of judgments holds. A query without an id goes by its text."""
@@ -62,8 +156,8 @@ class Judged:
             raise ValueError(f"{shown!r} has the grades {earlier} and {grade} for the query {query!r}. Keep one")
 
     def source(self, place: object) -> Source:
-        given = ((query, name, grade) for query, grades in self.grades.items() for name, grade in grades.items())
-        return source_of(place, ((grade, self.models.get((query, name))) for query, name, grade in given))
+        given = {(query, name): grade for query, grades in self.grades.items() for name, grade in grades.items()}
+        return source_of(place, ((given.get(key), self.models.get(key)) for key in given.keys() | self.models.keys()))
 
     def _read(self, written: str) -> float:
         if not _GRADE.fullmatch(written):

@@ -1,28 +1,30 @@
-"""Queries from a table, TREC topics, a plain list or a `_rank_eval` request."""
+"""Queries from a table, TREC topics, a plain list or a `_rank_eval` request, and the templates that they fill."""
 
 import csv
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from esfusion.corpus.delimited import delimited_header
 from esfusion.corpus.documents import VECTOR_NAMES, read_id, read_vector
-from esfusion.corpus.files import bad_line, format_of, open_text, read_text
-from esfusion.corpus.header import KnownNames
+from esfusion.corpus.files import bad_line, format_of, open_text, read_json, read_text
 from esfusion.corpus.records import JSON_FILES, WORKBOOKS
-from esfusion.errors import EsfusionError
+from esfusion.corpus.tables import KnownNames, delimited_header
+from esfusion.errors import EsfusionError, choices
 from esfusion.relevance.inputs import judgments
-from esfusion.relevance.inputs.judgments import Judged, column, is_qrels, read_judgments, read_rows, tidy
-from esfusion.relevance.inputs.naming import name_of
-from esfusion.relevance.inputs.template import fill, read_json
+from esfusion.relevance.inputs.judgments import Judged, column, is_qrels, name_of, read_judgments, read_rows, tidy
 from esfusion.request.parse import syntax_of
-from esfusion.wire import Json, loads
+from esfusion.wire import Json, dumps, loads
 
+_PLACE = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
+# These two queries read their text as a language. Nothing escapes < and > there.
+_PARSED = (("query_string", "query"), ("simple_query_string", "query"))
+_OPERATOR = re.compile(r'[-+=&|!(){}\[\]^"~*?:\\/]|\b(?=(?:AND|OR|NOT)\b)')
+_CODE = (("script",), ("script", "source"), ("script", "inline"), ("wrapper", "query"))
 _TEXT = (*judgments.QUERY_TEXT, "text", "title", "keyword")
 _COLUMNS = (*judgments.COLUMNS, *_TEXT, *VECTOR_NAMES)
 _WITHOUT_HEADER = "without a header, each line must be an id, one tab and a query"
@@ -30,6 +32,33 @@ _ADD_HEADER = "Add a header that names the queries' column `query`"
 _NUMBER = re.compile(r"[-+]?\d[\d.,\s]*%?")
 _NUMBER_COLUMN = re.compile(r"^\w*\d[,;|]|[,;|]\d+$")
 _TEXT_QUERIES = ("match", "match_phrase", "multi_match", "combined_fields", "query_string", "simple_query_string")
+
+
+def places(template: Any) -> set[str]:
+    return set(_PLACE.findall(dumps(template).decode()))
+
+
+def fill(template: Any, values: Mapping[str, Any], keys: tuple[str, ...] = ()) -> Any:
+    """Returns a copy with each `{{name}}` replaced. A string that is only a place takes the value's own type."""
+    if isinstance(template, dict):
+        return {key: fill(inner, values, (*keys[-1:], key)) for key, inner in template.items()}
+    if isinstance(template, list):
+        return [fill(inner, values, keys) for inner in template]
+    if not isinstance(template, str):
+        return template
+
+    def value_of(place: re.Match[str]) -> Any:
+        if place[1] not in values:
+            raise EsfusionError(f"the template has no value for {place[0]}; {choices(place[1], values)}")
+        if keys in _CODE or keys[-1:] in _CODE:
+            raise EsfusionError(f"{place[0]} would run as code in [{'.'.join(keys)}]. Pass it in a script's `params`")
+        value = values[place[1]]
+        if keys in _PARSED and isinstance(value, str):
+            return _OPERATOR.sub(r"\\\g<0>", re.sub("[<>]", " ", value))
+        return value
+
+    whole = _PLACE.fullmatch(template)
+    return value_of(whole) if whole else _PLACE.sub(lambda place: str(value_of(place)), template)
 
 
 @dataclass(frozen=True, slots=True)

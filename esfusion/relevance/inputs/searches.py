@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from esfusion.clients.cluster import Cluster
 from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
-from esfusion.corpus.files import json_values, read_text, refuse_decimal_commas
+from esfusion.corpus.files import json_values, read_json, read_text, refuse_decimal_commas
 from esfusion.engines.titles import title_and_text
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.queries import Query
-from esfusion.relevance.inputs.template import fill, places, read_json
+from esfusion.relevance.inputs.queries import Query, fill, places
 from esfusion.request.parse import syntax_of
 from esfusion.wire import Json
 

@@ -1,4 +1,4 @@
-"""Reads exports of the indices `ubi_events` and `ubi_queries`, in the User Behavior Insights (UBI) format."""
+"""Reads what users did: exports in the User Behavior Insights (UBI) format, beside any experiment logs."""
 
 import gzip
 import json
@@ -13,9 +13,8 @@ from typing import Any
 
 from esfusion.corpus.files import bad_line, format_of, json_values, read_text
 from esfusion.corpus.records import TABLES, WORKBOOKS, read_records
-from esfusion.experiments.feedback import event_name
-from esfusion.experiments.log import MAX_VALUE
-from esfusion.experiments.ubi import UbiEvent
+from esfusion.experiments.log import MAX_VALUE, Click, Event, LogReader, Record, event_name
+from esfusion.experiments.visits import UbiEvent, attach
 from esfusion.relevance.inputs.judgments import tidy
 from esfusion.wire import Json
 
@@ -159,3 +158,22 @@ def _unwrapped(value: Any) -> Iterator[Json]:
             yield from _unwrapped(item)
     elif isinstance(value, dict) and not value.keys() <= {"index", "create"}:  # a _bulk action says nothing
         yield value.get("_source") or value.get("fields") or value
+
+
+class Activity:
+    """Streams the logs' records, and then the UBI events that have been attached, as often as it is iterated."""
+
+    def __init__(self, paths: Sequence[Path], value_field: str = VALUE_FIELD) -> None:
+        exports = [path for path in paths if is_ubi(path)]
+        self.logs = LogReader(path for path in paths if path not in exports)
+        self.ubi = read_ubi(exports, value_field)
+        self._attached: list[Click | Event] = []
+
+    def attach(self, events: Sequence[UbiEvent]) -> list[UbiEvent]:
+        """Adds some UBI events to the searches that they followed, and returns those that followed none."""
+        self._attached, strays = attach(events, self.logs) if events else ([], [])
+        return strays
+
+    def __iter__(self) -> Iterator[Record]:
+        yield from self.logs
+        yield from self._attached

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from esfusion.engines.documents import DocKey, any_leg_allows
+from esfusion.engines.identify import REFUSES_PREFERENCE
 from esfusion.engines.mappings import index_names, indices_in_pit
 from esfusion.engines.memory import LONG, Fact
-from esfusion.engines.quirks import REFUSES_PREFERENCE
 from esfusion.errors import EsfusionError, Unsupported
 from esfusion.fusion.opensearch import Candidate, Pools
 from esfusion.request.queries import flag

@@ -4,7 +4,7 @@ import pytest
 from elastic_transport.client_utils import parse_cloud_id
 
 from esfusion.cli import main
-from esfusion.config.login import cloud_url_in
+from esfusion.config.access import cloud_url_in
 from esfusion.errors import EsfusionError
 
 

@@ -9,7 +9,7 @@ from esfusion.config.limits import Limits, Timeouts
 from esfusion.config.profile import SETTINGS
 from esfusion.config.settings import _OF_VECTOR_INDEX, _TEXT_KEYS, KEYS, Config, read_config
 from esfusion.fusion import combine, normalize
-from esfusion.fusion.register import _BUILT_IN
+from esfusion.fusion.lists import _BUILT_IN
 
 DOCS = Path(__file__).parents[3] / "docs"
 ROWS = re.findall(r"^\| `([\w.]+)` \| ?(.*?) ?\|", (DOCS / "configuration.md").read_text(), re.MULTILINE)

@@ -7,8 +7,7 @@ from scipy import stats
 
 from benchmarks.experiments import SALES, sales_differences
 from esfusion.cli import main
-from esfusion.experiments.feedback import read_feedback
-from esfusion.experiments.log import ArmRun
+from esfusion.experiments.log import ArmRun, read_feedback
 from tests.unit.experiments.records import (
     drafted,
     experiment,

@@ -8,7 +8,6 @@ import pytest
 
 from esfusion.config.experiment import read_experiment
 from esfusion.errors import EsfusionError
-from esfusion.experiments.feedback import read_feedback
 from esfusion.experiments.log import (
     ArmRun,
     ExperimentLog,
@@ -16,6 +15,7 @@ from esfusion.experiments.log import (
     click_record,
     experiment_of,
     new_search_id,
+    read_feedback,
     search_record,
 )
 

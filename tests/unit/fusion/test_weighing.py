@@ -11,7 +11,7 @@ from esfusion.ranking.fuse import Ranked, fuse, head_of, screen
 from esfusion.ranking.refine import Evidence, refine
 from esfusion.request.search import Leg, traits_of
 from esfusion.request.text import Text
-from esfusion.tuning.one_weight import FACTORS, fit_weight
+from esfusion.tuning.study import FACTORS, fit_weight
 
 AUTO, DOCUMENTS, DIMENSIONS, SEEDS = BUILT_IN["auto"], 500, 64, range(20)
 

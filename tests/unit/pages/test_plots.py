@@ -4,8 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from esfusion.errors import EsfusionError
-from esfusion.pages.markup import table, tag
-from esfusion.pages.page import write_page
+from esfusion.pages.page import table, tag, write_page
 from esfusion.pages.plots import Estimate, Point, intervals, scatter, svg_file
 
 HOSTILE = '</svg><b a="1">&'

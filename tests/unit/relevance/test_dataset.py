@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from esfusion.corpus.files import read_json
 from esfusion.errors import EsfusionError
 from esfusion.relevance.inputs.clicks import judgments_from
 from esfusion.relevance.inputs.dataset import read_dataset
-from esfusion.relevance.inputs.naming import grade_of
-from esfusion.relevance.inputs.template import fill, read_json
+from esfusion.relevance.inputs.judgments import grade_of
+from esfusion.relevance.inputs.queries import fill
 
 RATINGS = [{"_id": "007", "rating": 2}]
 MATCH = {"query": {"bool": {"filter": {"match": {"team": "x"}}, "must": {"match": {"text": {"query": "red fox"}}}}}}

@@ -4,7 +4,7 @@ import ir_measures
 import pytest
 
 from esfusion.relevance.compare.comparison import Result
-from esfusion.relevance.compare.runs import run_files, trec_id
+from esfusion.relevance.compare.outputs import run_files, trec_id
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Hit
 from esfusion.relevance.serving import Answer

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from esfusion.config.fitted_on import fitted_on, share_fitted_on
-from esfusion.relevance.inputs.source import CLICKS, Source, checked, source_of
+from esfusion.config.stored import fitted_on, share_fitted_on
+from esfusion.relevance.inputs.judgments import CLICKS, Source, checked, source_of
 from esfusion.relevance.verdict import Contest, decide
 
 FILE = Source(["The grades come from j.csv."])

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from esfusion.stats.metrics import ndcg
-from esfusion.stats.paired import corrected, difference
+from esfusion.stats.significance import corrected, difference
 
 
 def against(baseline, rankers):

@@ -226,4 +226,5 @@ export function show() {
   const firstWithoutGrades = queries().findIndex((query) => !judgments.of(asked.index, query).length);
   open(state.has("at") ? place() : Math.max(0, firstWithoutGrades));
   draw();
+  if (!queries().length && asked.index) $("list").focus();
 }

@@ -1,1 +1,0 @@
-"""`esfusion verify`: checks the `compat` profile against the cluster's own fusion."""
