@@ -13,7 +13,7 @@ from esfusion.corpus.fields import read_fields
 from esfusion.corpus.load import load
 from esfusion.corpus.staging import delete_index
 from esfusion.local.engine import run_engine
-from esfusion.ranking.fuse import Documents
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.tuning.record import Recorder
 from esfusion.tuning.study import AUTO, Choice, Study

@@ -27,7 +27,7 @@ from esfusion.corpus.staging import delete_index
 from esfusion.fusion import weighing
 from esfusion.fusion.weighing import Votes
 from esfusion.local.engine import run_engine
-from esfusion.ranking.fuse import Documents
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.judgments import grade_of
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.tuning.record import Recorder

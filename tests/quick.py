@@ -32,7 +32,7 @@ def _skip_on_reaching_for_something_slow(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if pytestconfig.getoption("--quick"):
             _guard_engines(patch)
-            patch.setattr("esfusion.models.files.ModelFiles.__init__", _skipper("a model"))
+            patch.setattr("esfusion.models.network.ModelFiles.__init__", _skipper("a model"))
             patch.setattr("playwright.sync_api.PlaywrightContextManager.__enter__", _skipper("a browser"))
         yield
 

@@ -1,6 +1,7 @@
-"""What the commands print. Text from documents is never read as markup or terminal codes."""
+"""What the commands print, also when they stop. Text from documents is never read as markup or terminal codes."""
 
 import io
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -148,3 +149,17 @@ def _print_columns(console: Console, profile: str, columns: list[tuple[int, list
         table.add_row(str(rank), *row)
     console.width = GUTTERS + sum(width for width, _ in columns)
     console.print(table)
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """Treats SIGTERM as Ctrl-C, so that clean-up runs. An error's notes, on what is left behind, are printed."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except BaseException as error:
+        for note in getattr(error, "__notes__", ()):
+            say(note)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

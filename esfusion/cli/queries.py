@@ -16,7 +16,7 @@ from esfusion.config.settings import TextRule
 from esfusion.corpus.fields import IndexFields
 from esfusion.engines.titles import loaded_title
 from esfusion.errors import EsfusionError
-from esfusion.ranking.fuse import Documents, Recording
+from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.dataset import Dataset, for_searched_indices, read_dataset
 from esfusion.relevance.inputs.queries import Query, places
 from esfusion.relevance.inputs.searches import Searches, embedder_for, fields_for, needs_vectors, read_template
@@ -57,7 +57,7 @@ def read_data(args: argparse.Namespace, preferred_split: str | None = None) -> D
             "--judge and --grades go together. To use a file of grades as it is, give it as --judgments"
         )
     if args.clicks:
-        from esfusion.relevance.inputs.clicks import judgments_from
+        from esfusion.relevance.inputs.activity import judgments_from
 
         if args.judgments or args.split or judge:
             raise EsfusionError("--clicks takes its judgments from the logs, and no --judgments, --split or --judge")

@@ -7,8 +7,8 @@ from esfusion.config.pipeline import Pipeline, read_pipeline
 from esfusion.engines import knn
 from esfusion.errors import EsfusionError
 from esfusion.request.queries import VECTOR_QUERIES, as_int, clause, find, is_elastic
+from esfusion.request.retrievers import validate
 from esfusion.request.search import Compound, Diversity, Leg, Node, Pins, Reranking, Search
-from esfusion.request.validation import validate
 from esfusion.wire import Json
 
 # Elasticsearch's normalizers, and OpenSearch's like them.

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from esfusion.errors import EsfusionError, needs_extra
-from esfusion.local.recipes import Archive
+from esfusion.local.install import Archive
 
 with needs_extra("engine"):
     import rattler

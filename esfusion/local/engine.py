@@ -20,8 +20,7 @@ import urllib3
 
 from esfusion.errors import EsfusionError, choices
 from esfusion.local import supervisor
-from esfusion.local.install import install
-from esfusion.local.recipes import ENGINES, Distribution
+from esfusion.local.install import ENGINES, Distribution, install
 
 __all__ = ["ENGINES", "EngineProcess", "run_engine", "start_engine"]
 

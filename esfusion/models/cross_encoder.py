@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from esfusion.config.models import RerankerSpec
 from esfusion.models.base import TimeLeft
-from esfusion.models.files import CHARACTERS_PER_TOKEN, ModelFiles, loading
-from esfusion.models.network import SAMPLES, Network, on_all_cores
+from esfusion.models.network import CHARACTERS_PER_TOKEN, SAMPLES, ModelFiles, Network, loading, on_all_cores
 
 # Also for a model that takes more, because one text's run cannot be stopped at a deadline.
 MAX_TOKENS = 512

@@ -7,8 +7,7 @@ from typing import Any
 from esfusion.config.models import MOST_TOKENS, EmbedderSpec
 from esfusion.errors import needs_extra
 from esfusion.models.base import TimeLeft
-from esfusion.models.files import CHARACTERS_PER_TOKEN, CHECKPOINT, ModelFiles, loading
-from esfusion.models.network import Network, on_all_cores
+from esfusion.models.network import CHARACTERS_PER_TOKEN, CHECKPOINT, ModelFiles, Network, loading, on_all_cores
 
 with needs_extra("embed"):
     import numpy as np

@@ -15,10 +15,18 @@ from esfusion.request.body import Body, read_object, refuse_repeated_keys, with_
 from esfusion.request.boosts import Boosts, is_hybrid, split
 from esfusion.request.pinned import without_pinned
 from esfusion.request.queries import READS_VECTORS, as_list, find, members_in, without_inner_hits
-from esfusion.request.retrievers import Newer, count_legs, fuses, is_ours, read_hybrid, read_retriever, read_top_level
+from esfusion.request.retrievers import (
+    Newer,
+    count_legs,
+    fuses,
+    invalid,
+    is_ours,
+    read_hybrid,
+    read_retriever,
+    read_top_level,
+)
 from esfusion.request.search import Compound, Leg, Search, with_legs
 from esfusion.request.text import FreeText, Text, free_texts, without_clicks
-from esfusion.request.validation import invalid
 from esfusion.request.view import merge_url, read_view
 from esfusion.wildcards import matches
 from esfusion.wire import PROFILE_HEADER, Json, VectorOf, dumps, loads

@@ -11,7 +11,7 @@ from esfusion.config.profile import BUILT_IN, read_profile
 from esfusion.config.settings import TextRule
 from esfusion.engines import knn
 from esfusion.errors import EsfusionError
-from esfusion.ranking.fuse import Documents, Recording
+from esfusion.ranking.recording import Documents, Recording
 from esfusion.request.body import Body, read_body
 from esfusion.request.search import Compound, Leg, Search
 from esfusion.request.view import read_view
@@ -21,8 +21,9 @@ from esfusion.routing.call import Call, Forwarded, as_reply
 from esfusion.routing.decide import DEGRADED
 from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.pipelines import native_body
-from esfusion.search.plan import record_job, run_job
+from esfusion.search.plan import run_job
 from esfusion.search.query_vectors import QueryVectors
+from esfusion.search.record import record_job
 from esfusion.search.session import Job
 from esfusion.search.trips import make_job
 from esfusion.wire import Json, Plan, Refused, Reply, dumps, loads

@@ -26,7 +26,7 @@ def passages_in(
     session: Session, hits: Sequence[Json], most: int, may_show: Callable[[str], bool] = lambda field: True
 ) -> Plan[list[tuple[str, list[Json]]]]:
     """Returns the title of each of these whole documents, and its passages that answer the search best."""
-    from esfusion.vectors.passages import best_passages, cut_of  # which load NumPy
+    from esfusion.vectors.best_passages import best_passages, cut_of  # which load NumPy
 
     search, rule, cuts = session.job.search, session.job.text_rule, []
     assert rule

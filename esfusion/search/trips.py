@@ -16,10 +16,9 @@ from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import Unsupported
 from esfusion.fusion.rule import LegRule, leg_rules
 from esfusion.request.parse import check_size, with_boosts_outside
-from esfusion.request.retrievers import expand
+from esfusion.request.retrievers import check_version, expand, validate
 from esfusion.request.search import Compound, LegTraits, Pins, Search, nodes, traits_of, with_legs
 from esfusion.request.stages import with_pins_outermost
-from esfusion.request.validation import check_version, validate
 from esfusion.request.view import CONTEXT
 from esfusion.search.index_info import IndexInfo, only_in_vector_index
 from esfusion.search.legs import LegSpec, marking, prepare_leg, with_counting

@@ -12,7 +12,7 @@ from scipy.optimize import isotonic_regression
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import FEWEST, FORMAT_VERSION, Fitted, Probability
 from esfusion.pages.plots import Plot, Point, scatter
-from esfusion.ranking.fuse import Recording
+from esfusion.ranking.recording import Recording
 from esfusion.relevance.inputs.judgments import grade_of
 from esfusion.tuning.record import Grades, leg_ids, leg_scores, require_relevant_hits
 from esfusion.tuning.study import Choice, Places

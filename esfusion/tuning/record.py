@@ -17,7 +17,7 @@ from esfusion.config.profile import BUILT_IN
 from esfusion.errors import EsfusionError
 from esfusion.fusion.fitted import LegScores
 from esfusion.fusion.normalize import REACH
-from esfusion.ranking.fuse import Documents, Recording
+from esfusion.ranking.recording import Documents, Recording
 from esfusion.relevance.inputs.dataset import Dataset
 from esfusion.relevance.inputs.judgments import grade_of, readable
 from esfusion.relevance.inputs.queries import Query

@@ -17,7 +17,8 @@ from esfusion.errors import EsfusionError
 from esfusion.fusion.adaptive import query_features
 from esfusion.fusion.fitted import FORMAT_VERSION, Fitted, Trees, Weighting
 from esfusion.fusion.learned import Column
-from esfusion.ranking.fuse import Recording, words_of
+from esfusion.ranking.fuse import words_of
+from esfusion.ranking.recording import Recording
 from esfusion.ranking.refine import number_at
 from esfusion.relevance.inputs.judgments import grade_of, judged_names
 from esfusion.stats.metrics import ndcg

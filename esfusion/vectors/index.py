@@ -1,4 +1,4 @@
-"""The index in which esfusion keeps the vectors that it makes, and how it is read. docs/internals/vector-index.md has its format.
+"""The index that holds esfusion's own vectors, and how it is read. docs/internals/vector-index.md has its format.
 
 An entry says that a document with some id once had some text. It never says that such a document exists, or who may
 see it. Only the application's index does, so nothing that is read here may reach a caller before it is checked there.

@@ -1,6 +1,6 @@
 """What a vector is made from, and the hashes that record this.
 
-They are stored in vector indices and in users' documents, so every later release must read them. See docs/internals/vector-index.md.
+They are stored in vector indices and in users' documents, so every later release must read them.
 If anything here changes what a digest is made of, every user pays for embedding their documents again.
 """
 

@@ -3,7 +3,7 @@ from base64 import b64decode
 
 import pytest
 
-from esfusion.local.recipes import ENGINES
+from esfusion.local.install import ENGINES
 from tests.deploy.files import DEPLOY, DOCKERFILE, compose, planted
 from tests.deploy.tools import Refused, run
 from tests.tap import tapping

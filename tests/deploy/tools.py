@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from esfusion.local.install import cache_folder, fetch_packages
+from esfusion.local.download import fetch_packages
+from esfusion.local.install import cache_folder
 from tests.engines import unavailable
 
 FOLDER = Path(sys.prefix, "deploy-tools")

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from benchmarks.experiments import traffic
 from esfusion.cli import main
-from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.activity import judgments_from
 from tests.clocks import patiently
 from tests.embedders import CONFIG, RULE
 from tests.entries import Failed, http

@@ -15,7 +15,7 @@ from esfusion.cli import main
 from esfusion.clients.cluster import Cluster
 from esfusion.config.file import load_config
 from esfusion.corpus.fields import read_fields
-from esfusion.ranking.fuse import Documents
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Searches

@@ -12,7 +12,7 @@ from esfusion.clients.cluster import Cluster
 from esfusion.config import Config
 from esfusion.config.profile import BUILT_IN
 from esfusion.corpus.fields import IndexFields
-from esfusion.ranking.fuse import Documents
+from esfusion.ranking.recording import Documents
 from esfusion.relevance.inputs.queries import Query, fill
 from esfusion.relevance.inputs.searches import Searches
 from esfusion.stats.metrics import ndcg

@@ -18,8 +18,9 @@ from esfusion.experiments.log import ArmRun, ExperimentLog, click_record, new_se
 from esfusion.fusion.adaptive import CLASSES, classify, read_classes
 from esfusion.fusion.fitted import Fitted, LegScores, drift, interpolated
 from esfusion.fusion.learned import Forest
-from esfusion.ranking.fuse import Documents, Ranked, Recording
-from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.ranking.fuse import Ranked
+from esfusion.ranking.recording import Documents, Recording
+from esfusion.relevance.inputs.activity import judgments_from
 from esfusion.request.search import Leg, traits_of
 from esfusion.tuning import trees
 from esfusion.tuning.config_text import Origin

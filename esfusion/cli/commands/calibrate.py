@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
-        from esfusion.ranking.fuse import Documents
+        from esfusion.ranking.recording import Documents
         from esfusion.tuning.calibrate import calibrate
         from esfusion.tuning.save import check_writable, remarks_on, save, serving_advice
 

@@ -14,8 +14,7 @@ from urllib.parse import urlencode
 import yaml
 
 from esfusion.cli.connection import add_connection_arguments, connect, names_a_cluster
-from esfusion.cli.printing import print_comparison, print_rankings, printable, progress_bar, stdout
-from esfusion.cli.stopping import stopping_cleanly
+from esfusion.cli.printing import print_comparison, print_rankings, printable, progress_bar, stdout, stopping_cleanly
 from esfusion.local import demo as sample
 from esfusion.local.demo import EXAMPLES, INDEX, MODEL, PROFILE, Demo, open_demo, text_search
 from esfusion.wire import Json

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from esfusion.ranking.fuse import Documents
+    from esfusion.ranking.recording import Documents
     from esfusion.tuning.record import best_scores
 
     cluster, dataset, searches = prepare(args, read_data(args))

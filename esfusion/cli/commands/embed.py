@@ -5,8 +5,7 @@ import math
 import re
 
 from esfusion.cli.connection import add_connection_arguments, connect
-from esfusion.cli.printing import count_of_documents, progress_bar, say
-from esfusion.cli.stopping import stopping_cleanly
+from esfusion.cli.printing import count_of_documents, progress_bar, say, stopping_cleanly
 from esfusion.corpus.backfill import Backfill, Options, Tally
 from esfusion.errors import EsfusionError
 

@@ -3,8 +3,7 @@
 import argparse
 
 from esfusion.cli.connection import add_index_arguments, connect, positive, read_config_file
-from esfusion.cli.printing import count_of_documents, printable, progress_bar, say
-from esfusion.cli.stopping import stopping_cleanly
+from esfusion.cli.printing import count_of_documents, printable, progress_bar, say, stopping_cleanly
 from esfusion.corpus.documents import VECTOR_FIELD, Columns
 from esfusion.corpus.load import load
 from esfusion.errors import EsfusionError

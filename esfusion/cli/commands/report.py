@@ -12,7 +12,7 @@ from esfusion.cli.printing import print_rows, print_verdict, printable, stdout
 from esfusion.errors import EsfusionError, choices
 from esfusion.experiments.log import event_name
 from esfusion.experiments.visits import UbiEvent
-from esfusion.relevance.inputs.ubi import VALUE_FIELD, Activity
+from esfusion.relevance.inputs.activity import VALUE_FIELD, Activity
 
 if TYPE_CHECKING:
     from esfusion.experiments.report import ExperimentReport

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("tune"):
         import numpy as np
 
-        from esfusion.ranking.fuse import Documents
+        from esfusion.ranking.recording import Documents
         from esfusion.relevance.verdict import Contest, decide
         from esfusion.tuning import trees  # noqa: F401  so that a missing package shows before the slow work
         from esfusion.tuning.record import median_times, workload_of

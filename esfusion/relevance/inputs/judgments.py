@@ -59,7 +59,7 @@ CLICKS = Source(
 
 
 def source_of(place: object, grades: Iterable[tuple[float | None, str | None]]) -> Source:
-    """Describes the grades in a file or another place. Each has the model that was asked, and is None if it gave none."""
+    """Describes the grades in some place. Each comes with the model that was asked, and is None if that gave none."""
     given = Counter(grades)
     labelled = Counter({key: count for key, count in given.items() if key[1]})
     if not labelled:

@@ -11,7 +11,7 @@ from benchmarks.experiments import traffic, winners
 from esfusion.cli import main
 from esfusion.experiments.log import ArmRun, ExperimentLog, click_record
 from esfusion.experiments.report import summarize
-from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.activity import judgments_from
 from esfusion.relevance.inputs.judgments import name_of
 from tests.unit.experiments.records import (
     drafted,

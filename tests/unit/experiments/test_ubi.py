@@ -11,7 +11,7 @@ import pytest
 
 from esfusion.cli import main
 from esfusion.errors import EsfusionError
-from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.activity import judgments_from
 from tests.unit.experiments.records import split, write_log
 
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)

@@ -11,8 +11,7 @@ from jgo.maven import PythonResolver
 
 from esfusion.errors import EsfusionError, MissingExtra
 from esfusion.local import download
-from esfusion.local.install import install
-from esfusion.local.recipes import Archive, Distribution
+from esfusion.local.install import Archive, Distribution, install
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError
 from esfusion.models.embedder import Embedder
-from esfusion.models.files import ModelFiles
+from esfusion.models.network import ModelFiles
 
 CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -18,7 +18,7 @@ from esfusion.config.models import EmbedderSpec
 from esfusion.errors import EsfusionError
 from esfusion.models import network
 from esfusion.models.embedder import Embedder
-from esfusion.models.files import ModelFiles
+from esfusion.models.network import ModelFiles
 
 rng = np.random.default_rng(0)
 WORDS, PLACES, MIX, DENSE = (rng.normal(size=(rows, 16)).astype(np.float32) for rows in (30522, 600, 16, 16))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from esfusion.corpus.files import read_json
 from esfusion.errors import EsfusionError
-from esfusion.relevance.inputs.clicks import judgments_from
+from esfusion.relevance.inputs.activity import judgments_from
 from esfusion.relevance.inputs.dataset import read_dataset
 from esfusion.relevance.inputs.judgments import grade_of
 from esfusion.relevance.inputs.queries import fill

@@ -4,7 +4,7 @@ import pytest
 
 from esfusion import EsfusionError
 from esfusion.request.parse import read_search, syntax_of
-from esfusion.request.validation import check_version, validate
+from esfusion.request.retrievers import check_version, validate
 from tests.indices import knn, match, rrf, summed
 
 STANDARD = {"standard": {"query": match()}}
