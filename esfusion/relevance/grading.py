@@ -13,19 +13,9 @@ from esfusion.corpus.files import read_text
 from esfusion.corpus.tables import KnownNames, Row, delimited_rows
 from esfusion.errors import EsfusionError
 from esfusion.models.judge import Judge
-from esfusion.relevance.inputs import judgments as columns
+from esfusion.relevance.inputs import judgments
 from esfusion.relevance.inputs.dataset import Dataset
-from esfusion.relevance.inputs.judgments import (
-    COLUMNS,
-    MODEL,
-    Judged,
-    checked,
-    column,
-    given_grade,
-    index_and_id,
-    name_of,
-    read_judgments,
-)
+from esfusion.relevance.inputs.judgments import COLUMNS, MODEL, Judged, checked, given_grade, index_and_id, name_of
 from esfusion.relevance.inputs.queries import Query
 from esfusion.relevance.inputs.searches import Hit
 from esfusion.wire import dumps
@@ -34,12 +24,12 @@ from esfusion.writing import write_atomically
 _SEPARATORS = {".jsonl": "", ".ndjson": "", ".csv": ",", ".tsv": "\t"}
 # The name under which each value is written, and those that an existing table may have for it.
 _VALUES = {
-    "query": columns.QUERY_TEXT,
-    "index": columns.INDEX,
-    "doc_id": columns.DOCUMENT + columns.ANY_ID,
-    "rating": columns.GRADE,
+    "query": judgments.QUERY_TEXT,
+    "index": judgments.INDEX,
+    "doc_id": judgments.DOCUMENT + judgments.ANY_ID,
+    "rating": judgments.GRADE,
     MODEL: (MODEL,),
-    "query_id": columns.QUERY_ID,
+    "query_id": judgments.QUERY_ID,
 }
 _AT_ONCE = 4  # calls to a service
 
@@ -49,15 +39,13 @@ Call = tuple[Query, dict[str, str]]  # with the text of each document, by its na
 class GradesFile:
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() not in _SEPARATORS:
-            raise EsfusionError(
-                f"{path}: name the file of grades .csv, .tsv or .jsonl, so that a row can name its model"
-            )
+            raise EsfusionError(f"{path}: name the grades' file .csv, .tsv or .jsonl, whose rows can name a model")
         self.path, self._separator = path, _SEPARATORS[path.suffix.lower()]
         self._columns: list[str] = []  # the value in each of a table's columns, if it is one of ours
         self._ids: dict[str, str] = {}  # by the queries' text
 
     def read(self) -> Judged:
-        judged = read_judgments(self.path) if self._text().strip() else Judged()
+        judged = judgments.read_judgments(self.path) if self._text().strip() else Judged()
         self._ids = {text: id_ for id_, text in judged.texts.items()}
         return judged
 
@@ -65,18 +53,16 @@ class GradesFile:
         """Returns the name under which the file, as it was last read, has a query's grades."""
         return self._ids.get(query.text, query.id)
 
-    def make_ready(self, names: Sequence[str]) -> None:
+    def make_ready(self, documents: Sequence[str]) -> None:
         """Writes the file again as UTF-8 that ends with a whole line. A table gains the columns that it lacks."""
         text, known = self._text(), KnownNames(COLUMNS)
         text += "\n" if text and not text.endswith("\n") else ""
         if self._separator:
-            if spaced := [id_ for _, id_ in map(index_and_id, names) if id_ != id_.strip()]:
-                raise EsfusionError(
-                    f"a table would not keep the id {spaced[0]!r} as it is. Give --grades a .jsonl file"
-                )
+            if spaced := [id_ for _, id_ in map(index_and_id, documents) if id_ != id_.strip()]:
+                raise EsfusionError(f"a table would not keep the id {spaced[0]!r}. Give --grades a .jsonl file")
             header, *rows = list(delimited_rows(self.path, known)) if text.strip() else [Row(1, [], self._separator)]
             names = [known.find(cell) or "" for cell in header.cells[: header.width]]
-            ours = {column(dict.fromkeys(names), usual): value for value, usual in _VALUES.items()}
+            ours = {judgments.column(dict.fromkeys(names), usual): value for value, usual in _VALUES.items()}
             self._separator, self._columns = header.separator, [ours.get(name, "") for name in names]
             if lacking := [value for value in _VALUES if value not in (*self._columns, "query_id")]:
                 table = [[*header.cells[: header.width], *lacking]]

@@ -10,7 +10,6 @@ from typing import Any
 from esfusion.clients.cluster import Cluster, index_path
 from esfusion.corpus.fields import IndexFields, read_fields, strings_at
 from esfusion.engines.dialect import Engine
-from esfusion.engines.opensearch import OpenSearch
 from esfusion.errors import EsfusionError
 from esfusion.fusion.float32 import f32
 from esfusion.relevance.serving import NativeSearcher
@@ -221,7 +220,7 @@ class Verifier:
             return "OpenSearch orders hits with equal sort values by scores that it has mixed up"
         if aspect in ("sort values", "order", "ids") and _differs_only_beyond_depth(body, native, compat):
             return "OpenSearch loses some sorted hits beyond `pagination_depth`"
-        undercounts = isinstance(self.engine, OpenSearch) and (self.engine.version or ()) >= (3, 1)
+        undercounts = self.engine.native_fusion.syntax == "hybrid" and (self.engine.version or ()) >= (3, 1)
         if undercounts and aspect in ("total", "aggregations") and _total(native) < _total(compat):
             return "OpenSearch 3.1 and later count too few matches"
         return None

@@ -169,6 +169,7 @@ def during(tap, entry, alias, bodies, trip, change, caller):
         tap.reset()
 
 
+@pytest.mark.usually_on("opensearch", "elasticsearch")
 def test_no_response_shows_an_excluded_document(request, connect, engine, tap, shop):
     """Each change meets each search once, or with `--thorough` once for each feature, before its later trips."""
     entry, rng = connect("proxy", tap.url, engine.is_opensearch, CONFIG), random.Random(f"{engine.name}{shop.shards}")

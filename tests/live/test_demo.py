@@ -37,6 +37,7 @@ def url(engines):
     Cluster(url).call("DELETE", f"/{INDEX}")
 
 
+@pytest.mark.thorough  # the manual's page runs the demo too
 @pytest.mark.usually_on("opensearch")
 def test_the_index_gains_vectors_fusion_finds_what_each_leg_misses_and_a_rebuild_keeps_it(engine):
     def ids(hits):

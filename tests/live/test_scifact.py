@@ -110,7 +110,8 @@ def ndcg(response, relevant):
     return sum(1 / math.log2(rank + 2) for rank, doc in enumerate(ids(response)) if doc in relevant) / ideal
 
 
-@pytest.mark.parametrize("collection", ["xquad-ru", pytest.param("cosqa", marks=THOROUGH)])
+@pytest.mark.parametrize("collection", ["xquad-ru", "cosqa"])
+@THOROUGH
 @pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
 def test_auto_keeps_up_with_a_leg_that_is_far_the_better(engine, data, collection):
     rows = {"Lexical leg": None, "Vector leg": None, "`auto`": "auto"}

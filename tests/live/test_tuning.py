@@ -99,6 +99,7 @@ def body(query, **more):
 
 
 @ON_ONE_ENGINE
+@pytest.mark.thorough
 def test_shuffled_judgments_or_nine_queries_keep_auto(command, tmp_path):
     assert "Keeping auto: no leg ranks the relevant documents first" in command("tune", shuffle=True)
     assert tuned(tmp_path) == {"profile": "auto"}
@@ -313,7 +314,9 @@ def by_topic(texts):
 
 
 @ON_ONE_ENGINE
-@pytest.mark.parametrize(("name", "profile"), [("calibrate", "calibrated"), ("tune", "tuned")])
+@pytest.mark.parametrize(
+    ("name", "profile"), [("calibrate", "calibrated"), pytest.param("tune", "tuned", marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("out", [pytest.param("new.yaml", marks=pytest.mark.thorough), "config.yaml"])
 def test_a_fit_follows_the_rule_and_serving_it_keeps_text_searches_hybrid(
     engine, make_index, tmp_path, name, profile, out

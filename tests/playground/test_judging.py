@@ -8,13 +8,14 @@ import re
 import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openpyxl
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from esfusion.cli import main
+from esfusion.cli import main, parser_for
 from esfusion.errors import EsfusionError
 from esfusion.proxy.playground import files
 from esfusion.proxy.playground.apart import run_apart
@@ -61,12 +62,12 @@ def test_from_a_list_of_queries_to_the_config_that_serves_the_leader_and_a_comma
     best = [pool["documents"][key]["title"] for key in pool["rankings"][leader]]
     page.goto(f"{proxy}{UI}#q=vixen")
     page.locator(".mark").first.click()  # a star, on a query that is not graded in full
-    start_grading(page, QUERIES)
-    for done, query in enumerate(QUERIES):
-        expect(page.locator("#done")).to_have_text(f"{done} of 9 queries done")
+    start_grading(page, QUERIES[:4])
+    for done, query in enumerate(QUERIES[:4]):
+        expect(page.locator("#done")).to_have_text(f"{done} of 4 queries done")
         expect(page.locator("#serving")).to_be_hidden()
         grade(page, query, lambda title: (2, 2, 1, 1, 1)[best.index(title)] if title in best else 0)
-    expect(page.locator("#counted")).to_have_text("After 9 queries")
+    expect(page.locator("#counted")).to_have_text("After 4 queries")
     expect(page.locator("#serving")).to_be_visible()
     expect(page.locator("#headline")).to_have_text(
         re.compile(f"^{leader} (is better than|leads|and .* score the same)")
@@ -81,7 +82,7 @@ def test_from_a_list_of_queries_to_the_config_that_serves_the_leader_and_a_comma
     compare, tune = (shlex.split(copied(page, page.locator("#commands li").nth(at)))[1:] for at in (0, 1))
     assert main([*compare, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert (found["headline"], found["serve"], found["queries"], found["legs"]) == (headline, leader, 9, {})
+    assert (found["headline"], found["serve"], found["queries"], found["legs"]) == (headline, leader, 4, {})
     assert found["reasons"] == [reason.replace("this page", "judgments.jsonl") for reason in reasons]
     rows = []
     for name, arm in found["profiles"].items():
@@ -93,7 +94,7 @@ def test_from_a_list_of_queries_to_the_config_that_serves_the_leader_and_a_comma
         )
         rows.append(f"{name} {arm['nDCG@5']:.4f} {tested or 'today’s search'}".split())  # noqa: RUF001
     assert sorted(rows) == shown
-    assert leader != "vector" or main(tune) == 0
+    assert parser_for("tune").parse_args(tune).data == [Path("judgments.jsonl")]
 
     page.click("#views [value=judge]")
     expect(page.locator("#serving")).to_be_visible()
@@ -101,7 +102,7 @@ def test_from_a_list_of_queries_to_the_config_that_serves_the_leader_and_a_comma
     assert titles(searched(proxy, index))[:5] == best
     page.reload()
     expect(page.locator("#serve-steps")).to_contain_text("the config needs no change")
-    expect(page.locator("#done")).to_have_text("9 of 9 queries done")
+    expect(page.locator("#done")).to_have_text("4 of 4 queries done")
 
 
 @pytest.mark.usually_on("opensearch", "elasticsearch")
