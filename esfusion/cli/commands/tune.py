@@ -5,20 +5,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from esfusion.cli import queries as arguments
 from esfusion.cli.connection import positive
 from esfusion.cli.outputs import plot_path
 from esfusion.cli.printing import print_rows, print_verdict, printable, progress_bar, stdout
-from esfusion.cli.queries import (
-    Recorded,
-    add_fit_arguments,
-    add_judge_arguments,
-    default_config_to_out,
-    graded_by_judge,
-    origin_of,
-    prepare,
-    read_data,
-    record,
-)
+from esfusion.cli.queries import Recorded, default_config_to_out, graded_by_judge, origin_of, prepare, read_data, record
 from esfusion.errors import EsfusionError, needs_extra
 from esfusion.pages.page import bullets, write_page
 from esfusion.pages.plots import svg_file
@@ -31,8 +22,8 @@ from esfusion.writing import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_fit_arguments(parser, "tuned")
-    add_judge_arguments(parser)
+    arguments.add_fit_arguments(parser, "tuned")
+    arguments.add_judge_arguments(parser)
     add = parser.add_argument
     add("--budget-ms", type=float, metavar="MS", help="leave out settings whose median search takes longer")
     feature = "a numeric field for `learned`; can be repeated"

@@ -69,7 +69,13 @@ def tables(report: ExperimentReport) -> Iterator[tuple[str, Rows]]:
 def reasons(report: ExperimentReport) -> list[str]:
     """Returns the sentences under the headline."""
     has_keys = report.type in ("split", "interleave")
-    return [*report.sentences, *["A key is the id that your application sends for one user or session."] * has_keys]
+    first = report.sentences[0].removeprefix(f"{report.headline}: ")
+    first = first if first == report.sentences[0] else first[0].upper() + first[1:]
+    return [
+        first,
+        *report.sentences[1:],
+        *["A key is the id that your application sends for one user or session."] * has_keys,
+    ]
 
 
 def _rows(heading: str, named: Sequence[tuple[str, Json]], hidden: Sequence[str] = ()) -> Rows:
