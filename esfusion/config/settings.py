@@ -11,18 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from esfusion import checks
-from esfusion.config import access
+from esfusion.config import access, models
 from esfusion.config.experiment import Experiment, index_patterns, read_experiment
 from esfusion.config.limits import Limits, Timeouts, read_limits, read_timeouts
-from esfusion.config.models import (
-    EmbedderSpec,
-    JudgeSpec,
-    Passages,
-    read_embedder,
-    read_judge,
-    read_passages,
-    read_reranker,
-)
+from esfusion.config.models import EmbedderSpec, JudgeSpec, Passages
 from esfusion.config.pipeline import read_pipeline
 from esfusion.config.profile import BUILT_IN, Profile, Rerankers, read_profile
 from esfusion.config.stored import read_stored
@@ -192,11 +184,11 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
     plugins = tuple(checks.listed(given.get("plugins", []), ("plugins",)))
     import_plugins(plugins)
 
-    def models(key: str, read: Callable[[Any, checks.Path, Path], Any]) -> dict[str, Any]:
+    def specs(key: str, read: Callable[[Any, checks.Path, Path], Any]) -> dict[str, Any]:
         described = checks.mapping(given.get(key, {}), (key,))
         return {name: read(each, (key, name), folder) for name, each in described.items()}
 
-    rerankers, embedders = models("rerankers", read_reranker), models("embedders", read_embedder)
+    rerankers, embedders = specs("rerankers", models.read_reranker), specs("embedders", models.read_embedder)
     profiles = _profiles(checks.mapping(given.get("profiles", {}), ("profiles",)), rerankers, folder)
     pipelines = checks.mapping(given.get("pipelines", {}), ("pipelines",))
     for name, definition in pipelines.items():
@@ -223,7 +215,7 @@ def read_config(document: Any, folder: Path = Path()) -> Config:
         pipelines=pipelines,
         rerankers=rerankers,
         embedders=embedders,
-        judges=models("judges", read_judge),
+        judges=specs("judges", models.read_judge),
         plugins=plugins,
         experiments={each.name: replace(each, log=(folder / each.log).absolute()) for each in experiments},
         rules=tuple(_rule(rule, profiles, pipelines, embedders, ("rules", place)) for place, rule in enumerate(rules)),
@@ -327,7 +319,7 @@ def _text_rule(
     model_ids = (embedder.name, embedder.model or embedder.name, *names("model_ids"))
     fields = tuple(names("text_fields"))
     embed_writes = checks.flag(rule.get("embed_writes", False), (*path, "embed_writes"))
-    passages = read_passages(rule.get("passages", False), (*path, "passages"))
+    passages = models.read_passages(rule.get("passages", False), (*path, "passages"))
     needing = [key for key in ("embed_writes", "passages", "also", *_OF_VECTOR_INDEX) if rule.get(key)]
     if needing and not fields:
         raise SettingError((*path, needing[0]), "needs the rule's `text_fields`, which say what is searched")
@@ -348,8 +340,8 @@ def _text_rule(
 def _apart_from(earlier: Sequence[TextRule], rule: TextRule) -> TextRule:
     """A vector index is named after its model, so a second use of one model needs a name of its own."""
     specs = [(each.embedder, bool(each.passages)) for each in (*earlier, rule)]
-    models = [(spec.model or spec.url or spec.function, spec.pooling, spec.dimensions, cuts) for spec, cuts in specs]
-    if models[-1] not in models[:-1]:
+    kinds = [(spec.model or spec.url or spec.function, spec.pooling, spec.dimensions, cuts) for spec, cuts in specs]
+    if kinds[-1] not in kinds[:-1]:
         return rule
     name = f"{rule.vector_index.name}-{re.sub('[^a-z0-9]', '_', rule.stored_field.lower())}"
     return replace(rule, vector_index=rule.vector_index._replace(name=name))
